@@ -1,0 +1,49 @@
+"""Scored, token-exact agent rollouts on Ray, streamed into Arrow shards."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rollout_farm.errors import ConfigError as ConfigError
+    from rollout_farm.errors import FarmError as FarmError
+    from rollout_farm.harnesses.base import Assignment as Assignment
+    from rollout_farm.harnesses.base import Harness as Harness
+    from rollout_farm.runtimes.base import Runtime as Runtime
+    from rollout_farm.runtimes.base import Sandbox as Sandbox
+    from rollout_farm.runtimes.spec import SandboxSpec as SandboxSpec
+    from rollout_farm.store.reader import open_run as open_run
+    from rollout_farm.tasksets.base import Taskset as Taskset
+    from rollout_farm.tasksets.hooks import metric as metric
+    from rollout_farm.tasksets.hooks import reward as reward
+    from rollout_farm.tasksets.hooks import stop as stop
+    from rollout_farm.tasksets.hooks import tool as tool
+    from rollout_farm.tasksets.task import Task as Task
+    from rollout_farm.trace.messages import Message as Message
+    from rollout_farm.trace.trace import Trace as Trace
+
+# Loaded on first use, so that `--help` and a trainer's `open_run` pay only for what they touch.
+_EXPORTS = {
+    "Assignment": "harnesses.base",
+    "ConfigError": "errors",
+    "FarmError": "errors",
+    "Harness": "harnesses.base",
+    "Message": "trace.messages",
+    "Runtime": "runtimes.base",
+    "Sandbox": "runtimes.base",
+    "SandboxSpec": "runtimes.spec",
+    "Task": "tasksets.task",
+    "Taskset": "tasksets.base",
+    "Trace": "trace.trace",
+    "metric": "tasksets.hooks",
+    "open_run": "store.reader",
+    "reward": "tasksets.hooks",
+    "stop": "tasksets.hooks",
+    "tool": "tasksets.hooks",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'rollout_farm' has no attribute {name!r}")
+    return getattr(import_module(f"rollout_farm.{_EXPORTS[name]}"), name)

@@ -1,0 +1,138 @@
+"""The interface of a dialect. It has two faces: `Dialect` serves a harness, and `Upstream` calls a hosted API."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+import msgspec
+
+from rollout_farm.errors import ApiError
+from rollout_farm.trace.calls import Finish, SamplingParams, Usage
+from rollout_farm.trace.messages import Message, Tools
+
+
+class Request(msgspec.Struct, kw_only=True):
+    dialect: str
+    body: bytes
+    """As it arrived."""
+    model: str
+    messages: list[Message]
+    """The whole history, system prompt included, with no per-request noise left in it."""
+    tools: Tools = Tools()
+    hosted_tools: tuple[str, ...] = ()
+    """The types of the declared tools that a provider would run itself, such as web search."""
+    sampling: SamplingParams = SamplingParams()
+    stream: bool = False
+    stop: tuple[str, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    forced_tool: str | None = None
+    """With "required": the one tool that must be called."""
+    response_format: dict[str, Any] | None = None
+    """A JSON Schema for the reply; empty for any JSON object."""
+    quirks: Any = None
+    """Whatever else the dialect needs in order to answer this request. Nobody else reads it."""
+
+
+class Reply(msgspec.Struct, frozen=True):
+    message: Message
+    finish: Finish
+    usage: Usage
+    stop_string: str | None = None
+    """Which of the request's `stop` strings ended it."""
+
+
+class Dialect(ABC):
+    """One instance serves one trace, and remembers its earlier requests, so that a turn costs only what is new."""
+
+    name: ClassVar[str]
+    route: ClassVar[str]
+    """Such as "/v1/chat/completions"."""
+    count_route: ClassVar[str | None] = None
+    """Where the dialect counts a prompt's tokens."""
+    upstream: ClassVar[type["Upstream"]]
+
+    @abstractmethod
+    def parse(self, body: bytes) -> Request:
+        """Raises ApiError for a body that is malformed, or that asks for something we cannot honour.
+
+        An item seen before comes back as the same Message object.
+        """
+
+    def remember(self, request: Request, id: str, reply: Reply) -> None:  # noqa: B027
+        """Called once a reply is recorded, for dialects in which a later request may refer to it by `id`."""
+
+    @abstractmethod
+    def new_id(self) -> str:
+        """A unique, plain id for a reply."""
+
+    @abstractmethod
+    def reply_body(self, request: Request, id: str, reply: Reply) -> bytes: ...
+
+    @abstractmethod
+    def stream(self, request: Request, id: str) -> "StreamWriter": ...
+
+    @classmethod
+    @abstractmethod
+    def error_body(cls, error: ApiError) -> tuple[int, bytes]:
+        """The HTTP status, and the body that this dialect's clients recognise."""
+
+    def count_body(self, tokens: int) -> bytes:
+        return msgspec.json.encode({"input_tokens": tokens})
+
+
+class StreamWriter(ABC):
+    """The events of one streamed answer: `open`, any number of `heartbeat`, then `reply` or `error`."""
+
+    @abstractmethod
+    def open(self) -> bytes: ...
+
+    @abstractmethod
+    def heartbeat(self) -> bytes:
+        """An event of the protocol, not only a comment: Codex's idle timer ignores comments."""
+
+    @abstractmethod
+    def reply(self, reply: Reply) -> bytes: ...
+
+    @abstractmethod
+    def error(self, error: ApiError) -> bytes: ...
+
+
+class Upstream(ABC):
+    """The client's face of a dialect. A reply that cannot be read raises ApiError("unavailable")."""
+
+    path: ClassVar[str]
+    """After a base URL that ends in "/v1"."""
+
+    @abstractmethod
+    def headers(self, api_key: str | None, relayed: Mapping[str, str]) -> dict[str, str]:
+        """`relayed` holds the harness's headers, of which only the dialect's own feature flags are passed on."""
+
+    @abstractmethod
+    def translate(self, request: Request, messages: Sequence[Message], model: str, sampling: SamplingParams) -> bytes:
+        """A body, not streamed, that says `messages` in this dialect. `request` may be in any."""
+
+    @abstractmethod
+    def relay(self, request: Request, model: str, sampling: SamplingParams) -> bytes:
+        """The body of a request in this same dialect, with only the model and the sampling settings changed."""
+
+    @abstractmethod
+    def parse_reply(self, request: Request, body: bytes) -> tuple[str, Reply]:
+        """The provider's id for the reply, and the reply."""
+
+    @abstractmethod
+    def read_stream(self, request: Request) -> "StreamReader": ...
+
+    @abstractmethod
+    def parse_error(self, status: int, body: bytes) -> ApiError: ...
+
+
+class StreamReader(ABC):
+    """Assembles a reply from the events of a relayed stream."""
+
+    @abstractmethod
+    def feed(self, event: str, data: bytes) -> bool:
+        """True from the first event on which a client may take the reply as finished."""
+
+    @abstractmethod
+    def result(self) -> tuple[str, Reply]:
+        """Raises ApiError if the stream broke off or ended in an error."""

@@ -1,0 +1,63 @@
+"""Every exception that we raise on purpose. All of them pickle, so they survive a Ray call.
+
+FarmError
+├── ConfigError      bad config or input: exit status 2
+├── RunError         the run cannot go on: exit status 1
+│   └── StorageError
+├── Failure          a part of ours failed one attempt; never a reward
+└── ApiError         one model call is refused, in its dialect's own shape
+"""
+
+from typing import Literal
+
+Component = Literal["engine", "proxy", "sandbox", "image", "harness", "setup", "tool", "grader", "store", "worker"]
+ApiErrorKind = Literal["invalid", "overflow", "unauthorized", "not_found", "too_large", "rate_limited", "unavailable"]
+
+
+class FarmError(Exception):
+    """Its message names the cause, and is shown without a traceback."""
+
+
+class ConfigError(FarmError):
+    pass
+
+
+class RunError(FarmError):
+    pass
+
+
+class StorageError(RunError):
+    pass
+
+
+class Failure(FarmError):
+    """`retry` is false where another attempt would fail the same way, such as an image that does not build."""
+
+    def __init__(self, component: Component, message: str, retry: bool = True) -> None:
+        super().__init__(component, message, retry)
+        self.component: Component = component
+        self.message = message
+        self.retry = retry
+
+    def __str__(self) -> str:
+        return f"{self.component}: {self.message}"
+
+
+class ApiError(FarmError):
+    """`param` is the request field at fault, if there is one."""
+
+    def __init__(self, kind: ApiErrorKind, message: str, param: str | None = None) -> None:
+        super().__init__(kind, message, param)
+        self.kind: ApiErrorKind = kind
+        self.message = message
+        self.param = param
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def describe(error: BaseException) -> str:
+    """One line for an exception of anyone's: ours speak for themselves, others need their type."""
+    if isinstance(error, FarmError):
+        return str(error)
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

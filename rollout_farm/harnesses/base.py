@@ -1,0 +1,91 @@
+"""The interface of a harness."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import aiohttp
+
+from rollout_farm.runtimes.base import Runtime, Sandbox
+from rollout_farm.runtimes.spec import Mount
+from rollout_farm.settings import Settings
+from rollout_farm.tasksets.task import McpServer
+from rollout_farm.tasksets.tools import Toolbox
+from rollout_farm.trace.messages import Message
+
+
+@dataclass(frozen=True, slots=True)
+class ModelAccess:
+    """One agent's way to its model, through the proxy. The key dies with the attempt."""
+
+    url: str
+    """Without "/v1", and as seen from the node. `Sandbox.expose` gives the URL inside a sandbox."""
+    key: str = field(repr=False)
+    name: str
+    """The name to ask for. A call under any other name is recorded as a side call."""
+    context_window: int | None
+    """None where a hosted API's is not in the config."""
+    max_tokens: int | None
+    """The run's limit on one reply."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Assignment:
+    """All that a harness gets. The task's answer is not in it."""
+
+    prompt: tuple[Message, ...]
+    system_prompt: str | None
+    model: ModelAccess
+    toolbox: Toolbox
+    sandbox: Sandbox | None
+    """Never None for a harness that `needs_sandbox`."""
+    http: aiohttp.ClientSession
+    """Shared by the worker's rollouts."""
+    user: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    mcp_servers: Sequence[McpServer] = ()
+    skills: str | None = None
+    solve: Callable[[], Awaitable[str | None]]
+    """The taskset's own solution and its cheat, for the harnesses that test tasks."""
+    cheat: Callable[[], Awaitable[str | None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    crashed: bool = False
+    """The agent's program gave up or died. That is the agent's doing, so the rollout is still scored."""
+    log: str = ""
+    reply: str | None = None
+    """The answer of a harness that uses no model."""
+
+
+class Harness(Settings, ABC):
+    """One `[[harnesses]]` section. A subclass's fields are its config keys."""
+
+    id: str = ""
+    name: str | None = None
+    """What the run calls this harness. By default its id, or its class's name."""
+
+    needs_sandbox: ClassVar[bool] = True
+    uses_model: ClassVar[bool] = True
+    declares_tools: ClassVar[bool] = True
+    """Whether it offers the model tools of its own, so that the model's template must support tools."""
+
+    @property
+    def label(self) -> str:
+        return self.name or self.id.rpartition(":")[2] or type(self).__name__
+
+    def check(self, runtime: Runtime, has_tools: bool) -> None:
+        """Raise ConfigError if it cannot work in `runtime`, or cannot pass on a taskset's tools. Starts nothing."""
+
+    async def install(self) -> tuple[Mount, ...]:
+        """Make the program available on this node, and say what sandboxes must mount. Called once per worker."""
+        return ()
+
+    async def probe(self, sandbox: Sandbox) -> None:
+        """Raise ConfigError, with the reason, if the installed program cannot run in this sandbox's image."""
+
+    @abstractmethod
+    async def run(self, assignment: Assignment) -> Exit | None:
+        """Drive the model until the agent is done. It is cancelled at a limit; an exception is a failure of ours."""

@@ -1,0 +1,1 @@
+"""What answers model calls: engines, their replicas, and the route to them."""

@@ -1,0 +1,136 @@
+"""The `[model]` and `[sampling]` sections."""
+
+import os
+from typing import Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
+
+from rollout_farm.errors import ConfigError
+from rollout_farm.plugins import installed
+from rollout_farm.settings import ConfigPath, Settings, config_folder
+from rollout_farm.trace.calls import SamplingParams
+
+_TEMPLATE_KEYS = {"tokenizer", "chat_template", "template_args", "tool_format", "reasoning", "routed_experts"}
+_REPLICA_KEYS = {"replicas", "gpus", "labels", "env", "start_timeout", "lora"}
+_ENGINE_KEYS = {
+    "local": _TEMPLATE_KEYS | _REPLICA_KEYS | {"dtype", "max_batch"},
+    "vllm": _TEMPLATE_KEYS
+    | _REPLICA_KEYS
+    | {"base_url", "api_key_env", "executable", "args", "dtype", "tensor_parallel", "pipeline_parallel"},
+    "endpoint": {"base_url", "api_key_env", "dialect"},
+}
+
+
+class Model(Settings):
+    name: str = Field(min_length=1)
+    """A Hugging Face id or a model folder; for `endpoint`, the provider's name for the model."""
+    engine: Literal["local", "vllm", "endpoint"] = "local"
+    context_window: PositiveInt | None = None
+    """In tokens. By default, the engine's own."""
+    timeout: PositiveFloat = 3600
+    """Seconds that one call may take, retries included."""
+    retries: int = Field(4, ge=0)
+    """How often a failed call is sent again."""
+
+    base_url: tuple[str, ...] = ()
+    """The API of an `endpoint`; for `vllm`, one or more running servers to use in place of our own."""
+    api_key_env: str | None = None
+    """The environment variable that holds the key for `base_url`."""
+    dialect: str = "chat"
+    """What an `endpoint` speaks: "chat", "responses" or "messages"."""
+
+    tokenizer: str | None = None
+    """A Hugging Face id or a folder, where the tokenizer is not at `name`."""
+    chat_template: ConfigPath | None = None
+    """A Jinja file to use in place of the model's template."""
+    template_args: dict[str, Any] = {}
+    """Variables for the template, such as `enable_thinking`."""
+    tool_format: str | None = None
+    """How the model writes tool calls. By default, found by probing the template."""
+    reasoning: Literal["keep", "strip"] = "keep"
+    """Earlier reasoning, where the template would drop it: keep it in one branch, or strip it and branch."""
+    routed_experts: bool = False
+    """Record which experts each token went to, for router replay."""
+
+    replicas: PositiveInt = 1
+    gpus: int | None = Field(None, ge=0)
+    """GPUs reserved for each replica. By default `vllm` takes its parallel size, and `local` one if there is one."""
+    tensor_parallel: PositiveInt = 1
+    pipeline_parallel: PositiveInt = 1
+    """Above 1, each stage of a replica may be on another node."""
+    labels: dict[str, str] = {}
+    """Ray node labels that a replica's node must have."""
+    executable: tuple[str, ...] = ("vllm",)
+    """The `vllm` command, which may belong to another environment."""
+    args: tuple[str, ...] = ()
+    """More flags for `vllm serve`."""
+    env: dict[str, str] = {}
+    """More environment variables for a replica. They are stored with the run, so put no key here."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    max_batch: PositiveInt = 64
+    """How many requests `local` decodes together."""
+    lora: bool = False
+    """Start replicas so that they can load LoRA adapters."""
+    start_timeout: PositiveFloat = 1800
+
+    @field_validator("base_url", "executable", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value
+
+    @field_validator("base_url")
+    @classmethod
+    def _http_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        for url in urls:
+            parts = urlsplit(url)
+            if parts.username or parts.password or parts.query:
+                raise ValueError("a URL is stored with the run, so it may hold no password or query; use api_key_env")
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError(f"{url!r} is not an http(s) URL, such as 'http://127.0.0.1:8000/v1'")
+        return tuple(url.rstrip("/") for url in urls)
+
+    @field_validator("name", "tokenizer")
+    @classmethod
+    def _folder_beside_config(cls, name: str | None, info: ValidationInfo) -> str | None:
+        folder = config_folder(info) / name if name else None
+        return str(folder.resolve()) if folder and folder.is_dir() and any(folder.glob("*.json")) else name
+
+    @model_validator(mode="after")
+    def _keys_suit_engine(self) -> Self:
+        changed = {key for key, field in Model.model_fields.items() if getattr(self, key) != field.default}
+        for key in sorted(changed & set().union(*_ENGINE_KEYS.values()) - _ENGINE_KEYS[self.engine]):
+            raise ValueError(f"{key!r} does not apply to the {self.engine!r} engine")
+        if self.engine == "endpoint" and len(self.base_url) != 1:
+            raise ValueError("the 'endpoint' engine needs one base_url")
+        if self.engine == "vllm" and self.base_url:
+            for key in sorted(changed & _ENGINE_KEYS["vllm"] - _TEMPLATE_KEYS - {"base_url", "api_key_env"}):
+                raise ValueError(f"{key!r} is for replicas that the farm starts, but base_url names running ones")
+        if self.dialect not in installed("dialects"):
+            raise ValueError(f"dialect {self.dialect!r} is not one of {', '.join(sorted(installed('dialects')))}")
+        return self
+
+    @property
+    def yields_tokens(self) -> bool:
+        return self.engine != "endpoint"
+
+    def api_key(self) -> str | None:
+        if self.api_key_env is None:
+            return None
+        if not (key := os.environ.get(self.api_key_env, "").strip()):
+            raise ConfigError("the environment variable that api_key_env names is not set (it takes a name, not a key)")
+        return key
+
+
+class Sampling(Settings):
+    """These win over whatever a harness asks for."""
+
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: PositiveInt | None = None
+    max_tokens: PositiveInt | None = None
+    """For one reply. By default, what the harness asks for, or all the room left in the context."""
+
+    def over(self, asked: SamplingParams) -> SamplingParams:
+        top_p = self.top_p if self.top_p < 1 else None
+        return SamplingParams(self.temperature, top_p, self.top_k, self.max_tokens or asked.max_tokens, asked.seed)

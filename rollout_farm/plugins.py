@@ -1,0 +1,67 @@
+"""Finds what a config names: an entry point, `file.py:Name` or `package.module:Name`."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal
+
+import xxhash
+
+from rollout_farm.errors import ConfigError, describe
+
+Group = Literal["tasksets", "harnesses", "runtimes", "dialects"]
+
+
+@cache
+def installed(group: Group) -> dict[str, EntryPoint]:
+    return {entry.name: entry for entry in entry_points(group=f"rollout_farm.{group}")}
+
+
+def load_plugin(group: Group, id: str, folder: Path) -> Any:
+    if ":" in id:
+        return load_object(id, folder)
+    if id not in installed(group):
+        names = ", ".join(sorted(installed(group)))
+        raise ConfigError(f"{id!r} is not among the installed {group} ({names}); name your own as 'file.py:Class'")
+    try:
+        return installed(group)[id].load()
+    except Exception as error:
+        raise ConfigError(f"the plug-in {id!r} failed to load: {describe(error)}") from error
+
+
+def load_object(reference: str, folder: Path) -> Any:
+    """The object that `reference` names. A file is relative to `folder`."""
+    source, _, name = reference.rpartition(":")
+    if not source or not name:
+        raise ConfigError(f"{reference!r} should look like 'file.py:name' or 'package.module:name'")
+    try:
+        module = _load_file((folder / source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+    except ConfigError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.endswith(Path(source).name)]
+        line = f", line {frames[-1].lineno}," if frames else ""
+        raise ConfigError(f"{source}{line} failed to import: {describe(error)}") from error
+    if not hasattr(module, name):
+        raise ConfigError(f"{source} defines no {name!r}")
+    return getattr(module, name)
+
+
+@cache
+def _load_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise ConfigError(f"{path} does not exist")
+    # Named by content, not by place: pickled tasks must find their class on nodes that keep the file elsewhere.
+    name = f"_rollout_farm_{path.stem.replace('.', '_')}_{xxhash.xxh3_64_hexdigest(path.read_bytes())}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,1 @@
+"""The server between harness and engine, which records every call."""

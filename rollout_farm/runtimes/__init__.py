@@ -1,0 +1,1 @@
+"""Where commands run. One live instance of a runtime is a sandbox."""

@@ -1,0 +1,130 @@
+"""The interface of a runtime and its sandboxes.
+
+A command that fails, or runs out of time, is a result. A sandbox that cannot run it raises Failure("sandbox").
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+from rollout_farm.runtimes.spec import Network, Phase, SandboxSpec
+from rollout_farm.settings import Settings
+
+MAX_OUTPUT = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    exit_code: int
+    stdout: str
+    stderr: str
+    timed_out: bool = False
+    truncated: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """Who made a sandbox. It goes into the sandbox's labels, so that it can be found when its maker is gone."""
+
+    run: str
+    worker: str
+
+
+class Process(Protocol):
+    """A running command, with streams both ways."""
+
+    async def write(self, data: bytes) -> None: ...
+
+    async def close_stdin(self) -> None: ...
+
+    async def read(self) -> bytes:
+        """The next bytes of stdout; empty at its end."""
+
+    async def wait(self) -> int: ...
+
+
+class Sandbox(ABC):
+    workdir: str
+
+    @abstractmethod
+    async def exec(
+        self,
+        command: str | Sequence[str],
+        *,
+        timeout: float | None = 600,
+        env: Mapping[str, str] | None = None,
+        workdir: str | None = None,
+        user: str | None = None,
+        stdin: bytes = b"",
+        max_output: int = MAX_OUTPUT,
+        service: str = "main",
+    ) -> Result:
+        """Run a shell line, or an argument list with no shell.
+
+        It returns when the command exits, though children that it left running hold its pipes; they live until the
+        sandbox ends. A timeout, or cancellation, kills the command with all its descendants. Of each stream, only the
+        first and last `max_output / 2` bytes are ever held.
+        """
+
+    @abstractmethod
+    def spawn(
+        self, command: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None
+    ) -> AbstractAsyncContextManager[Process]:
+        """Start a command to talk to. Leaving the context kills it."""
+
+    @abstractmethod
+    async def write_file(self, path: str, data: bytes | str, *, mode: int = 0o644) -> None:
+        """A relative path is under `workdir`. Parent folders are made, and the sandbox's user owns the file."""
+
+    @abstractmethod
+    async def read_file(self, path: str, *, limit: int = 64 << 20) -> bytes:
+        """Raises FileNotFoundError, or OSError for what is not a plain file of at most `limit` bytes."""
+
+    @abstractmethod
+    async def upload(self, source: Path, destination: str) -> None:
+        """Copy a file, or the contents of a folder, to `destination`."""
+
+    @abstractmethod
+    async def download(self, source: str, destination: Path, *, service: str = "main", limit: int = 1 << 30) -> None:
+        """Copy a file, or the contents of a folder, out. Nothing lands outside `destination`, links included."""
+
+    @abstractmethod
+    async def set_network(self, network: Network) -> None:
+        """From now on, open connections included."""
+
+    @abstractmethod
+    async def expose(self, url: str) -> str:
+        """The URL at which programs inside reach a service of ours, whatever the network policy."""
+
+    @abstractmethod
+    async def alive(self) -> bool: ...
+
+
+class Runtime(Settings, ABC):
+    """The `[runtime]` section, and the maker of sandboxes. Subclasses add their own keys."""
+
+    id: str
+    isolates: ClassVar[bool] = True
+    """Whether a sandbox has a file system and a network of its own."""
+
+    def resolve(self, spec: SandboxSpec) -> SandboxSpec:
+        """`spec` with this section's defaults filled in. Raises ConfigError if this runtime cannot honour it."""
+        return spec
+
+    def network(self, spec: SandboxSpec, phase: Phase) -> Network:
+        """The policy of a phase: what the task declares, or the default, tightened by the config."""
+        return spec.network.get(phase) or Network(mode="none" if phase == "agent" else "open")
+
+    async def probe(self) -> None:
+        """Raise ConfigError, saying what to install or start, if this node cannot make sandboxes."""
+
+    @abstractmethod
+    def open(self, spec: SandboxSpec, owner: Owner) -> AbstractAsyncContextManager[Sandbox]:
+        """A sandbox under its set-up policy, removed however the context ends. `spec` has been through `resolve`."""
+
+    @abstractmethod
+    async def reap(self, run: str | None = None) -> int:
+        """Remove this node's sandboxes whose maker is dead, of one run or of any, and say how many."""

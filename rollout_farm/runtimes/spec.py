@@ -1,0 +1,50 @@
+"""What a task asks of its sandbox."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from rollout_farm.settings import Settings
+
+
+class Network(Settings):
+    """What a sandbox may reach, apart from the services that we expose to it."""
+
+    mode: Literal["none", "allowlist", "open"]
+    hosts: tuple[str, ...] = ()
+    """For "allowlist": host names, `*.suffix`, addresses or CIDR ranges."""
+
+    @model_validator(mode="after")
+    def _hosts_suit_mode(self) -> Self:
+        if self.hosts and self.mode != "allowlist":
+            raise ValueError(f"hosts belong to the mode 'allowlist', not {self.mode!r}")
+        return self
+
+
+Phase = Literal["setup", "agent", "grading"]
+
+
+class Mount(Settings):
+    """A folder of the node's, read-only inside the sandbox at the same path."""
+
+    path: Path
+
+
+class SandboxSpec(Settings):
+    image: str | None = None
+    build: Path | None = None
+    """A folder with a Dockerfile, used if there is no `image`."""
+    compose: Path | None = None
+    """A compose file. Its service `main` is the sandbox, and the others are sidecars."""
+    build_timeout: PositiveFloat = 600
+    cpus: PositiveFloat | None = None
+    memory_mb: PositiveInt | None = None
+    pids: PositiveInt | None = None
+    user: str | None = None
+    """By default the image's, as is `workdir`."""
+    workdir: str | None = None
+    env: dict[str, str] = {}
+    network: dict[Phase, Network] = {}
+    """By default set-up and grading are open, and the agent reaches its proxy alone."""
+    mounts: tuple[Mount, ...] = ()

@@ -1,0 +1,1 @@
+"""Rewards for one rollout, and advantages for a group."""

@@ -1,0 +1,67 @@
+"""The base of every config section, and the folders that settings refer to."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
+
+from rollout_farm.errors import ConfigError
+
+
+class Settings(BaseModel):
+    """A frozen config section that refuses unknown keys. The docstring under a field is its manual."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], folder: Path, where: str = "") -> Self:
+        """Validate `values`, with paths relative to `folder`. `where` is the section's name in messages."""
+        try:
+            return cls.model_validate(values, context={"folder": folder})
+        except ValidationError as error:
+            raise ConfigError("; ".join(_explain(problem, where) for problem in error.errors())) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and cls.model_config.get("extra") == "forbid":
+            known = sorted(field.alias or name for name, field in cls.model_fields.items())
+            for key in values:
+                if key not in known:
+                    close = difflib.get_close_matches(str(key), known, n=1)
+                    hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(known)}"
+                    raise ValueError(f"unknown key {key!r} ({hint})")
+        return values
+
+
+def _explain(problem: Mapping[str, Any], where: str) -> str:
+    key = ".".join(str(part) for part in (where, *problem["loc"]) if part != "")
+    if problem["type"] == "missing":
+        return f"{key} is required"
+    if problem["type"] == "value_error":
+        reason = str(problem["ctx"]["error"])
+    else:
+        reason = f"{problem['msg'][0].lower()}{problem['msg'][1:]}, not {problem['input']!r:.80}"
+    return f"{key}: {reason}" if key else reason
+
+
+def config_folder(info: ValidationInfo) -> Path:
+    """Inside a validator: the folder that relative paths start from."""
+    return Path((info.context or {}).get("folder", Path.cwd()))
+
+
+ConfigPath = Annotated[Path, AfterValidator(lambda path, info: config_folder(info) / path.expanduser())]
+"""A path that is relative to the config file."""
+
+
+def cache_folder(name: str) -> Path:
+    """This node's cache for `name`: installed agents, unpacked images, fetched tasks."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rollout-farm"
+    folder = Path(os.environ.get("ROLLOUT_FARM_CACHE") or default) / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,0 +1,1 @@
+"""The work: data, tools and scoring."""

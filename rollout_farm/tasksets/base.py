@@ -1,0 +1,102 @@
+"""The interface of a taskset."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, ClassVar, Protocol
+
+from pydantic import PositiveFloat, PositiveInt
+
+from rollout_farm.errors import Failure
+from rollout_farm.runtimes.base import Sandbox
+from rollout_farm.runtimes.spec import Network, SandboxSpec
+from rollout_farm.settings import Settings
+from rollout_farm.tasksets.task import McpServer, Task
+from rollout_farm.trace.messages import Message
+from rollout_farm.trace.trace import Stop
+
+
+class Attempt(Protocol):
+    """A rollout under way, as its taskset sees it."""
+
+    task: Task
+    state: dict[str, Any]
+    """Shared by this attempt's set-up, tools, stop conditions and rewards."""
+    logs: dict[str, str]
+    """Stored with the score, on a failure too."""
+
+    @property
+    def sandbox(self) -> Sandbox: ...
+
+    async def run_agent(
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        timeout: float | None = None,
+        user: str | None = None,
+        env: Mapping[str, str] | None = None,
+        network: Network | None = None,
+        mcp_servers: Sequence[McpServer] = (),
+        skills: str | None = None,
+    ) -> Stop:
+        """Run the harness afresh under the agent's network policy, then change to that of grading.
+
+        `limits.timeout` in the config wins over `timeout`. `skills` is a folder inside the sandbox.
+        """
+
+    async def set_network(self, network: Network) -> None:
+        """Change the sandbox's policy for grading, as far as the config allows."""
+
+    async def close_sandbox(self) -> None:
+        """End the agent's sandbox now, with all that runs in it."""
+
+    def open_sandbox(self, spec: SandboxSpec) -> AbstractAsyncContextManager[Sandbox]:
+        """Another sandbox, which the agent never touched."""
+
+
+class Taskset(Settings, ABC):
+    """One `[[tasksets]]` section. A subclass's fields are its config keys.
+
+    Its tools, rewards, metrics and stop conditions are methods under `@tool`, `@reward`, `@metric` and `@stop`. Like
+    `setup`, they get what they name among `task`, `trace`, `state` and `sandbox`.
+    """
+
+    id: str = ""
+    name: str | None = None
+    """What the run calls this taskset. By default its id, or its class's name."""
+    limit: PositiveInt | None = None
+    """Take only the first so many tasks."""
+    shuffle: bool = False
+    """Shuffle all tasks, by the run's seed, before `limit` applies."""
+    system_prompt: str | None = None
+    weight: PositiveFloat = 1.0
+    """Its share of the groups when `serve` mixes tasksets."""
+
+    endless: ClassVar[bool] = False
+    """Set it where `tasks` never ends."""
+
+    @property
+    def label(self) -> str:
+        return self.name or self.id.rpartition(":")[2] or type(self).__name__
+
+    @abstractmethod
+    def tasks(self) -> Iterable[Task]:
+        """The same tasks each time it is called. It may be lazy."""
+
+    def localize(self, task: Task) -> Task:
+        """`task` as this node needs it, such as with paths to its own copy of the task's files. It may block."""
+        return task
+
+    async def conduct(self, attempt: Attempt) -> None:
+        """What happens between set-up and scoring. Override it for tasks of several steps."""
+        await attempt.run_agent(attempt.task.prompt)
+
+    async def solve(self, attempt: Attempt) -> str | None:
+        """For the `oracle` harness: act in the sandbox, or return the right reply."""
+        if attempt.task.answer is None:
+            raise Failure("harness", f"task {attempt.task.id!r} has no solution for the oracle", retry=False)
+        return attempt.task.answer
+
+    async def cheat(self, attempt: Attempt) -> str | None:
+        """For `validate`: try for a reward without doing the task."""
+        return None

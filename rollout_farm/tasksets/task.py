@@ -1,0 +1,42 @@
+"""One unit of work."""
+
+from typing import Any, Literal
+
+import msgspec
+import xxhash
+from pydantic import ConfigDict, Field
+
+from rollout_farm.runtimes.spec import SandboxSpec
+from rollout_farm.settings import Settings
+from rollout_farm.trace.messages import Message
+
+
+class McpServer(Settings):
+    """A tool server that the task brings. Its URL or command is as seen from inside the sandbox."""
+
+    name: str
+    transport: Literal["sse", "streamable-http", "stdio"]
+    url: str | None = None
+    headers: dict[str, str] = {}
+    command: str | None = None
+    args: tuple[str, ...] = ()
+
+
+class Task(Settings):
+    """Subclass it for typed fields of your own. It travels to other nodes, so it must pickle."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+
+    id: str = Field(min_length=1)
+    """Unique within its taskset, and the same from run to run."""
+    prompt: str | tuple[Message, ...]
+    answer: str | None = None
+    """For rewards alone: no harness or sandbox sees it, nor `info`."""
+    info: dict[str, Any] = {}
+    system_prompt: str | None = None
+    """In place of the taskset's own. One in the config wins over both."""
+    sandbox: SandboxSpec | None = None
+
+    def digest(self) -> str:
+        content = msgspec.json.encode(self.model_dump(warnings=False), enc_hook=str, order="deterministic")
+        return xxhash.xxh3_64_hexdigest(content)

@@ -1,0 +1,1 @@
+"""Stand-ins for models, for steering an agent in tests."""

@@ -1,0 +1,1 @@
+"""Messages to and from token ids, by the model's own chat template."""

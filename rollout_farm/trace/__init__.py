@@ -1,0 +1,1 @@
+"""Messages, the graph that holds them, and its branches. Data only."""

@@ -1,0 +1,86 @@
+"""What every dialect becomes. Two messages that mean the same to a model are equal, and have the same digest."""
+
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import msgspec
+import xxhash
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class Text(msgspec.Struct, frozen=True, tag="text"):
+    text: str
+
+
+class Image(msgspec.Struct, frozen=True, tag="image"):
+    url: str
+    """A `data:` URL, or an http(s) one that only a hosted API may fetch."""
+
+
+class Hosted(msgspec.Struct, frozen=True, tag="hosted"):
+    """A block that only its own provider understands, such as a server-side web search or its result."""
+
+    dialect: str
+    kind: str
+    json: str
+
+
+Part = Text | Image | Hosted
+
+
+class ToolCall(msgspec.Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str
+    """As the model wrote them: usually a JSON object, but possibly broken or cut short."""
+
+
+class Message(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
+    role: Role
+    content: tuple[Part, ...] = ()
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+    """On a tool result: the call that it answers."""
+    signature: str = ""
+    """A provider's opaque proof of `reasoning`, which it wants back on later turns."""
+
+    @classmethod
+    def of(cls, role: Role, text: str, **fields: Any) -> Self:
+        """A message of plain text: `Message.of("user", "Hello")`."""
+        return cls(role, (Text(text),) if text else (), **fields)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.content if isinstance(part, Text))
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for part in self.content if isinstance(part, Image)]
+
+    @cached_property
+    def digest(self) -> bytes:
+        return xxhash.xxh3_128_digest(msgspec.msgpack.encode(self))
+
+
+class Tool(msgspec.Struct, frozen=True):
+    """A function that the model may call. Dialects map their other kinds of client-side tool onto this one."""
+
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    """A JSON Schema, with its keys in the client's order: templates print it as it is."""
+
+
+class Tools(msgspec.Struct, frozen=True, dict=True):
+    """The tool list of one request."""
+
+    items: tuple[Tool, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.items)
+
+    @cached_property
+    def digest(self) -> bytes:
+        return xxhash.xxh3_128_digest(msgspec.json.encode(self))

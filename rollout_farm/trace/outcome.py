@@ -1,0 +1,65 @@
+"""What became of an attempt: who it was, how it scored, and where its trace lies."""
+
+from typing import Literal
+
+import msgspec
+
+from rollout_farm.errors import Component
+from rollout_farm.trace.trace import Stop
+
+Status = Literal["scored", "failed", "unscored"]
+
+
+class Identity(msgspec.Struct, frozen=True):
+    trace_id: str
+    rollout_id: str
+    attempt: int
+    """From 1."""
+    group_id: str
+    task_id: str
+    task_digest: str
+    """Of the task's content, so that a resumed run notices an edit."""
+    taskset: str
+    harness: str
+    agent: str = "main"
+
+
+class Receipt(msgspec.Struct, frozen=True):
+    """All that the driver needs to know of a stored trace, without its text or tokens."""
+
+    file: str
+    """Relative to the run folder."""
+    num_turns: int
+    input_tokens: int
+    output_tokens: int
+    malformed_calls: int
+    branch_tokens: tuple[int, ...]
+    """The length of each branch, and below how many of its tokens take loss."""
+    branch_loss_tokens: tuple[int, ...]
+    policy_start: int | None
+    """The oldest and the newest weights that sampled any of it."""
+    policy_end: int | None
+    untrainable: str | None
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    """One row of the scores table. A failure has no reward."""
+
+    identity: Identity
+    status: Status
+    reward: float | None = None
+    rewards: dict[str, float] = {}
+    """Each reward function's value, before weighting."""
+    metrics: dict[str, float] = {}
+    stop: Stop | None = None
+    error: str | None = None
+    """"component: what went wrong", on a failure."""
+    component: Component | None = None
+    retry: bool = False
+    """Whether another attempt might not fail."""
+    timing: dict[str, float] = {}
+    """Seconds by stage."""
+    logs: dict[str, str] = {}
+    """Bounded text from the harness and the graders, by name."""
+    receipt: Receipt | None = None
+    """None if the trace was lost with its proxy, or was never opened."""

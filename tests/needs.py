@@ -1,0 +1,11 @@
+"""What a test needs of the machine."""
+
+import os
+
+import pytest
+
+
+def need(present, what):
+    """Skip the test where `what` is missing, but fail it in CI, where everything must be there."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
