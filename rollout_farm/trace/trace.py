@@ -68,10 +68,12 @@ class Tokens(msgspec.Struct):
     ids: TokenIds
     """With images expanded, as the model saw them."""
     body_start: int = 0
-    """`ids[body_start:body_end]` is the message's own text, apart from the scaffolding. Of a reply: what was sampled."""
+    """`ids[body_start:body_end]` is the message's own text, without scaffolding. Of a reply: what was sampled."""
     body_end: int = 0
     logprobs: "array[float] | None" = None
     """Of type code "f", one per sampled token. None for context, and for a defective reply."""
+    ref_logprobs: "array[float] | None" = None
+    """The teacher's, for the same tokens."""
     versions: tuple[VersionSpan, ...] = ()
     unexpanded: "TokenIds | None" = None
     """With one placeholder per image, as engines take them; None without images."""
