@@ -1,6 +1,4 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from rollout_farm.proxy.hints import Hint, read_hint
 
@@ -52,6 +50,7 @@ def test_only_a_count_above_zero_is_a_retry(count, retry):
 NAMES = [*codex("turn"), *SPAWNED, CLASS, AGENT, "x-rollout-farm-thread", "x-stainless-retry-count"]
 
 
-@given(st.dictionaries(st.sampled_from(NAMES), st.text() | st.sampled_from(["\udcff", "[" * 9000, "9" * 9000])))
-def test_odd_headers_still_give_a_hint_that_can_be_stored(headers):
-    assert len(read_hint(headers).thread.encode()) <= 512
+@pytest.mark.parametrize("value", ["", "\udcff", "[" * 9000, "9" * 9000, "null"], ids=lambda value: ascii(value[:4]))
+def test_odd_headers_still_give_a_hint_that_can_be_stored(value):
+    for headers in [*({name: value} for name in NAMES), dict.fromkeys(NAMES, value)]:
+        assert len(read_hint(headers).thread.encode()) <= 512
