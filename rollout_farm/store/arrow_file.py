@@ -1,0 +1,53 @@
+"""Reads and writes one Arrow IPC file of a run."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from rollout_farm.errors import StorageError
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.format import check_format
+
+
+def write_file(
+    folder: RunFolder, path: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], compress: bool
+) -> None:
+    options = pa.ipc.IpcWriteOptions(compression="zstd" if compress else None, use_threads=False)
+    with folder.writing(path) as file, pa.ipc.new_file(file, schema, options=options) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+
+
+class ArrowFile:
+    """Only `columns` are decompressed. `sparse` suits reading a few batches of a file in an object store."""
+
+    def __init__(
+        self, folder: RunFolder, path: str, columns: Collection[str] | None = None, sparse: bool = False
+    ) -> None:
+        self.where = f"{folder.uri}/{path}"
+        if (source := folder.open(path, sparse)) is None:
+            raise StorageError(f"{self.where} is missing")
+        with self._reporting():
+            self._reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
+            schema = self._reader.schema
+            self.metadata = {key.decode(): value.decode() for key, value in (schema.metadata or {}).items()}
+            check_format(self.metadata.get("format"), self.where)
+            if columns is not None:
+                fields = [index for index, name in enumerate(schema.names) if name in columns]
+                options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+                self._reader = pa.ipc.open_file(source, options=options)
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        return map(self.batch, range(self._reader.num_record_batches))
+
+    def batch(self, index: int) -> pa.RecordBatch:
+        with self._reporting():
+            return self._reader.get_batch(index)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError) as error:
+            raise StorageError(f"{self.where} is damaged: {error}") from error

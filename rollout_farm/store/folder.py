@@ -1,0 +1,203 @@
+"""The place where a run lives: a folder, S3 or GCS. A file there is whole and durable, or absent.
+
+Every method blocks, and raises `StorageError` for any fault. Paths are relative to the run, with forward slashes.
+"""
+
+import io
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from rollout_farm.errors import ConfigError, StorageError
+
+if TYPE_CHECKING:
+    from obstore.store import ObjectStore, RetryConfig
+
+_RETRIES: "RetryConfig" = {
+    "max_retries": 8,
+    "retry_timeout": timedelta(seconds=120),
+    "backoff": {"init_backoff": timedelta(milliseconds=200), "max_backoff": timedelta(seconds=10), "base": 2},
+}
+_TAIL_BYTES = 256 * 1024
+
+
+class RunFolder:
+    def __init__(self, uri: str | os.PathLike[str]) -> None:
+        uri = os.fspath(uri).removeprefix("file://")
+        scheme, separator, rest = uri.partition("://")
+        if not uri or (separator and (scheme not in ("s3", "gs") or not rest.partition("/")[0])):
+            raise ConfigError(f"{uri!r} cannot hold a run: give a folder, s3://BUCKET/PATH or gs://BUCKET/PATH")
+        self.local: Path | None = None if separator else Path(uri).expanduser().absolute()
+        self.uri: str = str(self.local or uri.rstrip("/"))
+
+    def __repr__(self) -> str:
+        return f"RunFolder({self.uri!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Each process finds its own credentials, so none travel in a Ray call.
+        return RunFolder, (self.uri,)
+
+    def put(self, path: str, data: bytes) -> None:
+        with self._reporting("write", path):
+            if self.local:
+                with _staged(self.local / path, replace=True) as file:
+                    file.write(data)
+            else:
+                self._bucket.put(path, data)
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Write `path` only if it is absent. Of several callers at once, at most one gets True."""
+        from obstore.exceptions import AlreadyExistsError
+
+        with self._reporting("write", path):
+            try:
+                if self.local:
+                    with _staged(self.local / path, replace=False) as file:
+                        file.write(data)
+                else:
+                    self._bucket.put(path, data, mode="create", use_multipart=False)
+            except (_Taken, AlreadyExistsError):
+                return False
+        return True
+
+    @contextmanager
+    def writing(self, path: str) -> Iterator[IO[bytes]]:
+        """Like `put`, for more than fits in memory. The file appears when the block ends without an error."""
+        with self._reporting("write", path):
+            if self.local:
+                with _staged(self.local / path, replace=True) as file:
+                    yield file
+            else:
+                with tempfile.TemporaryFile() as file:
+                    yield file
+                    file.seek(0)
+                    self._bucket.put(path, file)
+
+    def get(self, path: str) -> bytes | None:
+        with self._reporting("read", path), suppress(FileNotFoundError):
+            return (self.local / path).read_bytes() if self.local else bytes(self._bucket.get(path).bytes())
+        return None
+
+    def open(self, path: str, sparse: bool = False) -> Any | None:
+        """A source for pyarrow, mapped into memory if on disk. With `sparse`, only what is read is downloaded."""
+        import pyarrow as pa
+
+        with self._reporting("read", path), suppress(FileNotFoundError):
+            if self.local:
+                return pa.memory_map(str(self.local / path))
+            if sparse:
+                return pa.PythonFile(_RangeReader(self, path), mode="r")
+            return pa.BufferReader(pa.py_buffer(self._bucket.get(path).bytes()))
+        return None
+
+    def delete(self, path: str) -> None:
+        with self._reporting("delete", path), suppress(FileNotFoundError):
+            if self.local:
+                (self.local / path).unlink()
+            else:
+                self._bucket.delete(path)
+
+    def list(self, prefix: str = "") -> list[str]:
+        """The sorted paths of all files in or below the folder `prefix`."""
+        prefix = prefix.strip("/")
+        with self._reporting("list", prefix):
+            if not self.local:
+                return sorted(entry["path"] for page in self._bucket.list(prefix or None) for entry in page)
+            return sorted(
+                Path(parent, name).relative_to(self.local).as_posix()
+                for parent, _, names in os.walk(self.local / prefix, onerror=_raise_unless_missing)
+                for name in names
+                if not name.endswith(".partial")
+            )
+
+    @cached_property
+    def _bucket(self) -> "ObjectStore":
+        from obstore.store import from_url
+
+        return from_url(self.uri, retry_config=_RETRIES, client_options={"timeout": timedelta(seconds=300)})
+
+    @contextmanager
+    def _reporting(self, action: str, path: str) -> Iterator[None]:
+        from obstore.exceptions import BaseError
+
+        try:
+            yield
+        except (OSError, BaseError) as error:
+            # After its first paragraph, an error of obstore's is a dump of Rust structures.
+            reason = getattr(error, "strerror", None) or " ".join(str(error).partition("\n\nDebug")[0].split())
+            raise StorageError(f"cannot {action} {self.uri}/{path}: {reason:.600}") from error
+
+
+class _Taken(Exception):
+    """Not a FileExistsError, which is also what a file in a folder's place raises."""
+
+
+@contextmanager
+def _staged(target: Path, replace: bool) -> Iterator[IO[bytes]]:
+    # obstore's own store for folders does not promise that a file outlives a power cut.
+    _make_folder(target.parent)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if replace:
+            partial.replace(target)
+        else:
+            try:
+                target.hardlink_to(partial)
+            except FileExistsError:
+                raise _Taken from None
+    finally:
+        partial.unlink(missing_ok=True)
+    _sync_folder(target.parent)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _raise_unless_missing(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
+class _RangeReader(io.RawIOBase):
+    """An object as a seekable file. Its end, where Arrow keeps the index, comes with the first request."""
+
+    def __init__(self, folder: RunFolder, path: str) -> None:
+        self._folder, self._path, self._position = folder, path, 0
+        result = folder._bucket.get(path, options={"range": {"suffix": _TAIL_BYTES}})
+        self._size = result.meta["size"]
+        self._tail = bytes(result.bytes())
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        self._position = end = self._size if size < 0 else min(self._size, start + size)
+        tail_start = self._size - len(self._tail)
+        if start >= min(tail_start, end):
+            return self._tail[start - tail_start : end - tail_start]
+        with self._folder._reporting("read", self._path):
+            return bytes(self._folder._bucket.get_range(self._path, start=start, end=end))

@@ -1,0 +1,76 @@
+"""Keeps a second driver off a live run, without comparing clocks or process ids.
+
+Each driver creates the next numbered file in lease/ and keeps rewriting it. A newcomer watches the newest: if it
+changes, the run is live. This only refuses early: what protects the data is that a commit number is taken once.
+"""
+
+import asyncio
+import itertools
+import socket
+import threading
+import uuid
+from contextlib import suppress
+from typing import Self
+
+from rollout_farm.errors import RunError, StorageError
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.format import encode_record, read_record
+
+_BEATS_MISSED = 5
+
+
+class Lease:
+    # GCS allows one write a second to an object.
+    def __init__(self, folder: RunFolder, beat_seconds: float = 1.0) -> None:
+        self._folder = folder
+        self._beat_seconds = beat_seconds
+        self._holder = {"holder": uuid.uuid4().hex, "host": socket.gethostname()}
+        self._stop = threading.Event()
+
+    async def __aenter__(self) -> Self:
+        paths = await asyncio.to_thread(self._folder.list, "lease")
+        names = (path.removeprefix("lease/").removesuffix(".json") for path in paths)
+        newest = max((int(name) for name in names if name.isdecimal()), default=-1)
+        if newest >= 0:
+            await self._outwait(_path(newest))
+        await asyncio.to_thread(self._claim, _path(newest + 1))
+        # A thread of its own, so that a busy event loop does not look like a dead driver.
+        self._heart = threading.Thread(target=self._beat, args=(_path(newest + 1),), name="lease", daemon=True)
+        self._heart.start()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._stop.set()
+        await asyncio.to_thread(self._heart.join, 30)
+
+    async def _outwait(self, path: str) -> None:
+        first = now = await asyncio.to_thread(read_record, self._folder, path)
+        for _ in range(2 * _BEATS_MISSED):
+            if now is None or now.get("released"):
+                return
+            await asyncio.sleep(self._beat_seconds / 2)
+            now = await asyncio.to_thread(read_record, self._folder, path)
+            if now and now != first and not now.get("released"):
+                raise self._refusal(now.get("host"))
+
+    def _claim(self, path: str) -> None:
+        if not self._folder.create(path, encode_record(self._holder)):
+            found = read_record(self._folder, path) or {}
+            if found.get("holder") != self._holder["holder"]:
+                raise self._refusal(found.get("host"))
+
+    def _beat(self, path: str) -> None:
+        for beat in itertools.count():
+            released = self._stop.wait(self._beat_seconds)
+            # A storage fault is for the next commit to report.
+            with suppress(StorageError):
+                self._folder.put(path, encode_record({**self._holder, "beat": beat, "released": released}))
+            if released:
+                return
+
+    def _refusal(self, host: object) -> RunError:
+        return RunError(f"another driver (on {host}) is running {self._folder.uri}: stop it, or change run.output")
+
+
+def _path(number: int) -> str:
+    return f"lease/{number:06}.json"

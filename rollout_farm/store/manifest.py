@@ -1,0 +1,23 @@
+"""run.json and summary.json. Both are read back with the `format` that writing adds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.format import encode_record, read_record
+
+
+def write_manifest(folder: RunFolder, content: Mapping[str, Any]) -> None:
+    folder.put("run.json", encode_record(content, indent=2))
+
+
+def read_manifest(folder: RunFolder) -> dict[str, Any] | None:
+    return read_record(folder, "run.json")
+
+
+def write_summary(folder: RunFolder, content: Mapping[str, Any]) -> None:
+    folder.put("summary.json", encode_record(content, indent=2))
+
+
+def read_summary(folder: RunFolder) -> dict[str, Any] | None:
+    return read_record(folder, "summary.json")

@@ -1,0 +1,125 @@
+"""Writes the shards of a step. The same plan and traces always give the same bytes."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from msgspec.structs import asdict
+
+from rollout_farm.errors import StorageError
+from rollout_farm.store.arrow_file import write_file
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.schemas import SAMPLES
+from rollout_farm.store.signals import Signals, lay_out
+from rollout_farm.store.steps import PlannedTrace, StepPlan
+from rollout_farm.store.text import escape
+from rollout_farm.store.traces import TraceFile
+from rollout_farm.trace.branches import branches
+from rollout_farm.trace.outcome import Identity
+from rollout_farm.trace.trace import Trace
+
+__all__ = ["Signals", "delete_step", "shard_path", "write_shard"]
+
+_BATCH_BYTES = 16 * 2**20
+_BYTES_PER_TOKEN = 24
+_LIMITS = ("max_turns", "max_tokens", "timeout", "context_full")
+
+
+def shard_path(step: int, rank: int) -> str:
+    return f"{_step_folder(step)}/rank-{rank:02}.arrow"
+
+
+def write_shard(folder: RunFolder, plan: StepPlan, rank: int, metadata: Mapping[str, str], signals: Signals) -> None:
+    """`metadata` goes into the file's schema. Memory holds one trace and one record batch at a time."""
+    ours = {key.decode(): value.decode() for key, value in SAMPLES.metadata.items()}
+    ours |= {"step": str(plan.step), "rank": str(rank), "ranks": str(plan.ranks)}
+    schema = SAMPLES.with_metadata(dict(sorted(escape({**metadata, **ours}).items())))
+    write_file(
+        folder, shard_path(plan.step, rank), schema, _batches(_rows(folder, plan, rank, signals)), compress=False
+    )
+
+
+def delete_step(folder: RunFolder, step: int) -> None:
+    """Remove a step's shards. Commit `pruned_before` first."""
+    for path in folder.list(_step_folder(step)):
+        folder.delete(path)
+    if folder.local:
+        with suppress(OSError):
+            (folder.local / _step_folder(step)).rmdir()
+
+
+def _step_folder(step: int) -> str:
+    return f"samples/step-{step:06}"
+
+
+def _rows(folder: RunFolder, plan: StepPlan, rank: int, signals: Signals) -> Iterator[dict[str, Any]]:
+    wanted = [planned for planned in plan.traces if any(sample.rank == rank for sample in planned.samples)]
+    for name, members in groupby(sorted(wanted, key=lambda planned: planned.file), lambda planned: planned.file):
+        file = TraceFile(folder, name, sparse=True)
+        for planned in sorted(members, key=lambda planned: file.place(planned.trace_id)):
+            for row in _samples(planned, *file.read(planned.trace_id), rank, signals):
+                yield row | {"step": plan.step, "rank": rank}
+
+
+def _samples(
+    planned: PlannedTrace, identity: Identity, trace: Trace, rank: int, signals: Signals
+) -> Iterator[dict[str, Any]]:
+    cut = [branch for branch in branches(trace) if branch.num_loss_tokens]
+    if [(each.index, each.num_tokens) for each in cut] != [(each.branch, each.num_tokens) for each in planned.samples]:
+        raise StorageError(f"the trace {planned.trace_id!r} in {planned.file} does not match its receipt")
+    shared = asdict(identity) | {
+        "group_size": planned.group_size,
+        "branch_count": len(cut),
+        "reward": planned.reward,
+        "rewards": planned.rewards,
+        "advantage": planned.advantage,
+        "rollout_loss_tokens": sum(branch.num_loss_tokens for branch in cut),
+        "stop": planned.stop or trace.stop,
+        "num_turns": trace.num_turns,
+        "metrics": planned.metrics,
+    }
+    shared = escape(shared)
+    final_node = trace.final_node
+    final = next((branch for branch in cut if final_node in branch.nodes), cut[-1])
+    earlier: set[int] = set()
+    for branch, sample in zip(cut, planned.samples, strict=True):
+        if sample.rank == rank:
+            calls = [trace.calls[call] for index in branch.nodes if (call := trace.nodes[index].call) is not None]
+            yield {
+                **shared,
+                **lay_out(trace, branch, earlier, signals),
+                "sample_id": f"{shared['trace_id']}/{branch.index}",
+                "branch": branch.index,
+                "is_final_branch": branch is final,
+                "truncated": shared["stop"] in _LIMITS or any(call.finish == "length" for call in calls[-1:]),
+            }
+        earlier.update(branch.nodes)
+
+
+def _batches(rows: Iterable[dict[str, Any]]) -> Iterator[pa.RecordBatch]:
+    held: list[dict[str, Any]] = []
+    size = 0
+    for row in rows:
+        held.append(row)
+        size += _BYTES_PER_TOKEN * len(row["token_ids"]) + len(row.get("routed_experts", b""))
+        size += sum(len(image or b"") for image in row.get("images", ()))
+        if size >= _BATCH_BYTES:
+            yield _batch(held)
+            held, size = [], 0
+    if held:
+        yield _batch(held)
+
+
+def _batch(rows: list[dict[str, Any]]) -> pa.RecordBatch:
+    return pa.record_batch([_column([row.get(field.name) for row in rows], field.type) for field in SAMPLES], SAMPLES)
+
+
+def _column(values: list[Any], kind: pa.DataType) -> pa.Array:
+    if kind != pa.list_(pa.bool_()):
+        return pa.array(values, kind)
+    # pyarrow copies arrays of numbers whole, but would visit each boolean as a Python object.
+    offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
+    return pa.ListArray.from_arrays(offsets, np.concatenate(values))

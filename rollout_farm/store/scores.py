@@ -1,0 +1,42 @@
+"""The files of the scores table: one row per outcome."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from rollout_farm.store.arrow_file import ArrowFile, write_file
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.schemas import SCORES
+from rollout_farm.store.text import escape, unescape
+from rollout_farm.trace.outcome import Identity, Outcome
+
+_NUMBERS = ("rewards", "metrics", "timing")
+
+
+def write_outcomes(folder: RunFolder, file: str, outcomes: Sequence[Outcome]) -> None:
+    batch = pa.RecordBatch.from_pylist([_to_row(outcome) for outcome in outcomes], schema=SCORES)
+    write_file(folder, file, SCORES, [batch], compress=True)
+
+
+def read_outcomes(folder: RunFolder, file: str, logs: bool = False) -> list[Outcome]:
+    columns = None if logs else set(SCORES.names) - {"logs"}
+    return [outcome for batch in ArrowFile(folder, file, columns) for outcome in to_outcomes(batch)]
+
+
+def to_outcomes(batch: pa.RecordBatch) -> list[Outcome]:
+    outcomes = []
+    for row in unescape(batch.to_pylist()):
+        row["identity"] = {name: row[name] for name in Identity.__struct_fields__}
+        row.update({name: dict(row.get(name, ())) for name in (*_NUMBERS, "logs")})
+        outcomes.append(msgspec.convert(row, Outcome))
+    return outcomes
+
+
+def _to_row(outcome: Outcome) -> Any:
+    row = msgspec.structs.asdict(outcome) | msgspec.structs.asdict(outcome.identity)
+    row["reward"] = None if outcome.reward is None else float(outcome.reward)
+    row["receipt"] = outcome.receipt and msgspec.structs.asdict(outcome.receipt)
+    row.update({name: {key: float(value) for key, value in row[name].items()} for name in _NUMBERS})
+    return escape(row)

@@ -1,0 +1,92 @@
+"""Decides what a step holds and which rank gets each sample, from receipts alone."""
+
+import heapq
+from collections.abc import Sequence
+
+import msgspec
+
+from rollout_farm.trace.outcome import Outcome
+from rollout_farm.trace.trace import Stop
+
+
+class PlannedSample(msgspec.Struct, frozen=True):
+    branch: int
+    rank: int
+    num_tokens: int
+
+
+class PlannedTrace(msgspec.Struct, frozen=True):
+    """What a shard needs of a trace beyond what its file says."""
+
+    trace_id: str
+    file: str
+    group_size: int
+    """How many rollouts of its group were scored."""
+    reward: float
+    advantage: float
+    rewards: dict[str, float]
+    metrics: dict[str, float]
+    stop: Stop | None
+    samples: tuple[PlannedSample, ...]
+
+
+class StepPlan(msgspec.Struct, frozen=True):
+    step: int
+    ranks: int
+    group_ids: tuple[str, ...]
+    """Every group that the step closes, even one that gave no sample."""
+    traces: tuple[PlannedTrace, ...]
+
+    @property
+    def num_samples(self) -> int:
+        return sum(len(trace.samples) for trace in self.traces)
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(sample.num_tokens for trace in self.traces for sample in trace.samples)
+
+
+def plan_step(step: int, groups: Sequence[Sequence[tuple[Outcome, float]]], ranks: int) -> StepPlan:
+    """One sample per branch that has loss tokens. A group lists its outcomes, each with its advantage."""
+    traces: list[PlannedTrace] = []
+    sizes: list[tuple[int, int, int]] = []
+    for group in groups:
+        group_size = len({outcome.identity.rollout_id for outcome, _ in group if outcome.status == "scored"})
+        for outcome, advantage in group:
+            receipt = outcome.receipt
+            if outcome.status != "scored" or outcome.reward is None or receipt is None:
+                continue
+            for branch, num_tokens in enumerate(receipt.branch_tokens):
+                if receipt.branch_loss_tokens[branch]:
+                    sizes.append((num_tokens, len(traces), branch))
+            traces.append(
+                PlannedTrace(
+                    trace_id=outcome.identity.trace_id,
+                    file=receipt.file,
+                    group_size=group_size,
+                    reward=float(outcome.reward),
+                    advantage=float(advantage),
+                    rewards={name: float(value) for name, value in outcome.rewards.items()},
+                    metrics={name: float(value) for name, value in outcome.metrics.items()},
+                    stop=outcome.stop,
+                    samples=(),
+                )
+            )
+
+    # Longest first, each to the lightest rank: no two ranks then differ by more than one sample's length.
+    loads = [(0, rank) for rank in range(ranks)]
+    placed: list[list[PlannedSample]] = [[] for _ in traces]
+    for num_tokens, index, branch in sorted(sizes, key=lambda size: -size[0]):
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + num_tokens, rank))
+        placed[index].append(PlannedSample(branch, rank, num_tokens))
+
+    return StepPlan(
+        step,
+        ranks,
+        tuple(dict.fromkeys(outcome.identity.group_id for group in groups for outcome, _ in group)),
+        tuple(
+            msgspec.structs.replace(trace, samples=tuple(sorted(samples, key=lambda sample: sample.branch)))
+            for trace, samples in zip(traces, placed, strict=True)
+        ),
+    )

@@ -1,0 +1,213 @@
+"""The files of the traces table: one row per trace, which gives back exactly the trace that went in."""
+
+import base64
+import json
+from array import array
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from msgspec.structs import asdict
+
+from rollout_farm.errors import StorageError
+from rollout_farm.store.arrow_file import ArrowFile, write_file
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.schemas import TRACES
+from rollout_farm.store.text import escape, unescape
+from rollout_farm.trace.branches import branches
+from rollout_farm.trace.calls import Call
+from rollout_farm.trace.messages import Hosted, Image, Message, Part, Text, Tool, ToolCall, Tools
+from rollout_farm.trace.outcome import Identity, Receipt
+from rollout_farm.trace.trace import Node, RoutedExperts, Tokens, Trace, VersionSpan
+
+_BATCH_BYTES = 256 * 1024
+"""Traces share a record batch up to this size. Reading one trace decompresses its batch alone."""
+
+_ARRAYS = {
+    "token_ids": ("ids", "i"),
+    "unexpanded_ids": ("unexpanded", "i"),
+    "logprobs": ("logprobs", "f"),
+    "ref_logprobs": ("ref_logprobs", "f"),
+}
+"""For each column, its field of `Tokens` and its type code."""
+
+TOKEN_COLUMNS = frozenset({*_ARRAYS, "routed_experts"})
+_ROW = pa.struct(TRACES)
+_NODE_FIELDS = [name for name in Node.__struct_fields__ if name != "tokens"]
+
+
+def receipt_of(trace: Trace, file: str) -> Receipt:
+    cut = branches(trace)
+    versions = [span.version for node in trace.nodes if node.tokens for span in node.tokens.versions]
+    return Receipt(
+        file=file,
+        num_turns=trace.num_turns,
+        input_tokens=sum(call.usage.input_tokens for call in trace.calls),
+        output_tokens=sum(call.usage.output_tokens for call in trace.calls),
+        malformed_calls=sum(call.malformed_calls for call in trace.calls),
+        branch_tokens=tuple(branch.num_tokens for branch in cut),
+        branch_loss_tokens=tuple(branch.num_loss_tokens for branch in cut),
+        policy_start=min(versions, default=None),
+        policy_end=max(versions, default=None),
+        untrainable=trace.untrainable,
+    )
+
+
+def to_row(identity: Identity, trace: Trace) -> pa.RecordBatch:
+    images: dict[str, int] = {}
+    row = asdict(identity) | {
+        "stop": trace.stop,
+        "history": trace.history,
+        "untrainable": trace.untrainable,
+        "num_turns": trace.num_turns,
+        "num_branches": len(trace.leaves),
+        "last_reply": trace.last_reply,
+        "messages": [_message_record(message, images) for message in trace.messages],
+        "images": [_image_record(url) for url in images],
+        "tool_lists": [
+            [asdict(tool) | {"parameters": json.dumps(tool.parameters, ensure_ascii=False)} for tool in tools.items]
+            for tools in trace.tool_lists
+        ],
+        "calls": msgspec.to_builtins(trace.calls),
+        "unanswered": trace.unanswered,
+    }
+    row = escape(row)
+    row["nodes"] = [_node_record(node) for node in trace.nodes]
+    tokens = [node.tokens for node in trace.nodes]
+    for column, (field, code) in _ARRAYS.items():
+        pieces = (each and getattr(each, field) for each in tokens)
+        row[column] = [None if piece is None else np.frombuffer(piece, code) for piece in pieces]
+    row["routed_experts"] = [each.experts.data if each and each.experts else None for each in tokens]
+    return pa.RecordBatch.from_struct_array(pa.array([row], _ROW))
+
+
+def from_row(batch: pa.RecordBatch) -> tuple[Identity, Trace]:
+    """Of a batch of one row. Where it lacks the token columns, the nodes have no tokens."""
+    (row,) = batch.select([name for name in batch.schema.names if name not in TOKEN_COLUMNS]).to_pylist()
+    records = row.pop("nodes")
+    row = unescape(row)
+    nodes = [Node(**{name: record[name] for name in _NODE_FIELDS}) for record in records]
+    if "token_ids" in batch.schema.names:
+        arrays = {field: _arrays(batch[column][0].values, code) for column, (field, code) in _ARRAYS.items()}
+        experts = batch["routed_experts"][0].as_py()
+        for index, (node, record) in enumerate(zip(nodes, records, strict=True)):
+            if arrays["ids"][index] is not None:
+                node.tokens = Tokens(
+                    body_start=record["body_start"],
+                    body_end=record["body_end"],
+                    versions=tuple(VersionSpan(**span) for span in record["versions"]),
+                    experts=record["experts"] and RoutedExperts(**record["experts"], data=experts[index]),
+                    **{field: pieces[index] for field, pieces in arrays.items()},
+                )
+    images = [Image(image["url"] + base64.b64encode(image["data"] or b"").decode()) for image in row["images"]]
+    trace = Trace(
+        id=row["trace_id"],
+        messages=[_message(record, images) for record in row["messages"]],
+        tool_lists=[
+            Tools(tuple(Tool(**tool | {"parameters": json.loads(tool["parameters"])}) for tool in tools))
+            for tools in row["tool_lists"]
+        ],
+        nodes=nodes,
+        calls=msgspec.convert(row["calls"], list[Call]),
+        unanswered=row["unanswered"],
+        stop=row["stop"],
+        history=row["history"],
+        untrainable=row["untrainable"],
+    )
+    return Identity(**{name: row[name] for name in Identity.__struct_fields__}), trace
+
+
+def write_traces(folder: RunFolder, file: str, rows: Sequence[pa.RecordBatch]) -> None:
+    groups: list[list[pa.RecordBatch]] = []
+    room = 0
+    for row in rows:
+        if (size := row.get_total_buffer_size()) > room:
+            groups.append([])
+            room = _BATCH_BYTES
+        groups[-1].append(row)
+        room -= size
+    index = [[row["trace_id"][0].as_py() for row in group] for group in groups]
+    schema = TRACES.with_metadata({**TRACES.metadata, b"index": json.dumps(index)})
+    write_file(folder, file, schema, map(pa.concat_batches, groups), compress=True)
+
+
+class TraceFile:
+    """Finds traces by id, through the index in the file's metadata."""
+
+    def __init__(
+        self, folder: RunFolder, file: str, columns: Collection[str] | None = None, sparse: bool = False
+    ) -> None:
+        self._file = ArrowFile(folder, file, columns, sparse)
+        index = unescape(json.loads(self._file.metadata.get("index", "[]")))
+        self._places = {id: (batch, row) for batch, ids in enumerate(index) for row, id in enumerate(ids)}
+        self._held: tuple[int, pa.RecordBatch] = (-1, None)
+
+    def place(self, trace_id: str) -> tuple[int, int]:
+        """Its batch and its row there. Reading in this order decompresses each batch once."""
+        if trace_id not in self._places:
+            raise StorageError(f"{self._file.where} does not hold the trace {trace_id!r}")
+        return self._places[trace_id]
+
+    def row(self, trace_id: str) -> pa.RecordBatch:
+        batch, row = self.place(trace_id)
+        if self._held[0] != batch:
+            self._held = batch, self._file.batch(batch)
+        return self._held[1].slice(row, 1)
+
+    def read(self, trace_id: str) -> tuple[Identity, Trace]:
+        return from_row(self.row(trace_id))
+
+
+def _message_record(message: Message, images: dict[str, int]) -> dict[str, Any]:
+    content = [
+        {"type": "image", "image": images.setdefault(part.url, len(images))}
+        if isinstance(part, Image)
+        else msgspec.to_builtins(part)
+        for part in message.content
+    ]
+    return asdict(message) | {"content": content, "tool_calls": [asdict(call) for call in message.tool_calls]}
+
+
+def _message(record: dict[str, Any], images: list[Image]) -> Message:
+    def part(fields: dict[str, Any]) -> Part:
+        if fields["type"] == "text":
+            return Text(fields["text"])
+        if fields["type"] == "image":
+            return images[int(fields["image"])]
+        return Hosted(fields["dialect"], fields["kind"], fields["json"])
+
+    record["content"] = tuple(map(part, record["content"]))
+    record["tool_calls"] = tuple(ToolCall(**call) for call in record["tool_calls"])
+    return Message(**record)
+
+
+def _image_record(url: str) -> dict[str, Any]:
+    """The URL is `url` followed by `data` in base64. One that would not come back the same is kept whole."""
+    head, mark, encoded = url.partition(";base64,")
+    if mark and head.startswith("data:"):
+        with suppress(ValueError):
+            if base64.b64encode(data := base64.b64decode(encoded)).decode() == encoded:
+                return {"url": head + mark, "data": data}
+    return {"url": url, "data": None}
+
+
+def _node_record(node: Node) -> dict[str, Any]:
+    record = asdict(node)
+    if tokens := node.tokens:
+        record["body_start"], record["body_end"] = tokens.body_start, tokens.body_end
+        record["versions"] = [asdict(span) for span in tokens.versions]
+        record["experts"] = tokens.experts and asdict(tokens.experts)
+    return record
+
+
+def _arrays(lists: pa.ListArray, code: str) -> list[Any]:
+    if lists.null_count == len(lists):
+        return [None] * len(lists)
+    values, offsets = lists.values.to_numpy(), lists.offsets.to_pylist()
+    return [
+        array(code, values[offsets[index] : offsets[index + 1]].tobytes()) if present else None
+        for index, present in enumerate(lists.is_valid().to_pylist())
+    ]
