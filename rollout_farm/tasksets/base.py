@@ -1,7 +1,7 @@
 """The interface of a taskset."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar, Protocol
 
@@ -82,6 +82,10 @@ class Taskset(Settings, ABC):
     @abstractmethod
     def tasks(self) -> Iterable[Task]:
         """The same tasks each time it is called. It may be lazy."""
+
+    def configured_hooks(self) -> Mapping[str, Callable[..., Any]]:
+        """Hooks that depend on the config, by name: plain functions under the same decorators as methods."""
+        return {}
 
     def localize(self, task: Task) -> Task:
         """`task` as this node needs it, such as with paths to its own copy of the task's files. It may block."""

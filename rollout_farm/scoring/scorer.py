@@ -1,0 +1,137 @@
+"""Calls a taskset's rewards, metrics and stop conditions. One that misbehaves fails its own rollout, and no other."""
+
+import asyncio
+import inspect
+import pickle
+import sys
+from dataclasses import dataclass
+from math import isfinite
+from pathlib import Path
+from typing import Any, Self
+
+from rollout_farm.errors import Failure, describe
+from rollout_farm.scoring.channel import Recipe
+from rollout_farm.scoring.verdict import Verdict, failed, raised, returned
+from rollout_farm.scoring.worker import Worker
+from rollout_farm.tasksets.base import Attempt, Taskset
+from rollout_farm.tasksets.hooks import Hook, Hooks
+from rollout_farm.trace.trace import Trace
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    reward: float | None
+    """The weighted sum of `rewards`; None if the taskset has no reward."""
+    rewards: dict[str, float]
+    metrics: dict[str, float]
+
+
+class Scorer:
+    """Shared by many attempts. `timeout` is for each hook, and leaves out the wait for one of the `workers`."""
+
+    def __init__(self, folder: Path, timeout: float, workers: int = 8) -> None:
+        self._folder = folder.absolute()
+        self._timeout = timeout
+        self._slots = asyncio.Semaphore(workers)
+        self._idle: list[Worker] = []
+        self._workers: set[Worker] = set()
+        # By identity, as settings need not be hashable. Holding the taskset keeps its id from being reused.
+        self._hooks: dict[int, tuple[Taskset, Hooks]] = {}
+        self._recipes: dict[int, Recipe] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        workers, self._workers, self._idle = self._workers, set(), []
+        for worker in workers:
+            worker.kill()
+        for worker in workers:
+            await worker.wait()
+
+    async def score(self, taskset: Taskset, attempt: Attempt, trace: Trace) -> Scores:
+        hooks = self._hooks_of(taskset)
+        rewards, metrics, total = {}, {}, 0.0
+        for hook in (*hooks.of("reward"), *hooks.of("metric")):
+            verdict = await self._call(taskset, hook, attempt, trace)
+            metrics.update(verdict.metrics)
+            if hook.role.kind == "reward":
+                rewards[hook.name] = verdict.value
+                total += hook.role.weight * verdict.value
+        if not isfinite(total):
+            raise Failure("grader", f"the weighted sum of {rewards} is not finite")
+        return Scores(total if rewards else None, rewards, metrics)
+
+    async def should_stop(self, taskset: Taskset, attempt: Attempt, trace: Trace) -> str | None:
+        """The name of the first stop condition that holds."""
+        for hook in self._hooks_of(taskset).of("stop"):
+            if (await self._call(taskset, hook, attempt, trace)).value:
+                return hook.name
+        return None
+
+    def _hooks_of(self, taskset: Taskset) -> Hooks:
+        if id(taskset) not in self._hooks:
+            self._hooks[id(taskset)] = taskset, Hooks(taskset)
+        return self._hooks[id(taskset)][1]
+
+    async def _call(self, taskset: Taskset, hook: Hook, attempt: Attempt, trace: Trace) -> Verdict:
+        arguments = hook.arguments(attempt, trace.without_tokens() if "trace" in hook.wants else None)
+        timeout = hook.role.timeout or self._timeout
+        if hook.role.isolated:
+            if id(taskset) not in self._recipes:
+                self._recipes[id(taskset)] = _recipe(taskset, self._folder)
+            verdict = await self._call_in_worker(self._recipes[id(taskset)], hook, arguments, timeout)
+        else:
+            verdict = await _call_here(hook, arguments, timeout)
+        if verdict.log:
+            attempt.logs[hook.name] = verdict.log
+        if verdict.failure:
+            raise verdict.failure
+        return verdict
+
+    async def _call_in_worker(self, recipe: Recipe, hook: Hook, arguments: dict[str, Any], timeout: float) -> Verdict:
+        async with self._slots:
+            while self._idle and not self._idle[-1].alive:
+                await self._discard(self._idle.pop())
+            try:
+                worker = self._idle.pop() if self._idle else Worker()
+            except OSError as error:
+                return failed(hook, f"could not be given a process: {describe(error)}")
+            self._workers.add(worker)
+            try:
+                return await worker.call(recipe, hook, arguments, timeout)
+            finally:
+                if worker.alive:
+                    self._idle.append(worker)
+                else:
+                    await self._discard(worker)
+
+    async def _discard(self, worker: Worker) -> None:
+        worker.kill()
+        await worker.wait()
+        self._workers.discard(worker)
+
+
+async def _call_here(hook: Hook, arguments: dict[str, Any], timeout: float) -> Verdict:
+    deadline = asyncio.timeout(timeout if isfinite(timeout) else None)
+    try:
+        async with deadline:
+            result = hook.function(**arguments)
+            return returned(hook, await result if inspect.isawaitable(result) else result)
+    except (Exception, SystemExit) as error:
+        return failed(hook, f"did not finish in {timeout:g} seconds") if deadline.expired() else raised(hook, error)
+
+
+def _recipe(taskset: Taskset, folder: Path) -> Recipe:
+    cls = type(taskset)
+    module = sys.modules.get(cls.__module__)
+    if cls.__module__ == "__main__" or getattr(module, cls.__name__, None) is not cls:
+        reason = f"{cls.__name__} must be at the top level of an importable file, or its hooks need isolated=False"
+        raise Failure("grader", reason, retry=False)
+    # A file that the config names is loaded under a made-up module name, which no import finds.
+    source = getattr(module, "__file__", "") if cls.__module__.startswith("_rollout_farm_") else cls.__module__
+    try:
+        settings = pickle.dumps(taskset.model_dump(by_alias=True, exclude_unset=True, round_trip=True, warnings=False))
+    except Exception as error:
+        raise Failure("grader", f"the settings of {taskset.label} do not pickle: {describe(error)}", False) from error
+    return Recipe(f"{source}:{cls.__name__}", settings, str(folder))

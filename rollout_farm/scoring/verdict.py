@@ -1,0 +1,52 @@
+"""What came of calling one hook, in a form that can cross a pipe. Anything but a finite number is a failure."""
+
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import isfinite
+from typing import Any
+
+from rollout_farm.errors import Failure, describe
+from rollout_farm.tasksets.hooks import Hook, Score
+from rollout_farm.tasksets.toolbox import clip
+
+
+@dataclass(slots=True)
+class Verdict:
+    value: float = 0.0
+    metrics: dict[str, float] = field(default_factory=dict)
+    log: str = ""
+    failure: Failure | None = None
+
+
+def failed(hook: Hook, what: str, log: str = "") -> Verdict:
+    return Verdict(log=log, failure=Failure("grader", f"{hook.title} {what}"))
+
+
+def raised(hook: Hook, error: BaseException) -> Verdict:
+    if isinstance(error, Failure):
+        return Verdict(failure=error)
+    return failed(hook, f"raised {clip(describe(error), 2000)}", clip("".join(traceback.format_exception(error))))
+
+
+def returned(hook: Hook, result: Any) -> Verdict:
+    try:
+        if hook.role.kind == "stop":
+            return Verdict(float(bool(result)))
+        if hook.role.kind == "metric":
+            return Verdict(metrics=_numbers(result) if isinstance(result, Mapping) else {hook.name: _number(result)})
+        if isinstance(result, Score):
+            return Verdict(_number(result.value), _numbers(result.metrics), clip(str(result.log)))
+        return Verdict(_number(result))
+    except Exception:
+        return failed(hook, f"returned {result!r:.200}, where only finite numbers will do")
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, str | bytes) or not isfinite(number := float(value)):
+        raise ValueError(value)
+    return number
+
+
+def _numbers(values: Mapping[Any, Any]) -> dict[str, float]:
+    return {str(name): _number(value) for name, value in values.items()}

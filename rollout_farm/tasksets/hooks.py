@@ -1,0 +1,187 @@
+"""The decorators that give a taskset's methods their roles, and the finding of those methods.
+
+Users' code raises ordinary exceptions. Whoever calls a hook assigns the blame.
+"""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from math import isfinite
+from typing import Any, Literal, TypeVar, overload
+
+from rollout_farm.errors import ConfigError, Failure, describe
+from rollout_farm.tasksets.base import Attempt, Taskset
+from rollout_farm.tasksets.toolbox import FunctionTool, FunctionToolbox
+from rollout_farm.tasksets.tools import Toolbox
+from rollout_farm.trace.trace import Trace
+
+Kind = Literal["reward", "metric", "stop", "tool", "setup"]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_ROLE = "__rollout_farm_role__"
+_INJECTED = ("task", "trace", "state", "sandbox", "attempt")
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """A reward with more to say than its value."""
+
+    value: float
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    log: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Role:
+    kind: Kind
+    weight: float = 1.0
+    isolated: bool = False
+    timeout: float | None = None
+
+
+def _assign(function: Any, role: Role) -> Any:
+    def decorate(function: Function) -> Function:
+        if not callable(function):
+            raise TypeError(f"@{role.kind} takes its options by name, not as {function!r}")
+        setattr(function, _ROLE, role)
+        return function
+
+    return decorate if function is None else decorate(function)
+
+
+@overload
+def reward(function: Function, /) -> Function: ...
+@overload
+def reward(
+    *, weight: float = 1.0, isolated: bool = True, timeout: float | None = None
+) -> Callable[[Function], Function]: ...
+def reward(function: Any = None, /, *, weight: float = 1.0, isolated: bool = True, timeout: float | None = None) -> Any:
+    """A method that returns a number or a `Score`. A rollout's reward is the weighted sum of these.
+
+    It runs in a process that can be killed, unless `isolated` is false: then it must never block. `timeout` replaces
+    the run's limit on scoring.
+    """
+    if not isfinite(weight):
+        raise ValueError(f"a reward's weight must be finite, not {weight}")
+    return _assign(function, Role("reward", weight, isolated, timeout))
+
+
+@overload
+def metric(function: Function, /) -> Function: ...
+@overload
+def metric(*, isolated: bool = True) -> Callable[[Function], Function]: ...
+def metric(function: Any = None, /, *, isolated: bool = True) -> Any:
+    """A method that returns a number, or a dict of them, to be stored beside the reward."""
+    return _assign(function, Role("metric", isolated=isolated))
+
+
+@overload
+def stop(function: Function, /) -> Function: ...
+@overload
+def stop(*, isolated: bool = True) -> Callable[[Function], Function]: ...
+def stop(function: Any = None, /, *, isolated: bool = True) -> Any:
+    """A method that is asked between turns, and ends the agent's part by returning true."""
+    return _assign(function, Role("stop", isolated=isolated))
+
+
+def tool(function: Function, /) -> Function:
+    """A method that the model may call. Its signature and docstring are what the model is told."""
+    _assign(function, Role("tool"))
+    return function
+
+
+def role_of(function: object) -> Role | None:
+    role = getattr(function, _ROLE, None) or getattr(getattr(function, "__func__", None), _ROLE, None)
+    return role if isinstance(role, Role) else None
+
+
+class Hook:
+    """One function in its role. `wants` is what it named of the things that we pass."""
+
+    def __init__(self, owner: str, name: str, function: Callable[..., Any], role: Role) -> None:
+        self.name = name
+        self.function = function
+        self.role = role
+        self.title = f"{role.kind} {owner}.{name}" if role.kind != "setup" else f"{owner}.setup"
+        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(inspect.unwrap(function))
+        parameters = inspect.signature(function).parameters
+        self.wants = tuple(name for name in parameters if name in _INJECTED)
+        for parameter in parameters.values():
+            self._check(parameter)
+
+    def _check(self, parameter: inspect.Parameter) -> None:
+        kind, name = self.role.kind, parameter.name
+        withheld = "trace" if kind in ("tool", "setup") else "attempt" if self.role.isolated else None
+        offered = [known for known in _INJECTED if known != withheld]
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise ConfigError(f"{self.title}: arguments are passed by name, so {parameter} cannot be filled")
+        if name == withheld == "attempt":
+            raise ConfigError(f"{self.title}: 'attempt' needs @{kind}(isolated=False)")
+        if name == withheld or (name not in offered and kind != "tool" and parameter.default is parameter.empty):
+            raise ConfigError(f"{self.title}: nothing can be passed as {name!r}; it may take {', '.join(offered)}")
+        if name == "sandbox" and not self.is_async:
+            raise ConfigError(f"{self.title}: a sandbox's methods are awaited, so make it `async def`")
+
+    def arguments(self, attempt: Attempt, trace: Trace | None = None) -> dict[str, Any]:
+        given = {"attempt": attempt, "trace": trace}
+        return {name: given[name] if name in given else getattr(attempt, name) for name in self.wants}
+
+    async def call_off_loop(self, arguments: Mapping[str, Any]) -> Any:
+        """Await it, or give it a thread of its own: one that hangs must hold up neither a pool nor the exit."""
+        if self.is_async:
+            return await self.function(**arguments)
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                future.set_result(self.function(**arguments))
+            except BaseException as error:
+                # asyncio cannot carry StopIteration in a future, and would let SystemExit end the loop.
+                plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                future.set_exception(error if plain else RuntimeError(describe(error)))
+
+        threading.Thread(target=run, name=self.title, daemon=True).start()
+        return await asyncio.wrap_future(future)
+
+
+class Hooks:
+    """All of a taskset's hooks, base classes' first. An override keeps the role of the method that it replaces."""
+
+    def __init__(self, taskset: Taskset) -> None:
+        roles: dict[str, Role] = {"setup": Role("setup")}
+        for cls in reversed(type(taskset).__mro__):
+            roles |= {name: role for name, value in vars(cls).items() if (role := role_of(value))}
+        functions = {name: getattr(taskset, name, None) for name in roles}
+        for name, function in taskset.configured_hooks().items():
+            if (role := role_of(function)) is None:
+                raise ConfigError(f"{taskset.label}.{name} needs one of @reward, @metric, @stop and @tool")
+            functions[name], roles[name] = function, role
+        self.named = {
+            name: Hook(taskset.label, name, function, roles[name])
+            for name, function in functions.items()
+            if callable(function)
+        }
+        self._tools = [FunctionTool(hook) for hook in self.of("tool")]
+        self.has_tools = bool(self._tools)
+        self.has_stops = bool(self.of("stop"))
+        self.has_rewards = bool(self.of("reward"))
+        self.needs_sandbox = any("sandbox" in hook.wants for hook in self.named.values())
+
+    def of(self, kind: Kind) -> list[Hook]:
+        return [hook for hook in self.named.values() if hook.role.kind == kind]
+
+    async def setup(self, attempt: Attempt) -> None:
+        for hook in self.of("setup"):
+            try:
+                await hook.call_off_loop(hook.arguments(attempt))
+            except Failure:
+                raise
+            except (Exception, SystemExit) as error:
+                raise Failure("setup", f"{hook.title} raised {describe(error)}") from error
+
+    def toolbox(self, attempt: Attempt, timeout: float | None = 600) -> Toolbox:
+        return FunctionToolbox(self._tools, attempt, timeout)

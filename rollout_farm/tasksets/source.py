@@ -1,0 +1,98 @@
+"""From a `[[tasksets]]` section to its tasks."""
+
+import random
+import traceback
+from collections.abc import Iterator, Mapping
+from inspect import isabstract
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollout_farm.errors import ConfigError, describe
+from rollout_farm.plugins import load_plugin
+from rollout_farm.tasksets.base import Taskset
+from rollout_farm.tasksets.task import Task
+
+# An endless taskset is checked for repeated ids among this many tasks, so that memory stays bounded.
+_ENDLESS_IDS = 1_000_000
+
+
+def load_taskset(values: Mapping[str, Any], folder: Path, where: str) -> Taskset:
+    id = values.get("id")
+    if not id or not isinstance(id, str):
+        raise ConfigError(f"{where}.id is required: the name of a taskset, or 'file.py:Class'")
+    folder = folder.absolute()
+    try:
+        cls = load_plugin("tasksets", id, folder)
+    except ConfigError as error:
+        raise ConfigError(f"{where}.id: {error}") from error
+    if not (isinstance(cls, type) and issubclass(cls, Taskset)):
+        raise ConfigError(f"{where}.id: {id!r} is not a subclass of rollout_farm.Taskset")
+    if isabstract(cls):
+        raise ConfigError(f"{where}.id: {id!r} must define {', '.join(sorted(cls.__abstractmethods__))}()")
+    try:
+        taskset = cls.parse(values, folder, where)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{where}: {id!r} could not be made: {_located(error)}") from error
+    _refuse_endless_shuffle(taskset)
+    return taskset
+
+
+def iter_tasks(taskset: Taskset, seed: int) -> Iterator[Task]:
+    """The tasks of a run, in order. Without `shuffle`, none is made before it is asked for."""
+    _refuse_endless_shuffle(taskset)
+    tasks = _checked(taskset)
+    if taskset.shuffle:
+        everything = list(tasks)
+        random.Random(seed).shuffle(everything)
+        tasks = iter(everything)
+    yield from islice(tasks, taskset.limit)
+
+
+def system_prompt(taskset: Taskset, task: Task) -> str | None:
+    """The config's, else the task's, else the taskset's default. An empty one means none."""
+    if "system_prompt" in taskset.model_fields_set or task.system_prompt is None:
+        return taskset.system_prompt or None
+    return task.system_prompt or None
+
+
+def _refuse_endless_shuffle(taskset: Taskset) -> None:
+    if taskset.endless and taskset.shuffle:
+        raise ConfigError(f"taskset {taskset.label!r} is endless, so it cannot be shuffled; remove `shuffle`")
+
+
+def _checked(taskset: Taskset) -> Iterator[Task]:
+    seen: set[str] = set()
+    try:
+        for number, task in enumerate(taskset.tasks(), 1):
+            if not isinstance(task, Task):
+                raise ConfigError(f"item {number} of tasks() is {task!r:.80}, not a rollout_farm.Task")
+            if task.id in seen:
+                raise ConfigError(f"two tasks have the id {task.id!r}; give each its own")
+            if not taskset.endless or len(seen) < _ENDLESS_IDS:
+                seen.add(task.id)
+            yield task
+    except ConfigError as error:
+        raise ConfigError(f"taskset {taskset.label!r}: {error}") from error
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"taskset {taskset.label!r}: tasks() raised {_located(error)}") from error
+    if not seen:
+        raise ConfigError(f"taskset {taskset.label!r} has no tasks")
+
+
+def _located(error: BaseException) -> str:
+    """The exception in one line, with the last place that it passed in code other than a library's."""
+    if isinstance(error, ValidationError):
+        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}".removeprefix(": ") for e in error.errors())
+        text = f"an invalid {error.title} ({'; '.join(problems)})"
+    else:
+        text = describe(error)
+    libraries = (str(Path(__file__).parents[1]), str(Path(random.__file__).parent), "<")
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(libraries) and "site-packages" not in frame.filename:
+            return f"{text} at {Path(frame.filename).name}, line {frame.lineno}"
+    return text

@@ -1,0 +1,133 @@
+"""Python functions as tools: a schema from the signature, and a bounded result for the model."""
+
+import asyncio
+import inspect
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_json
+
+from rollout_farm.errors import ConfigError, Failure, describe
+from rollout_farm.tasksets.base import Attempt
+from rollout_farm.trace.messages import Image, Message, Part, Text, Tool, ToolCall
+
+if TYPE_CHECKING:
+    from rollout_farm.tasksets.hooks import Hook
+
+MAX_TEXT = 64 << 10
+MAX_IMAGE_BYTES = 16 << 20
+
+_ARGS_SECTION = re.compile(r"^(?:Args|Arguments|Parameters):\n((?:[ \t]+.*\n?)+)", re.MULTILINE)
+_ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*?\))?:(.*(?:\n\1[ \t]+.*)*)", re.MULTILINE)
+
+
+def clip(text: str, limit: int = MAX_TEXT) -> str:
+    """The start and the end of a long text, as valid Unicode."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]}\n[{len(text) - limit} characters left out]\n{text[-(limit // 2) :]}"
+    return text.encode(errors="replace").decode()
+
+
+class _Untitled(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class FunctionTool:
+    def __init__(self, hook: "Hook") -> None:
+        self.hook = hook
+        description = inspect.getdoc(hook.function) or ""
+        notes = {}
+        if section := _ARGS_SECTION.search(description):
+            notes = {name: " ".join(note.split()) for _, name, note in _ARGUMENT.findall(section[1])}
+            description = description[: section.start()] + description[section.end() :].lstrip()
+        try:
+            self._model = self._arguments_model(notes)
+            schema = self._model.model_json_schema(schema_generator=_Untitled)
+        except Exception as error:
+            reason = describe(error).splitlines()[0]
+            raise ConfigError(f"{hook.title}: its arguments cannot be described as JSON: {reason}") from error
+        del schema["title"]
+        self.tool = Tool(hook.name, description.strip(), {"type": "object", **schema})
+
+    def _arguments_model(self, notes: dict[str, str]) -> type[BaseModel]:
+        namespace = getattr(inspect.unwrap(self.hook.function), "__globals__", {})
+        fields: dict[str, Any] = {}
+        for name, parameter in inspect.signature(self.hook.function).parameters.items():
+            if name in self.hook.wants:
+                continue
+            kind: Any = Any if parameter.annotation is parameter.empty else parameter.annotation
+            kind = eval(kind, namespace) if isinstance(kind, str) else kind
+            field = Field(alias=name, description=notes[name]) if name in notes else Field(alias=name)
+            # The prefix keeps arguments such as `json` or `copy` clear of BaseModel's own attributes.
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[f"argument_{name}"] = (Annotated[kind, field], default)
+        return create_model(self.hook.name, __config__=ConfigDict(extra="forbid"), **fields)
+
+    def parse(self, arguments: str) -> dict[str, Any]:
+        parsed = self._model.model_validate_json(arguments.strip() or "{}")
+        return {name.removeprefix("argument_"): value for name, value in parsed}
+
+
+class FunctionToolbox:
+    def __init__(self, functions: Sequence[FunctionTool], attempt: Attempt, timeout: float | None) -> None:
+        self.tools = tuple(function.tool for function in functions)
+        self._functions = {function.tool.name: function for function in functions}
+        self._attempt = attempt
+        self._timeout = timeout
+
+    async def call(self, call: ToolCall) -> Message:
+        return Message("tool", _parts(await self._result(call)), tool_call_id=call.id)
+
+    async def _result(self, call: ToolCall) -> object:
+        if (function := self._functions.get(call.name)) is None:
+            return f"Error: there is no tool {call.name!r}. The tools are: {', '.join(self._functions) or 'none'}."
+        try:
+            arguments = function.parse(call.arguments)
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, e['loc'])) or 'arguments'}: {e['msg']}" for e in error.errors())
+            return f"Error: bad arguments for {call.name}. {'; '.join(problems)}"
+        deadline = asyncio.timeout(self._timeout)
+        try:
+            async with deadline:
+                return await function.hook.call_off_loop(arguments | function.hook.arguments(self._attempt))
+        except Failure:
+            raise
+        except (Exception, SystemExit) as error:
+            if deadline.expired():
+                return f"Error: {call.name} did not finish in {self._timeout:g} seconds."
+            return f"Error: {describe(error)}"
+
+
+def _parts(result: object) -> tuple[Part, ...]:
+    mixed = isinstance(result, list | tuple) and any(isinstance(item, Image | Text) for item in result)
+    items = result if mixed and isinstance(result, list | tuple) else [result]
+    parts: list[Part] = []
+    text_room, image_room = MAX_TEXT, MAX_IMAGE_BYTES
+    for item in items:
+        if isinstance(item, Image):
+            if len(item.url) <= image_room:
+                image_room -= len(item.url)
+                parts.append(item)
+                continue
+            item = "[an image was left out: too large]"
+        if text_room > 1 and (text := clip(_text(item), text_room)):
+            text_room -= len(text)
+            parts.append(Text(text))
+    return tuple(parts)
+
+
+def _text(item: object) -> str:
+    if item is None or isinstance(item, str):
+        return item or ""
+    if isinstance(item, Text):
+        return item.text
+    if isinstance(item, bytes):
+        return item.decode(errors="replace")
+    try:
+        return to_json(item, fallback=str).decode()
+    except ValueError:
+        return str(item)
