@@ -116,7 +116,11 @@ class Runtime(Settings, ABC):
 
     def network(self, spec: SandboxSpec, phase: Phase) -> Network:
         """The policy of a phase: what the task declares, or the default, tightened by the config."""
-        return spec.network.get(phase) or Network(mode="none" if phase == "agent" else "open")
+        return self.tighten(phase, spec.network.get(phase) or Network(mode="none" if phase == "agent" else "open"))
+
+    def tighten(self, phase: Phase, network: Network) -> Network:
+        """As much of `network` as the config allows in a phase."""
+        return network
 
     async def probe(self) -> None:
         """Raise ConfigError, saying what to install or start, if this node cannot make sandboxes."""

@@ -1,0 +1,144 @@
+"""The standard streams of a process, on the event loop: a command that runs for hours holds no thread."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+Sink = Callable[[bytes], Awaitable[None]]
+
+
+class Channel(Protocol):
+    async def write(self, data: bytes) -> None:
+        """Raises OSError once nobody reads."""
+
+    def close_stdin(self) -> None: ...
+
+    async def pump(self, stdout: Sink, stderr: Sink) -> None:
+        """Pass on the output, until its end."""
+
+    def close(self) -> None: ...
+
+
+class Descriptor:
+    """Owns a pipe's end or a socket. Closing it wakes whoever waits on it."""
+
+    def __init__(self, fd: int) -> None:
+        os.set_blocking(fd, False)
+        self.fd = fd
+        self._loop = asyncio.get_running_loop()
+        self._readable = asyncio.Event()
+        self._writable = asyncio.Event()
+        self._writing = asyncio.Lock()
+
+    async def read(self) -> bytes:
+        while self.fd >= 0:
+            # Waiting first gives other tasks a turn, however fast the writer is.
+            await self._wait(self._readable, self._loop.add_reader, self._loop.remove_reader)
+            try:
+                return os.read(self.fd, 1 << 18)
+            except BlockingIOError:
+                continue
+            except OSError:
+                break
+        return b""
+
+    async def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        async with self._writing:
+            while rest:
+                try:
+                    rest = rest[os.write(self.fd, rest) :]
+                except BlockingIOError:
+                    await self._wait(self._writable, self._loop.add_writer, self._loop.remove_writer)
+
+    def close(self) -> None:
+        if self.fd >= 0:
+            self._loop.remove_reader(self.fd)
+            self._loop.remove_writer(self.fd)
+            os.close(self.fd)
+            self.fd = -1
+            self._readable.set()
+            self._writable.set()
+
+    async def _wait(self, event: asyncio.Event, add: Callable[..., object], remove: Callable[[int], object]) -> None:
+        event.clear()
+        add(self.fd, event.set)
+        try:
+            await event.wait()
+        finally:
+            if self.fd >= 0:
+                remove(self.fd)
+
+
+class Child:
+    """A channel to a process of this node's."""
+
+    def __init__(self, argv: Sequence[str], env: Mapping[str, str], pass_fds: Sequence[int] = ()) -> None:
+        (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = os.pipe(), os.pipe(), os.pipe()
+        self._stdin, self._stdout, self._stderr = map(Descriptor, (to_stdin, from_stdout, from_stderr))
+        try:
+            # Popen uses vfork, where uvloop's subprocesses would fork the whole worker.
+            self.process = subprocess.Popen(
+                argv, stdin=stdin, stdout=stdout, stderr=stderr, env=env, pass_fds=pass_fds, start_new_session=True
+            )
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            for fd in (stdin, stdout, stderr):
+                os.close(fd)
+
+    async def write(self, data: bytes) -> None:
+        await self._stdin.write(data)
+
+    def close_stdin(self) -> None:
+        self._stdin.close()
+
+    async def pump(self, stdout: Sink, stderr: Sink) -> None:
+        async def copy(source: Descriptor, sink: Sink) -> None:
+            while data := await source.read():
+                await sink(data)
+
+        await asyncio.gather(copy(self._stdout, stdout), copy(self._stderr, stderr))
+
+    def close(self) -> None:
+        for stream in (self._stdin, self._stdout, self._stderr):
+            stream.close()
+
+    async def wait(self) -> None:
+        """For a process that is about to end."""
+        pause = 0.001
+        while self.process.poll() is None:
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.5)
+
+
+class Script(Child):
+    """One of the programs in `scripts/`. Its first argument is a socket, whose closing tells either side's end."""
+
+    def __init__(self, name: str, arguments: Sequence[str], env: Mapping[str, str], pass_fds: Sequence[int] = ()):
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            super().__init__([*script(name), str(theirs.fileno()), *arguments], env, [theirs.fileno(), *pass_fds])
+            self._lifeline = Descriptor(ours.detach())
+        self.ended = asyncio.create_task(self._watch())
+
+    def hang_up(self) -> None:
+        self._lifeline.close()
+
+    async def _watch(self) -> None:
+        try:
+            await self._lifeline.read()
+        finally:
+            self._lifeline.close()
+        await self.wait()
+
+
+def script(name: str) -> list[str]:
+    """The command line of a script. They use the standard library alone, and start in about ten milliseconds."""
+    return [os.path.realpath(sys.executable), "-I", "-S", str(Path(__file__).resolve().parent / "scripts" / name)]

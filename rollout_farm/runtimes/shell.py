@@ -1,0 +1,151 @@
+"""`exec` and `spawn`, for any sandbox that can start a shell and kill its descendants."""
+
+import asyncio
+import posixpath
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+
+from rollout_farm.errors import Failure
+from rollout_farm.runtimes.base import MAX_OUTPUT, Process, Result, Sandbox
+from rollout_farm.runtimes.channels import Channel, Sink
+from rollout_farm.runtimes.jobs import KILLED, WRAPPER, Job, job_line
+from rollout_farm.runtimes.output import Output
+from rollout_farm.runtimes.shielding import finish
+
+
+class ShellSandbox(Sandbox):
+    def __init__(self, workdir: str, env: Mapping[str, str]) -> None:
+        self.workdir = workdir
+        self._env = dict(env)
+
+    @abstractmethod
+    async def _start(self, argv: Sequence[str], user: str | None, service: str) -> Channel: ...
+
+    @abstractmethod
+    async def _kill(self, job: Job, service: str) -> None:
+        """End the job's shell and all its descendants, in bounded time."""
+
+    async def exec(
+        self,
+        command: str | Sequence[str],
+        *,
+        timeout: float | None = 600,
+        env: Mapping[str, str] | None = None,
+        workdir: str | None = None,
+        user: str | None = None,
+        stdin: bytes = b"",
+        max_output: int = MAX_OUTPUT,
+        service: str = "main",
+    ) -> Result:
+        try:
+            line = self._line(command, env, workdir, service)
+        except ValueError as error:
+            return Result(126, "", f"{error}\n")
+        stdout, stderr = Output(max_output), Output(max_output)
+        code = await self._run(line, stdin, stdout.add, stderr.add, timeout, user, service)
+        return Result(
+            KILLED if code is None else code,
+            stdout.text(),
+            stderr.text(),
+            timed_out=code is None,
+            truncated=stdout.truncated or stderr.truncated,
+        )
+
+    @asynccontextmanager
+    async def spawn(
+        self, command: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None
+    ) -> AsyncIterator[Process]:
+        try:
+            line = self._line(command, env, None, "main")
+        except ValueError as error:
+            raise Failure("sandbox", str(error), retry=False) from None
+        chunks: asyncio.Queue[bytes] = asyncio.Queue(64)
+        job = Job(await self._start(WRAPPER, user, "main"), chunks.put, Output(0).add)
+        try:
+            await job.start(line)
+            yield _Spawned(job, chunks)
+        finally:
+            job.close()
+            await finish(self._kill(job, "main"))
+
+    def _path(self, path: str) -> str:
+        return posixpath.join(self.workdir, path)
+
+    def _line(
+        self, command: str | Sequence[str], env: Mapping[str, str] | None, workdir: str | None, service: str
+    ) -> bytes:
+        if service != "main":  # A sidecar keeps its own environment and folder.
+            return job_line(command, env or {}, workdir or ".")
+        return job_line(command, {**self._env, **(env or {})}, self._path(workdir) if workdir else self.workdir)
+
+    async def _run(
+        self,
+        line: bytes,
+        stdin: bytes,
+        stdout: Sink,
+        stderr: Sink,
+        timeout: float | None,
+        user: str | None,
+        service: str = "main",
+    ) -> int | None:
+        """The exit code, or None after a timeout."""
+        job = Job(await self._start(WRAPPER, user, service), stdout, stderr)
+        feeding = code = None
+        try:
+            await job.start(line)
+            feeding = asyncio.create_task(_feed(job.channel, stdin))
+            async with asyncio.timeout(timeout):
+                code = await job.wait()
+        except TimeoutError:
+            return None
+        finally:
+            if feeding:
+                feeding.cancel()
+            try:
+                if code is None:
+                    await finish(self._kill(job, service))
+            finally:
+                job.close()
+        if code is None and not await self.alive():
+            raise Failure("sandbox", "the sandbox ended while a command ran")
+        return KILLED if code is None else code
+
+
+async def _feed(channel: Channel, data: bytes) -> None:
+    with suppress(OSError):  # A command need not read its input.
+        await channel.write(data)
+    channel.close_stdin()
+
+
+class _Spawned:
+    def __init__(self, job: Job, chunks: asyncio.Queue[bytes]) -> None:
+        self._job = job
+        self._chunks = chunks
+        self._ended = asyncio.create_task(job.wait())
+
+    async def write(self, data: bytes) -> None:
+        try:
+            await self._job.channel.write(data)
+        except OSError:
+            raise BrokenPipeError("the command no longer reads its input") from None
+
+    async def close_stdin(self) -> None:
+        self._job.channel.close_stdin()
+
+    async def read(self) -> bytes:
+        while self._chunks.empty():
+            if self._ended.done():
+                return b""
+            chunk = asyncio.create_task(self._chunks.get())
+            try:
+                await asyncio.wait([chunk, self._ended], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                chunk.cancel()
+            if chunk.done():
+                return chunk.result()
+        return self._chunks.get_nowait()
+
+    async def wait(self) -> int:
+        code = await asyncio.shield(self._ended)
+        return KILLED if code is None else code
