@@ -1,0 +1,248 @@
+"""The one client of vLLM's token route, for the `vllm` and `local` engines alike."""
+
+import asyncio
+import json
+import random
+import time
+from array import array
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from rollout_farm.errors import ApiError, Failure, describe
+from rollout_farm.inference import wire
+from rollout_farm.inference.generation import Assembly, Generation, prompt_logprobs
+from rollout_farm.inference.inspection import ServerInfo, inspect_server
+from rollout_farm.inference.routing import Route, Router
+from rollout_farm.inference.settings import Model
+from rollout_farm.inference.weights import Policy
+from rollout_farm.trace.calls import SamplingParams
+from rollout_farm.trace.trace import TokenIds
+
+__all__ = ["Generation", "ServerInfo", "TokenEngine", "inspect_server"]
+
+FIRST_BACKOFF = 0.5
+_PAUSE_POLL = 0.2
+_UNLIMITED = 1 << 24
+"""As `max_tokens`: the engine stops at the end of its context."""
+_OVERFLOW_PHRASES = ("maximum model length", "maximum context length")
+"""vLLM has no error code for an overflow."""
+_CONNECT_ONLY = aiohttp.ClientTimeout(total=None, sock_connect=10)
+_RESPONSE = msgspec.json.Decoder(wire.Response)
+
+
+class _Fault(Exception):
+    """The replica failed this call, and another might not."""
+
+
+class _Paused(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class _Call:
+    route: Route
+    faults: int = 0
+    awaiting: str = "a replica"
+
+
+class TokenEngine:
+    """`http` should have no limit on connections: each call holds one until it is answered."""
+
+    def __init__(self, model: Model, api_key: str | None, http: aiohttp.ClientSession) -> None:
+        self._model = model
+        self._http = http
+        self._headers = {"Content-Type": "application/json", **wire.authorization(api_key)}
+        self._router = Router()
+        self._policy = Policy()
+        self._has_replicas = asyncio.Event()
+        self._in_flight: dict[str, set[asyncio.Timeout]] = {}
+
+    def set_replicas(self, urls: Sequence[str]) -> None:
+        """Calls in flight on a replica that is left out are sent again. While there is none, calls wait."""
+        self._router.set_replicas([wire.root_url(url) for url in urls])
+        for url in self._in_flight.keys() - self._router.replicas:
+            for interrupt in self._in_flight.pop(url):
+                interrupt.reschedule(0)
+        if urls:
+            self._has_replicas.set()
+        else:
+            self._has_replicas.clear()
+
+    def set_policy(self, policy: Policy) -> None:
+        self._policy = policy
+
+    async def generate(
+        self,
+        prompt: TokenIds,
+        sampling: SamplingParams,
+        route: Route,
+        *,
+        stop_ids: Collection[int],
+        stop: Sequence[str] = (),
+        images: Sequence[str] = (),
+        schema: dict[str, Any] | None = None,
+        experts_from: int | None = None,
+    ) -> Generation:
+        """`prompt` holds one placeholder for each image. `experts_from` counts positions with images expanded."""
+        if schema is not None and self._model.engine == "local":
+            raise ApiError("invalid", "the 'local' engine cannot hold a reply to a JSON schema", "response_format")
+        budget = min(sampling.max_tokens or _UNLIMITED, self._room_after(prompt))
+        parts = _image_parts(images)
+        assembly = Assembly(experts_from)
+
+        def remainder() -> wire.Request:
+            done = assembly.generation.ids
+            params = wire.Params(
+                max_tokens=budget - len(done),
+                temperature=1.0 if sampling.temperature is None else sampling.temperature,
+                top_p=sampling.top_p or 1.0,
+                top_k=sampling.top_k or 0,
+                # The same seed again would repeat the random numbers of the part already sampled.
+                seed=None if sampling.seed is None else (sampling.seed + len(done)) % 2**63,
+                stop=[text for text in stop if text],
+                stop_token_ids=sorted(stop_ids),
+                structured_outputs=None if schema is None else {"json": schema},
+                routed_experts_prompt_start=len(prompt) if assembly.experts_from is None else assembly.experts_from,
+            )
+            return wire.Request((prompt + done).tolist(), params, content_parts=parts, return_token_ids=bool(parts))
+
+        async with self._bounded(route) as call:
+            while len(assembly.generation.ids) < budget:
+                try:
+                    request, response, policy = await self._send(call, remainder)
+                except ApiError as error:
+                    if error.kind == "overflow" and assembly.generation.ids:
+                        break
+                    raise
+                choice = response.choices[0]
+                if choice.finish_reason != "abort":
+                    assembly.add(request, response, policy)
+                    return assembly.generation
+                # A grammar cannot be entered in the middle, so a reply under a schema starts again.
+                if choice.token_ids and schema is None:
+                    assembly.add(request, response, policy)
+                else:
+                    await asyncio.sleep(_PAUSE_POLL)
+        assembly.generation.finish = "length"
+        return assembly.generation
+
+    async def score(self, ids: TokenIds, route: Route, *, images: Sequence[str] = ()) -> "array[float]":
+        """The logprob of each token given those before it, at temperature 1, with images expanded. The first is 0."""
+        self._room_after(ids)
+        parts = _image_parts(images)
+        params = wire.Params(max_tokens=1, prompt_logprobs=0, routed_experts_prompt_start=len(ids))
+        question = wire.Request(ids.tolist(), params, content_parts=parts, return_token_ids=bool(parts))
+        async with self._bounded(route) as call:
+            while True:
+                request, response, _ = await self._send(call, lambda: question)
+                if response.choices[0].finish_reason != "abort":
+                    break
+                await asyncio.sleep(_PAUSE_POLL)
+        try:
+            return prompt_logprobs(request, response)
+        except ValueError as defect:
+            raise Failure("engine", str(defect)) from None
+
+    def _room_after(self, prompt: TokenIds) -> int:
+        window = self._model.context_window or _UNLIMITED
+        if len(prompt) >= window:
+            raise ApiError("overflow", f"the prompt has {len(prompt)} tokens, and the context window is {window}")
+        return window - len(prompt)
+
+    @asynccontextmanager
+    async def _bounded(self, route: Route) -> AsyncIterator[_Call]:
+        call = _Call(route)
+        try:
+            async with asyncio.timeout(self._model.timeout):
+                yield call
+        except TimeoutError:
+            seconds = self._model.timeout
+            raise Failure("engine", f"gave up after {seconds:g} s (model.timeout), awaiting {call.awaiting}") from None
+
+    async def _send(self, call: _Call, build: Callable[[], wire.Request]) -> tuple[wire.Request, wire.Response, Policy]:
+        while True:
+            while not self._router.replicas:
+                call.awaiting = "a replica, as none is running"
+                await self._has_replicas.wait()
+            policy, request = self._policy, build()
+            request.model = policy.adapter or self._model.name
+            request.cache_salt = f"policy-{policy.version}"
+            url = self._router.begin(call.route, time.monotonic())
+            call.awaiting = f"a reply from {url}"
+            try:
+                async with self._until_removed(url):
+                    return request, await self._post(url, request), policy
+            except TimeoutError:
+                pass  # The replica was removed.
+            except _Paused:
+                call.awaiting = f"the end of a pause at {url}"
+                await asyncio.sleep(_PAUSE_POLL)
+            except _Fault as fault:
+                call.faults += 1
+                self._router.fail(call.route, url, time.monotonic())
+                if call.faults > self._model.retries:
+                    raise Failure("engine", f"{url} {fault} (try {call.faults} of {call.faults})") from None
+                if not self._router.trusted(time.monotonic()):
+                    call.awaiting = f"another try, as {url} {fault}"
+                    await asyncio.sleep(min(FIRST_BACKOFF * 2 ** (call.faults - 1), 30) * random.uniform(1, 1.5))
+
+    @asynccontextmanager
+    async def _until_removed(self, url: str) -> AsyncIterator[None]:
+        calls = self._in_flight.setdefault(url, set())
+        async with asyncio.timeout(None) as interrupt:
+            calls.add(interrupt)
+            try:
+                yield
+            finally:
+                calls.discard(interrupt)
+                self._router.end(url)
+
+    async def _post(self, url: str, request: wire.Request) -> wire.Response:
+        data = msgspec.json.encode(request)
+        try:
+            try:
+                status, body = await self._exchange(url, data)
+            except (aiohttp.ServerDisconnectedError, ConnectionResetError):
+                # The server may have closed an idle connection just as we took it up, which is no fault.
+                status, body = await self._exchange(url, data)
+        except (aiohttp.ClientError, OSError) as error:
+            raise _Fault(f"did not answer: {describe(error)}") from None
+        if status == 200:
+            return _parse(body)
+        message = wire.error_message(body)
+        if status in (400, 413, 422):
+            raise ApiError("overflow" if any(each in message for each in _OVERFLOW_PHRASES) else "invalid", message)
+        if status == 503 and "pause" in message.lower():
+            raise _Paused
+        raise _Fault(f"answered {status}: {message}")
+
+    async def _exchange(self, url: str, data: bytes) -> tuple[int, bytes]:
+        async with self._http.post(
+            url + wire.GENERATE, data=data, headers=self._headers, timeout=_CONNECT_ONLY, allow_redirects=False
+        ) as response:
+            return response.status, await response.read()
+
+
+def _image_parts(images: Sequence[str]) -> list[wire.ImagePart]:
+    # The engine would fetch any other URL from inside the cluster, on behalf of a sandbox.
+    if not all(url.startswith("data:") for url in images):
+        raise ApiError("invalid", "an image must be a data: URL; this engine does not fetch images")
+    return [wire.ImagePart(url) for url in images]
+
+
+def _parse(body: bytes) -> wire.Response:
+    try:
+        try:
+            response = _RESPONSE.decode(body)
+        except msgspec.DecodeError:
+            response = msgspec.convert(json.loads(body), wire.Response)  # Python's JSON admits NaN.
+    except (ValueError, msgspec.ValidationError) as error:
+        raise _Fault(f"sent a reply that cannot be read: {error}") from None
+    if (reason := response.choices[0].finish_reason) not in ("stop", "length", "abort"):
+        raise _Fault(f"ended a reply with finish_reason {reason!r}")
+    return response
