@@ -49,16 +49,16 @@ class _Parent:
             _die()
 
     async def ask(self, method: str, *args: Any, **options: Any) -> Any:
-        id = next(self._ids)
-        self._replies[id] = asyncio.get_running_loop().create_future()
+        number = next(self._ids)
+        self._replies[number] = asyncio.get_running_loop().create_future()
         try:
-            self.channel.post(SandboxCall(id, method, args, options))
-            reply = await self._replies[id]
+            self.channel.post(SandboxCall(number, method, args, options))
+            reply = await self._replies[number]
         except asyncio.CancelledError:
-            self.channel.post(SandboxCall(id, None, (), {}))
+            self.channel.post(SandboxCall(number, None, (), {}))
             raise
         finally:
-            del self._replies[id]
+            del self._replies[number]
         if reply.error:
             raise reply.error
         return reply.result

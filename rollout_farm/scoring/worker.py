@@ -92,7 +92,7 @@ class Worker:
             async with asyncio.timeout(None if timeout == float("inf") else timeout):
                 while isinstance(message, Started | SandboxCall):
                     if isinstance(message, SandboxCall) and message.method:
-                        forwarded = {id: task for id, task in forwarded.items() if not task.done()}
+                        forwarded = {key: task for key, task in forwarded.items() if not task.done()}
                         forwarded[message.id] = asyncio.create_task(_forward(channel, sandbox, message))
                     elif isinstance(message, SandboxCall) and message.id in forwarded:
                         forwarded[message.id].cancel()

@@ -94,6 +94,8 @@ def tool(function: Function, /) -> Function:
 
 
 def role_of(function: object) -> Role | None:
+    if not (callable(function) or isinstance(function, classmethod)):
+        return None
     role = getattr(function, _ROLE, None) or getattr(getattr(function, "__func__", None), _ROLE, None)
     return role if isinstance(role, Role) else None
 

@@ -20,24 +20,24 @@ _ENDLESS_IDS = 1_000_000
 
 
 def load_taskset(values: Mapping[str, Any], folder: Path, where: str) -> Taskset:
-    id = values.get("id")
-    if not id or not isinstance(id, str):
+    name = values.get("id")
+    if not name or not isinstance(name, str):
         raise ConfigError(f"{where}.id is required: the name of a taskset, or 'file.py:Class'")
     folder = folder.absolute()
     try:
-        cls = load_plugin("tasksets", id, folder)
+        cls = load_plugin("tasksets", name, folder)
     except ConfigError as error:
         raise ConfigError(f"{where}.id: {error}") from error
     if not (isinstance(cls, type) and issubclass(cls, Taskset)):
-        raise ConfigError(f"{where}.id: {id!r} is not a subclass of rollout_farm.Taskset")
+        raise ConfigError(f"{where}.id: {name!r} is not a subclass of rollout_farm.Taskset")
     if isabstract(cls):
-        raise ConfigError(f"{where}.id: {id!r} must define {', '.join(sorted(cls.__abstractmethods__))}()")
+        raise ConfigError(f"{where}.id: {name!r} must define {', '.join(sorted(cls.__abstractmethods__))}()")
     try:
         taskset = cls.parse(values, folder, where)
     except ConfigError:
         raise
     except Exception as error:
-        raise ConfigError(f"{where}: {id!r} could not be made: {_located(error)}") from error
+        raise ConfigError(f"{where}: {name!r} could not be made: {_located(error)}") from error
     _refuse_endless_shuffle(taskset)
     return taskset
 
