@@ -1,0 +1,48 @@
+"""Generated sums, for a first run and for checking that training works. Nothing is downloaded."""
+
+import operator
+import random
+from collections.abc import Iterator
+from typing import Literal
+
+import xxhash
+from pydantic import Field, PositiveInt
+
+from rollout_farm.errors import ConfigError
+from rollout_farm.tasksets import answers
+from rollout_farm.tasksets.base import Taskset
+from rollout_farm.tasksets.hooks import reward
+from rollout_farm.tasksets.task import Task
+from rollout_farm.trace.trace import Trace
+
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+# So many draws in a row that give nothing new mean that the split is used up.
+_PATIENCE = 200_000
+
+
+class Arithmetic(Taskset):
+    count: PositiveInt = 16
+    digits: int = Field(default=2, ge=1, le=100)
+    """The most digits in each of the two operands."""
+    operations: tuple[Literal["+", "-", "*"], ...] = Field(default=("+",), min_length=1)
+    split: Literal["train", "test"] = "train"
+    """A fifth of all pairs of operands is "test", in either order, whatever the other keys say."""
+    seed: int = 0
+
+    def tasks(self) -> Iterator[Task]:
+        draw = random.Random(self.seed)
+        seen: set[str] = set()
+        misses = 0
+        while len(seen) < self.count:
+            a, b, sign = draw.randrange(10**self.digits), draw.randrange(10**self.digits), draw.choice(self.operations)
+            held_out = xxhash.xxh3_64_intdigest(f"{min(a, b)} {max(a, b)}".encode()) % 5 == 0
+            if (name := f"{a}{sign}{b}") not in seen and held_out == (self.split == "test"):
+                seen.add(name)
+                misses = 0
+                yield Task(id=name, prompt=f"What is {a} {sign} {b}?", answer=str(_OPERATIONS[sign](a, b)))
+            elif (misses := misses + 1) > _PATIENCE:
+                raise ConfigError(f"the {self.split} split has only {len(seen)} sums; lower `count` or raise `digits`")
+
+    @reward(isolated=False)
+    def correct(self, task: Task, trace: Trace) -> bool:
+        return answers.number(task, trace)

@@ -1,0 +1,117 @@
+"""The keys that say where rows come from, and the choice of a reader."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pydantic import ValidationInfo, field_validator, model_validator
+
+from rollout_farm.errors import ConfigError, describe
+from rollout_farm.settings import ConfigPath, config_folder
+from rollout_farm.tasksets.base import Taskset
+from rollout_farm.tasksets.rows.delimited import delimited_rows
+from rollout_farm.tasksets.rows.encoding import detect_encoding
+from rollout_farm.tasksets.rows.jsonl import json_rows
+from rollout_farm.tasksets.rows.row import Row
+
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+
+
+class RowTaskset(Taskset):
+    """A taskset made of the rows of a file or a dataset."""
+
+    path: ConfigPath | None = None
+    """A JSONL, JSON, CSV, TSV or Parquet file."""
+    encoding: str | None = None
+    """Of `path`. UTF-8, UTF-16 and Windows-1252 are recognised without it."""
+    dataset: str | None = None
+    """A Hugging Face dataset, by name or as a folder. It needs the extra `datasets`."""
+    split: str = "train"
+    subset: str | None = None
+    revision: str | None = None
+
+    needs_source: ClassVar[bool] = True
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"{encoding!r} is not an encoding that Python knows") from None
+        return encoding
+
+    @field_validator("dataset")
+    @classmethod
+    def _local_dataset(cls, dataset: str | None, info: ValidationInfo) -> str | None:
+        return str(config_folder(info) / dataset) if dataset and (config_folder(info) / dataset).is_dir() else dataset
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.path and self.dataset) or (self.needs_source and not (self.path or self.dataset)):
+            raise ValueError("give either `path` (a file) or `dataset` (a Hugging Face dataset)")
+        for key in ("split", "subset", "revision"):
+            if self.path and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"`{key}` selects from a dataset, and does nothing to `path`; remove it")
+        return self
+
+    def rows(self, wanted: Sequence[str]) -> Iterator[Row]:
+        """`wanted` are the columns by which a header row is known."""
+        return read_rows(self.path, wanted, self.encoding) if self.path else self._dataset_rows()
+
+    def _dataset_rows(self) -> Iterator[Row]:
+        try:
+            import datasets  # type: ignore[import-untyped, import-not-found, unused-ignore]
+        except ImportError:
+            raise ConfigError("`dataset` needs another package: install 'rollout-farm[datasets]'") from None
+        try:
+            rows = datasets.load_dataset(self.dataset, self.subset, split=self.split, revision=self.revision)
+        except Exception as error:
+            raise ConfigError(f"the dataset {self.dataset!r} could not be loaded: {describe(error)}") from error
+        for number, values in enumerate(rows, 1):
+            yield Row(values, f"{self.dataset}, row {number}")
+
+
+def read_rows(path: Path, wanted: Sequence[str], encoding: str | None = None) -> Iterator[Row]:
+    suffix = path.suffix.lower()
+    if not path.is_file():
+        raise ConfigError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
+    if suffix not in _SUFFIXES:
+        raise ConfigError(f"{path}: the name must end in one of {', '.join(_SUFFIXES)}; save a workbook as CSV")
+    try:
+        if suffix == ".parquet":
+            yield from _parquet_rows(path)
+            return
+        with path.open(encoding=detect_encoding(path, encoding)) as file:
+            # Files that were joined have a byte-order mark at each seam, and DOS ends a file with Ctrl-Z.
+            lines = (line.lstrip("\ufeff").rstrip("\x1a") for line in file)
+            if suffix in (".csv", ".tsv"):
+                yield from delimited_rows(lines, str(path), wanted, "," if suffix == ".csv" else "\t")
+            else:
+                for row in json_rows(lines, str(path)):
+                    yield from _unwrapped(row, wanted)
+    except OSError as error:
+        raise ConfigError(f"{path} could not be read: {error.strerror or error}") from error
+
+
+def _unwrapped(row: Row, wanted: Sequence[str]) -> Iterator[Row]:
+    """The rows inside a wrapper such as {"version": 1, "data": [...]}; any other row as it is."""
+    lists: list[Any] = [key for key, value in row.values.items() if isinstance(value, list) and value]
+    if len(lists) != 1 or row.column(*wanted) or not all(isinstance(item, dict) for item in row.values[lists[0]]):
+        yield row
+        return
+    inner = [Row(item, f"{row.where}, item {n} of {lists[0]!r}") for n, item in enumerate(row.values[lists[0]], 1)]
+    yield from inner if inner[0].column(*wanted) else [row]
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path) as file:
+            rows = (values for batch in file.iter_batches(256) for values in batch.to_pylist())
+            for number, values in enumerate(rows, 1):
+                yield Row(values, f"{path}, row {number}")
+    except pa.ArrowException as error:
+        raise ConfigError(f"{path} is not a readable Parquet file: {error}") from error
