@@ -24,6 +24,9 @@ class Renderer(Protocol):
     """By the model's own config."""
     fingerprint: dict[str, str]
     """Hashes of the tokenizer and the template, and what probing found. Stored with the run."""
+    supports_tools: bool
+    """Whether the template shows tools to the model, and we can read the calls that it writes."""
+    supports_images: bool
 
     def render(self, messages: Sequence[Message], tools: Tools) -> Rendering:
         """A conversation from its start."""

@@ -1,0 +1,38 @@
+"""What one template does with a conversation, as `probe` finds it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Habits:
+    content_lists: bool = False
+    """It takes content only as a list of parts."""
+    first_system: bool = True
+    """It prints a leading system message."""
+    later_system: bool = True
+    """It prints further system messages where they stand."""
+    alternates: bool = False
+    """It needs user and assistant to take turns."""
+    verbatim_roles: tuple[str, ...] = ()
+    """The roles whose text it never trims."""
+    image_token: str | None = None
+
+    shows_tools: bool = False
+    tool_format: str | None = None
+    arguments: Literal["object", "string", "either"] | None = None
+    """How it takes the arguments of earlier calls. None if it leaves those calls out."""
+    parallel_calls: bool = True
+    tool_role: bool = True
+    """It prints tool results."""
+    call_ending: str | None = None
+    """What it prints between a call's last argument and the end token."""
+    tools_in_later_turns: bool = False
+    """The tool list affects more than the start of the prompt."""
+
+    end_token: str | None = None
+    """What ends a reply. None where the next turn's role token does, as in GLM."""
+    thinking_tags: tuple[str, str] | None = None
+    reasoning_key: str | None = None
+    """The key of a message that it reads reasoning from; "content" if between the tags."""
+    drops_reasoning: Literal["never", "at_user", "always"] = "never"

@@ -1,0 +1,216 @@
+"""Messages to prompt text: put them in a shape that the template accepts, and find each one in what it prints."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise, takewhile
+from typing import Any
+
+from rollout_farm.errors import ApiError
+from rollout_farm.tokens.formats import FORMATS
+from rollout_farm.tokens.formats.base import Written
+from rollout_farm.tokens.habits import Habits
+from rollout_farm.tokens.marks import Noted, Span, mark, unmark
+from rollout_farm.tokens.template import Template, TemplateRefusal, Turn
+from rollout_farm.tokens.vocabulary import Vocabulary
+from rollout_farm.trace.messages import Hosted, Image, Message, Text, Tool, ToolCall, Tools
+
+_Parts = list[str | None]
+"""Marked text, and None for an image."""
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    text: str
+    spans: list[Span | None]
+    """Where each message's own text is. None if the template printed nothing of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    template: Template
+    vocabulary: Vocabulary
+    habits: Habits
+
+    def page(self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, opener: bool = True) -> Page:
+        """Raises TemplateRefusal, or ApiError for content that the template would lose."""
+        schemas = [self.vocabulary.shield_json(_schema(tool)) for tool in tools]
+        page = self._page(messages, schemas, opener, mark_blanks=False)
+        if None in page.spans:
+            # Marks make an empty message non-empty, so they can be trusted only if the text comes out the same.
+            try:
+                marked = self._page(messages, schemas, opener, mark_blanks=True)
+            except TemplateRefusal:
+                return page
+            return marked if marked.text == page.text else page
+        return page
+
+    def fitted(self, messages: Sequence[Message], tools: Tools) -> Page:
+        """As `page`, for a client's request: every failure is an ApiError."""
+        try:
+            try:
+                return self.page(messages, tools.items)
+            except TemplateRefusal:
+                if not tools:
+                    raise
+                return self.page(messages, [self._printable(tool) for tool in tools.items])
+        except TemplateRefusal as error:
+            raise ApiError("invalid", f"the model's chat template refuses this conversation: {error}") from None
+        except RecursionError:
+            raise ApiError("invalid", "a tool's schema is nested too deeply", "tools") from None
+
+    def _printable(self, tool: Tool) -> Tool:
+        """Templates that walk a schema trip over unusual ones, which then go in the description."""
+        try:
+            self.page([Message.of("user", "Hello")], [tool])
+        except TemplateRefusal:
+            description = f"{tool.description}\nParameters: {json.dumps(tool.parameters, ensure_ascii=False)}"
+            return Tool(tool.name, description, {"type": "object", "properties": {}, "required": []})
+        return tool
+
+    def _page(self, messages: Sequence[Message], schemas: list[Any], opener: bool, *, mark_blanks: bool) -> Page:
+        draft = _Draft(self.vocabulary, self.habits, mark_blanks)
+        turns = draft.turns(messages)
+        try:
+            marked = self.template.render(turns, schemas, opener=opener)
+        except TemplateRefusal:
+            lead = sum(1 for _ in takewhile(lambda turn: turn["role"] == "system", turns))
+            if turns[lead:] and turns[lead]["role"] == "user":
+                raise
+            # Many templates insist that a user speaks first.
+            turns.insert(lead, {"role": "user", "content": draft.content([])})
+            marked = self.template.render(turns, schemas, opener=opener)
+        text, found = unmark(marked)
+
+        own: list[list[Span]] = [[] for _ in messages]
+        for label, (index, required) in enumerate(draft.labels):
+            if label in found:
+                own[index].append(found[label])
+            elif required:
+                raise ApiError("invalid", f"the model's chat template would drop a {messages[index].role} message")
+        position = 0
+        for index, message in enumerate(messages):
+            for _ in message.images:
+                token = self.habits.image_token or ""
+                if (position := text.find(token, position)) < 0:
+                    raise ApiError("invalid", "the model's chat template would drop an image of this conversation")
+                own[index].append(Span(position, position := position + len(token)))
+        return Page(
+            text, [Span(min(s.start for s in spans), max(s.end for s in spans)) if spans else None for spans in own]
+        )
+
+
+class _Draft:
+    """The turns of one rendering."""
+
+    def __init__(self, vocabulary: Vocabulary, habits: Habits, mark_blanks: bool) -> None:
+        self._vocabulary, self._habits, self._mark_blanks = vocabulary, habits, mark_blanks
+        self.labels: list[tuple[int, bool]] = []
+        """For each mark: its message, and whether the template must print it."""
+
+    def turns(self, messages: Sequence[Message]) -> list[Turn]:
+        habits = self._habits
+        turns: list[Turn] = []
+        names: dict[str, str] = {}
+        leading = True
+        for index, message in enumerate(messages):
+            leading = leading and message.role == "system"
+            role = message.role
+            if role == "system" and not (habits.first_system if leading else habits.later_system):
+                role = "user"
+            if role == "tool" and not habits.tool_role:
+                role = "user"
+            parts = self._parts(index, message, role)
+            previous = turns[-1]["role"] if turns else None
+            if role == previous and ((leading and not habits.later_system) or (role == "user" and habits.alternates)):
+                turns[-1]["content"] += ["\n\n", *parts]
+            elif role == "assistant":
+                names |= {call.id: self._vocabulary.shield(call.name) for call in message.tool_calls}
+                turns += self._assistant(index, message, parts)
+            else:
+                turns.append({"role": role, "content": parts})
+                if role == "tool":
+                    turns[-1]["tool_call_id"] = self._vocabulary.shield(message.tool_call_id)
+                    turns[-1]["name"] = names.get(message.tool_call_id, "")
+        if habits.alternates:
+            for position, (first, second) in reversed(list(enumerate(pairwise(turns), 1))):
+                if first["role"] == second["role"] == "assistant":
+                    turns.insert(position, {"role": "user", "content": []})
+        return [turn | {"content": self.content(turn["content"])} for turn in turns]
+
+    def content(self, parts: _Parts) -> str | list[dict[str, str]]:
+        if None not in parts:
+            text = "".join(part or "" for part in parts)
+            return [{"type": "text", "text": Noted(text)}] if self._habits.content_lists else text
+        return [{"type": "image"} if part is None else {"type": "text", "text": Noted(part)} for part in parts]
+
+    def _mark(self, index: int, shielded: str, *, required: bool, trimmed: bool = True) -> str:
+        self.labels.append((index, required))
+        return Noted(mark(shielded, len(self.labels) - 1, trimmed=trimmed))
+
+    def _parts(self, index: int, message: Message, role: str) -> _Parts:
+        parts: _Parts = []
+        for part in message.content:
+            match part:
+                case Hosted():
+                    raise ApiError("invalid", f"a {part.kind!r} block is understood only by its own provider's API")
+                case Image() if not self._habits.image_token:
+                    raise ApiError("invalid", "the model's chat template has no place for images")
+                case Image():
+                    parts.append(None)
+                case Text() if parts and parts[-1] is not None:
+                    parts[-1] += "\n" + part.text
+                case Text():
+                    parts.append(part.text)
+        if not parts and not message.tool_calls:
+            parts.append("")
+        trimmed = role not in self._habits.verbatim_roles
+        # Some templates print either the text of a turn or its calls.
+        required = not message.tool_calls
+        for position, text in enumerate(parts):
+            if text is not None and (text.strip() or (self._mark_blanks and not message.tool_calls)):
+                shielded = self._vocabulary.shield(text)
+                parts[position] = self._mark(index, shielded, required=required and bool(text.strip()), trimmed=trimmed)
+        return parts
+
+    def _assistant(self, index: int, message: Message, parts: _Parts) -> list[Turn]:
+        habits, shield = self._habits, self._vocabulary.shield
+        turn: Turn = {"role": "assistant", "content": parts}
+        if message.tool_calls and habits.arguments is None:
+            calls = [Written(shield(call.name), shield(call.arguments or "{}")) for call in message.tool_calls]
+            parts.append(self._mark(index, FORMATS[habits.tool_format or "hermes"].write(calls), required=True))
+        if message.reasoning.strip() and habits.reasoning_key:
+            reasoning = self._mark(index, shield(message.reasoning), required=False)
+            if habits.reasoning_key == "content" and habits.thinking_tags:
+                parts.insert(0, reasoning.join(habits.thinking_tags))
+            else:
+                turn[habits.reasoning_key] = reasoning
+        if not message.tool_calls or habits.arguments is None:
+            return [turn]
+        first, *rest = (self._call(index, call) for call in message.tool_calls)
+        if habits.parallel_calls:
+            return [turn | {"tool_calls": [first, *rest]}]
+        return [
+            turn | {"tool_calls": [first]},
+            *({"role": "assistant", "content": [], "tool_calls": [c]} for c in rest),
+        ]
+
+    def _call(self, index: int, call: ToolCall) -> dict[str, Any]:
+        shield = self._vocabulary.shield
+        arguments: Any = shield(call.arguments.strip() or "{}")
+        if self._habits.arguments != "string":
+            try:
+                parsed = self._vocabulary.shield_json(json.loads(call.arguments.strip() or "{}"))
+            except (ValueError, RecursionError):
+                parsed = None
+            if isinstance(parsed, dict):
+                arguments = parsed
+            elif self._habits.arguments == "object":
+                arguments = {"arguments": arguments}
+        name = self._mark(index, shield(call.name), required=True)
+        return {"id": shield(call.id), "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _schema(tool: Tool) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}

@@ -1,0 +1,186 @@
+"""Finds a template's habits by rendering small conversations and looking at what comes out."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from os.path import commonprefix
+from typing import Any
+
+from rollout_farm.errors import ApiError
+from rollout_farm.tokens.formats import FORMATS
+from rollout_farm.tokens.habits import Habits
+from rollout_farm.tokens.layout import Layout
+from rollout_farm.tokens.template import Template, TemplateRefusal
+from rollout_farm.tokens.vocabulary import Vocabulary
+from rollout_farm.trace.messages import Message, Tool, ToolCall, Tools
+
+LAST_ARGUMENT = "ProbeValue"
+ARGUMENTS = json.dumps({"probe_key": LAST_ARGUMENT})
+
+_THINKING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>"))
+_PARAMETERS = {"probe_key": {"type": "string", "description": "A key."}}
+_TOOL = Tool("probe_tool", "ProbeDescription", {"type": "object", "properties": _PARAMETERS, "required": ["probe_key"]})
+# Mistral's templates take only ids of nine characters.
+_CALL, _OTHER_CALL = ToolCall("probe0001", _TOOL.name, ARGUMENTS), ToolCall("probe0002", "other_tool", ARGUMENTS)
+_SYSTEM, _NOTE = Message.of("system", "ProbeSystem"), Message.of("system", "ProbeNote")
+_USER, _AGAIN = Message.of("user", "ProbeUser"), Message.of("user", "ProbeAgain")
+_REPLY = Message.of("assistant", "ProbeReply")
+_CALLING = Message("assistant", tool_calls=(_CALL,))
+_RESULT = Message.of("tool", "ProbeResult", tool_call_id=_CALL.id)
+
+
+def probe(template: Template, vocabulary: Vocabulary, stops: Collection[str], tool_format: str | None) -> Habits:
+    """Raises TemplateRefusal if the template cannot hold a plain conversation."""
+    prober = _Prober(Layout(template, vocabulary, Habits()), set(stops))
+    prober.plain_turns()
+    prober.tools(tool_format)
+    prober.system_messages()
+    prober.reasoning()
+    prober.trimming()
+    prober.images()
+    return prober.layout.habits
+
+
+class _Prober:
+    def __init__(self, layout: Layout, stops: set[str]) -> None:
+        self.layout = layout
+        self._stops = stops
+        self._tools: tuple[Tool, ...] = ()
+
+    def _found(self, **habits: Any) -> None:
+        self.layout = self._assuming(**habits)
+
+    def _assuming(self, **habits: Any) -> Layout:
+        return replace(self.layout, habits=replace(self.layout.habits, **habits))
+
+    def _text(self, messages: Sequence[Message], tools: Sequence[Tool] = (), opener: bool = True, **habits: Any) -> str:
+        """Empty if the template raises, or drops a message."""
+        try:
+            return self._assuming(**habits).page(messages, tools, opener=opener).text
+        except (TemplateRefusal, ApiError):
+            return ""
+
+    def _in_place(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> bool:
+        text = self._text(messages, tools)
+        places = [text.find(message.text) for message in messages if message.text]
+        return all(0 <= first < second for first, second in pairwise(places))
+
+    def plain_turns(self) -> None:
+        chat = [_USER, _REPLY, _AGAIN]
+        self._found(content_lists=not self._in_place(chat))
+        if not self._in_place(chat):
+            self.layout.template.render([{"role": "user", "content": "Hello"}])
+            raise TemplateRefusal("it does not print a user's and an assistant's messages in order")
+        self._found(alternates=not self._in_place([_USER, _AGAIN]))
+
+        closing = self._text([_USER, _REPLY], opener=False).partition(_REPLY.text)[2]
+        controls = self.layout.vocabulary.pattern.findall(closing)
+        end_token = next((token for token in controls if token in self._stops), controls[0] if controls else None)
+        self._stops.update([end_token] if end_token else [])
+        self._found(end_token=end_token)
+
+    def tools(self, tool_format: str | None) -> None:
+        offer = self._text([_USER], [_TOOL])
+        self._found(shows_tools=_TOOL.name in offer)
+        tools = self._tools = (_TOOL,) if self.layout.habits.shows_tools else ()
+
+        as_object = self._text([_USER, _CALLING], tools, arguments="object")
+        as_string = self._text([_USER, _CALLING], tools, arguments="string")
+        if LAST_ARGUMENT in as_object:
+            self._found(arguments="either" if as_string == as_object else "object")
+        elif LAST_ARGUMENT in as_string:
+            self._found(arguments="string")
+        if not self._in_place([_USER, _CALLING, _RESULT], tools):
+            self._found(tool_role=False)
+        both = Message("assistant", tool_calls=(_CALL, _OTHER_CALL))
+        self._found(parallel_calls=bool(self._text([_USER, both], tools)))
+
+        exchange = self._text([_USER, _CALLING, _RESULT], tools).partition(_RESULT.text)[0]
+        before, argument, after = exchange.rpartition(LAST_ARGUMENT)
+        ending = min((after.partition(stop)[0] for stop in self._stops if stop in after), key=len, default=None)
+        self._found(call_ending=ending)
+        if self.layout.habits.arguments is None:
+            named = (name for name in ("granite", "hermes") if FORMATS[name].opening in offer)
+            self._found(tool_format=tool_format or next(named, None), call_ending=None)
+        elif tool_format or ending is None:
+            self._found(tool_format=tool_format)
+        else:
+            self._found(tool_format=_format_of(before[len(commonprefix([before, offer])) :] + argument + ending))
+
+        later = ([_USER, _REPLY], [_USER, _REPLY, _AGAIN], [_USER, _REPLY, _AGAIN, _CALLING, _RESULT])
+        tails = [[self._text(chat, given).partition(_REPLY.text)[2] for chat in later] for given in (tools, ())]
+        self._found(tools_in_later_turns=tails[0] != tails[1])
+
+    def system_messages(self) -> None:
+        self._found(first_system=bool(self._text([_SYSTEM, _USER])))
+        chats = (
+            [_SYSTEM, _NOTE, _USER],
+            [_USER, _REPLY, _NOTE],
+            [_SYSTEM, _USER, _REPLY, _NOTE, _AGAIN],
+            [_USER, _CALLING, _RESULT, _NOTE, _REPLY, _AGAIN],
+        )
+        in_place = all(self._in_place(chat, tools) for chat in chats for tools in ((), self._tools))
+        self._found(later_system=self.layout.habits.first_system and in_place)
+
+    def reasoning(self) -> None:
+        source, controls = self.layout.template.source, self.layout.vocabulary.controls
+        tags = next((tags for tags in _THINKING_TAGS if tags[0] in source or tags[1] in source), None)
+        self._found(thinking_tags=tags or next((tags for tags in _THINKING_TAGS if tags[1] in controls), None))
+
+        thought = "ProbeThought"
+        reply = Message.of("assistant", _REPLY.text, reasoning=thought)
+        calling = Message("assistant", reasoning=thought, tool_calls=(_CALL,))
+        for key in ("reasoning_content", "reasoning", "thinking"):
+            last = self._text([_USER, reply], opener=False, reasoning_key=key)
+            if thought in last + self._text([_USER, calling, _RESULT], self._tools, reasoning_key=key):
+                self._found(reasoning_key=key)
+                break
+        else:
+            if not self.layout.habits.thinking_tags:
+                return
+            self._found(reasoning_key="content")
+        if thought not in self._text([_USER, reply, _AGAIN]):
+            kept = thought in self._text([_USER, calling, _RESULT], self._tools)
+            self._found(drops_reasoning="at_user" if kept else "always")
+
+    def trimming(self) -> None:
+        chat = [_SYSTEM, _USER, _CALLING, _RESULT, _NOTE, _REPLY, _AGAIN]
+        verbatim = []
+        for role in ("system", "user", "tool"):
+            padded = [
+                Message.of(m.role, f"\n {m.text} \n", tool_call_id=m.tool_call_id) if m.role != "assistant" else m
+                for m in chat
+            ]
+            texts = [
+                (self._text(padded, tools), self._text(padded, tools, verbatim_roles=(role,)))
+                for tools in ((), self._tools)
+            ]
+            if all(inside and inside == outside for inside, outside in texts):
+                verbatim.append(role)
+        self._found(verbatim_roles=tuple(verbatim))
+
+    def images(self) -> None:
+        def controls(images: int) -> list[str]:
+            content = [*[{"type": "image"}] * images, {"type": "text", "text": _USER.text}]
+            try:
+                text = self.layout.template.render([{"role": "user", "content": content}])
+            except TemplateRefusal:
+                return []
+            return self.layout.vocabulary.pattern.findall(text)
+
+        one, two = controls(1), controls(2)
+        added = [token for token in dict.fromkeys(two) if (one.count(token), two.count(token)) == (1, 2)]
+        # Of a start token, a placeholder and an end token, the placeholder.
+        self._found(image_token=added[len(added) // 2] if added else None)
+
+
+def _format_of(call: str) -> str | None:
+    """The format that reads back the call which the template wrote."""
+    for name, format in FORMATS.items():
+        calls = format.read(call, Tools((_TOOL,)))[1]
+        if [(call.name, call.arguments.replace(" ", "")) for call in calls] == [
+            (_TOOL.name, ARGUMENTS.replace(" ", ""))
+        ]:
+            return name
+    return None

@@ -1,0 +1,49 @@
+"""Sampled ids to a message: reasoning, then prose and tool calls."""
+
+import secrets
+from collections.abc import Sequence
+
+from rollout_farm.tokens.formats import FORMATS
+from rollout_farm.tokens.habits import Habits
+from rollout_farm.tokens.marks import GUARD, scrub, unguard
+from rollout_farm.tokens.vocabulary import Vocabulary
+from rollout_farm.trace.messages import Message, ToolCall, Tools
+
+_NAMELESS = "unknown"
+"""For a call whose name cannot be read: clients reject an empty one, but answer an unknown one with an error."""
+
+
+def read_reply(
+    vocabulary: Vocabulary, habits: Habits, opener: Sequence[int], ids: Sequence[int], tools: Tools, stop: Sequence[str]
+) -> Message:
+    """`ids` come without their end token."""
+    text, reasoning = _cut(vocabulary.decode_shielded(ids), stop), ""
+    if habits.thinking_tags:
+        opening, closing = habits.thinking_tags
+        opened = vocabulary.decode_shielded(opener).rstrip().endswith(opening)
+        if opened or text.lstrip().startswith(opening):
+            reasoning, _, text = text.lstrip().removeprefix(opening).partition(closing)
+            text = text.lstrip("\n")
+    calls: tuple[ToolCall, ...] = ()
+    if tools and habits.tool_format:
+        prose, written = FORMATS[habits.tool_format].read(text, tools)
+        text = prose.strip() if written else text
+        calls = tuple(
+            ToolCall(f"call_{secrets.token_hex(12)}", scrub(unguard(name)) or _NAMELESS, scrub(unguard(arguments)))
+            for name, arguments in written
+        )
+    return Message.of(
+        "assistant", vocabulary.prose(text), reasoning=vocabulary.prose(reasoning).strip(), tool_calls=calls
+    )
+
+
+def _cut(shielded: str, stop: Sequence[str]) -> str:
+    """Up to the first stop string, wherever it is: the engine stopped there too."""
+    plain = unguard(shielded)
+    end = min((plain.find(string) for string in stop if string and string in plain), default=None)
+    if end is None:
+        return shielded
+    guard = -1
+    while 0 <= (guard := shielded.find(GUARD, guard + 1)) < end:
+        end += 1
+    return shielded[:end]
