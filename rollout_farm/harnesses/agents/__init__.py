@@ -1,0 +1,1 @@
+"""Harnesses that run someone else's program, unmodified, inside the sandbox."""

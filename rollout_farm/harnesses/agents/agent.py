@@ -1,0 +1,110 @@
+"""A program that we install from its makers' package."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, PositiveFloat
+
+from rollout_farm.errors import ConfigError
+from rollout_farm.harnesses.agents.install import folder_of, install_once
+from rollout_farm.harnesses.agents.program import Program
+from rollout_farm.runtimes.base import Runtime, Sandbox
+from rollout_farm.runtimes.spec import Mount
+from rollout_farm.settings import ConfigPath
+
+Version = Annotated[str, Field(pattern=r"^[0-9]+\.[0-9]+\.[0-9][0-9A-Za-z.+-]*$")]
+"""Exact, since nodes that install on different days must get the same program."""
+
+
+class Agent(Program):
+    version: Version
+    path: ConfigPath | None = None
+    """A folder, on every node, that holds the program. Nothing is installed then."""
+    disabled_tools: tuple[str, ...] = ()
+    """Tools of the agent's own that the model is not offered."""
+    system_prompt_mode: Literal["append", "replace"] = "append"
+    """Whether a taskset's system prompt follows the agent's own, or takes its place."""
+    idle_timeout: PositiveFloat = 3600
+    """Seconds that the agent waits for a silent model or tool server."""
+    config: dict[str, Any] = Field(default_factory=dict)
+    """The agent's own settings, laid over ours."""
+
+    package: ClassVar[str]
+    needs: ClassVar[tuple[str, ...]] = ()
+    """Programs that the image must have."""
+    refuses: ClassVar[tuple[str, ...]] = ()
+    """Keys that this agent has no use for."""
+
+    @abstractmethod
+    def fill(self, folder: Path) -> None:
+        """Install the program into `folder`, which does not exist yet. It may block."""
+
+    @abstractmethod
+    def self_test(self) -> Sequence[str]:
+        """A quick command that succeeds where the program can run."""
+
+    @property
+    def folder(self) -> Path:
+        return self.path.resolve() if self.path else folder_of(self.package, self.version)
+
+    def folders(self) -> tuple[Path, ...]:
+        return (self.folder, *super().folders())
+
+    def find(self, *patterns: str) -> str:
+        """The first file of the installed folder that one of `patterns` matches."""
+        for pattern in patterns:
+            for match in sorted(self.folder.glob(pattern)):
+                if match.is_file():
+                    return str(match)
+        raise ConfigError(f"harness {self.label!r}: {self.folder} holds none of {', '.join(patterns)}")
+
+    def check(self, runtime: Runtime, has_tools: bool) -> None:
+        for key in self.refuses:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ConfigError(f"harness {self.label!r} does not support {key}: remove that key")
+        self.check_folders("path", self.path)
+        self.check_folders("skills", *self.skills)
+
+    async def install(self) -> tuple[Mount, ...]:
+        if self.path is None:
+            await asyncio.to_thread(install_once, self.folder, self.fill)
+        self.self_test()  # Finds the program, or says that the folder lacks it.
+        return await super().install()
+
+    async def probe(self, sandbox: Sandbox) -> None:
+        refusal = f"harness {self.label!r} cannot run in this image"
+        result = await sandbox.exec(self.self_test(), timeout=120)
+        if result.exit_code != 0:
+            await self.reach_folders(sandbox)
+            result = await sandbox.exec(self.self_test(), timeout=120)
+        if result.exit_code != 0:
+            if (await sandbox.exec("ls /lib/ld-musl-*", timeout=120)).exit_code == 0:
+                raise ConfigError(f"{refusal}: it is built for glibc, and the image has musl (as Alpine does)")
+            output = (result.stderr or result.stdout).strip()[-500:]
+            raise ConfigError(f"{refusal}: {self.self_test()[0]} exited with status {result.exit_code}: {output}")
+        if missing := await self.missing(sandbox, *self.needs):
+            raise ConfigError(f"{refusal}: it needs {' and '.join(missing)}; add that to the image")
+
+    async def missing(self, sandbox: Sandbox, *programs: str) -> list[str]:
+        script = 'for name; do command -v "$name" >/dev/null || echo "$name"; done'
+        return (await sandbox.exec(["sh", "-c", script, "sh", *programs], timeout=120)).stdout.split()
+
+    @property
+    def idle_ms(self) -> int:
+        # JavaScript's timers fire at once when set beyond this.
+        return min(int(self.idle_timeout * 1000), 2**31 - 1)
+
+
+def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """`under` with the values of `over`, table by table, and without Nones, which TOML cannot say."""
+    merged = {}
+    for key, value in {**under, **over}.items():
+        if isinstance(value, Mapping):
+            below = under.get(key)
+            merged[key] = overlay(below if isinstance(below, Mapping) else {}, value)
+        elif value is not None:
+            merged[key] = value
+    return merged

@@ -1,0 +1,85 @@
+"""Anthropic's Claude Code, which speaks Messages."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from rollout_farm.harnesses.agents.agent import Agent, Version, overlay
+from rollout_farm.harnesses.agents.install import add_npm_packages
+from rollout_farm.harnesses.agents.program import Job, Launch, mcp_json
+
+
+class ClaudeCode(Agent):
+    version: Version = "2.1.358"
+    web_search: bool = False
+    """Offer WebSearch, which is the provider's own search, so the proxy must allow it too."""
+
+    package = "claude-code"
+    needs = ("bash",)
+
+    def fill(self, folder: Path) -> None:
+        add_npm_packages(folder, f"@anthropic-ai/claude-code@{self.version}")
+
+    def self_test(self) -> Sequence[str]:
+        return [self._program(), "--version"]
+
+    def launch(self, job: Job) -> Launch:
+        env = self._variables(job)
+        settings = {"skipWebFetchPreflight": True, "autoMemoryEnabled": False}
+        files = {
+            "settings.json": json.dumps(overlay(settings, self.config)),
+            "mcp.json": json.dumps(mcp_json(job.mcp_servers)),
+            # Read before each command of the Bash tool.
+            "shell.sh": f"unset {' '.join(env)}\n",
+        }
+        command = [self._program(), "--print", "--dangerously-skip-permissions", "--no-session-persistence"]
+        command += ["--input-format=stream-json", "--output-format=stream-json", "--verbose"]
+        command += [f"--mcp-config={job.home}/mcp.json", "--strict-mcp-config"]
+        if disabled := [*self.disabled_tools, *([] if self.web_search else ["WebSearch"])]:
+            command.append(f"--disallowed-tools={','.join(disabled)}")
+        if job.system_prompt:
+            files["system.md"] = job.system_prompt
+            flag = "--system-prompt-file" if self.system_prompt_mode == "replace" else "--append-system-prompt-file"
+            command.append(f"{flag}={job.home}/system.md")
+        # Without `client_composed`, a task that starts with "/" is run as a command, and "@name" reads a file.
+        turn = {"type": "user", "message": {"role": "user", "content": job.prompt}, "client_composed": True}
+        return Launch(command, files=files, env=env, stdin=json.dumps(turn) + "\n")
+
+    def _program(self) -> str:
+        return self.find("node_modules/@anthropic-ai/claude-code-*/claude", "bin/claude", "claude")
+
+    def _variables(self, job: Job) -> dict[str, str]:
+        model = job.model
+        variables = {
+            "CLAUDE_CONFIG_DIR": job.home,
+            "CLAUDE_ENV_FILE": f"{job.home}/shell.sh",
+            "ANTHROPIC_BASE_URL": model.url,
+            "ANTHROPIC_API_KEY": model.key,
+            "ANTHROPIC_MODEL": model.name,
+            # A subagent that is asked to use another model is still the policy.
+            **{f"ANTHROPIC_DEFAULT_{alias}_MODEL": model.name for alias in ("HAIKU", "SONNET", "OPUS", "FABLE")},
+            "CLAUDE_CODE_MAX_CONTEXT_TOKENS": model.context_window,
+            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": _reply_budget(job),
+            "IS_SANDBOX": 1,  # Or it refuses to skip permissions as root.
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": 1,
+            "DISABLE_TELEMETRY": 1,
+            "DISABLE_ERROR_REPORTING": 1,
+            "DISABLE_AUTOUPDATER": 1,
+            "CLAUDE_CODE_ATTRIBUTION_HEADER": 0,
+            "CLAUDE_CODE_GATEWAY_HINT_HEADERS": 1,
+            # Tool search grows the tool list mid-run, and each new list starts a new branch.
+            "ENABLE_TOOL_SEARCH": "false",
+            "API_FORCE_IDLE_TIMEOUT": 0,
+            "API_TIMEOUT_MS": self.idle_ms,
+            "CLAUDE_STREAM_IDLE_TIMEOUT_MS": self.idle_ms,
+            "CLAUDE_STREAM_FIRST_BYTE_TIMEOUT_MS": self.idle_ms,
+            "CLAUDE_ASYNC_AGENT_STALL_TIMEOUT_MS": self.idle_ms,
+            "MCP_TOOL_TIMEOUT": self.idle_ms,
+        }
+        return {name: str(value) for name, value in variables.items() if value is not None}
+
+
+def _reply_budget(job: Job) -> int | None:
+    """Claude Code keeps this much of the window free, so a small window needs a small one."""
+    window, limit = job.model.context_window, job.model.max_tokens
+    return limit or (window and min(window // 4, 32_000))

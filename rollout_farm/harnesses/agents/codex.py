@@ -1,0 +1,95 @@
+"""OpenAI's Codex CLI, which speaks Responses."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rollout_farm.errors import ConfigError, Failure
+from rollout_farm.harnesses.agents.agent import Agent, Version, overlay
+from rollout_farm.harnesses.agents.install import add_npm_packages
+from rollout_farm.harnesses.agents.program import Job, Launch
+from rollout_farm.runtimes.base import Runtime
+from rollout_farm.tasksets.task import McpServer
+
+# Codex has no list of disabled tools, but a setting for each.
+_SWITCHES: dict[str, dict[str, Any]] = {
+    "exec_command": {"features": {"shell_tool": False}},
+    "goals": {"features": {"goals": False}},
+    "multi_agent": {"features": {"multi_agent": False}},
+    "request_user_input": {"tools": {"experimental_request_user_input": {"enabled": False}}},
+    "view_image": {"features": {"view_image": False}},
+}
+
+
+class Codex(Agent):
+    version: Version = "0.177.3"
+    web_search: bool = False
+    """Offer the provider's own web search, which the proxy must allow too."""
+
+    package = "codex"
+
+    def check(self, runtime: Runtime, has_tools: bool) -> None:
+        super().check(runtime, has_tools)
+        for name in self.disabled_tools:
+            if name not in _SWITCHES:
+                raise ConfigError(f"harness {self.label!r} cannot disable {name!r}, only {', '.join(_SWITCHES)}")
+
+    def fill(self, folder: Path) -> None:
+        add_npm_packages(folder, f"@openai/codex@{self.version}")
+
+    def self_test(self) -> Sequence[str]:
+        return [self._program(), "--version"]
+
+    def launch(self, job: Job) -> Launch:
+        import tomli_w
+
+        replaces = bool(job.system_prompt) and self.system_prompt_mode == "replace"
+        window = job.model.context_window
+        config: dict[str, Any] = {
+            "model": job.model.name,
+            # With its built-in provider, Codex tries a WebSocket and has the server compact.
+            "model_provider": "farm",
+            "model_providers": {
+                "farm": {
+                    "name": "farm",
+                    "base_url": f"{job.model.url}/v1",
+                    "experimental_bearer_token": job.model.key,
+                    "wire_api": "responses",
+                    "stream_idle_timeout_ms": self.idle_ms,
+                }
+            },
+            "model_context_window": window,
+            # Codex exits on an overflow, so it must compact while one more turn still fits.
+            "model_auto_compact_token_limit": window and window * 4 // 5,
+            "model_instructions_file": f"{job.home}/system.md" if replaces else None,
+            "developer_instructions": None if replaces else job.system_prompt or None,
+            "web_search": "live" if self.web_search else "disabled",
+            "check_for_update_on_startup": False,
+            "analytics": {"enabled": False},
+            "feedback": {"enabled": False},
+            "otel": {"metrics_exporter": "none"},
+            "features": {"plugins": False, "apps": False},
+            "shell_environment_policy": {"exclude": ["CODEX_HOME"]},
+            "mcp_servers": {server.name: self._server(server) for server in job.mcp_servers},
+        }
+        for settings in (*(_SWITCHES[name] for name in self.disabled_tools), self.config):
+            config = overlay(config, settings)
+        flags = ["--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox", "--ephemeral", "--json"]
+        return Launch(
+            [self._program(), "exec", *flags, "-"],
+            files={"config.toml": tomli_w.dumps(config)} | ({"system.md": job.system_prompt} if replaces else {}),
+            env={"CODEX_HOME": job.home},
+            stdin=job.prompt,
+        )
+
+    def _program(self) -> str:
+        return self.find("node_modules/@openai/codex*/vendor/*/*/codex", "bin/codex", "codex")
+
+    def _server(self, server: McpServer) -> dict[str, Any]:
+        if server.transport == "sse":
+            problem = f"Codex cannot reach the MCP server {server.name!r} over sse: use streamable-http or stdio"
+            raise Failure("harness", problem, retry=False)
+        waits = {"required": True, "startup_timeout_sec": 120, "tool_timeout_sec": self.idle_timeout}
+        if server.transport == "stdio":
+            return {"command": server.command, "args": server.args, **waits}
+        return {"url": server.url, "http_headers": server.headers, **waits}

@@ -1,0 +1,67 @@
+"""Any program that takes a base URL. All that it needs comes in its environment, in files and on stdin."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from rollout_farm.errors import ConfigError
+from rollout_farm.harnesses.agents.program import Job, Launch, Program, mcp_json
+from rollout_farm.runtimes.base import Runtime, Sandbox
+from rollout_farm.settings import ConfigPath
+
+
+class Command(Program):
+    command: Annotated[str | tuple[str, ...], Field(min_length=1)]
+    """A shell line, or an argument list that no shell reads."""
+    path: ConfigPath | None = None
+    """A folder, on every node, that the sandbox mounts read-only. `$ROLLOUT_FARM_PATH` names it."""
+    sdk_variables: bool = True
+    """Also set the base URL and key that the OpenAI and Anthropic SDKs read. The program's children inherit them."""
+    mcp: bool = False
+    """Whether the program reads `$ROLLOUT_FARM_MCP_FILE`, and so can use a taskset's tools."""
+
+    declares_tools = False
+
+    def folders(self) -> tuple[Path, ...]:
+        return (*([self.path.resolve()] if self.path else []), *super().folders())
+
+    def check(self, runtime: Runtime, has_tools: bool) -> None:
+        self.check_folders("path", self.path)
+        self.check_folders("skills", *self.skills)
+        if has_tools and not self.mcp:
+            advice = "have the program read $ROLLOUT_FARM_MCP_FILE, and set mcp = true"
+            raise ConfigError(f"harness {self.label!r} cannot pass on the taskset's tools: {advice}")
+
+    async def probe(self, sandbox: Sandbox) -> None:
+        # A relative path may be made by the task's set-up, and a shell line cannot be judged without running it.
+        program = self.command[0]
+        if isinstance(self.command, str) or ("/" in program and not program.startswith("/")):
+            return
+        look = ["sh", "-c", 'command -v "$1"', "sh", program]
+        if (await sandbox.exec(look, env=self.env, timeout=120)).exit_code != 0:
+            await self.reach_folders(sandbox)
+            if (await sandbox.exec(look, env=self.env, timeout=120)).exit_code != 0:
+                raise ConfigError(f"harness {self.label!r} cannot run in this image, which has no {program!r}")
+
+    def launch(self, job: Job) -> Launch:
+        model = job.model
+        files = {"prompt": job.prompt, "system": job.system_prompt, "mcp.json": json.dumps(mcp_json(job.mcp_servers))}
+        ours = {
+            "URL": model.url,
+            "KEY": model.key,
+            "MODEL": model.name,
+            "CONTEXT_WINDOW": model.context_window,
+            "MAX_TOKENS": model.max_tokens,
+            "PROMPT_FILE": f"{job.home}/prompt",
+            "SYSTEM_PROMPT_FILE": f"{job.home}/system",
+            "MCP_FILE": f"{job.home}/mcp.json",
+            "SKILLS": job.skills,
+            "PATH": self.path and self.path.resolve(),
+        }
+        env = {f"ROLLOUT_FARM_{name}": str(value) for name, value in ours.items() if value is not None}
+        if self.sdk_variables:
+            env |= {"OPENAI_BASE_URL": f"{model.url}/v1", "OPENAI_API_KEY": model.key}
+            env |= {"ANTHROPIC_BASE_URL": model.url, "ANTHROPIC_API_KEY": model.key}
+        return Launch(self.command, files=files, env=env, stdin=job.prompt)

@@ -1,0 +1,43 @@
+"""Runs mini-swe-agent inside the sandbox, under its own Python. Its order comes on stdin."""
+
+# mypy: ignore-errors
+
+import json
+import os
+import sys
+from unittest import mock
+
+
+def main() -> int:
+    order = json.load(sys.stdin)
+    shell_variables = dict(os.environ)
+    os.environ.update(
+        MSWEA_GLOBAL_CONFIG_DIR=order["home"],
+        MSWEA_SILENT_STARTUP="1",
+        LITELLM_LOCAL_MODEL_COST_MAP="True",
+        LITELLM_MODE="PRODUCTION",  # Otherwise it loads the first .env that it finds.
+    )
+
+    from minisweagent.agents.default import DefaultAgent
+    from minisweagent.config import builtin_config_dir, get_config_from_spec
+    from minisweagent.environments.local import LocalEnvironment
+    from minisweagent.models import get_model
+    from minisweagent.utils.serialize import recursive_merge
+
+    class Shell(LocalEnvironment):
+        def execute(self, *arguments, **options):
+            with mock.patch.dict(os.environ, shell_variables, clear=True):
+                return super().execute(*arguments, **options)
+
+    config = recursive_merge(get_config_from_spec(builtin_config_dir / "mini.yaml"), order["config"])
+    if order["system_prompt"]:
+        own = config["agent"]["system_template"].rstrip() + "\n\n" if order["system_prompt_mode"] == "append" else ""
+        config["agent"]["system_template"] = own + "{{ system_prompt }}"
+    agent = DefaultAgent(get_model(config=config["model"]), Shell(**config["environment"]), **config["agent"])
+    status = agent.run(order["task"], system_prompt=order["system_prompt"]).get("exit_status")
+    print(status)
+    return 0 if status == "Submitted" else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,73 @@
+"""Moonshot AI's Kimi Code, here speaking Chat Completions."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from rollout_farm.harnesses.agents.agent import Agent, Version, overlay
+from rollout_farm.harnesses.agents.install import add_node, add_npm_packages
+from rollout_farm.harnesses.agents.program import Job, Launch, mcp_json
+
+_UNKNOWN_WINDOW = 262_144
+"""Kimi Code insists on a window. This is that of its makers' models."""
+
+# Kimi Code takes its task only as an argument, and Linux limits one of those to 128 kB.
+_LAUNCHER = """
+import { readFileSync } from "node:fs";
+import { pathToFileURL } from "node:url";
+process.argv.splice(1, 1);
+process.argv.push(`--prompt=${readFileSync(0, "utf8")}`);
+await import(pathToFileURL(process.argv[1]));
+"""
+
+
+class KimiCode(Agent):
+    version: Version = "2.1.0"
+
+    package = "kimi-code"
+    needs = ("bash",)
+
+    def fill(self, folder: Path) -> None:
+        add_node(folder)
+        add_npm_packages(folder, f"@moonshot-ai/kimi-code@{self.version}")
+
+    def self_test(self) -> Sequence[str]:
+        self._script()
+        return [self._node(), "--version"]
+
+    def launch(self, job: Job) -> Launch:
+        import tomli_w
+
+        window = job.model.context_window or _UNKNOWN_WINDOW
+        model = {"provider": "farm", "model": job.model.name, "max_context_size": window}
+        config = {
+            "default_model": "farm",
+            "providers": {"farm": {"type": "openai", "base_url": f"{job.model.url}/v1", "api_key": job.model.key}},
+            "models": {"farm": {**model, "max_output_size": job.model.max_tokens}},
+            # It compacts when less than this is free. Its default of 50,000 makes a small window compact at every turn.
+            "loop_control": {"reserved_context_size": min(window // 4, 50_000)},
+            "tools": {"disabled": self.disabled_tools},
+            "mcp": {"tool_timeout_ms": self.idle_ms},
+            "telemetry": False,
+        }
+        files = {
+            "launch.mjs": _LAUNCHER,
+            "config.toml": tomli_w.dumps(overlay(config, self.config)),
+            "mcp.json": json.dumps(mcp_json(job.mcp_servers, "transport")),
+        }
+        if job.system_prompt:
+            # The file is a template with no escape, but a variable that is always empty breaks up each "${".
+            text = job.system_prompt.replace("${", "$${role_additional}{")
+            files["SYSTEM.md"] = text if self.system_prompt_mode == "replace" else f"${{base_prompt}}\n\n{text}"
+        return Launch(
+            [self._node(), f"{job.home}/launch.mjs", self._script(), "--output-format=stream-json"],
+            files=files,
+            env={"KIMI_CODE_HOME": job.home, "KIMI_DISABLE_TELEMETRY": "1", "KIMI_CODE_NO_AUTO_UPDATE": "1"},
+            stdin=job.prompt,
+        )
+
+    def _node(self) -> str:
+        return self.find("bin/node", "node_modules/node*/bin/node")
+
+    def _script(self) -> str:
+        return self.find("node_modules/@moonshot-ai/kimi-code/dist/main.mjs")

@@ -1,0 +1,168 @@
+"""What it takes to run any program as a harness: a folder of its own in the sandbox, its files, and the launch."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pydantic import Field
+
+from rollout_farm.errors import ConfigError, Failure
+from rollout_farm.harnesses.base import Assignment, Exit, Harness, ModelAccess
+from rollout_farm.runtimes.base import Result, Sandbox
+from rollout_farm.runtimes.spec import Mount
+from rollout_farm.settings import ConfigPath
+from rollout_farm.tasksets.mcp import serve_tools
+from rollout_farm.tasksets.task import McpServer
+from rollout_farm.trace.messages import Message
+
+TOOLS_SERVER = "task"
+"""The name under which an agent sees the taskset's Python tools."""
+_LOG_BYTES = 8000
+
+# Agents print their folder's path in their prompts, so the name is not random: rollouts then share a cached prefix.
+# Codex leaves out apply_patch if its home is in the temporary folder, so that comes last.
+_MAKE_HOME = """
+for mount; do [ -r "$mount" ] || { echo unreadable; exit; }; done
+for parent in "$HOME" /var/tmp "${TMPDIR:-/tmp}"; do
+    case "$parent/" in "$PWD"/* | /) [ "$PWD" = / ] || continue;; esac
+    [ -d "$parent" ] && [ -w "$parent" ] || continue
+    n=1
+    while [ $n -le 4096 ]; do
+        [ ! -e "$parent/.agent-$n" ] && mkdir -m 700 "$parent/.agent-$n" && echo "$parent/.agent-$n" && exit
+        n=$((n + 1))
+    done
+done
+echo "none of \\$HOME, /var/tmp and /tmp is writable" >&2; exit 1
+"""
+# A mount has the node's path, often below /root, which an image closes to its other users.
+_OPEN_WAY = 'for way; do while way=${way%/*}; [ -n "$way" ]; do chmod o+x "$way"; done; done'
+_GATHER_SKILLS = 'to=$1; shift; mkdir "$to" && for from; do [ ! -d "$from" ] || cp -RL "$from/." "$to" || exit; done'
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """An assignment as a program inside the sandbox sees it. Paths and URLs hold there."""
+
+    messages: tuple[Message, ...]
+    system_prompt: str
+    model: ModelAccess
+    home: str
+    """A fresh folder, outside the task's, for the program's own files."""
+    mcp_servers: tuple[McpServer, ...]
+    skills: str | None
+
+    @property
+    def prompt(self) -> str:
+        if any(message.role != "user" or message.images for message in self.messages):
+            problem = "this agent takes its task as text, but the prompt has images, or turns that are not the user's"
+            raise Failure("harness", problem, retry=False)
+        return "\n\n".join(message.text for message in self.messages)
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    command: str | Sequence[str]
+    files: Mapping[str, str] = field(default_factory=dict)
+    """By name, in the job's home."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    stdin: str = ""
+
+
+class Program(Harness):
+    env: dict[str, str] = Field(default_factory=dict)
+    """More environment variables for the program. They win over ours."""
+    skills: tuple[ConfigPath, ...] = ()
+    """Folders of skills (`FOLDER/NAME/SKILL.md`), given to the agent beside the task's own."""
+
+    @abstractmethod
+    def launch(self, job: Job) -> Launch: ...
+
+    def folders(self) -> tuple[Path, ...]:
+        """What the sandbox mounts."""
+        return tuple(folder.resolve() for folder in self.skills)
+
+    def check_folders(self, key: str, *folders: Path | None) -> None:
+        for folder in folders:
+            if folder is not None and not folder.is_dir():
+                raise ConfigError(f"harness {self.label!r}: {key} names {folder}, which is not a folder")
+
+    async def install(self) -> tuple[Mount, ...]:
+        return tuple(Mount(path=folder) for folder in self.folders())
+
+    async def run(self, assignment: Assignment) -> Exit:
+        sandbox, user = assignment.sandbox, assignment.user
+        assert sandbox is not None
+        async with AsyncExitStack() as stack:
+            servers = tuple(assignment.mcp_servers)
+            if assignment.toolbox.tools:
+                if any(server.name == TOOLS_SERVER for server in servers):
+                    problem = f"the MCP server name {TOOLS_SERVER!r} is taken by the taskset's tools: rename it"
+                    raise Failure("harness", problem, retry=False)
+                url = await sandbox.expose(await stack.enter_async_context(serve_tools(assignment.toolbox)))
+                servers += (McpServer(name=TOOLS_SERVER, transport="streamable-http", url=url),)
+            job = await self._prepare(assignment, sandbox, servers)
+            launch = self.launch(job)
+            write = 'cat > "$1"'
+            await asyncio.gather(
+                *(_shell(sandbox, user, write, f"{job.home}/{name}", stdin=text) for name, text in launch.files.items())
+            )
+            result = await sandbox.exec(
+                launch.command,
+                timeout=None,  # The rollout cancels us at its limit.
+                env={**assignment.env, **launch.env, **self.env},
+                user=user,
+                stdin=launch.stdin.encode(errors="replace"),
+                max_output=2 * _LOG_BYTES,
+            )
+        log = "\n".join(stream[-_LOG_BYTES:].strip() for stream in (result.stdout, result.stderr)).strip()
+        if assignment.model.key:
+            log = log.replace(assignment.model.key, "[key]")
+        if result.exit_code != 0:
+            return Exit(crashed=True, log=f"{log}\n{self.label} exited with status {result.exit_code}".lstrip())
+        return Exit(log=log)
+
+    async def reach_folders(self, sandbox: Sandbox) -> None:
+        """Let every user of the sandbox through to the mounts."""
+        await sandbox.exec(["sh", "-c", _OPEN_WAY, "sh", *map(str, self.folders())], user="root", timeout=120)
+
+    async def _prepare(self, assignment: Assignment, sandbox: Sandbox, servers: tuple[McpServer, ...]) -> Job:
+        user = assignment.user
+        home = (await _shell(sandbox, user, _MAKE_HOME, *map(str, self.folders()))).stdout.strip()
+        if home == "unreadable":
+            await self.reach_folders(sandbox)
+            home = (await _shell(sandbox, user, _MAKE_HOME)).stdout.strip()
+        skills = [*(str(folder.resolve()) for folder in self.skills), *filter(None, [assignment.skills])]
+        if skills:
+            await _shell(sandbox, user, _GATHER_SKILLS, f"{home}/skills", *skills)
+        system = [assignment.system_prompt, *(m.text for m in assignment.prompt if m.role == "system")]
+        return Job(
+            messages=tuple(message for message in assignment.prompt if message.role != "system"),
+            system_prompt="\n\n".join(filter(None, system)),
+            model=replace(assignment.model, url=(await sandbox.expose(assignment.model.url)).rstrip("/")),
+            home=home,
+            mcp_servers=servers,
+            skills=f"{home}/skills" if skills else None,
+        )
+
+
+def mcp_json(servers: Sequence[McpServer], kind_key: str = "type") -> dict[str, object]:
+    """The `mcpServers` file that most agents read. They differ in the key that names the transport."""
+    entries: dict[str, object] = {}
+    for server in servers:
+        if server.transport == "stdio":
+            entries[server.name] = {kind_key: "stdio", "command": server.command, "args": server.args}
+        else:
+            kind = "sse" if server.transport == "sse" else "http"
+            entries[server.name] = {kind_key: kind, "url": server.url, "headers": server.headers}
+    return {"mcpServers": entries}
+
+
+async def _shell(sandbox: Sandbox, user: str | None, script: str, *arguments: str, stdin: str = "") -> Result:
+    command = ["sh", "-c", script, "sh", *arguments]
+    result = await sandbox.exec(command, user=user, stdin=stdin.encode(errors="replace"), timeout=120)
+    if result.exit_code != 0:
+        raise Failure("harness", f"could not put the agent's files in the sandbox: {result.stderr.strip()[-500:]}")
+    return result

@@ -1,0 +1,48 @@
+"""An agent that is a Python library. A script from drivers/ runs it, under an interpreter that we bring."""
+
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from rollout_farm.harnesses.agents.agent import Agent
+from rollout_farm.harnesses.agents.install import add_python
+from rollout_farm.harnesses.agents.program import Job, Launch, mcp_json
+
+_DRIVERS = Path(__file__).with_name("drivers")
+_TESTED_WITH = ("litellm==1.114.2", "mcp==2.4.1")
+_BRIDGE_NOTE = """
+
+This task comes with more tools, which you use from the shell. List them with `sh {bridge} list`, and call one with \
+`sh {bridge} call SERVER TOOL 'ARGUMENTS AS A JSON OBJECT'`."""
+
+
+class PythonAgent(Agent):
+    driver: ClassVar[str]
+    brings: ClassVar[tuple[str, ...]] = ()
+    """Programs that are installed beside it where the node has conda."""
+
+    def fill(self, folder: Path) -> None:
+        pinned = self.version == type(self).model_fields["version"].default
+        others = _TESTED_WITH if pinned else ("mcp>=2.4,<3",)
+        add_python(folder, f"{self.package}=={self.version}", *others, programs=self.brings)
+
+    def self_test(self) -> Sequence[str]:
+        return [*self._python(), "-c", "import ssl, pydantic_core, tiktoken, tokenizers"]
+
+    def drive(self, job: Job, order: Mapping[str, Any]) -> Launch:
+        """Run the driver, with `order` and the task on its stdin. MCP servers become a shell command."""
+        files, task = {"driver.py": (_DRIVERS / self.driver).read_text()}, job.prompt
+        if job.mcp_servers:
+            bridge = [*self._python(), f"{job.home}/bridge.py", f"{job.home}/mcp.json", str(self.idle_timeout)]
+            files["bridge.py"] = (_DRIVERS / "mcp_bridge.py").read_text()
+            files["mcp.json"] = json.dumps(mcp_json(job.mcp_servers))
+            files["tools"] = f'exec {shlex.join(bridge)} "$@"\n'
+            task += _BRIDGE_NOTE.format(bridge=shlex.quote(f"{job.home}/tools"))
+        stdin = json.dumps({**order, "task": task, "home": job.home})
+        return Launch([*self._python(), f"{job.home}/driver.py"], files=files, stdin=stdin)
+
+    def _python(self) -> list[str]:
+        # -I keeps the image's PYTHONPATH, and the task's own modules, out of the agent.
+        return [self.find("bin/python3"), "-I", "-X", "utf8"]

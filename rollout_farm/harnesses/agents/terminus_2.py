@@ -1,0 +1,41 @@
+"""Harbor's Terminus 2, which types into tmux. Its version is that of the `harbor` package."""
+
+from dataclasses import replace
+
+from rollout_farm.harnesses.agents.agent import Version, overlay
+from rollout_farm.harnesses.agents.program import Job, Launch
+from rollout_farm.harnesses.agents.python_agent import PythonAgent
+from rollout_farm.runtimes.base import Sandbox
+from rollout_farm.trace.messages import Message
+
+
+class Terminus2(PythonAgent):
+    version: Version = "0.26.0"
+
+    package = "harbor"
+    driver = "terminus_2.py"
+    brings = ("tmux",)
+    needs = ("bash", "tmux")
+    refuses = ("disabled_tools", "system_prompt_mode")
+    declares_tools = False
+
+    async def missing(self, sandbox: Sandbox, *programs: str) -> list[str]:
+        return [name for name in await super().missing(sandbox, *programs) if not (self.folder / "bin" / name).exists()]
+
+    def launch(self, job: Job) -> Launch:
+        if job.system_prompt:  # Terminus 2 sends no system message.
+            job = replace(job, messages=(Message.of("user", job.system_prompt), *job.messages))
+        window, tmux = job.model.context_window, self.folder / "bin/tmux"
+        limits = {"max_input_tokens": window, "max_output_tokens": job.model.max_tokens or window}
+        options = {
+            "model_name": f"openai/{job.model.name}",
+            "api_base": f"{job.model.url}/v1",
+            "llm_kwargs": {"api_key": job.model.key},
+            "llm_call_kwargs": {"timeout": self.idle_timeout},
+            "model_info": window and {**limits, "input_cost_per_token": 0, "output_cost_per_token": 0},
+            # It summarises when less than this is free. Its default of 8,000 would be all of a small window.
+            "proactive_summarization_threshold": window and min(window // 4, 8000),
+            "record_terminal_session": False,
+            "skills_dir": job.skills,
+        }
+        return self.drive(job, {"options": overlay(options, self.config), "tmux": str(tmux) if tmux.exists() else None})
