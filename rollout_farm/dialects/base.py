@@ -102,6 +102,9 @@ class Upstream(ABC):
 
     path: ClassVar[str]
     """After a base URL that ends in "/v1"."""
+    count_path: ClassVar[str | None] = None
+    count_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields of a request that `count_path` accepts."""
 
     @abstractmethod
     def headers(self, api_key: str | None, relayed: Mapping[str, str]) -> dict[str, str]:
@@ -109,7 +112,10 @@ class Upstream(ABC):
 
     @abstractmethod
     def translate(self, request: Request, messages: Sequence[Message], model: str, sampling: SamplingParams) -> bytes:
-        """A body, not streamed, that says `messages` in this dialect. `request` may be in any."""
+        """A body, not streamed, that says `messages` in this dialect. `request` may be in any.
+
+        If it is in this one, its other fields and its unchanged items stay as the harness sent them.
+        """
 
     @abstractmethod
     def relay(self, request: Request, model: str, sampling: SamplingParams) -> bytes:
@@ -125,6 +131,9 @@ class Upstream(ABC):
     @abstractmethod
     def parse_error(self, status: int, body: bytes) -> ApiError: ...
 
+    def adapt(self, refusal: ApiError) -> None:  # noqa: B027
+        """Learn from a refusal how this provider differs from others, so that later bodies suit it."""
+
 
 class StreamReader(ABC):
     """Assembles a reply from the events of a relayed stream."""
@@ -132,6 +141,10 @@ class StreamReader(ABC):
     @abstractmethod
     def feed(self, event: str, data: bytes) -> bool:
         """True from the first event on which a client may take the reply as finished."""
+
+    def unasked(self) -> bool:
+        """Whether the event just fed is one that we asked for, and the harness does not expect."""
+        return False
 
     @abstractmethod
     def result(self) -> tuple[str, Reply]:

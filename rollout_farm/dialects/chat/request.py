@@ -1,0 +1,145 @@
+"""From a Chat body to messages."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from rollout_farm.dialects import arguments, options, reading
+from rollout_farm.dialects.base import Request
+from rollout_farm.dialects.reading import NULL, Json, Memo, inside, take
+from rollout_farm.errors import ApiError
+from rollout_farm.trace.calls import SamplingParams
+from rollout_farm.trace.messages import Message, Part, Text, ToolCall, Tools
+
+NAME = "chat"
+
+
+class _Body(msgspec.Struct):
+    messages: Annotated[list[msgspec.Raw], msgspec.Meta(min_length=1)]
+    model: str = ""
+    tools: msgspec.Raw = NULL
+    tool_choice: str | Json | None = None
+    response_format: Json | None = None
+    stream: bool | None = None
+    stream_options: Json | None = None
+    stop: str | list[str] | None = None
+    temperature: reading.Temperature | None = None
+    top_p: reading.TopP | None = None
+    top_k: reading.TopK | None = None
+    max_tokens: reading.MaxTokens | None = None
+    max_completion_tokens: reading.MaxTokens | None = None
+    seed: reading.Seed | None = None
+    web_search_options: Json | None = None
+    n: int | None = None
+    logprobs: bool | None = None
+    logit_bias: Json | None = None
+    functions: list[Any] | None = None
+    audio: Json | None = None
+
+
+class Quirks(msgspec.Struct):
+    items: list[msgspec.Raw]
+    """One for each of the request's messages."""
+    stream_options: Json
+
+
+class Parser:
+    def __init__(self) -> None:
+        self._messages: Memo[Message] = Memo()
+        self._tools: Memo[tuple[Tools, tuple[str, ...]]] = Memo()
+
+    def parse(self, raw: bytes) -> Request:
+        body = reading.decode(raw, _Body)
+        reading.refuse(
+            {
+                "n": body.n not in (None, 1),
+                "logprobs": body.logprobs,
+                "logit_bias": body.logit_bias,
+                "functions": body.functions,
+                "audio": body.audio,
+            }
+        )
+        tools, hosted = self._tools.read(body.tools, _tools, "tools")
+        if body.web_search_options is not None:
+            hosted += ("web_search_options",)
+        with inside("tool_choice"):
+            choice, forced = options.tool_choice(*_choice(body.tool_choice), tools, hosted)
+        with inside("response_format"):
+            spec = body.response_format
+            response_format = options.response_format(spec, spec and spec.get("json_schema"))
+        max_tokens = body.max_completion_tokens or body.max_tokens
+        return Request(
+            dialect=NAME,
+            body=raw,
+            model=body.model,
+            messages=[self._messages.read(item, read_message, "messages", n) for n, item in enumerate(body.messages)],
+            tools=tools,
+            hosted_tools=hosted,
+            sampling=SamplingParams(body.temperature, body.top_p, options.top_k(body.top_k), max_tokens, body.seed),
+            stream=bool(body.stream),
+            stop=reading.stop_strings(body.stop),
+            tool_choice=choice,
+            forced_tool=forced,
+            response_format=response_format,
+            quirks=Quirks(body.messages, reading.shallow(body.stream_options or {})),
+        )
+
+
+def read_message(item: Any) -> Message:
+    role = take(item, "role", str)
+    content = reading.parts(item.get("content"), _part)
+    if role == "tool":
+        return Message("tool", content, tool_call_id=take(item, "tool_call_id", str))
+    if role != "assistant":
+        return Message(options.role(role), content)
+    reading.refuse({"function_call": item.get("function_call")})
+    content = content or reading.parts(take(item, "refusal", str, ""), _part)
+    return Message(role="assistant", content=content, reasoning=read_reasoning(item), tool_calls=_calls(item))
+
+
+def read_reasoning(item: Json) -> str:
+    """Not OpenAI's field: DeepSeek, SGLang and LiteLLM use the first name, vLLM and OpenRouter the second."""
+    found = item.get("reasoning_content") or item.get("reasoning")
+    return found if isinstance(found, str) else ""
+
+
+def _calls(item: Json) -> tuple[ToolCall, ...]:
+    calls = []
+    for call in take(item, "tool_calls", list, []):
+        function = take(call, "function", dict)
+        given = function.get("arguments")
+        text = arguments.from_object(given) if isinstance(given, dict) else take(function, "arguments", str, "")
+        calls.append(ToolCall(take(call, "id", str, ""), take(function, "name", str), text))
+    return tuple(calls)
+
+
+def _part(part: Any) -> Part:
+    match kind := take(part, "type", str):
+        case "text" | "refusal":
+            return Text(take(part, kind, str))
+        case "image_url":
+            source = part.get("image_url")
+            return reading.image(source if isinstance(source, str) else take(source, "url", str))
+        case _:
+            return reading.hosted(NAME, part)
+
+
+def _tools(declared: Any) -> tuple[Tools, tuple[str, ...]]:
+    functions, hosted = [], []
+    for spec in take({"tools": declared}, "tools", list, []):
+        match kind := take(spec, "type", str, "function"):
+            case "function":
+                functions.append(reading.function(take(spec, "function", dict)))
+            case "custom":
+                raise ApiError("invalid", "`custom` tools are supported only in the Responses dialect")
+            case _:
+                hosted.append(kind)
+    return Tools(tuple(functions)), tuple(hosted)
+
+
+def _choice(choice: str | Json | None) -> tuple[str, str | None]:
+    if not isinstance(choice, dict):
+        return choice or "auto", None
+    if (kind := take(choice, "type", str)) != "function":
+        return kind, None
+    return "required", take(take(choice, "function", dict), "name", str)

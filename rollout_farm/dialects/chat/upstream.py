@@ -1,0 +1,217 @@
+"""Calls a provider that speaks Chat."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import groupby, takewhile
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from rollout_farm.dialects import arguments, translation
+from rollout_farm.dialects.base import Reply, Request, StreamReader, Upstream
+from rollout_farm.dialects.chat.reply import write_call
+from rollout_farm.dialects.chat.request import NAME, read_message, read_reasoning
+from rollout_farm.dialects.reading import Json, decode, provider_reply, take, token_count
+from rollout_farm.dialects.refusals import read_error_event, read_refusal
+from rollout_farm.dialects.writing import settled
+from rollout_farm.errors import ApiError
+from rollout_farm.trace.calls import Finish, SamplingParams, Usage
+from rollout_farm.trace.messages import Image, Message, Part, Text
+
+_FINISH: dict[str, Finish] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
+_CUT_SHORT = ("error", "abort", "insufficient_system_resource")
+_SYSTEM_FIRST = re.compile(r"system message must be at the beginning|roles must alternate|role 'system' after", re.I)
+
+
+class ChatUpstream(Upstream):
+    path = "/chat/completions"
+
+    def __init__(self) -> None:
+        self._refuses_max_tokens = False
+        self._refuses_later_system = False
+
+    def headers(self, api_key: str | None, relayed: Mapping[str, str]) -> dict[str, str]:
+        return translation.bearer(api_key)
+
+    def translate(self, request: Request, messages: Sequence[Message], model: str, sampling: SamplingParams) -> bytes:
+        def write(some: Sequence[Message]) -> list[Json]:
+            return [_message(message, reasoning=not translation.is_openai(model)) for message in some]
+
+        if request.dialect == NAME:
+            sources = (([m], [item]) for m, item in zip(request.messages, request.quirks.items, strict=False))
+            fields = {**translation.fields_of(request), "messages": translation.splice(messages, sources, write)}
+        else:
+            messages = _images_after_results(translation.portable(request, messages, NAME))
+            if self._refuses_later_system:
+                messages = _system_first(messages)
+            fields = {"messages": write(messages), **_options(request)}
+        return self._encode({**fields, "stream": None, "stream_options": None}, model, sampling)
+
+    def relay(self, request: Request, model: str, sampling: SamplingParams) -> bytes:
+        options = {**request.quirks.stream_options, "include_usage": True} if request.stream else None
+        fields = {**translation.fields_of(request), "stream": request.stream or None, "stream_options": options}
+        return self._encode(fields, model, sampling)
+
+    def parse_reply(self, request: Request, body: bytes) -> tuple[str, Reply]:
+        with provider_reply():
+            completion = decode(body, Json)
+        if completion.get("error"):
+            raise read_error_event(completion["error"])
+        return _reply(completion)
+
+    def read_stream(self, request: Request) -> StreamReader:
+        return _Reader(bool(request.quirks.stream_options.get("include_usage")))
+
+    def parse_error(self, status: int, body: bytes) -> ApiError:
+        return read_refusal(status, body)
+
+    def adapt(self, refusal: ApiError) -> None:
+        if re.search("max_tokens.{1,40}not supported.{1,60}max_completion_tokens", refusal.message):
+            self._refuses_max_tokens = True
+        if _SYSTEM_FIRST.search(refusal.message):
+            self._refuses_later_system = True
+
+    def _encode(self, fields: Json, model: str, sampling: SamplingParams) -> bytes:
+        # OpenAI's reasoning models refuse the old name, and several other servers silently ignore the new one.
+        new_name = self._refuses_max_tokens or translation.is_openai(model)
+        settings = {**msgspec.structs.asdict(sampling), "max_tokens": None, "max_completion_tokens": None}
+        settings["max_completion_tokens" if new_name else "max_tokens"] = sampling.max_tokens
+        return translation.encode({**fields, "model": model, **settings})
+
+
+def _options(request: Request) -> Json:
+    fields: Json = {"stop": request.stop or None}
+    if request.tools:
+        functions = [
+            {"name": tool.name, "description": tool.description, "parameters": translation.schema_of(tool)}
+            for tool in request.tools.items
+        ]
+        fields["tools"] = [{"type": "function", "function": function} for function in functions]
+        if request.forced_tool:
+            fields["tool_choice"] = {"type": "function", "function": {"name": request.forced_tool}}
+        elif request.tool_choice != "auto":
+            fields["tool_choice"] = request.tool_choice
+    if schema := request.response_format:
+        fields["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+    elif schema is not None:
+        fields["response_format"] = {"type": "json_object"}
+    return fields
+
+
+def _images_after_results(messages: Sequence[Message]) -> list[Message]:
+    """A Chat tool message holds only text, and nothing may come between the results of one turn."""
+    result = []
+    for role, run in groupby(messages, lambda message: message.role):
+        moved: list[Part] = []
+        for message in run:
+            if role == "tool" and message.images:
+                moved += [Text(f"From tool call {message.tool_call_id}:"), *message.images]
+                message = Message.of("tool", message.text or "See the image below.", tool_call_id=message.tool_call_id)
+            result.append(message)
+        if moved:
+            result.append(Message("user", tuple(moved)))
+    return result
+
+
+def _system_first(messages: Sequence[Message]) -> list[Message]:
+    opening = list(takewhile(lambda message: message.role == "system", messages))
+    rest = [translation.as_reminder(m) if m.role == "system" else m for m in messages[len(opening) :]]
+    return [Message.of("system", "\n\n".join(m.text for m in opening)), *rest] if opening else rest
+
+
+def _message(message: Message, *, reasoning: bool) -> Json:
+    plain = all(isinstance(part, Text) for part in message.content) or message.role == "assistant"
+    written: Json = {"role": message.role, "content": message.text if plain else [*map(_part, message.content)]}
+    if message.role == "tool":
+        written["tool_call_id"] = message.tool_call_id
+    if message.reasoning and reasoning:
+        written["reasoning_content"] = written["reasoning"] = message.reasoning
+    if message.tool_calls:
+        calls = [replace(call, arguments=arguments.well_formed(call.arguments)) for call in message.tool_calls]
+        written |= {"content": message.text or None, "tool_calls": [*map(write_call, calls)]}
+    return written
+
+
+def _part(part: Part) -> Any:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    if isinstance(part, Image):
+        return {"type": "image_url", "image_url": {"url": part.url}}
+    return msgspec.Raw(part.json)
+
+
+def _reply(completion: Json) -> tuple[str, Reply]:
+    with provider_reply():
+        choice: Any = next(iter(take(completion, "choices", list)), None)
+        said = take(choice, "message", dict)
+        message = read_message({**said, "role": "assistant"})
+        reason = take(choice, "finish_reason", str, "")
+        counts = take(completion, "usage", dict, {})
+        cached = token_count(take(counts, "prompt_tokens_details", dict, {}), "cached_tokens")
+        usage = Usage(token_count(counts, "prompt_tokens"), token_count(counts, "completion_tokens"), cached)
+        id = take(completion, "id", str, "")
+    if reason in _CUT_SHORT:
+        raise ApiError("unavailable", f"the provider cut the reply short, with finish_reason {reason!r}")
+    finish = settled(_FINISH.get(reason, "refusal" if said.get("refusal") else "stop"), message)
+    stop = choice.get("stop_reason")
+    return id, Reply(message, finish, usage, stop if isinstance(stop, str) else None)
+
+
+class _Reader(StreamReader):
+    def __init__(self, wants_usage: bool) -> None:
+        self._wants_usage = wants_usage
+        self._only_usage = False
+        self._completion: Json = {}
+        self._texts: dict[str, list[str]] = {"content": [], "refusal": [], "reasoning": []}
+        self._calls: dict[int, tuple[str, str, list[str]]] = {}
+        self._ending: Json = {}
+        self._error: ApiError | None = None
+        self._final = False
+
+    def feed(self, event: str, data: bytes) -> bool:
+        self._only_usage = False
+        if data.strip() == b"[DONE]":
+            self._final = True
+            return True
+        with provider_reply():
+            chunk = decode(data, Json)
+            if chunk.get("error"):
+                self._error = read_error_event(chunk["error"])
+            self._completion |= {key: chunk[key] for key in ("id", "usage") if chunk.get(key)}
+            choices = take(chunk, "choices", list, [])
+            self._only_usage = not choices and bool(chunk.get("usage"))
+            for choice in choices:
+                self._add(take(choice, "delta", dict, {}))
+                if choice.get("finish_reason"):
+                    self._ending = choice
+        self._final |= bool(self._ending or self._error)
+        return self._final
+
+    def unasked(self) -> bool:
+        # A client that did not ask for usage may read `choices[0]` of every chunk.
+        return self._only_usage and not self._wants_usage
+
+    def result(self) -> tuple[str, Reply]:
+        if self._error:
+            raise self._error
+        if not self._ending:
+            raise ApiError("unavailable", "the stream ended before a finish_reason")
+        message: Json = {key: "".join(pieces) for key, pieces in self._texts.items()}
+        message["tool_calls"] = [
+            {"id": id, "function": {"name": name, "arguments": "".join(pieces)}}
+            for id, name, pieces in self._calls.values()
+        ]
+        return _reply({**self._completion, "choices": [{**self._ending, "message": message}]})
+
+    def _add(self, delta: Json) -> None:
+        self._texts["content"].append(take(delta, "content", str, ""))
+        self._texts["refusal"].append(take(delta, "refusal", str, ""))
+        self._texts["reasoning"].append(read_reasoning(delta))
+        for call in take(delta, "tool_calls", list, []):
+            function = take(call, "function", dict, {})
+            # Gemini sends each call whole, with no index.
+            index = take(call, "index", int, len(self._calls))
+            id, name, pieces = self._calls.get(index, ("", "", []))
+            pieces.append(take(function, "arguments", str, ""))
+            self._calls[index] = (id or take(call, "id", str, ""), name or take(function, "name", str, ""), pieces)

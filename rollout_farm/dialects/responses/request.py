@@ -1,0 +1,153 @@
+"""From a Responses body to messages, with the history that `previous_response_id` stands for."""
+
+from itertools import groupby
+from typing import Any
+
+import msgspec
+import xxhash
+
+from rollout_farm.dialects import options, reading
+from rollout_farm.dialects.base import Request
+from rollout_farm.dialects.reading import NULL, Json, Memo, inside, take
+from rollout_farm.dialects.responses.items import NAME, Item, merge, read_item
+from rollout_farm.dialects.responses.tools import Origin, Toolset, flat_name, join, read_tools
+from rollout_farm.dialects.translation import Source
+from rollout_farm.errors import ApiError
+from rollout_farm.trace.calls import SamplingParams
+from rollout_farm.trace.messages import Message
+
+MAX_REMEMBERED = 1024
+"""Responses per trace that a later request can continue from."""
+
+
+class _Body(msgspec.Struct):
+    input: str | list[msgspec.Raw] | None = None
+    model: str = ""
+    instructions: msgspec.Raw = NULL
+    previous_response_id: str | None = None
+    store: bool | None = None
+    tools: msgspec.Raw = NULL
+    tool_choice: str | Json | None = None
+    text: Json | None = None
+    stream: bool | None = None
+    temperature: reading.Temperature | None = None
+    top_p: reading.TopP | None = None
+    top_k: reading.TopK | None = None
+    max_output_tokens: reading.MaxTokens | None = None
+    background: bool | None = None
+    conversation: Any = None
+    prompt: Any = None
+    top_logprobs: int | None = None
+
+
+Declaration = tuple[msgspec.Raw, Item]
+"""An item that declares tools."""
+
+
+class Quirks(msgspec.Struct):
+    instructions: tuple[Message, ...]
+    sources: list[Source]
+    declarations: list[Declaration]
+    origins: dict[str, Origin]
+    previous_id: str | None
+    store: bool
+
+
+class Parser:
+    def __init__(self) -> None:
+        self._instructions: Memo[tuple[Message, ...]] = Memo()
+        self._items: Memo[Item] = Memo()
+        self._turns: Memo[Message] = Memo()
+        self._tools: Memo[Toolset] = Memo()
+        self._remembered: dict[str, tuple[list[Message], list[Declaration]]] = {}
+
+    def parse(self, raw: bytes) -> Request:
+        body = reading.decode(raw, _Body)
+        reading.refuse({key: getattr(body, key) for key in ("background", "conversation", "prompt", "top_logprobs")})
+        earlier, declarations = self._recall(body.previous_response_id)
+        given = body.input or []
+        if isinstance(given, str):
+            given = [msgspec.Raw(msgspec.json.encode({"role": "user", "content": given}))]
+        items = [(item, self._items.read(item, read_item, "input", n)) for n, item in enumerate(given)]
+        sources = self._sources(items)
+        instructions = self._instructions.read(body.instructions, _instructions, "instructions")
+        messages = [*instructions, *earlier, *(source[0][0] for source in sources)]
+        reading.require(messages, "input")
+
+        sources[:0] = [([item.message], [raw_item]) for raw_item, item in declarations if item.message]
+        # A Raw is a view of the whole body, which a remembered one must not keep alive.
+        declarations = [*declarations, *((raw_item.copy(), item) for raw_item, item in items if item.toolset)]
+        toolset = self._toolset(body.tools, declarations)
+        with inside("tool_choice"):
+            choice, forced = options.tool_choice(*_choice(body.tool_choice), toolset.tools, toolset.hosted)
+        with inside("text"):
+            spec = (body.text or {}).get("format")
+            response_format = options.response_format(spec, spec)
+        store = body.store is not False
+        return Request(
+            dialect=NAME,
+            body=raw,
+            model=body.model,
+            messages=messages,
+            tools=toolset.tools,
+            hosted_tools=toolset.hosted,
+            sampling=SamplingParams(body.temperature, body.top_p, options.top_k(body.top_k), body.max_output_tokens),
+            stream=bool(body.stream),
+            tool_choice=choice,
+            forced_tool=forced,
+            response_format=response_format,
+            quirks=Quirks(instructions, sources, declarations, toolset.origins, body.previous_response_id, store),
+        )
+
+    def remember(self, request: Request, id: str, reply: Message) -> None:
+        quirks: Quirks = request.quirks
+        if quirks.store:
+            # As in OpenAI's API, `instructions` do not carry over.
+            self._remembered[id] = ([*request.messages[len(quirks.instructions) :], reply], quirks.declarations)
+            if len(self._remembered) > MAX_REMEMBERED:
+                del self._remembered[next(iter(self._remembered))]
+
+    def _recall(self, id: str | None) -> tuple[list[Message], list[Declaration]]:
+        if not id:
+            return [], []
+        if id not in self._remembered:
+            raise ApiError("invalid", f"Previous response with id '{id:.200}' not found.", "previous_response_id")
+        return self._remembered[id]
+
+    def _sources(self, items: list[tuple[msgspec.Raw, Item]]) -> list[Source]:
+        """One for each message."""
+        sources: list[Source] = []
+        said = ((raw, item.message) for raw, item in items if item.message is not None)
+        for role, run in groupby(said, lambda pair: pair[1].role):
+            if role == "assistant":
+                raws, pieces = zip(*run, strict=True)
+                sources.append(([self._turn(pieces, sum(map(len, raws)))], raws))
+            else:
+                sources += [([message], [raw]) for raw, message in run]
+        return sources
+
+    def _turn(self, pieces: tuple[Message, ...], size: int) -> Message:
+        if len(pieces) == 1:
+            return pieces[0]
+        return self._turns.get(b"".join([piece.digest for piece in pieces]), size, lambda: merge(pieces))
+
+    def _toolset(self, declared: msgspec.Raw, declarations: list[Declaration]) -> Toolset:
+        toolset = self._tools.read(declared, read_tools, "tools")
+        if not declarations:
+            return toolset
+        raws = [declared, *(raw for raw, _ in declarations)]
+        toolsets = [toolset, *(item.toolset for _, item in declarations if item.toolset)]
+        return self._tools.get(b"".join(map(xxhash.xxh3_128_digest, raws)), sum(map(len, raws)), lambda: join(toolsets))
+
+
+def _instructions(given: Any) -> tuple[Message, ...]:
+    text = take({"instructions": given}, "instructions", str, "")
+    return (Message.of("system", text),) if text else ()
+
+
+def _choice(choice: str | Json | None) -> tuple[str, str | None]:
+    if not isinstance(choice, dict):
+        return choice or "auto", None
+    if (kind := take(choice, "type", str)) not in ("function", "custom"):
+        return kind, None
+    return "required", flat_name(take(choice, "namespace", str, ""), take(choice, "name", str))
