@@ -20,7 +20,7 @@ def write_file(
 
 
 class ArrowFile:
-    """Only `columns` are decompressed. `sparse` suits reading a few batches of a file in an object store."""
+    """Its batches hold only `columns`. `sparse` suits reading a few batches of a file in an object store."""
 
     def __init__(
         self, folder: RunFolder, path: str, columns: Collection[str] | None = None, sparse: bool = False
@@ -33,8 +33,10 @@ class ArrowFile:
             schema = self._reader.schema
             self.metadata = {key.decode(): value.decode() for key, value in (schema.metadata or {}).items()}
             check_format(self.metadata.get("format"), self.where)
-            if columns is not None:
-                fields = [index for index, name in enumerate(schema.names) if name in columns]
+            self._names = [name for name in schema.names if columns is None or name in columns]
+            # Picking columns out of an object would cost a request for each.
+            if columns is not None and (folder.local or not sparse):
+                fields = [schema.get_field_index(name) for name in self._names]
                 options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
                 self._reader = pa.ipc.open_file(source, options=options)
 
@@ -43,7 +45,7 @@ class ArrowFile:
 
     def batch(self, index: int) -> pa.RecordBatch:
         with self._reporting():
-            return self._reader.get_batch(index)
+            return self._reader.get_batch(index).select(self._names)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

@@ -120,7 +120,8 @@ class RunFolder:
     def _bucket(self) -> "ObjectStore":
         from obstore.store import from_url
 
-        return from_url(self.uri, retry_config=_RETRIES, client_options={"timeout": timedelta(seconds=300)})
+        # Plain HTTP is only ever used where AWS_ENDPOINT_URL asks for it, as with the AWS tools.
+        return from_url(self.uri, retry_config=_RETRIES, client_options={"timeout": "300s", "allow_http": True})
 
     @contextmanager
     def _reporting(self, action: str, path: str) -> Iterator[None]:

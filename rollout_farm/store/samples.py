@@ -14,7 +14,7 @@ from rollout_farm.store.arrow_file import write_file
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.schemas import SAMPLES
 from rollout_farm.store.signals import Signals, lay_out
-from rollout_farm.store.steps import PlannedTrace, StepPlan
+from rollout_farm.store.steps import PlannedTrace, StepPlan, shard_path, step_folder
 from rollout_farm.store.text import escape
 from rollout_farm.store.traces import TraceFile
 from rollout_farm.trace.branches import branches
@@ -26,10 +26,6 @@ __all__ = ["Signals", "delete_step", "shard_path", "write_shard"]
 _BATCH_BYTES = 16 * 2**20
 _BYTES_PER_TOKEN = 24
 _LIMITS = ("max_turns", "max_tokens", "timeout", "context_full")
-
-
-def shard_path(step: int, rank: int) -> str:
-    return f"{_step_folder(step)}/rank-{rank:02}.arrow"
 
 
 def write_shard(folder: RunFolder, plan: StepPlan, rank: int, metadata: Mapping[str, str], signals: Signals) -> None:
@@ -44,21 +40,17 @@ def write_shard(folder: RunFolder, plan: StepPlan, rank: int, metadata: Mapping[
 
 def delete_step(folder: RunFolder, step: int) -> None:
     """Remove a step's shards. Commit `pruned_before` first."""
-    for path in folder.list(_step_folder(step)):
+    for path in folder.list(step_folder(step)):
         folder.delete(path)
     if folder.local:
         with suppress(OSError):
-            (folder.local / _step_folder(step)).rmdir()
-
-
-def _step_folder(step: int) -> str:
-    return f"samples/step-{step:06}"
+            (folder.local / step_folder(step)).rmdir()
 
 
 def _rows(folder: RunFolder, plan: StepPlan, rank: int, signals: Signals) -> Iterator[dict[str, Any]]:
     wanted = [planned for planned in plan.traces if any(sample.rank == rank for sample in planned.samples)]
     for name, members in groupby(sorted(wanted, key=lambda planned: planned.file), lambda planned: planned.file):
-        file = TraceFile(folder, name, sparse=True)
+        file = TraceFile(folder, name)
         for planned in sorted(members, key=lambda planned: file.place(planned.trace_id)):
             for row in _samples(planned, *file.read(planned.trace_id), rank, signals):
                 yield row | {"step": plan.step, "rank": rank}

@@ -46,6 +46,14 @@ class StepPlan(msgspec.Struct, frozen=True):
         return sum(sample.num_tokens for trace in self.traces for sample in trace.samples)
 
 
+def step_folder(step: int) -> str:
+    return f"samples/step-{step:06}"
+
+
+def shard_path(step: int, rank: int) -> str:
+    return f"{step_folder(step)}/rank-{rank:02}.arrow"
+
+
 def plan_step(step: int, groups: Sequence[Sequence[tuple[Outcome, float]]], ranks: int) -> StepPlan:
     """One sample per branch that has loss tokens. A group lists its outcomes, each with its advantage."""
     traces: list[PlannedTrace] = []

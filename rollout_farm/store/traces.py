@@ -78,7 +78,7 @@ def to_row(identity: Identity, trace: Trace) -> pa.RecordBatch:
     row["nodes"] = [_node_record(node) for node in trace.nodes]
     tokens = [node.tokens for node in trace.nodes]
     for column, (field, code) in _ARRAYS.items():
-        pieces = (each and getattr(each, field) for each in tokens)
+        pieces = (getattr(each, field, None) for each in tokens)
         row[column] = [None if piece is None else np.frombuffer(piece, code) for piece in pieces]
     row["routed_experts"] = [each.experts.data if each and each.experts else None for each in tokens]
     return pa.RecordBatch.from_struct_array(pa.array([row], _ROW))
@@ -137,12 +137,10 @@ def write_traces(folder: RunFolder, file: str, rows: Sequence[pa.RecordBatch]) -
 class TraceFile:
     """Finds traces by id, through the index in the file's metadata."""
 
-    def __init__(
-        self, folder: RunFolder, file: str, columns: Collection[str] | None = None, sparse: bool = False
-    ) -> None:
-        self._file = ArrowFile(folder, file, columns, sparse)
+    def __init__(self, folder: RunFolder, file: str, columns: Collection[str] | None = None) -> None:
+        self._file = ArrowFile(folder, file, columns, sparse=True)
         index = unescape(json.loads(self._file.metadata.get("index", "[]")))
-        self._places = {id: (batch, row) for batch, ids in enumerate(index) for row, id in enumerate(ids)}
+        self._places = {key: (batch, row) for batch, keys in enumerate(index) for row, key in enumerate(keys)}
         self._held: tuple[int, pa.RecordBatch] = (-1, None)
 
     def place(self, trace_id: str) -> tuple[int, int]:
@@ -151,14 +149,14 @@ class TraceFile:
             raise StorageError(f"{self._file.where} does not hold the trace {trace_id!r}")
         return self._places[trace_id]
 
-    def row(self, trace_id: str) -> pa.RecordBatch:
-        batch, row = self.place(trace_id)
-        if self._held[0] != batch:
-            self._held = batch, self._file.batch(batch)
-        return self._held[1].slice(row, 1)
+    def batch(self, index: int) -> pa.RecordBatch:
+        if self._held[0] != index:
+            self._held = index, self._file.batch(index)
+        return self._held[1]
 
     def read(self, trace_id: str) -> tuple[Identity, Trace]:
-        return from_row(self.row(trace_id))
+        batch, row = self.place(trace_id)
+        return from_row(self.batch(batch).slice(row, 1))
 
 
 def _message_record(message: Message, images: dict[str, int]) -> dict[str, Any]:

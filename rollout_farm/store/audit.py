@@ -1,0 +1,219 @@
+"""Rechecks a stored run against the promises made of it, using none of the code that lays out samples."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rollout_farm.errors import FarmError
+from rollout_farm.store.commits import Journal
+from rollout_farm.store.reader import Run
+from rollout_farm.store.steps import PlannedTrace, StepPlan
+from rollout_farm.store.text import unescape
+from rollout_farm.store.traces import TraceFile, receipt_of
+from rollout_farm.trace.outcome import Outcome
+from rollout_farm.trace.trace import Trace, token_digest
+
+_MAX_PROBLEMS = 1000
+_PER_TOKEN = ("token_ids", "sampled_mask", "loss_mask", "logprobs")
+_SCALARS = ("trace_id", "branch", "reward", "advantage")
+
+
+@dataclass
+class AuditReport:
+    problems: list[str] = field(default_factory=list)
+    """The first thousand."""
+    traces: int = 0
+    samples: int = 0
+    branches_by_cause: Counter[str] = field(default_factory=Counter)
+    """Of every branch but each trace's first."""
+    excluded_tokens: Counter[str] = field(default_factory=Counter)
+    """Sampled tokens that take no loss, by reason. `shared` counts repeats of those that took it in another sample."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+def audit(run: Run) -> AuditReport:
+    auditor = _Auditor(run)
+    auditor.collect("the run", auditor.check_run())
+    return auditor.report
+
+
+class _Auditor:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.report = AuditReport()
+        self.scores: dict[str, tuple[str, float | None]] = {}
+        """By trace: its rollout, and its reward if it was scored."""
+        self.sharded: dict[str, int] = {}
+
+    def collect(self, subject: str, problems: Iterator[str]) -> None:
+        """A file that cannot be read is one more problem, not the end of the audit."""
+        try:
+            for problem in problems:
+                self._note(f"{subject}: {problem}")
+        except FarmError as error:
+            self._note(f"{subject}: {error}")
+
+    def _note(self, problem: str) -> None:
+        if len(self.report.problems) < _MAX_PROBLEMS:
+            self.report.problems.append(problem)
+
+    def check_run(self) -> Iterator[str]:
+        # Steps first: on a live run, every score that they use is then among those read next.
+        readable = set(self.run.steps)
+        newest = max(readable, default=self.run.pruned_before - 1)
+        for outcome in self.run.outcomes("all"):
+            self.collect(f"trace {outcome.identity.trace_id}", self._check_outcome(outcome))
+        seen: set[int] = set()
+        for commit in Journal(self.run.folder).read():
+            for plan in commit.planned:
+                if plan.step in seen:
+                    yield f"step {plan.step} was planned twice"
+                elif plan.step <= newest:
+                    self.collect(f"step {plan.step}", self._check_plan(plan))
+                    if plan.step in readable:
+                        self.collect(f"step {plan.step}", self._check_shards(plan))
+                seen.add(plan.step)
+
+    def _check_outcome(self, outcome: Outcome) -> Iterator[str]:
+        identity, scored = outcome.identity, outcome.status == "scored"
+        if identity.trace_id in self.scores:
+            yield "it has two rows in the scores table"
+        self.scores[identity.trace_id] = identity.rollout_id, outcome.reward if scored else None
+        if not scored and outcome.reward is not None:
+            yield f"it is {outcome.status}, yet has the reward {outcome.reward}"
+        if scored and (outcome.reward is None or not math.isfinite(outcome.reward)):
+            yield f"it is scored, yet its reward is {outcome.reward}"
+        if outcome.receipt is None or (trace := self.run.trace(outcome)) is None:
+            return
+        self.report.traces += 1
+        if broken := list(_check_references(trace)):
+            yield from broken
+            return
+        yield from _check_calls(trace)
+        if repeats := len(trace.messages) - len(set(trace.messages)):
+            yield f"{repeats} of its messages are stored twice"
+        if receipt_of(trace, outcome.receipt.file) != outcome.receipt:
+            yield "it does not match its receipt"
+        self.report.branches_by_cause.update(node.cause for node in trace.nodes if node.cause)
+        for index, node in enumerate(trace.nodes):
+            if node.call is not None and node.tokens and (reason := _exclusion(trace, index)):
+                self.report.excluded_tokens[reason] += node.tokens.body_end - node.tokens.body_start
+
+    def _check_plan(self, plan: StepPlan) -> Iterator[str]:
+        for planned in plan.traces:
+            rollout, reward = self.scores.get(planned.trace_id, ("", None))
+            if reward != planned.reward:
+                yield f"it gives trace {planned.trace_id} the reward {planned.reward}, but its score is {reward}"
+            if rollout and self.sharded.setdefault(rollout, plan.step) != plan.step:
+                yield f"rollout {rollout} is in step {self.sharded[rollout]} too"
+
+    def _check_shards(self, plan: StepPlan) -> Iterator[str]:
+        samples: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        for batch in self.run.iter_samples(plan.step, columns=[*_SCALARS, *_PER_TOKEN]):
+            self.report.samples += batch.num_rows
+            for index, row in enumerate(unescape(batch.select(_SCALARS).to_pylist())):
+                samples[row["trace_id"]].append(row | {name: batch[name][index].values for name in _PER_TOKEN})
+        attempts: dict[tuple[str, str], str] = {}
+        for planned in plan.traces:
+            identity, trace = TraceFile(self.run.folder, planned.file).read(planned.trace_id)
+            if attempts.setdefault((identity.rollout_id, identity.agent), trace.id) != trace.id:
+                yield f"it holds two attempts of rollout {identity.rollout_id}"
+            rows = samples.pop(planned.trace_id, [])
+            if not any(_check_references(trace)):
+                self.collect(f"step {plan.step}, trace {trace.id}", self._check_samples(planned, trace, rows))
+        for trace_id in samples:
+            yield f"it has samples of trace {trace_id}, which its plan does not name"
+
+    def _check_samples(self, planned: PlannedTrace, trace: Trace, rows: list[dict[str, Any]]) -> Iterator[str]:
+        leaves = trace.leaves
+        replies = {index: node.tokens for index, node in enumerate(trace.nodes) if node.tokens and node.tokens.logprobs}
+        losses = {index: np.zeros(tokens.body_end - tokens.body_start, int) for index, tokens in replies.items()}
+        for row in rows:
+            name = f"branch {row['branch']}"
+            if (row["reward"], row["advantage"]) != (planned.reward, planned.advantage):
+                yield f"{name} has another reward or advantage than the plan"
+            ids, sampled, loss, logprobs = (row[column].to_numpy(zero_copy_only=False) for column in _PER_TOKEN)
+            path = trace.path(leaves[row["branch"]]) if row["branch"] in range(len(leaves)) else []
+            pieces = [(index, tokens) for index in path if (tokens := trace.nodes[index].tokens)]
+            if ids.tobytes() != b"".join(tokens.ids for _, tokens in pieces):
+                yield f"the token ids of {name} are not the trace's"
+                continue
+            if not len(ids) == len(sampled) == len(loss) == len(logprobs):
+                yield f"the columns of {name} differ in length"
+                continue
+            true_sampled, true_logprobs, start = np.zeros(len(ids), bool), np.zeros(len(ids), np.float32), 0
+            for index, tokens in pieces:
+                if tokens.logprobs and len(tokens.logprobs) == len(losses[index]):
+                    body = slice(start + tokens.body_start, start + tokens.body_end)
+                    true_sampled[body], true_logprobs[body] = True, tokens.logprobs
+                    losses[index] += loss[body]
+                    if not _exclusion(trace, index) and not loss[body].any():
+                        self.report.excluded_tokens["shared"] += len(tokens.logprobs)
+                start += len(tokens.ids)
+            if not np.array_equal(sampled, true_sampled):
+                yield f"the sampled_mask of {name} is not the trace's"
+            if not np.array_equal(logprobs, true_logprobs):
+                yield f"the logprobs of {name} are not the trace's"
+            if (loss & ~true_sampled).any():
+                yield f"{name} takes loss on tokens that were not sampled"
+        for index, counts in losses.items():
+            if reason := _exclusion(trace, index):
+                if counts.any():
+                    yield f"node {index} takes loss, though it is excluded ({reason})"
+            elif wrong := counts[counts != 1].tolist():
+                yield f"{len(wrong)} sampled tokens of node {index} take loss {wrong[0]} times, not once"
+
+
+def _exclusion(trace: Trace, index: int) -> str | None:
+    return trace.nodes[index].excluded or ("untrainable" if trace.untrainable else None)
+
+
+def _check_references(trace: Trace) -> Iterator[str]:
+    for index, node in enumerate(trace.nodes):
+        if node.parent is not None and node.parent not in range(index):
+            yield f"node {index} does not come after its parent"
+        if node.message not in range(len(trace.messages)):
+            yield f"node {index} points at no message"
+        if node.call is not None and (node.call not in range(len(trace.calls)) or trace.calls[node.call].node != index):
+            yield f"node {index} is not the reply of its call"
+        if node.tokens and not 0 <= node.tokens.body_start <= node.tokens.body_end <= len(node.tokens.ids):
+            yield f"the body of node {index} lies outside its tokens"
+        if node.tokens and node.tokens.logprobs and node.call is None:
+            yield f"node {index} has logprobs, yet no call sampled it"
+    for number, call in enumerate(trace.calls):
+        if call.node is not None and call.node not in range(len(trace.nodes)):
+            yield f"call {number} points at no node"
+
+
+def _check_calls(trace: Trace) -> Iterator[str]:
+    for number, call in enumerate(trace.calls):
+        if call.node is None:
+            continue
+        node = trace.nodes[call.node]
+        if (reply := node.tokens) is None:
+            if call.sampled_digest and not trace.untrainable:
+                yield f"the tokens of call {number} are missing"
+            continue
+        prompt = [tokens.ids for index in trace.path(node.parent) if (tokens := trace.nodes[index].tokens)]
+        prompt.append(reply.ids[: reply.body_start])
+        sampled = reply.ids[reply.body_start : reply.body_end]
+        if token_digest(prompt) != call.prompt_digest:
+            yield f"the path to call {number} is not the prompt that the engine saw"
+        if token_digest([sampled]) != call.sampled_digest:
+            yield f"the reply of call {number} is not what the engine sampled"
+        # Wrong counts and logprobs are the very things for which a reply is marked so.
+        if trace.untrainable or node.excluded == "defective":
+            continue
+        stored, used = (sum(map(len, prompt)), len(sampled)), (call.usage.input_tokens, call.usage.output_tokens)
+        if stored != used:
+            yield f"call {number} has {stored} prompt and sampled tokens, but its usage says {used}"
+        logprobs = np.asarray(reply.logprobs or ())
+        if (len(logprobs) != len(sampled) or not np.isfinite(logprobs).all()) and (len(logprobs) or not node.excluded):
+            yield f"call {number} lacks a finite logprob for each sampled token"

@@ -1,0 +1,238 @@
+"""Reads a run, finished or live. It sees commits only, and imports neither Ray nor torch."""
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from rollout_farm.errors import ConfigError, StorageError
+from rollout_farm.store.arrow_file import ArrowFile
+from rollout_farm.store.commits import Journal
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.format import FORMAT
+from rollout_farm.store.manifest import read_manifest, read_summary
+from rollout_farm.store.schemas import SAMPLES, SCORES, TRACES
+from rollout_farm.store.scores import to_outcomes
+from rollout_farm.store.steps import shard_path
+from rollout_farm.store.text import unescape
+from rollout_farm.store.traces import TOKEN_COLUMNS, TraceFile
+from rollout_farm.trace.outcome import Outcome
+from rollout_farm.trace.trace import Trace
+
+Attempts = Literal["last", "all"]
+
+_JOINED = pa.schema([*SCORES, *(field for field in TRACES if field.name not in SCORES.names)], {"format": str(FORMAT)})
+_BATCH_BYTES = 16 * 2**20
+
+
+def open_run(path: str | os.PathLike[str]) -> "Run":
+    """Open the run in a folder, or at an s3:// or gs:// URI."""
+    return Run(RunFolder(path))
+
+
+class Run:
+    """Every call first looks for new commits, so a live run grows from one call to the next."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        manifest = None if folder.local and not folder.local.is_dir() else read_manifest(folder)
+        if manifest is None:
+            raise ConfigError(f"{folder.uri} is not a run (it has no run.json): give what `run.output` named")
+        self.folder = folder
+        self._journal = Journal(folder)
+        self._refreshing = threading.Lock()
+        self._score_files: list[str] = []
+        self._planned_ranks: dict[int, int] = {}
+        self._ranks: dict[int, int] = {}
+        self._pruned_before = 0
+
+    def __repr__(self) -> str:
+        return f"Run({self.folder.uri!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Run, (self.folder,)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return dict((read_manifest(self.folder) or {}).get("config", {}))
+
+    @property
+    def summary(self) -> dict[str, Any] | None:
+        """summary.json, or None before the first is written."""
+        return read_summary(self.folder)
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps that can be read: committed, and not pruned."""
+        self._refresh()
+        return sorted(step for step in list(self._ranks) if step >= self._pruned_before)
+
+    @property
+    def pruned_before(self) -> int:
+        self._refresh()
+        return self._pruned_before
+
+    def ranks(self, step: int) -> int:
+        """How many shards a step has."""
+        steps = self.steps
+        if 0 <= step < self._pruned_before:
+            raise ConfigError(f"step {step} of {self.folder.uri} was pruned; the first kept is {self._pruned_before}")
+        if step not in steps:
+            held = (
+                f"it has steps {steps[0]} to {steps[-1]}" if steps else "it has none; `generate` and `serve` make them"
+            )
+            raise ConfigError(f"{self.folder.uri} has no step {step!r} ({held})")
+        return self._ranks[step]
+
+    def traces(self, columns: Sequence[str] | None = None, attempts: Attempts = "last") -> pa.Table:
+        """One row per trace, with its score. The trace's own columns are null where an attempt left none."""
+        return pa.Table.from_batches(self.iter_traces(columns, attempts), _select(_JOINED, columns))
+
+    def iter_traces(
+        self, columns: Sequence[str] | None = None, attempts: Attempts = "last"
+    ) -> Iterator[pa.RecordBatch]:
+        schema = _select(_JOINED, columns)
+        scores = self._scores({*schema.names, "trace_id", "receipt"}, attempts)
+        return _merged(joined for batch in scores for joined in self._join(batch, schema))
+
+    def outcomes(self, attempts: Attempts = "last", logs: bool = False) -> Iterator[Outcome]:
+        """The scores alone, in the order of their commits."""
+        for batch in self._scores(set(SCORES.names) - (set() if logs else {"logs"}), attempts):
+            yield from to_outcomes(batch)
+
+    def rollouts(self, attempts: Attempts = "last", tokens: bool = True) -> Iterator[tuple[Outcome, Trace | None]]:
+        for batch in self._scores(SCORES.names, attempts):
+            outcomes = to_outcomes(batch)
+            for file, rows in self._locate(batch, _trace_columns(tokens)):
+                for outcome in (outcomes[row] for row in rows):
+                    yield outcome, file.read(outcome.identity.trace_id)[1] if file else None
+
+    def trace(self, outcome: Outcome, tokens: bool = True) -> Trace | None:
+        """The trace of one outcome, without reading the rest of its file."""
+        if outcome.receipt is None:
+            return None
+        return TraceFile(self.folder, outcome.receipt.file, _trace_columns(tokens)).read(outcome.identity.trace_id)[1]
+
+    def samples(
+        self, step: int | None = None, rank: int | None = None, columns: Sequence[str] | None = None
+    ) -> pa.Table:
+        """Mapped into memory, if the run is on disk. The table's metadata is what its shards have in common."""
+        schema = _select(SAMPLES, columns)
+        shards = list(self._shards(step, rank, columns))
+        if shards:
+            common = set.intersection(*(set(shard.metadata.items()) for shard in shards))
+            schema = schema.with_metadata(dict(sorted(common)))
+        return pa.Table.from_batches([batch.select(schema.names) for shard in shards for batch in shard], schema)
+
+    def iter_samples(
+        self, step: int | None = None, rank: int | None = None, columns: Sequence[str] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        names = _select(SAMPLES, columns).names
+        return (batch.select(names) for shard in self._shards(step, rank, columns) for batch in shard)
+
+    def _refresh(self) -> None:
+        with self._refreshing:
+            for commit in self._journal.read():
+                self._score_files += commit.scores
+                self._planned_ranks.update((plan.step, plan.ranks) for plan in commit.planned)
+                for step in commit.steps:
+                    if step not in self._planned_ranks:
+                        raise StorageError(f"commit {commit.number} of {self.folder.uri} has step {step} with no plan")
+                    self._ranks[step] = self._planned_ranks[step]
+                self._pruned_before = max(self._pruned_before, commit.pruned_before or 0)
+
+    def _shards(self, step: int | None, rank: int | None, columns: Sequence[str] | None) -> Iterator[ArrowFile]:
+        steps = {each: self._ranks[each] for each in self.steps} if step is None else {step: self.ranks(step)}
+        for number, ranks in steps.items():
+            if rank is not None and rank not in range(ranks):
+                raise ConfigError(f"step {number} of {self.folder.uri} has ranks 0 to {ranks - 1}, not {rank!r}")
+            for each in range(ranks) if rank is None else [rank]:
+                try:
+                    # Leaving columns out while reading would copy the others.
+                    yield ArrowFile(self.folder, shard_path(number, each), None if self.folder.local else columns)
+                except StorageError:
+                    self.ranks(number)  # says so if it has just been pruned
+                    raise
+
+    def _scores(self, columns: Collection[str], attempts: Attempts) -> Iterator[pa.RecordBatch]:
+        if attempts not in ("last", "all"):
+            raise ConfigError(f"attempts should be 'last' or 'all', not {attempts!r}")
+        self._refresh()
+        files = list(self._score_files)
+        last: dict[str, int] = {}
+        for file in files if attempts == "last" else ():
+            for batch in ArrowFile(self.folder, file, ("rollout_id", "attempt")):
+                for rollout, attempt in _attempts(batch):
+                    last[rollout] = max(attempt, last.get(rollout, attempt))
+        for file in files:
+            for batch in ArrowFile(self.folder, file, {*columns, "rollout_id", "attempt"}):
+                keep = [attempt == last.get(rollout, attempt) for rollout, attempt in _attempts(batch)]
+                yield batch if all(keep) else batch.filter(pa.array(keep))
+
+    def _locate(self, scores: pa.RecordBatch, columns: Collection[str]) -> Iterator[tuple[TraceFile | None, list[int]]]:
+        """Groups the rows of `scores` by the record batch that holds their traces."""
+        trace_ids = _trace_ids(scores)
+        by_file: dict[str | None, list[int]] = defaultdict(list)
+        for row, receipt in enumerate(scores["receipt"]):
+            by_file[receipt["file"].as_py() if receipt.is_valid else None].append(row)
+        for name, rows in by_file.items():
+            file = None if name is None else TraceFile(self.folder, name, columns)
+            by_batch: dict[int, list[int]] = defaultdict(list)
+            for row in rows:
+                by_batch[file.place(trace_ids[row])[0] if file else 0].append(row)
+            yield from ((file, group) for group in by_batch.values())
+
+    def _join(self, scores: pa.RecordBatch, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        wanted = [field for field in schema if field.name not in SCORES.names]
+        if not wanted:
+            yield scores.select(schema.names)
+            return
+        trace_ids = _trace_ids(scores)
+        for file, rows in self._locate(scores, [field.name for field in wanted]):
+            left = scores.take(rows)
+            if file:
+                places = [file.place(trace_ids[row]) for row in rows]
+                right = file.batch(places[0][0]).take([row for _, row in places])
+            else:
+                right = {field.name: pa.nulls(len(rows), field.type) for field in wanted}
+            yield pa.record_batch([(left if name in SCORES.names else right)[name] for name in schema.names], schema)
+
+
+def _select(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
+    if columns is None:
+        return schema
+    if isinstance(columns, str) or not columns:
+        raise ConfigError(f"columns should be a list of one or more names, not {columns!r}")
+    for name in columns:
+        if name not in schema.names:
+            raise ConfigError(f"there is no column {name!r}; the columns are {', '.join(schema.names)}")
+    return pa.schema([schema.field(name) for name in dict.fromkeys(columns)], schema.metadata)
+
+
+def _trace_columns(tokens: bool) -> list[str]:
+    return [name for name in TRACES.names if tokens or name not in TOKEN_COLUMNS]
+
+
+def _trace_ids(scores: pa.RecordBatch) -> list[str]:
+    return list(unescape(scores["trace_id"].to_pylist()))
+
+
+def _attempts(scores: pa.RecordBatch) -> Iterator[tuple[str, int]]:
+    return zip(scores["rollout_id"].to_pylist(), scores["attempt"].to_pylist(), strict=True)
+
+
+def _merged(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """A run has many small files, and each batch of a table costs memory for every column."""
+    held: list[pa.RecordBatch] = []
+    size = 0
+    for batch in batches:
+        if batch.num_rows:
+            held.append(batch)
+            size += batch.get_total_buffer_size()
+        if size >= _BATCH_BYTES or len(held) >= 256:
+            yield pa.concat_batches(held)
+            held, size = [], 0
+    if held:
+        yield pa.concat_batches(held)

@@ -1,0 +1,69 @@
+import pytest
+
+from rollout_farm.errors import RunError, StorageError
+from rollout_farm.store.commits import Commit, Journal
+from rollout_farm.store.folder import RunFolder
+from tests.store.runs import RunBuilder, identity, three_branches
+
+
+def test_each_read_gives_the_commits_since_the_last(run_folder):
+    writer, reader = Journal(run_folder), Journal(run_folder)
+    assert list(reader.read()) == []
+    made = [writer.append(scores=(f"scores/{number}",), note={"text": "\ud83d"}) for number in range(12)]
+    assert list(reader.read()) == made
+    writer.append(pruned_before=0)
+    assert list(reader.read()) == [Commit(12, pruned_before=0)]
+    assert list(reader.read()) == list(writer.read()) == []
+
+
+def test_a_plan_survives_its_commit(run_folder):
+    run = RunBuilder(run_folder)
+    plan = run.shard(0, [run.store(identity("a"), three_branches())], ranks=2)
+    assert [commit.planned for commit in Journal(run_folder).read()] == [(), (plan,), ()]
+
+
+def test_a_second_driver_fences_off_the_first_even_with_the_same_content(run_folder):
+    first, second = Journal(run_folder), Journal(run_folder)
+    first.append()
+    list(second.read())
+    assert second.append(steps=(0,)).number == 1
+    for _ in range(2):
+        with pytest.raises(RunError, match="another driver"):
+            first.append(steps=(0,))
+    assert len(run_folder.list("commits")) == 2
+
+
+def test_our_own_retried_request_is_not_another_driver(run_folder):
+    class Retrying(RunFolder):
+        def create(self, path, data):
+            super().create(path, data)
+            return super().create(path, data)
+
+    journal = Journal(Retrying(run_folder.uri))
+    assert [journal.append(), journal.append()] == list(Journal(run_folder).read()) == [Commit(0), Commit(1)]
+
+
+def test_a_commit_that_arrived_despite_an_error_is_not_another_driver(tmp_path):
+    class LosesOneAnswer(RunFolder):
+        lost = False
+
+        def create(self, path, data):
+            created = super().create(path, data)
+            if not self.lost:
+                self.lost = True
+                raise StorageError("timed out")
+            return created
+
+    journal = Journal(LosesOneAnswer(tmp_path))
+    with pytest.raises(StorageError):
+        journal.append(scores=("a",))
+    assert journal.append(scores=("b",)).number == 1
+
+
+def test_a_lost_commit_is_not_taken_for_the_end(run_folder):
+    journal = Journal(run_folder)
+    for _ in range(3):
+        journal.append()
+    run_folder.delete("commits/000000001.json")
+    with pytest.raises(StorageError, match=r"000000001\.json is missing"):
+        list(Journal(run_folder).read())

@@ -1,0 +1,46 @@
+import asyncio
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from rollout_farm.errors import RunError
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.lease import Lease
+
+KILLED_DRIVER = """
+import asyncio, signal, sys
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.lease import Lease
+
+async def main():
+    async with Lease(RunFolder(sys.argv[1])):
+        signal.raise_signal(signal.SIGKILL)
+
+asyncio.run(main())
+"""
+
+
+async def test_a_second_driver_is_refused_while_the_first_lives(run_folder):
+    async with Lease(run_folder, beat_seconds=0.05):
+        with pytest.raises(RunError, match=r"another driver .* is running"):
+            async with Lease(run_folder):
+                pass
+
+
+async def test_there_is_no_wait_after_a_clean_exit(run_folder):
+    for _ in range(2):
+        async with Lease(run_folder, beat_seconds=3600):
+            pass
+    assert len(run_folder.list("lease")) == 2
+
+
+@pytest.mark.heavy
+async def test_one_of_two_drivers_takes_over_from_a_killed_one(tmp_path):
+    killed = await asyncio.to_thread(subprocess.run, [sys.executable, "-c", KILLED_DRIVER, tmp_path])
+    assert killed.returncode == -signal.SIGKILL
+    leases = [Lease(RunFolder(tmp_path), beat_seconds=0.1) for _ in range(2)]
+    results = await asyncio.gather(*(lease.__aenter__() for lease in leases), return_exceptions=True)
+    assert {type(result) for result in results} == {Lease, RunError}
+    await next(result for result in results if result in leases).__aexit__()
