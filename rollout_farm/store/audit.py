@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -121,8 +122,9 @@ class _Auditor:
             for index, row in enumerate(unescape(batch.select(_SCALARS).to_pylist())):
                 samples[row["trace_id"]].append(row | {name: batch[name][index].values for name in _PER_TOKEN})
         attempts: dict[tuple[str, str], str] = {}
-        for planned in plan.traces:
-            identity, trace = TraceFile(self.run.folder, planned.file).read(planned.trace_id)
+        open_file = lru_cache(1)(partial(TraceFile, self.run.folder))
+        for planned in sorted(plan.traces, key=lambda planned: planned.file):
+            identity, trace = open_file(planned.file).read(planned.trace_id)
             if attempts.setdefault((identity.rollout_id, identity.agent), trace.id) != trace.id:
                 yield f"it holds two attempts of rollout {identity.rollout_id}"
             rows = samples.pop(planned.trace_id, [])

@@ -190,6 +190,9 @@ class _RangeReader(io.RawIOBase):
         self._size = result.meta["size"]
         self._tail = bytes(result.bytes())
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -47,6 +48,7 @@ class Run:
         self._planned_ranks: dict[int, int] = {}
         self._ranks: dict[int, int] = {}
         self._pruned_before = 0
+        self._trace_file = lru_cache(16)(partial(TraceFile, folder))
 
     def __repr__(self) -> str:
         return f"Run({self.folder.uri!r})"
@@ -113,7 +115,7 @@ class Run:
         """The trace of one outcome, without reading the rest of its file."""
         if outcome.receipt is None:
             return None
-        return TraceFile(self.folder, outcome.receipt.file, _trace_columns(tokens)).read(outcome.identity.trace_id)[1]
+        return self._trace_file(outcome.receipt.file, _trace_columns(tokens)).read(outcome.identity.trace_id)[1]
 
     def samples(
         self, step: int | None = None, rank: int | None = None, columns: Sequence[str] | None = None
@@ -211,8 +213,8 @@ def _select(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
     return pa.schema([schema.field(name) for name in dict.fromkeys(columns)], schema.metadata)
 
 
-def _trace_columns(tokens: bool) -> list[str]:
-    return [name for name in TRACES.names if tokens or name not in TOKEN_COLUMNS]
+def _trace_columns(tokens: bool) -> frozenset[str]:
+    return frozenset(TRACES.names) - (frozenset() if tokens else TOKEN_COLUMNS)
 
 
 def _trace_ids(scores: pa.RecordBatch) -> list[str]:

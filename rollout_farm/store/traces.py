@@ -150,9 +150,9 @@ class TraceFile:
         return self._places[trace_id]
 
     def batch(self, index: int) -> pa.RecordBatch:
-        if self._held[0] != index:
-            self._held = index, self._file.batch(index)
-        return self._held[1]
+        if (held := self._held)[0] != index:
+            self._held = held = index, self._file.batch(index)
+        return held[1]
 
     def read(self, trace_id: str) -> tuple[Identity, Trace]:
         batch, row = self.place(trace_id)

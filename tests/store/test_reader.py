@@ -6,7 +6,6 @@ import pyarrow as pa
 import pytest
 
 from rollout_farm import FarmError, open_run
-from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import write_summary
 from rollout_farm.store.samples import delete_step
 from rollout_farm.store.scores import write_outcomes
@@ -108,12 +107,12 @@ def test_what_is_not_there_is_refused_by_name(run_folder):
 
 
 @pytest.mark.heavy
-def test_reading_imports_neither_ray_nor_torch(tmp_path):
-    builder = RunBuilder(RunFolder(tmp_path))
+def test_reading_imports_neither_ray_nor_torch(run_folder):
+    builder = RunBuilder(run_folder)
     builder.shard(0, [builder.store(identity("a"), one_turn())])
     program = """
 import sys, rollout_farm
 run = rollout_farm.open_run(sys.argv[1])
 print(len(run.traces()), len(run.samples()), len(list(run.rollouts())), {"ray", "torch"} & set(sys.modules))
 """
-    assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True) == "1 1 1 set()\n"
+    assert subprocess.check_output([sys.executable, "-c", program, run_folder.uri], text=True) == "1 1 1 set()\n"
