@@ -73,6 +73,7 @@ class Assembly:
             added = [
                 VersionSpan(wire.version_of(span.version), before + span.start, before + span.end)
                 for span in choice.weight_versions
+                if span.end > span.start
             ]
         spans = list(whole.versions)
         for span in added:

@@ -1,6 +1,7 @@
 """The `[model]` and `[sampling]` sections."""
 
 import os
+from itertools import pairwise
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -12,13 +13,19 @@ from rollout_farm.settings import ConfigPath, Settings, config_folder
 from rollout_farm.trace.calls import SamplingParams
 
 _TEMPLATE_KEYS = {"tokenizer", "chat_template", "template_args", "tool_format", "reasoning", "routed_experts"}
-_REPLICA_KEYS = {"replicas", "gpus", "labels", "env", "start_timeout", "lora"}
+_REPLICA_KEYS = {"replicas", "gpus", "labels", "env", "start_timeout", "hang_timeout", "lora"}
 _ENGINE_KEYS = {
     "local": _TEMPLATE_KEYS | _REPLICA_KEYS | {"dtype", "max_batch"},
     "vllm": _TEMPLATE_KEYS
     | _REPLICA_KEYS
     | {"base_url", "api_key_env", "executable", "args", "dtype", "tensor_parallel", "pipeline_parallel"},
     "endpoint": {"base_url", "api_key_env", "dialect"},
+}
+
+_OUR_FLAGS = {
+    **dict.fromkeys(["--host", "--port", "--api-key", "--served-model-name", "--logprobs-mode"], ""),
+    **dict.fromkeys(["--tensor-parallel-size", "-tp"], "tensor_parallel"),
+    **dict.fromkeys(["--pipeline-parallel-size", "-pp"], "pipeline_parallel"),
 }
 
 
@@ -73,6 +80,9 @@ class Model(Settings):
     lora: bool = False
     """Start replicas so that they can load LoRA adapters."""
     start_timeout: PositiveFloat = 1800
+    """Seconds that a replica may take to start, or to load new weights."""
+    hang_timeout: PositiveFloat = 300
+    """Seconds without any progress, while it has work and is not paused, after which a replica counts as hung."""
 
     @field_validator("base_url", "executable", mode="before")
     @classmethod
@@ -89,6 +99,15 @@ class Model(Settings):
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
                 raise ValueError(f"{url!r} is not an http(s) URL, such as 'http://127.0.0.1:8000/v1'")
         return tuple(url.rstrip("/") for url in urls)
+
+    @field_validator("args")
+    @classmethod
+    def _not_our_flags(cls, args: tuple[str, ...]) -> tuple[str, ...]:
+        for arg in args:
+            if (flag := arg.partition("=")[0].replace("_", "-")) in _OUR_FLAGS:
+                instead = f"; use model.{_OUR_FLAGS[flag]}" if _OUR_FLAGS[flag] else ""
+                raise ValueError(f"the farm sets {flag} itself{instead}")
+        return args
 
     @field_validator("name", "tokenizer")
     @classmethod
@@ -114,6 +133,12 @@ class Model(Settings):
     def yields_tokens(self) -> bool:
         return self.engine != "endpoint"
 
+    def flag(self, name: str) -> str | None:
+        """The value that `args` gives a flag of vLLM's."""
+        words = [word for arg in self.args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])]
+        values = [value for word, value in pairwise(words) if word.replace("_", "-") == name]
+        return values[-1] if values else None
+
     def api_key(self) -> str | None:
         if self.api_key_env is None:
             return None
@@ -130,6 +155,18 @@ class Sampling(Settings):
     top_k: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
     """For one reply. By default, what the harness asks for, or all the room left in the context."""
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """For a run whose samples will be trained on."""
+        if self.temperature == 0:
+            return ("sampling.temperature is 0, so the rollouts of a group will hardly differ",)
+        if self.top_p < 1 or self.top_k:
+            return (
+                "with sampling.top_p or top_k, logprobs describe the truncated distribution; "
+                "a trainer that does not truncate likewise gets biased importance ratios",
+            )
+        return ()
 
     def over(self, asked: SamplingParams) -> SamplingParams:
         top_p = self.top_p if self.top_p < 1 else None

@@ -231,7 +231,8 @@ async def _serve() -> None:
     parser.add_argument("--headless", action="store_true", help="serve nothing, as a later pipeline stage does")
     flags, _ = parser.parse_known_args()
     if flags.headless:
-        return await terminated()
+        await terminated()
+        return
     async with ScriptedEngine(
         flags.tokenizer or flags.model,
         load_object(flags.script, Path.cwd()),
