@@ -14,6 +14,8 @@ class Habits:
     """It prints further system messages where they stand."""
     alternates: bool = False
     """It needs user and assistant to take turns."""
+    empty_replies: bool = True
+    """It accepts an assistant turn that says nothing."""
     verbatim_roles: tuple[str, ...] = ()
     """The roles whose text it never trims."""
     image_token: str | None = None

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from typing import Any
 
+from msgspec.structs import replace
+
 from rollout_farm.errors import ApiError
 from rollout_farm.tokens.formats import FORMATS
 from rollout_farm.tokens.formats.base import Written
@@ -51,9 +53,9 @@ class Layout:
             try:
                 return self.page(messages, tools.items)
             except TemplateRefusal:
-                if not tools:
-                    raise
-                return self.page(messages, [self._printable(tool) for tool in tools.items])
+                # gpt-oss, for one, takes no turn that has reasoning, text and calls all together.
+                plainer = [replace(m, reasoning="") if m.tool_calls and m.text else m for m in messages]
+                return self.page(plainer, [self._printable(tool) for tool in tools.items])
         except TemplateRefusal as error:
             raise ApiError("invalid", f"the model's chat template refuses this conversation: {error}") from None
         except RecursionError:
@@ -121,6 +123,8 @@ class _Draft:
             if role == "tool" and not habits.tool_role:
                 role = "user"
             parts = self._parts(index, message, role)
+            if role == "assistant" and not (habits.empty_replies or message.tool_calls or message.text.strip()):
+                continue
             previous = turns[-1]["role"] if turns else None
             if role == previous and ((leading and not habits.later_system) or (role == "user" and habits.alternates)):
                 turns[-1]["content"] += ["\n\n", *parts]

@@ -30,7 +30,7 @@ def load_renderer(
     tool_format: str | None = None,
     reasoning: Literal["keep", "strip"] = "keep",
 ) -> Renderer:
-    """`source` is a Hugging Face id or a folder. Anything wrong with it is a ConfigError."""
+    """`source` is a Hugging Face token_id or a folder. Anything wrong with it is a ConfigError."""
     if tool_format is not None and tool_format not in FORMATS:
         raise ConfigError(f"tool_format {tool_format!r} is not one of {', '.join(FORMATS)}")
     for name in sorted(_OUR_VARIABLES & template_args.keys()):
@@ -53,7 +53,7 @@ def load_renderer(
     vocabulary = Vocabulary(tokenizer)
     try:
         template = Template(template_source, {**named, **template_args})
-        stops = [text for text, id in vocabulary.controls.items() if id in stop_ids]
+        stops = [text for text, token_id in vocabulary.controls.items() if token_id in stop_ids]
         habits = probe(template, vocabulary, stops, tool_format)
     except TemplateRefusal as error:
         where = chat_template or f"the chat template of {source!r}"
@@ -102,4 +102,4 @@ def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _ids(value: Any) -> set[int]:
-    return {id for id in (value if isinstance(value, list) else [value]) if isinstance(id, int)}
+    return {token_id for token_id in (value if isinstance(value, list) else [value]) if isinstance(token_id, int)}

@@ -30,7 +30,9 @@ def model_folder(source: str) -> Path:
     try:
         if isinstance(file := hub.try_to_load_from_cache(source, "tokenizer.json"), str):
             cached = Path(file).parent
-            if (cached / "config.json").exists() and own_template(cached):
+            if all((cached / name).exists() for name in ("config.json", "generation_config.json")) and own_template(
+                cached
+            ):
                 return cached
         return Path(hub.snapshot_download(source, allow_patterns=_NAMES, etag_timeout=_HUB_TIMEOUT))
     except errors.HFValidationError:

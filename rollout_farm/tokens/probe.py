@@ -1,6 +1,7 @@
 """Finds a template's habits by rendering small conversations and looking at what comes out."""
 
 import json
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -73,6 +74,7 @@ class _Prober:
             self.layout.template.render([{"role": "user", "content": "Hello"}])
             raise TemplateRefusal("it does not print a user's and an assistant's messages in order")
         self._found(alternates=not self._in_place([_USER, _AGAIN]))
+        self._found(empty_replies=self._in_place([_USER, Message("assistant"), _AGAIN]))
 
         closing = self._text([_USER, _REPLY], opener=False).partition(_REPLY.text)[2]
         controls = self.layout.vocabulary.pattern.findall(closing)
@@ -106,7 +108,9 @@ class _Prober:
         elif tool_format or ending is None:
             self._found(tool_format=tool_format)
         else:
-            self._found(tool_format=_format_of(before[len(commonprefix([before, offer])) :] + argument + ending))
+            # An opener's `<think>` starts as `<tool_call>` does.
+            reply = before[len(re.sub(r"<\w*$", "", commonprefix([before, offer]))) :]  # noqa: RUF071
+            self._found(tool_format=_format_of(reply + argument + ending))
 
         later = ([_USER, _REPLY], [_USER, _REPLY, _AGAIN], [_USER, _REPLY, _AGAIN, _CALLING, _RESULT])
         tails = [[self._text(chat, given).partition(_REPLY.text)[2] for chat in later] for given in (tools, ())]
@@ -137,7 +141,7 @@ class _Prober:
                 self._found(reasoning_key=key)
                 break
         else:
-            if not self.layout.habits.thinking_tags:
+            if not tags:
                 return
             self._found(reasoning_key="content")
         if thought not in self._text([_USER, reply, _AGAIN]):
@@ -177,8 +181,8 @@ class _Prober:
 
 def _format_of(call: str) -> str | None:
     """The format that reads back the call which the template wrote."""
-    for name, format in FORMATS.items():
-        calls = format.read(call, Tools((_TOOL,)))[1]
+    for name, candidate in FORMATS.items():
+        calls = candidate.read(call, Tools((_TOOL,)))[1]
         if [(call.name, call.arguments.replace(" ", "")) for call in calls] == [
             (_TOOL.name, ARGUMENTS.replace(" ", ""))
         ]:

@@ -41,7 +41,7 @@ class TemplateRenderer:
         self.fingerprint = fingerprint
         self.supports_tools = self._habits.shows_tools and self._habits.tool_format is not None
         self.supports_images = self._habits.image_token is not None
-        stops = [re.escape(text) for text, id in self._vocabulary.controls.items() if id in self.stop_ids]
+        stops = [re.escape(text) for text, token in self._vocabulary.controls.items() if token in self.stop_ids]
         self._stop = re.compile("|".join(stops) or "(?!)")
         self._control = re.compile(rf"\s*({self._vocabulary.pattern.pattern})")
         self._steers_opener = lru_cache(32)(self._changes_opener)

@@ -27,9 +27,9 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         added = tokenizer.get_added_tokens_decoder()
-        controls = {id: token for id, token in added.items() if _is_control(token)}
-        self.controls: dict[str, int] = {token.content: id for id, token in controls.items()}
-        self._spellings = {id: text for text, id in self.controls.items()}
+        controls = {token_id: token for token_id, token in added.items() if _is_control(token)}
+        self.controls: dict[str, int] = {token.content: token_id for token_id, token in controls.items()}
+        self._spellings = {token_id: text for text, token_id in self.controls.items()}
         self._special = frozenset(token.content for token in controls.values() if token.special)
         self._eats_left = frozenset(token.content for token in controls.values() if token.lstrip)
         self._eats_right = frozenset(token.content for token in controls.values() if token.rstrip)
@@ -118,14 +118,18 @@ class Vocabulary:
                 indices.append(bisect_right(tokens, position, key=lambda token: encoding.token_to_chars(token)[1]))
         if GUARD in text and not self._spellings.keys().isdisjoint(ids):
             # Some models hold control tokens among their ordinary pieces too.
-            spelled = [self._letters(id) if id in self._spellings else [id] for id in ids]
+            spelled = [self._letters(token_id) if token_id in self._spellings else [token_id] for token_id in ids]
             indices = [sum(map(len, spelled[:index])) for index in indices]
-            ids = [id for letters in spelled for id in letters]
+            ids = [token_id for letters in spelled for token_id in letters]
         return array("i", ids), indices
 
     def _letters(self, control: int) -> list[int]:
         letters = (_ANCHOR + letter for letter in self._spellings[control])
-        return [id for letter in letters for id in self._tokenizer.encode(letter, add_special_tokens=False).ids[1:]]
+        return [
+            token_id
+            for letter in letters
+            for token_id in self._tokenizer.encode(letter, add_special_tokens=False).ids[1:]
+        ]
 
     def decode(self, ids: Sequence[int]) -> str:
         return unguard(self.decode_shielded(ids))
@@ -133,13 +137,14 @@ class Vocabulary:
     def decode_shielded(self, ids: Sequence[int]) -> str:
         """Text in which a control token's spelling stands only for the token itself."""
         parts: list[str] = []
-        # A model's output layer is often wider than its vocabulary, and the anchor took the first spare id.
-        known = (id for id in ids if 0 <= id != self._anchor)
-        for is_control, run in groupby(known, self._spellings.__contains__):
+        # A model's output layer is often wider than its vocabulary, and the anchor took the first spare token_id.
+        known = (token_id for token_id in ids if 0 <= token_id != self._anchor)
+        for is_control, group in groupby(known, self._spellings.__contains__):
+            run = list(group)
             if is_control:
                 parts += map(self._spellings.__getitem__, run)
             else:
-                text = self._tokenizer.decode([self._anchor, *run] if parts else list(run), skip_special_tokens=False)
+                text = self._tokenizer.decode([self._anchor, *run] if parts else run, skip_special_tokens=False)
                 parts.append(self.shield(text.removeprefix(_ANCHOR)))
         return "".join(parts)
 
