@@ -23,7 +23,7 @@ class ModelAccess:
     """Without "/v1", and as seen from the node. `Sandbox.expose` gives the URL inside a sandbox."""
     key: str = field(repr=False)
     name: str
-    """The name to ask for. A call under any other name is recorded as a side call."""
+    """The name to ask for. Once it has been used, a call under any other name is a side call."""
     context_window: int | None
     """None where a hosted API's is not in the config."""
     max_tokens: int | None

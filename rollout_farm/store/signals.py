@@ -23,6 +23,8 @@ class Signals(Settings):
 
     echo: dict[Role, Annotated[float, Field(ge=0)]] = Field(default_factory=dict)
     """By role, the weight in `ce_weights` of text that the model read after its first reply: `{ tool = 0.1 }`."""
+    teacher: str | None = None
+    """The `[models.NAME]` whose logprobs for the sampled tokens fill `ref_logprobs`."""
 
 
 def lay_out(trace: Trace, branch: Branch, earlier: set[int], signals: Signals) -> dict[str, Any]:

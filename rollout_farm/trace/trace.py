@@ -6,7 +6,7 @@ concatenate to exactly what the engine was given and what it sampled. Parents co
 
 from array import array
 from collections.abc import Iterable
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 import xxhash
@@ -14,8 +14,12 @@ import xxhash
 from rollout_farm.trace.calls import Call
 from rollout_farm.trace.messages import Message, Tools
 
-TokenIds: TypeAlias = "array[int]"
-"""Of type code "i": four bytes a token."""
+# Of type codes "i" and "f": four bytes a token. Python 3.11 cannot subscript `array` at run time.
+if TYPE_CHECKING:
+    TokenIds = array[int]
+    Logprobs = array[float]
+else:
+    TokenIds = Logprobs = array
 
 Cause = Literal[
     "compaction",  # the history was summarised
@@ -70,12 +74,12 @@ class Tokens(msgspec.Struct):
     body_start: int = 0
     """`ids[body_start:body_end]` is the message's own text, without scaffolding. Of a reply: what was sampled."""
     body_end: int = 0
-    logprobs: "array[float] | None" = None
-    """Of type code "f", one per sampled token. None for context, and for a defective reply."""
-    ref_logprobs: "array[float] | None" = None
+    logprobs: Logprobs | None = None
+    """One per sampled token. None for context, and for a defective reply."""
+    ref_logprobs: Logprobs | None = None
     """The teacher's, for the same tokens."""
     versions: tuple[VersionSpan, ...] = ()
-    unexpanded: "TokenIds | None" = None
+    unexpanded: TokenIds | None = None
     """With one placeholder per image, as engines take them; None without images."""
     experts: RoutedExperts | None = None
     """On a reply: the rows that its call added, which cover the new prompt nodes too."""
@@ -134,7 +138,8 @@ class Trace(msgspec.Struct):
         """Where the main agent ended: not in a subagent, a summary or a side call."""
         for call in reversed(self.calls):
             if call.kind == "main" and call.node is not None and self.nodes[call.node].excluded != "undelivered":
-                return call.node
+                # What a rule delivered in place of a reply is the node right after it.
+                return call.node + (self.nodes[call.node].excluded == "rewritten")
         return len(self.nodes) - 1 if self.nodes and all(node.call is None for node in self.nodes) else None
 
     @property

@@ -1,0 +1,78 @@
+"""The sections that the driver reads."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator
+
+from rollout_farm.settings import Settings, config_folder
+
+
+class RunSettings(Settings):
+    output: str = Field(min_length=1)
+    """A folder, or an s3:// or gs:// URI. Running again with the same output resumes."""
+    group_size: PositiveInt = 1
+    concurrency: PositiveInt = 64
+    """The most rollouts under way at once."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Of the task order and of each rollout's sampling."""
+    attempts: PositiveInt = 3
+    """How often one command tries a rollout that fails through no fault of the agent's."""
+    max_failed: float = Field(0.1, ge=0, le=1)
+    """The share of rollouts that may fail before the exit status is 1. At 0, the first failure stops the run."""
+    grader_failure: Literal["fail", "zero"] = "fail"
+    """With "zero", a rollout that cannot be graded scores 0, so that breaking the grader is no way out of a 0."""
+    pass_reward: float = 1.0
+    """The reward from which a rollout counts as a pass."""
+
+    @field_validator("output")
+    @classmethod
+    def _beside_config(cls, output: str, info: ValidationInfo) -> str:
+        return output if "://" in output else str((config_folder(info) / Path(output).expanduser()).resolve())
+
+
+class Shards(Settings):
+    groups_per_step: PositiveInt = 16
+    ranks: PositiveInt = 1
+    min_group_size: PositiveInt = 2
+    """A group with fewer scored rollouts is not sharded, unless `run.group_size` itself is smaller."""
+
+
+class Serve(Settings):
+    steps: PositiveInt | None = None
+    """End after this many steps. By default, never."""
+    max_staleness: int = Field(4, ge=0)
+    """Step N holds only tokens from weights of version N - max_staleness or later."""
+    straggler_seconds: float = Field(120, ge=0)
+    """How long a full step waits for groups that would be too stale for the next one."""
+    drop_equal_rewards: bool = False
+    """Replace a group whose rewards are all the same, as its advantages are all zero."""
+    curriculum: bool = False
+    """Favour the tasks whose rewards have varied within a group."""
+    eval_every: PositiveInt = 10
+    """Steps between evaluations on the `[[held_out]]` tasksets."""
+    prune: bool = False
+    """Delete the shards of steps that every rank has released."""
+    max_unread_mb: PositiveFloat = 16_384
+    """Admit nothing while the shards beyond the trainer's version are this large."""
+    trainer_timeout: PositiveFloat = 3600
+    """Seconds to wait, with nothing else to do, for the trainer's next weights."""
+
+
+class Workers(Settings):
+    """The sandbox actors."""
+
+    labels: dict[str, str] = {}
+    """Ray node labels that their nodes must have."""
+    rollouts: PositiveInt = 256
+    """The most that one actor hosts."""
+    cpus: PositiveFloat = 8
+    """The largest block of CPUs that one actor reserves for the sandboxes of tasks that declare theirs."""
+    overcommit: float = Field(1, ge=1)
+    """How many times over those CPUs are given out. Agents mostly wait for the model, so 4 is often safe."""
+    idle_seconds: PositiveFloat = 60
+    """After this long without work, a sandbox actor or a proxy lets its node go."""
+    pending_timeout: PositiveFloat = 1800
+    """Seconds that work may wait for a node, where the cluster has or may get one that fits."""
+    silence_timeout: PositiveFloat = 300
+    """An actor that answers nothing for this long is replaced."""

@@ -1,0 +1,73 @@
+"""Reads a config file, and applies `KEY=VALUE` overrides to it."""
+
+import codecs
+import json
+import re
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollout_farm.errors import ConfigError
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A config before validation. It is what travels to other nodes, each of which loads the plug-ins itself."""
+
+    values: dict[str, Any]
+    folder: Path
+
+
+def read_source(path: Path, overrides: Sequence[str] = ()) -> Source:
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        values = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
+    except OSError as error:
+        raise ConfigError(f"cannot read the config {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        hint = "; use straight quotes" if re.search("=\\s*[\u201c\u2018]", text) else ""
+        raise ConfigError(f"{path} cannot be parsed: {error}{hint}") from None
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} should hold an object with sections such as 'model'")
+    for override in overrides:
+        _apply(values, override)
+    return Source(values, path.absolute().parent)
+
+
+def _apply(values: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    parts = re.sub(r"\[(\d+)\]", r".\1", key.strip()).split(".")
+    if not equals or not all(parts):
+        raise ConfigError(f"{override!r} should look like KEY=VALUE, such as run.group_size=8")
+    try:
+        value = None if text == "null" else tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text
+    _set(values, parts, value, key)
+
+
+def _set(holder: Any, parts: list[str], value: Any, key: str) -> None:
+    name, *rest = parts
+    place: Any = name
+    if isinstance(holder, list):
+        if not name.isdecimal():  # `tasksets.limit=8` applies to every taskset.
+            for item in holder:
+                _set(item, parts, value, key)
+            return
+        if (place := int(name)) >= len(holder):
+            raise ConfigError(f"cannot set {key}: there are only {len(holder)}, and they are counted from 0")
+    elif not isinstance(holder, dict):
+        raise ConfigError(f"cannot set {key}: {holder!r:.40} is not a section")
+    elif rest:
+        holder.setdefault(name, {})
+    if rest:
+        _set(holder[place], rest, value, key)
+    else:
+        holder[place] = value

@@ -1,0 +1,175 @@
+"""Decides where a rollout runs, and when the pools grow and shrink. It has no Ray, sockets or clock inside.
+
+A sandbox actor reserves a block of a node and packs sandboxes into it. A rollout uses a proxy on that same node.
+Both are filled oldest first, so that when demand falls the youngest go idle and let their nodes go.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rollout_farm.config.sections import Workers
+
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """Zero where a task declares nothing."""
+
+    cpus: float = 0
+    memory_mb: float = 0
+
+    def within(self, room: "Need") -> bool:
+        return self.cpus <= room.cpus + _ROUNDING and self.memory_mb <= room.memory_mb + _ROUNDING
+
+    def plus(self, other: "Need", times: float = 1) -> "Need":
+        return Need(self.cpus + other.cpus * times, self.memory_mb + other.memory_mb * times)
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    """One actor, as the scheduler sees it."""
+
+    id: str
+    kind: Literal["worker", "proxy"]
+    slots: int
+    idle_since: float
+    node: str | None = None
+    """A worker's is known only once Ray has placed it."""
+    block: Need = Need()
+    ready: bool = False
+    free: Need = Need()
+    running: int = 0
+    unsettled: int = 0
+    """Attempts whose trace and score may not be durable yet. The actor must stay until they are."""
+
+    def fits(self, need: Need) -> bool:
+        return self.ready and self.running < self.slots and need.within(self.free)
+
+
+@dataclass(slots=True)
+class Changes:
+    start: list[Seat] = field(default_factory=list)
+    stop: list[Seat] = field(default_factory=list)
+
+
+class Placement:
+    def __init__(self, settings: Workers, rollouts_per_proxy: int, concurrency: int) -> None:
+        self.workers: list[Seat] = []
+        self.proxies: list[Seat] = []
+        self.node_sizes: list[Need] = []
+        """Of the nodes that can take sandboxes, or that the autoscaler could add."""
+        self._settings, self._per_proxy, self._concurrency = settings, rollouts_per_proxy, concurrency
+        self._numbers = itertools.count()
+
+    def place(self, need: Need) -> tuple[Seat, Seat] | None:
+        proxies: dict[str | None, Seat] = {}
+        for proxy in self.proxies:
+            if proxy.fits(Need()):
+                proxies.setdefault(proxy.node, proxy)
+        worker = next((seat for seat in self.workers if seat.node in proxies and seat.fits(need)), None)
+        if worker is None:
+            return None
+        worker.free = worker.free.plus(need, -1)
+        for seat in (worker, proxies[worker.node]):
+            seat.running += 1
+            seat.unsettled += 1
+        return worker, proxies[worker.node]
+
+    def finish(self, seats: tuple[Seat, Seat], need: Need) -> None:
+        seats[0].free = seats[0].free.plus(need)
+        for seat in seats:
+            seat.running -= 1
+
+    def settle(self, seats: tuple[Seat, Seat], now: float) -> None:
+        for seat in seats:
+            seat.unsettled -= 1
+            seat.idle_since = now
+
+    def remove(self, seat: Seat) -> None:
+        pool = self.workers if seat.kind == "worker" else self.proxies
+        if seat in pool:
+            pool.remove(seat)
+
+    def could_host(self, need: Need) -> bool:
+        """Whether a running worker would have room for `need` once its present rollouts have ended."""
+        return any(seat.ready and need.within(self._capacity(seat.block)) for seat in self.workers)
+
+    def rebalance(self, waiting: Iterable[Need], now: float) -> Changes:
+        """Size both pools for the rollouts under way and those `waiting`."""
+        changes, demand = Changes(), Counter(waiting)
+        expected = dict(self._pack(demand, now, changes))
+        starved = any(not self.could_host(need) for need in demand)
+        for seat in list(self.workers):
+            # An idle block of the wrong shape may be all that stands between waiting work and its node.
+            lingers = now - seat.idle_since < self._settings.idle_seconds and not (starved and seat.ready)
+            if not (seat.unsettled or expected[seat] or lingers):
+                changes.stop.append(seat)
+                self.workers.remove(seat)
+
+        load: Counter[str] = Counter()
+        for seat in self.workers:
+            if seat.node is not None:
+                load[seat.node] += seat.running + expected[seat]
+        for node in {*load, *(seat.node for seat in self.proxies if seat.node)}:
+            self._size_proxies(node, load[node], sum(load.values()), now, changes)
+        return changes
+
+    def _pack(self, demand: Counter[Need], now: float, changes: Changes) -> Iterator[tuple[Seat, int]]:
+        """How many of the waiting rollouts each worker would take, with new workers for what none has room for."""
+        room = {seat: (seat.slots - seat.running, seat.free) for seat in self.workers}
+        for need, count in demand.items():
+            # Ready workers first: one that is pending may stay so.
+            seats = iter(sorted(self.workers, key=lambda seat: not seat.ready))
+            while count:
+                if (seat := next(seats, None)) is None:
+                    seat = self.new_worker(need, now)
+                    changes.start.append(seat)
+                    room[seat] = (seat.slots, seat.free)
+                slots, free = room[seat]
+                taken = min(count, slots, _how_many(need, free))
+                room[seat], count = (slots - taken, free.plus(need, -taken)), count - taken
+        return ((seat, seat.slots - seat.running - slots) for seat, (slots, _) in room.items())
+
+    def new_worker(self, need: Need, now: float) -> Seat:
+        block = self.block_for(need)
+        seat = Seat(f"worker-{next(self._numbers)}", "worker", self._settings.rollouts, now, block=block)
+        seat.free = self._capacity(block)
+        self.workers.append(seat)
+        return seat
+
+    def block_for(self, need: Need) -> Need:
+        """As many sandboxes of this shape as suit the smallest node that can take one, and a CPU for the actor."""
+        settings = self._settings
+        if need == Need():
+            return Need(1)
+        share = Need(need.cpus / settings.overcommit, need.memory_mb)
+        nodes = [size for size in self.node_sizes if need.within(size)] or [Need(settings.cpus, need.memory_mb)]
+        smallest = Need(min(settings.cpus, *(size.cpus for size in nodes)), min(size.memory_mb for size in nodes))
+        count = max(1, min(_how_many(share, smallest), settings.rollouts, self._concurrency))
+        return Need(max(math.ceil(share.cpus * count - _ROUNDING), math.ceil(need.cpus), 1), share.memory_mb * count)
+
+    def _capacity(self, block: Need) -> Need:
+        return Need(block.cpus * self._settings.overcommit, block.memory_mb)
+
+    def _size_proxies(self, node: str, load: int, total: int, now: float, changes: Changes) -> None:
+        # A proxy takes seconds to start, so the next one is asked for when a quarter of the last is left.
+        ahead = min(self._per_proxy // 4, max(self._concurrency - total, 0)) if load else 0
+        wanted = math.ceil((load + ahead) / self._per_proxy)
+        proxies = [seat for seat in self.proxies if seat.node == node]
+        for _ in range(wanted - len(proxies)):
+            changes.start.append(Seat(f"proxy-{next(self._numbers)}", "proxy", self._per_proxy, now, node))
+            self.proxies.append(changes.start[-1])
+        for seat in proxies[wanted:]:
+            if not seat.unsettled and now - seat.idle_since >= self._settings.idle_seconds:
+                changes.stop.append(seat)
+                self.proxies.remove(seat)
+
+
+def _how_many(need: Need, room: Need) -> int:
+    pairs = ((need.cpus, room.cpus), (need.memory_mb, room.memory_mb))
+    return min((math.floor(has / wants + _ROUNDING) for wants, has in pairs if wants), default=1 << 30)

@@ -1,0 +1,65 @@
+"""The groups of a run, in an order that depends on the config alone."""
+
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal, TypeVar
+
+import xxhash
+
+from rollout_farm.harnesses.base import Harness
+from rollout_farm.tasksets.base import Taskset
+from rollout_farm.tasksets.source import iter_tasks
+from rollout_farm.tasksets.task import Task
+
+T = TypeVar("T")
+Mode = Literal["eval", "generate", "serve"]
+
+# Tasks are shuffled this many at a time, so that a lazy taskset stays lazy.
+_WINDOW = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    id: str
+    taskset: str
+    harness: str
+    task: Task
+    task_digest: str
+    size: int
+
+
+def group_id(taskset: str, harness: str, task_id: str, round: int) -> str:
+    """`round` counts the passes over a taskset, or is the version of the weights in a held-out evaluation."""
+    return f"{xxhash.xxh3_64_hexdigest(repr((taskset, harness, task_id)).encode())}-{round}"
+
+
+def split_group_id(id: str) -> tuple[str, int]:
+    """What stays the same for a task under a harness, and the round."""
+    pair, _, round = id.rpartition("-")
+    return pair, int(round)
+
+
+def groups_of(taskset: Taskset, harnesses: Sequence[Harness], size: int, seed: int, round: int = 0) -> Iterator[Group]:
+    """One pass over a taskset."""
+    tasks, order = iter_tasks(taskset, seed), random.Random(f"{seed}/{round}")
+    while window := list(islice(tasks, _WINDOW)):
+        order.shuffle(window)
+        for task in window:
+            digest = task.digest()
+            for harness in harnesses:
+                id = group_id(taskset.label, harness.label, task.id, round)
+                yield Group(id, taskset.label, harness.label, task, digest, size)
+
+
+def mixed(streams: Iterable[tuple[Iterator[T], float]]) -> Iterator[T]:
+    """Takes from each stream in proportion to its weight, evenly spread, until all have ended."""
+    due = {stream: [0.5 / weight, 1 / weight] for stream, weight in streams}
+    while due:
+        stream = min(due, key=lambda stream: due[stream][0])
+        try:
+            yield next(stream)
+            due[stream][0] += due[stream][1]
+        except StopIteration:
+            del due[stream]

@@ -1,0 +1,82 @@
+"""Sets a proxy up from a config, and keeps it told of its engines. `ProxyActor` is a shell round it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import aiohttp
+
+from rollout_farm.config.config import Config
+from rollout_farm.inference.settings import Model, Sampling
+from rollout_farm.inference.weights import Policy
+from rollout_farm.proxy.answerers import answerer_for, http_session
+from rollout_farm.proxy.control import Address
+from rollout_farm.proxy.no_model import NoModel
+from rollout_farm.proxy.proxy import Proxy
+from rollout_farm.proxy.recording import Terms
+from rollout_farm.proxy.relay import Relay
+from rollout_farm.proxy.rewriting import Rules
+from rollout_farm.proxy.sampler import Sampler
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.spool import Batching, TraceSpool
+
+ModelRole = Literal["policy", "teacher"]
+
+
+@dataclass(frozen=True, slots=True)
+class EngineAccess:
+    """What a proxy needs to know of one model's engine, beyond the config."""
+
+    api_key: str | None = field(repr=False)
+    context_window: int | None = None
+    replicas: tuple[str, ...] = ()
+    policy: Policy = field(default_factory=Policy)
+
+
+Engines = Mapping[ModelRole, EngineAccess]
+
+
+@dataclass(frozen=True, slots=True)
+class ProxyHost:
+    address: Address
+    proxy: Proxy
+    spool: TraceSpool
+    samplers: dict[ModelRole, Sampler]
+
+    def update(self, engines: Engines) -> None:
+        for role, sampler in self.samplers.items():
+            sampler.engine.set_replicas(engines[role].replicas)
+            sampler.engine.set_policy(engines[role].policy)
+
+
+@asynccontextmanager
+async def hosted_proxy(
+    config: Config, folder: Path, output: RunFolder, engines: Engines, host: str, batching: Batching | None = None
+) -> AsyncIterator[ProxyHost]:
+    models: dict[ModelRole, Model | None] = {"policy": config.model, "teacher": config.teacher}
+    async with http_session() as http, TraceSpool(output, batching) as spool:
+        answerers = {
+            role: await _answerer(model, engines[role], http) for role, model in models.items() if model and role in engines
+        }
+        samplers = {role: answerer for role, answerer in answerers.items() if isinstance(answerer, Sampler)}
+        terms = Terms(
+            answerer=answerers.get("policy") or NoModel(),
+            settings=config.proxy,
+            # Tokens to train on must not depend on what a harness asks for, even where the config is silent.
+            sampling=config.sampling or (Sampling() if "policy" in samplers else None),
+            rules=Rules(config.rewrites, folder),
+            max_turns=config.limits.max_turns,
+            max_tokens=config.limits.max_tokens,
+        )
+        proxy = Proxy(terms, spool, samplers.get("teacher"))
+        async with proxy.serving(host) as address:
+            hosted = ProxyHost(address, proxy, spool, samplers)
+            hosted.update(engines)
+            yield hosted
+
+
+async def _answerer(model: Model, access: EngineAccess, http: aiohttp.ClientSession) -> Sampler | Relay:
+    return await asyncio.to_thread(answerer_for, model, access.api_key, access.context_window, http)

@@ -1,0 +1,53 @@
+"""Where the tokens and the sandbox time went, and whether the drops fall on long or on hard tasks."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from rollout_farm.farm.batcher import Drop, is_trainable
+from rollout_farm.trace.outcome import Outcome
+
+Fate = Drop | Literal["trained", "held_out"]
+_CUT_SHORT = ("max_turns", "max_tokens", "timeout", "context_full")
+
+
+class Spending:
+    """Each attempt is in one row. `truncated` rollouts were trained too, but had been stopped at a limit."""
+
+    def __init__(self) -> None:
+        self._rows: defaultdict[tuple[str, str], defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+
+    def failed(self, outcome: Outcome) -> None:
+        self._add("failed", outcome)
+
+    def closed(self, group: Iterable[Outcome], fate: Fate) -> None:
+        for outcome in group:
+            if outcome.status == "failed":
+                continue
+            if fate == "trained" and not is_trainable(outcome):
+                self._add("untrainable", outcome)
+            else:
+                self._add("truncated" if fate == "trained" and outcome.stop in _CUT_SHORT else fate, outcome)
+
+    def _add(self, fate: str, outcome: Outcome) -> None:
+        row = self._rows[outcome.identity.taskset, fate]
+        row["rollouts"] += 1
+        row["seconds"] += outcome.timing.get("total", 0)
+        row["tokens"] += outcome.receipt.output_tokens if outcome.receipt else 0
+        row["scored"] += outcome.reward is not None
+        row["reward"] += outcome.reward or 0
+
+    def as_rows(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "taskset": taskset,
+                "fate": fate,
+                "rollouts": int(row["rollouts"]),
+                "output_tokens": int(row["tokens"]),
+                "sandbox_seconds": round(row["seconds"], 3),
+                "mean_output_tokens": row["tokens"] / row["rollouts"],
+                "mean_seconds": row["seconds"] / row["rollouts"],
+                "mean_reward": row["reward"] / row["scored"] if row["scored"] else None,
+            }
+            for (taskset, fate), row in sorted(self._rows.items())
+        ]

@@ -1,0 +1,164 @@
+"""Hosts many rollouts, stores their scores, and reports on them. `SandboxActor` is a shell round it."""
+
+import asyncio
+import pickle
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import aiohttp
+import msgspec
+
+from rollout_farm.config.config import Config
+from rollout_farm.errors import ConfigError, Failure, StorageError, describe
+from rollout_farm.harnesses.base import Harness
+from rollout_farm.proxy.client import ProxyClient
+from rollout_farm.proxy.control import Address
+from rollout_farm.rollout import Kit, Rollout, sandbox_spec
+from rollout_farm.runtimes.base import Owner
+from rollout_farm.scoring.scorer import Scorer
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.spool import ScoreSpool
+from rollout_farm.tasksets.hooks import Hooks
+from rollout_farm.trace.outcome import Identity, Outcome
+
+# Rollouts that end within this many seconds of each other share one report.
+_GATHER = 0.01
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    identity: Identity
+    task: bytes
+    """Pickled apart from the order, as its class may live in a file that only the worker's config loads."""
+    seed: int
+    proxy: Address
+
+
+@dataclass(slots=True)
+class Report:
+    finished: list[str] = field(default_factory=list)
+    """The traces of attempts that no longer hold a sandbox or a proxy slot."""
+    stored: list[tuple[str, list[Outcome]]] = field(default_factory=list)
+    """Durable score files, whose traces are durable too."""
+    error: str | None = None
+    """A storage fault, which ends the run."""
+
+
+@asynccontextmanager
+async def kits(
+    config: Config, folder: Path, owner: Owner, http: aiohttp.ClientSession
+) -> AsyncIterator[dict[tuple[str, str], Kit]]:
+    """A kit for each taskset and harness, by their labels, with every harness installed on this node."""
+    mounts = {harness.label: await harness.install() for harness in config.harnesses}
+    async with Scorer(folder, config.limits.reward_timeout) as scorer:
+        yield {
+            (taskset.label, harness.label): Kit(
+                taskset=taskset,
+                hooks=Hooks(taskset),
+                harness=harness,
+                mounts=mounts[harness.label],
+                runtime=config.runtime,
+                scorer=scorer,
+                limits=config.limits,
+                http=http,
+                owner=owner,
+                grader_failure_is_zero=config.run.grader_failure == "zero",
+            )
+            for taskset in (*config.tasksets, *config.held_out)
+            for harness in config.harnesses
+        }
+
+
+class Worker:
+    def __init__(self, kits: dict[tuple[str, str], Kit], output: RunFolder) -> None:
+        self._kits = kits
+        self._scores = ScoreSpool(output, self._on_stored)
+        self._playing: set[asyncio.Task[None]] = set()
+        self._storing: set[asyncio.Task[None]] = set()
+        self._report = Report()
+        self._news = asyncio.Event()
+
+    async def probe(self, tasks: dict[str, bytes]) -> None:
+        """Raise ConfigError if a harness cannot run in the image of a taskset's first task."""
+        for (label, name), kit in self._kits.items():
+            if label not in tasks or type(kit.harness).probe is Harness.probe:
+                continue
+            task = await asyncio.to_thread(kit.taskset.localize, pickle.loads(tasks[label]))
+            if spec := sandbox_spec(task, kit.hooks, kit.harness, kit.runtime):
+                # An image that does not build is for that task's own rollouts to report.
+                with suppress(Failure):
+                    async with kit.runtime.open(spec.model_copy(update={"mounts": kit.mounts}), kit.owner) as sandbox:
+                        try:
+                            await kit.harness.probe(sandbox)
+                        except ConfigError as error:
+                            raise ConfigError(f"{name} cannot run in the sandbox of {task.id!r}: {error}") from None
+
+    def submit(self, orders: Sequence[Order]) -> None:
+        for order in orders:
+            task = asyncio.create_task(self._host(order))
+            self._playing.add(task)
+            task.add_done_callback(self._playing.discard)
+            task.add_done_callback(self._storing.discard)
+
+    async def report(self, seconds: float) -> Report:
+        """What has happened since the last report, as soon as there is anything or after `seconds`."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._news.wait(), seconds)
+            await asyncio.sleep(_GATHER)
+        self._news.clear()
+        report, self._report = self._report, Report()
+        report.error = report.error or (str(self._scores.error) if self._scores.error else None)
+        return report
+
+    async def halt(self) -> None:
+        """Cancel the rollouts under way, and store the scores of those that have finished."""
+        for task in self._playing:
+            task.cancel()
+        await asyncio.gather(*self._storing, return_exceptions=True)
+        with suppress(StorageError):
+            await self._scores.flush()
+
+    async def close(self) -> None:
+        """Wait until the cancelled rollouts have removed their sandboxes."""
+        await asyncio.gather(*self._playing, return_exceptions=True)
+
+    async def _host(self, order: Order) -> None:
+        identity, me = order.identity, asyncio.current_task()
+        assert me is not None
+        kit = self._kits[identity.taskset, identity.harness]
+        proxy = ProxyClient(order.proxy, kit.http)
+        try:
+            outcome = await Rollout(identity, pickle.loads(order.task), order.seed, kit, proxy).run()
+        except (Exception, asyncio.CancelledError) as error:
+            if me.cancelling():
+                raise
+            outcome = Outcome(identity, "failed", error=f"worker: {describe(error)}", component="worker", retry=True)
+        self._playing.discard(me)
+        self._storing.add(me)
+        self._report.finished.append(identity.trace_id)
+        self._news.set()
+        try:
+            await self._scores.add(await _once_durable(outcome, proxy))
+        except StorageError as error:
+            self._report.error = str(error)
+            self._news.set()
+
+    async def _on_stored(self, file: str, outcomes: list[Outcome]) -> None:
+        self._report.stored.append((file, [msgspec.structs.replace(outcome, logs={}) for outcome in outcomes]))
+        self._news.set()
+
+
+async def _once_durable(outcome: Outcome, proxy: ProxyClient) -> Outcome:
+    """A score without its trace is worth nothing, so it becomes a failure."""
+    try:
+        if outcome.receipt:
+            await proxy.stored(outcome.receipt.file)
+    except Failure as failure:
+        if failure.component == "store":
+            raise StorageError(failure.message) from failure
+        return Outcome(
+            outcome.identity, "failed", error=str(failure), component=failure.component, retry=True, timing=outcome.timing
+        )
+    return outcome

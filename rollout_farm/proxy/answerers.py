@@ -1,0 +1,41 @@
+"""Chooses what answers a model's calls."""
+
+import aiohttp
+
+from rollout_farm.inference.client import TokenEngine
+from rollout_farm.inference.endpoint import Endpoint
+from rollout_farm.inference.settings import Model
+from rollout_farm.proxy.relay import Relay
+from rollout_farm.proxy.sampler import Sampler
+from rollout_farm.tokens.base import Renderer
+from rollout_farm.tokens.load import load_renderer
+
+
+def renderer_for(model: Model) -> Renderer:
+    return load_renderer(
+        model.tokenizer or model.name,
+        chat_template=model.chat_template,
+        template_args=model.template_args,
+        tool_format=model.tool_format,
+        reasoning=model.reasoning,
+    )
+
+
+def answerer_for(
+    model: Model, api_key: str | None, context_window: int | None, http: aiohttp.ClientSession
+) -> Sampler | Relay:
+    """`context_window` is the engine's own. A Sampler's engine still has to be told its replicas."""
+    if not model.yields_tokens:
+        return Relay(model, Endpoint(model, api_key, http))
+    assert context_window is not None
+    window = min(context_window, model.context_window or context_window)
+    return Sampler(model.name, renderer_for(model), TokenEngine(model, api_key, http), window, model.routed_experts)
+
+
+def http_session() -> aiohttp.ClientSession:
+    """Callers set their own deadlines, and the scheduler bounds how many calls there are."""
+    # Servers close idle connections after five seconds or more (uvicorn); a request that races that close is lost.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
+    return aiohttp.ClientSession(
+        connector=connector, timeout=aiohttp.ClientTimeout(total=None), cookie_jar=aiohttp.DummyCookieJar()
+    )

@@ -1,0 +1,69 @@
+"""What a rollout and its proxy say to each other, on a port that no sandbox is given."""
+
+import msgspec
+
+from rollout_farm.errors import Component
+from rollout_farm.trace.messages import Message
+from rollout_farm.trace.outcome import Identity, Receipt
+from rollout_farm.trace.trace import Stop, Trace
+
+
+class Address(msgspec.Struct, frozen=True):
+    agents: str
+    control: str
+    secret: str
+
+
+class Open(msgspec.Struct, frozen=True):
+    identity: Identity
+    seed: int
+    worker: str = ""
+    """Who runs the rollout, so that its traces can be dropped if it dies."""
+    gated: bool = False
+    """Hold each turn until a `Watch` has given its verdict."""
+
+
+class Opened(msgspec.Struct, frozen=True):
+    key: str
+    model: str
+    context_window: int | None
+    max_tokens: int | None
+
+
+class Watch(msgspec.Struct, frozen=True):
+    """Wait up to `seconds` for the trace to end, or for a turn to reach the gate."""
+
+    trace_id: str
+    seconds: float
+    halt: bool | None = None
+    """The verdict on the turn that is at the gate."""
+
+
+class Sighting(msgspec.Struct, frozen=True):
+    waited: float
+    """Seconds so far that were not the agent's."""
+    stop: Stop | None
+    at_gate: Trace | None
+
+
+class Seal(msgspec.Struct, frozen=True):
+    trace_id: str
+    stop: Stop
+    conversation: list[Message] = []
+    """From a harness that uses no model."""
+
+
+class Sealed(msgspec.Struct, frozen=True):
+    trace: Trace
+    """Without tokens."""
+    receipt: Receipt
+    waited: float
+    failure: tuple[Component, str, bool] | None
+    refusal: str | None
+    """Why the agent's last call was refused, if it was."""
+
+
+class Stored(msgspec.Struct, frozen=True):
+    """Wait until a file of traces is durable."""
+
+    file: str

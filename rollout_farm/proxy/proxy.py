@@ -1,0 +1,129 @@
+"""A proxy for the farm's rollouts: opens a trace for each, serves its agent, and stores it at the seal."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from rollout_farm.errors import ApiError, Failure, FarmError, StorageError
+from rollout_farm.inference.routing import Route
+from rollout_farm.proxy.control import Address, Open, Opened, Seal, Sealed, Sighting, Stored, Watch
+from rollout_farm.proxy.gate import Gate
+from rollout_farm.proxy.listening import listening
+from rollout_farm.proxy.recording import Recording, Terms
+from rollout_farm.proxy.sampler import Sampler
+from rollout_farm.proxy.server import agent_routes, same_key
+from rollout_farm.store.spool import TraceSpool
+
+
+@dataclass(frozen=True, slots=True)
+class _Slot:
+    recording: Recording
+    worker: str
+    gate: Gate
+
+
+class Proxy:
+    def __init__(self, terms: Terms, spool: TraceSpool, teacher: Sampler | None = None) -> None:
+        self._terms, self._spool, self._teacher = terms, spool, teacher
+        self._slots: dict[str, _Slot] = {}
+
+    @asynccontextmanager
+    async def serving(self, host: str = "127.0.0.1") -> AsyncIterator[Address]:
+        secret = secrets.token_urlsafe(24)
+        routes: dict[str, tuple[type, Callable[[Any], Awaitable[object]]]] = {
+            "open": (Open, self._open),
+            "watch": (Watch, self._watch),
+            "seal": (Seal, self._seal),
+            "stored": (Stored, self._stored),
+        }
+
+        async def control(http: web.Request) -> web.Response:
+            if not same_key(http.headers.get("authorization", ""), secret):
+                return web.Response(status=401, text="wrong control secret")
+            order, handler = routes[http.match_info["route"]]
+            try:
+                reply = await handler(msgspec.msgpack.decode(await http.read(), type=order))
+            except FarmError as error:
+                return web.Response(status=507 if isinstance(error, StorageError) else 500, text=str(error))
+            return web.Response(body=msgspec.msgpack.encode(reply))
+
+        app = web.Application(client_max_size=1 << 30)
+        app.router.add_post("/{route:" + "|".join(routes) + "}", control)
+        async with (
+            listening(agent_routes(self._find, self._terms.settings), host) as agents,
+            listening(app, host) as controls,
+        ):
+            yield Address(agents, controls, secret)
+
+    def drop(self, worker: str) -> None:
+        """Forget the open traces of a worker that has died. Their keys stop working."""
+        for trace_id in [trace_id for trace_id, slot in self._slots.items() if slot.worker == worker]:
+            slot = self._slots.pop(trace_id)
+            slot.recording.end("failed")
+            slot.gate.decide(True)
+
+    def _find(self, name: str, key: str) -> Recording:
+        slot = self._slots.get(name)
+        if slot is None or not same_key(key, slot.recording.key):
+            raise ApiError("unauthorized", "this key does not belong to this rollout, or the rollout has ended")
+        return slot.recording
+
+    def _slot(self, trace_id: str) -> _Slot:
+        if trace_id not in self._slots:
+            raise FarmError(f"the trace {trace_id} is not open")
+        return self._slots[trace_id]
+
+    async def _open(self, order: Open) -> Opened:
+        terms = self._terms
+        recording = Recording(order.identity, f"rf-{secrets.token_hex(20)}", terms, order.seed)
+        slot = self._slots[order.identity.trace_id] = _Slot(recording, order.worker, Gate())
+        recording.gate = slot.gate.halts if order.gated else None
+        max_tokens = terms.sampling.max_tokens if terms.sampling else None
+        return Opened(recording.key, terms.answerer.name, terms.answerer.context_window, max_tokens)
+
+    async def _watch(self, order: Watch) -> Sighting:
+        slot = self._slot(order.trace_id)
+        recording = slot.recording
+        if order.halt is not None:
+            slot.gate.decide(order.halt)
+        events = [asyncio.create_task(event.wait()) for event in (recording.ended, slot.gate.reached)]
+        try:
+            await asyncio.wait(events, timeout=order.seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for event in events:
+                event.cancel()
+        at_gate = recording.transcript() if slot.gate.reached.is_set() else None
+        return Sighting(recording.allowance.waited, recording.trace.stop, at_gate)
+
+    async def _seal(self, order: Seal) -> Sealed:
+        slot = self._slot(order.trace_id)
+        del self._slots[order.trace_id]
+        recording, refusal = slot.recording, slot.recording.refusal
+        overflowed = refusal is not None and refusal.kind == "overflow" and order.stop in ("done", "crashed")
+        recording.end("context_full" if overflowed else order.stop)
+        slot.gate.decide(True)
+        if order.conversation:
+            recording.add_conversation(order.conversation)
+        failure = recording.failure
+        if self._teacher and recording.trace.stop != "failed":
+            try:
+                await self._teacher.teach(recording.trace, Route(recording.identity.group_id))
+            except (Failure, ApiError) as error:
+                failure = Failure("engine", f"the teacher gave no logprobs: {error}", isinstance(error, Failure))
+        return Sealed(
+            trace=recording.transcript(),
+            receipt=await self._spool.add(recording.identity, recording.trace),
+            waited=recording.allowance.waited,
+            failure=(failure.component, failure.message, failure.retry) if failure else None,
+            refusal=refusal.message if refusal else None,
+        )
+
+    async def _stored(self, order: Stored) -> bool:
+        await self._spool.stored(order.file)
+        return True

@@ -1,0 +1,241 @@
+"""One trace while it is open: every call of one agent in one attempt passes through `Recording.answer`."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, replace
+
+import msgspec
+import xxhash
+
+from rollout_farm.dialects.base import Dialect, Reply, Request
+from rollout_farm.errors import ApiError, Failure, describe
+from rollout_farm.inference.routing import Route
+from rollout_farm.inference.settings import Sampling
+from rollout_farm.proxy.allowance import Allowance
+from rollout_farm.proxy.hints import Hint, read_hint
+from rollout_farm.proxy.rewriting import Pins, Rules
+from rollout_farm.proxy.settings import ProxySettings
+from rollout_farm.proxy.turns import Answerer, Question, Send, Turn
+from rollout_farm.trace.calls import Call, CallKind, SamplingParams
+from rollout_farm.trace.graph import Graph, Position
+from rollout_farm.trace.messages import Message, Tools
+from rollout_farm.trace.outcome import Identity
+from rollout_farm.trace.trace import Cause, Stop, Trace, token_digest
+
+_REPLAYABLE = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What holds for every trace of one model in a run."""
+
+    answerer: Answerer
+    settings: ProxySettings
+    sampling: Sampling | None
+    rules: Rules
+    max_turns: int | None
+    max_tokens: int | None
+    supervised: bool = True
+    """Whether a rollout of ours runs the agent. Then we chose its model's name, and an engine fault ends it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """A recorded reply, ready to send."""
+
+    id: str
+    reply: Reply
+    node: int
+    body: bytes | None = None
+    tail: bytes | None = None
+
+
+class Recording:
+    def __init__(self, identity: Identity, key: str, terms: Terms, seed: int | None = None) -> None:
+        self.identity, self.key, self.terms = identity, key, terms
+        self.trace = Trace(id=identity.trace_id, history=terms.settings.history)
+        self.allowance = Allowance(terms.max_turns, terms.max_tokens)
+        self.route = Route(identity.group_id)
+        self.gate: Callable[[], Awaitable[bool]] | None = None
+        """Asked before each turn after the first; true stops the agent."""
+        self.ended = asyncio.Event()
+        self.failure: Failure | None = None
+        self.refusal: ApiError | None = None
+        """Why the latest call was refused, if it was."""
+        self._seed = seed
+        self._named = False
+        self._graph = Graph(self.trace)
+        self._pins = Pins(terms.rules)
+        self._dialects: dict[type[Dialect], Dialect] = {}
+        self._threads: dict[str, CallKind] = {}
+        self._latest: dict[bytes, Answer] = {}
+        self._unanswered: list[Message] = []
+
+    def dialect(self, kind: type[Dialect]) -> Dialect:
+        if kind not in self._dialects:
+            self._dialects[kind] = kind()
+        return self._dialects[kind]
+
+    def relays(self, request: Request) -> bool:
+        """Whether the provider's own stream is passed on as it arrives. Rules need a call whole."""
+        rules = self.terms.rules
+        return self.terms.answerer.relays(request) and not (rules.touch_replies or rules.touch_results)
+
+    async def count(self, request: Request, headers: Mapping[str, str]) -> int:
+        return await self.terms.answerer.count(self._question(request, headers))
+
+    async def answer(self, dialect: Dialect, request: Request, headers: Mapping[str, str], send: Send | None) -> Answer:
+        """Get a reply and record it. Only an ApiError comes out, which is for the agent to see."""
+        hint = read_hint(headers)
+        if self._is_aside(request.model):
+            hint = replace(hint, kind="side")
+        # The same body may be sent twice on purpose, so only a client that says it is retrying gets the same reply.
+        body = xxhash.xxh3_128_digest(request.body)
+        if (earlier := self._latest.pop(body, None)) and hint.retry:
+            self._latest[body] = earlier
+            self.mark_delivered(earlier, True)
+            return earlier
+
+        call = Call(request.dialect, hint.kind, SamplingParams(), time.time())
+        try:
+            question = self._question(request, headers, send)
+            await self._admit(question, hint.kind)
+            with self.allowance.call(hint.kind):
+                answer = self._record(dialect, question, hint, call, await self._ask(question, call))
+        except ApiError:
+            raise
+        except Exception as error:
+            failure = error if isinstance(error, Failure) else Failure("proxy", describe(error))
+            if self.terms.supervised:
+                self.end("failed", failure)
+            raise ApiError("unavailable", str(failure)) from error
+        self._latest[body] = replace(answer, tail=None)
+        if len(self._latest) > _REPLAYABLE:
+            del self._latest[next(iter(self._latest))]
+        return answer
+
+    def mark_delivered(self, answer: Answer, delivered: bool) -> None:
+        node = self.trace.nodes[answer.node]
+        if node.excluded in (None, "undelivered"):
+            node.excluded = None if delivered else "undelivered"
+
+    def end(self, stop: Stop, failure: Failure | None = None) -> None:
+        """Refuse all further calls. The first reason stands."""
+        if not self.ended.is_set():
+            self.trace.stop, self.failure = stop, failure
+            self.ended.set()
+
+    def transcript(self) -> Trace:
+        """The trace so far, without tokens."""
+        self.trace.unanswered = [self._graph.intern(message) for message in self._unanswered]
+        return self.trace.without_tokens()
+
+    def add_conversation(self, messages: list[Message]) -> None:
+        """Record what a harness without a model was asked, and what it answered."""
+        self._graph.add_prompt(Position(Tools(), [], [], messages), None, None)
+
+    def _is_aside(self, model: str) -> bool:
+        """Once a harness has used the model's name, calls under any other (titles, the agent's own code) are side calls."""
+        if self.terms.supervised and model == self.terms.answerer.name and not self._named:
+            self._named = True
+            for call in self.trace.calls:
+                call.kind = "side"
+                if call.node is not None:
+                    self.trace.nodes[call.node].excluded = self.trace.nodes[call.node].excluded or "side_call"
+        return self._named and model != self.terms.answerer.name
+
+    def _question(self, request: Request, headers: Mapping[str, str], send: Send | None = None) -> Question:
+        terms = self.terms
+        for tool in request.hosted_tools:
+            if not tool.startswith(terms.settings.hosted_tools):
+                raise ApiError("invalid", f"the provider-hosted tool {tool!r} is not in proxy.hosted_tools", "tools")
+        messages = self._pins.apply(request.messages)
+        edited = bool(self._pins.originals)
+        sampling = terms.sampling.over(request.sampling) if terms.sampling else request.sampling
+        if (left := self.allowance.tokens_left) is not None and left > 0:
+            sampling = msgspec.structs.replace(sampling, max_tokens=min(sampling.max_tokens or left, left))
+        if self._seed is not None:
+            turn = f"{len(self.trace.calls)}/{self.allowance.waiting}".encode()
+            sampling = msgspec.structs.replace(sampling, seed=xxhash.xxh3_64_intdigest(turn, self._seed) >> 33)
+        position = self._graph.locate(messages, request.tools)
+        send = send if self.relays(request) else None
+        return Question(request, headers, self.trace, position, sampling, self.route, edited, send)
+
+    async def _admit(self, question: Question, kind: CallKind) -> None:
+        if kind == "main" and not self.ended.is_set():
+            new = question.position.new
+            last_reply = max((at for at, message in enumerate(new) if message.role == "assistant"), default=-1)
+            self._unanswered = new[last_reply + 1 :]
+            if self.gate and self.trace.num_turns and await self.gate():
+                self.end("condition")
+        if stop := self.allowance.exhausted(kind):
+            self.end(stop)
+        self._refuse_if_ended()
+
+    def _refuse_if_ended(self) -> None:
+        if self.ended.is_set():
+            raise ApiError("invalid", f"this rollout has ended ({self.trace.stop})")
+
+    async def _ask(self, question: Question, call: Call) -> Turn:
+        try:
+            turn = await self.terms.answerer.answer(question)
+        except (ApiError, Failure) as error:
+            if not self.ended.is_set():
+                call.sampling, call.seconds, call.error = question.sampling, time.time() - call.started, str(error)
+                self.trace.calls.append(call)
+                if isinstance(error, ApiError) and call.kind != "side":
+                    self.refusal = error
+            raise
+        # A reply that comes after the end would reach nobody, and may come after the seal.
+        self._refuse_if_ended()
+        return turn
+
+    def _record(self, dialect: Dialect, question: Question, hint: Hint, call: Call, turn: Turn) -> Answer:
+        trace, graph, request, reply = self.trace, self._graph, question.request, turn.reply
+        delivered = self.terms.rules.reply(reply.message) if self.terms.rules.touch_replies else reply.message
+        cause = self._cause(hint)
+        parent = graph.add_prompt(turn.position, turn.pieces, cause, self._pins.originals)
+        call.node = graph.add_reply(turn.position, parent, len(trace.calls), reply.message, turn.tokens, cause)
+        call.sampling, call.seconds = turn.sampling, time.time() - call.started
+        call.finish, call.usage, call.prompt_digest = reply.finish, reply.usage, turn.prompt_digest
+        call.malformed_calls = _malformed_calls(reply.message, request.tools)
+        if turn.tokens:
+            call.sampled_digest = token_digest([turn.tokens.ids[turn.tokens.body_start :]])
+        trace.calls.append(call)
+        trace.untrainable = trace.untrainable or turn.defect
+        trace.nodes[call.node].excluded = "defective" if turn.defect else "side_call" if hint.kind == "side" else None
+        self.allowance.spend(reply.usage.output_tokens)
+        if hint.kind != "side":
+            self.refusal = None
+        if hint.kind == "main":
+            self._unanswered = []
+
+        answer = Answer(turn.id or dialect.new_id(), reply, call.node, turn.body, turn.tail)
+        if delivered is not reply.message:
+            graph.replace_reply(turn.position, delivered)
+            finish = "stop" if reply.finish == "tool_calls" and not delivered.tool_calls else reply.finish
+            answer = Answer(dialect.new_id(), Reply(delivered, finish, reply.usage), call.node)
+        dialect.remember(request, answer.id, answer.reply)
+        return answer
+
+    def _cause(self, hint: Hint) -> Cause | None:
+        """Why this call begins a branch, should it begin one, as far as the harness has told us."""
+        if hint.kind == "side":
+            return "side_call"
+        before, self._threads[hint.thread] = self._threads.get(hint.thread), hint.kind
+        if "compaction" in (hint.kind, before):
+            return "compaction"
+        return "subagent" if hint.kind == "subagent" and (before is None or not hint.thread) else None
+
+
+def _malformed_calls(reply: Message, tools: Tools) -> int:
+    known = {tool.name for tool in tools.items} if reply.tool_calls else set()
+    return sum(call.name not in known or not _is_object(call.arguments) for call in reply.tool_calls)
+
+
+def _is_object(json: str) -> bool:
+    try:
+        return isinstance(msgspec.json.decode(json), dict)
+    except (ValueError, RecursionError):
+        return False

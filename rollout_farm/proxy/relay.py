@@ -1,0 +1,35 @@
+"""Answers calls from a hosted API. Only text is recorded."""
+
+import msgspec
+
+from rollout_farm.dialects.base import Request
+from rollout_farm.inference.endpoint import Endpoint
+from rollout_farm.inference.settings import Model
+from rollout_farm.proxy.turns import Question, Turn
+
+
+class Relay:
+    def __init__(self, model: Model, endpoint: Endpoint) -> None:
+        self.name = model.name
+        self.context_window = model.context_window
+        self._dialect = model.dialect
+        self._endpoint = endpoint
+
+    def relays(self, request: Request) -> bool:
+        return request.stream and request.dialect == self._dialect
+
+    async def answer(self, question: Question) -> Turn:
+        request, position = question.request, question.position
+        # A hosted API that takes seeds at all gets the harness's, not one of the run's.
+        sampling = msgspec.structs.replace(question.sampling, seed=request.sampling.seed)
+        if question.send is not None:
+            async with self._endpoint.stream(request, sampling, question.headers) as stream:
+                async for events in stream:
+                    await question.send(events)
+            return Turn(stream.answer.reply, position, sampling, id=stream.answer.id, tail=stream.tail)
+        messages = [*position.history, *position.new]
+        answer = await self._endpoint.complete(request, messages, sampling, question.headers, edited=question.edited)
+        return Turn(answer.reply, position, sampling, id=answer.id, body=answer.body)
+
+    async def count(self, question: Question) -> int:
+        return await self._endpoint.count_tokens(question.request, question.headers)

@@ -1,0 +1,153 @@
+"""The routes that agents call: `/r/NAME/v1/...` in every dialect. A reply is recorded before its last byte leaves."""
+
+import asyncio
+import hmac
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import msgspec
+from aiohttp import web
+
+from rollout_farm.dialects.base import Dialect, Request
+from rollout_farm.errors import ApiError, Failure
+from rollout_farm.plugins import installed
+from rollout_farm.proxy.recording import Answer, Recording
+from rollout_farm.proxy.settings import ProxySettings
+
+Find = Callable[[str, str], Recording]
+"""From the NAME in a URL and a key to the recording that they open. Raises ApiError."""
+Handler = Callable[[web.Request, type[Dialect], Recording], Awaitable[web.StreamResponse]]
+
+
+def same_key(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), expected.encode())
+
+
+def agent_routes(find: Find, settings: ProxySettings) -> web.Application:
+    dialects: dict[str, type[Dialect]] = {name: entry.load() for name, entry in installed("dialects").items()}
+
+    async def dispatch(handler: Handler, dialect: type[Dialect] | None, http: web.Request) -> web.StreamResponse:
+        dialect = dialect or dialects["messages" if "anthropic-version" in http.headers else "chat"]
+        try:
+            bearer = http.headers.get("authorization", "").partition(" ")[2].strip()
+            recording = find(http.match_info.get("name", ""), http.headers.get("x-api-key") or bearer)
+            return await handler(http, dialect, recording)
+        except web.HTTPRequestEntityTooLarge:
+            error = ApiError("too_large", f"the request is over proxy.max_request_mb ({settings.max_request_mb:g})")
+        except web.RequestPayloadError:
+            error = ApiError("invalid", "the request's body cannot be decoded")
+        except Failure as failure:
+            error = ApiError("unavailable", str(failure))
+        except ApiError as refusal:
+            error = refusal
+        status, body = dialect.error_body(error)
+        # SDKs retry a 5xx by themselves; once the rollout has ended, that only delays the agent's exit.
+        headers = {"x-should-retry": "false"} if status >= 500 and recording.ended.is_set() else None
+        return web.Response(status=status, body=body, content_type="application/json", headers=headers)
+
+    app = web.Application(client_max_size=int(settings.max_request_mb * 2**20))
+    for dialect in dialects.values():
+        app.router.add_post("/r/{name}" + dialect.route, partial(dispatch, _complete, dialect))
+        if dialect.count_route:
+            app.router.add_post("/r/{name}" + dialect.count_route, partial(dispatch, _count, dialect))
+    app.router.add_get("/r/{name}/v1/models", partial(dispatch, _models, None))
+    app.router.add_get("/r/{name}/v1/models/{model:.+}", partial(dispatch, _models, None))
+    app.router.add_route("*", "/r/{name}/{rest:.*}", partial(dispatch, _unknown, None))
+    app.router.add_route("*", "/{rest:.*}", partial(dispatch, _unknown, None))
+    return app
+
+
+async def _complete(http: web.Request, kind: type[Dialect], recording: Recording) -> web.StreamResponse:
+    dialect = recording.dialect(kind)
+    request = dialect.parse(await http.read())
+    if request.stream:
+        return await _Stream(http, dialect, request, recording).run()
+    answer = await recording.answer(dialect, request, http.headers, None)
+    body = answer.body or dialect.reply_body(request, answer.id, answer.reply)
+    response = web.Response(body=body, content_type="application/json")
+    await _deliver(recording, answer, _finish(http, response))
+    return response
+
+
+async def _finish(http: web.Request, response: web.StreamResponse, last: bytes = b"") -> None:
+    if http.transport is None or http.transport.is_closing():
+        raise ConnectionResetError
+    await response.prepare(http)
+    await response.write_eof(last)
+
+
+async def _deliver(recording: Recording, answer: Answer, sending: Awaitable[None]) -> None:
+    try:
+        await sending
+    except ConnectionError:
+        recording.mark_delivered(answer, False)
+
+
+class _Stream:
+    """Headers wait for the first heartbeat, so that a prompt refusal is an HTTP error, which clients act on."""
+
+    def __init__(self, http: web.Request, dialect: Dialect, request: Request, recording: Recording) -> None:
+        self._http, self._dialect, self._request, self._recording = http, dialect, request, recording
+        self._response = web.StreamResponse(headers={"content-type": "text/event-stream", "cache-control": "no-cache"})
+
+    async def run(self) -> web.StreamResponse:
+        recording, dialect, request = self._recording, self._dialect, self._request
+        id = dialect.new_id()
+        writer = dialect.stream(request, id)
+        answering = asyncio.create_task(recording.answer(dialect, request, self._http.headers, self._relay))
+        try:
+            while not (await asyncio.wait([answering], timeout=recording.terms.settings.heartbeat))[0]:
+                if not recording.relays(request):
+                    await self._send(writer.heartbeat() if self._response.prepared else writer.open())
+            answer = answering.result()
+        except ApiError as error:
+            if not self._response.prepared:
+                raise
+            await self._response.write_eof(writer.error(error))
+            return self._response
+        except BaseException as error:
+            if not answering.cancel() and not answering.cancelled() and not answering.exception():
+                recording.mark_delivered(answering.result(), False)
+            if isinstance(error, ConnectionError):
+                return self._response
+            raise
+
+        if answer.tail is not None:
+            last = answer.tail
+        else:
+            dialect.remember(request, id, answer.reply)
+            last = (b"" if self._response.prepared else writer.open()) + writer.reply(answer.reply)
+        await _deliver(recording, answer, _finish(self._http, self._response, last))
+        return self._response
+
+    async def _send(self, events: bytes) -> None:
+        await self._response.prepare(self._http)
+        await self._response.write(events)
+
+    async def _relay(self, events: bytes) -> None:
+        try:
+            await self._send(events)
+        except ConnectionError:
+            raise ApiError("invalid", "the client hung up") from None
+
+
+async def _count(http: web.Request, kind: type[Dialect], recording: Recording) -> web.StreamResponse:
+    dialect = recording.dialect(kind)
+    tokens = await recording.count(dialect.parse(await http.read()), http.headers)
+    return web.Response(body=dialect.count_body(tokens), content_type="application/json")
+
+
+async def _models(http: web.Request, kind: type[Dialect], recording: Recording) -> web.StreamResponse:
+    """One shape with the fields of both OpenAI's and Anthropic's."""
+    name, window = recording.terms.answerer.name, recording.terms.answerer.context_window
+    model = {"id": name, "object": "model", "created": 0, "owned_by": "rollout-farm", "max_model_len": window}
+    model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "max_input_tokens": window}
+    if http.match_info.get("model", name) != name:
+        raise ApiError("not_found", f"the only model here is {name!r}", "model")
+    listing = {"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name}
+    body = msgspec.json.encode(model if "model" in http.match_info else listing)
+    return web.Response(body=body, content_type="application/json")
+
+
+async def _unknown(http: web.Request, kind: type[Dialect], recording: Recording) -> web.StreamResponse:
+    raise ApiError("not_found", f"the proxy does not serve {http.method} /{http.match_info['rest']}")

@@ -1,0 +1,36 @@
+"""The `[proxy]` and `[limits]` sections."""
+
+from typing import Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from rollout_farm.settings import Settings
+
+
+class ProxySettings(Settings):
+    rollouts: PositiveInt = 32
+    """How many rollouts one proxy takes."""
+    history: Literal["restored", "as-sent"] = "restored"
+    """Where a harness tidies one of the model's replies: show the model what it sampled, or what was sent."""
+    hosted_tools: tuple[str, ...] = ()
+    """Provider-hosted tools that an `endpoint` may run, by the start of their type, such as "web_search"."""
+    max_request_mb: PositiveFloat = 32
+    heartbeat: PositiveFloat = 5
+    """Seconds between events on a stream that waits for the engine."""
+    seal_after: PositiveFloat = 300
+    """For `rollout-farm proxy`: the idle seconds after which a trace is sealed."""
+
+
+class Limits(Settings):
+    """On one attempt. An agent that reaches `max_turns`, `max_tokens` or `timeout` is stopped and scored."""
+
+    max_turns: PositiveInt = 200
+    max_tokens: PositiveInt | None = None
+    """Sampled tokens, over all calls."""
+    timeout: PositiveFloat | None = None
+    """The agent's own seconds, without its waits for the engine. By default the task's, or an hour."""
+    setup_timeout: PositiveFloat = 1800
+    tool_timeout: PositiveFloat = 600
+    """For one call of a taskset's tool."""
+    reward_timeout: PositiveFloat = 120
+    """For one call of a reward, metric or stop condition."""

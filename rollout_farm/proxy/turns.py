@@ -1,0 +1,58 @@
+"""One model call on its way through the proxy, and the interface of what answers it."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from rollout_farm.dialects.base import Reply, Request
+from rollout_farm.inference.routing import Route
+from rollout_farm.trace.calls import SamplingParams
+from rollout_farm.trace.graph import Position
+from rollout_farm.trace.trace import Tokens, Trace
+
+Send = Callable[[bytes], Awaitable[None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    request: Request
+    headers: Mapping[str, str]
+    trace: Trace
+    position: Position
+    sampling: SamplingParams
+    route: Route
+    edited: bool = False
+    """Whether a rule changed any of the request's messages."""
+    send: Send | None = None
+    """Takes a relayed stream's events as they arrive; None if the reply must be whole before any of it leaves."""
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    reply: Reply
+    position: Position
+    sampling: SamplingParams
+    """What was really used."""
+    pieces: list[Tokens] | None = None
+    """The tokens of `position.new`, and below those of the reply."""
+    tokens: Tokens | None = None
+    prompt_digest: str = ""
+    defect: str | None = None
+    id: str | None = None
+    """The provider's own id for the reply, its own body, and what is left to send of its own stream."""
+    body: bytes | None = None
+    tail: bytes | None = None
+
+
+class Answerer(Protocol):
+    """Raises ApiError where the request is at fault, and Failure where the engine is."""
+
+    name: str
+    context_window: int | None
+
+    def relays(self, request: Request) -> bool:
+        """Whether it passes on the provider's own stream."""
+
+    async def answer(self, question: Question) -> Turn: ...
+
+    async def count(self, question: Question) -> int: ...
