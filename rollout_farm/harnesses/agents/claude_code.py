@@ -13,6 +13,8 @@ class ClaudeCode(Agent):
     version: Version = "2.1.358"
     web_search: bool = False
     """Offer WebSearch, which is the provider's own search, so the proxy must allow it too."""
+    background_tasks: bool = False
+    """Offer `run_in_background`. Claude Code waits for such tasks at its end, then kills them, servers included."""
 
     package = "claude-code"
     needs = ("bash",)
@@ -69,6 +71,9 @@ class ClaudeCode(Agent):
             "CLAUDE_CODE_GATEWAY_HINT_HEADERS": 1,
             # Tool search grows the tool list mid-run, and each new list starts a new branch.
             "ENABLE_TOOL_SEARCH": "false",
+            "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": None if self.background_tasks else 1,
+            # Its own skills crowd the descriptions of others out of the prompt.
+            "CLAUDE_CODE_DISABLE_BUNDLED_SKILLS": 1 if job.skills else None,
             "API_FORCE_IDLE_TIMEOUT": 0,
             "API_TIMEOUT_MS": self.idle_ms,
             "CLAUDE_STREAM_IDLE_TIMEOUT_MS": self.idle_ms,

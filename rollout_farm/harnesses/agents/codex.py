@@ -1,5 +1,6 @@
 """OpenAI's Codex CLI, which speaks Responses."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,23 @@ _SWITCHES: dict[str, dict[str, Any]] = {
     "view_image": {"features": {"view_image": False}},
 }
 
+# Codex kills its running commands as it exits, a server that the task asked for among them. So a hook holds it at the
+# end of its turn, and ends the shell that waits for it instead.
+_HOLD = 'cd "$CODEX_HOME" && read waiter <waiter && : >held && kill -KILL "$waiter" && sleep 86400'
+_WAIT = """
+exec 3>&2 2>/dev/null
+sh -c 'echo $$ >"$CODEX_HOME/waiter"; "$@" 2>&3 3>&-; exit' sh "$@"
+status=$?
+[ -e "$CODEX_HOME/held" ] || exit $status
+"""
+
 
 class Codex(Agent):
     version: Version = "0.177.3"
     web_search: bool = False
     """Offer the provider's own web search, which the proxy must allow too."""
+    keep_commands: bool = True
+    """Commands that are still running when Codex has finished live on, for grading."""
 
     package = "codex"
 
@@ -69,14 +82,20 @@ class Codex(Agent):
             "feedback": {"enabled": False},
             "otel": {"metrics_exporter": "none"},
             "features": {"plugins": False, "apps": False},
+            # A login shell on Debian resets PATH, which loses the image's own and Codex's apply_patch.
+            "allow_login_shell": False,
             "shell_environment_policy": {"exclude": ["CODEX_HOME"]},
             "mcp_servers": {server.name: self._server(server) for server in job.mcp_servers},
         }
+        command = [self._program(), "exec", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"]
+        if self.keep_commands:
+            hold = {"type": "command", "command": f"CODEX_HOME={shlex.quote(job.home)}; {_HOLD}", "timeout": 86400}
+            config["hooks"] = {"Stop": [{"hooks": [hold]}]}
+            command = ["sh", "-c", _WAIT, "sh", *command, "--dangerously-bypass-hook-trust"]
         for settings in (*(_SWITCHES[name] for name in self.disabled_tools), self.config):
             config = overlay(config, settings)
-        flags = ["--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox", "--ephemeral", "--json"]
         return Launch(
-            [self._program(), "exec", *flags, "-"],
+            [*command, "--json", "-"],
             files={"config.toml": tomli_w.dumps(config)} | ({"system.md": job.system_prompt} if replaces else {}),
             env={"CODEX_HOME": job.home},
             stdin=job.prompt,

@@ -10,6 +10,7 @@ from rollout_farm.harnesses.agents.program import Job, Launch, mcp_json
 
 _UNKNOWN_WINDOW = 262_144
 """Kimi Code insists on a window. This is that of its makers' models."""
+_BACKGROUND_TOOLS = ("TaskList", "TaskOutput", "TaskStop", "WaitFor")
 
 # Kimi Code takes its task only as an argument, and Linux limits one of those to 128 kB.
 _LAUNCHER = """
@@ -23,6 +24,8 @@ await import(pathToFileURL(process.argv[1]));
 
 class KimiCode(Agent):
     version: Version = "2.1.0"
+    background_tasks: bool = False
+    """Offer `run_in_background`. Kimi Code does not finish while such a task runs, as a server does for ever."""
 
     package = "kimi-code"
     needs = ("bash",)
@@ -46,7 +49,7 @@ class KimiCode(Agent):
             "models": {"farm": {**model, "max_output_size": job.model.max_tokens}},
             # It compacts when less than this is free. Its default of 50,000 makes a small window compact at every turn.
             "loop_control": {"reserved_context_size": min(window // 4, 50_000)},
-            "tools": {"disabled": self.disabled_tools},
+            "tools": {"disabled": [*self.disabled_tools, *(() if self.background_tasks else _BACKGROUND_TOOLS)]},
             "mcp": {"tool_timeout_ms": self.idle_ms},
             "telemetry": False,
         }
