@@ -34,6 +34,7 @@ def model_folder(source: str) -> Path:
                 cached
             ):
                 return cached
+        hub.HfApi().model_info(source, timeout=_HUB_TIMEOUT)  # The download's own first request has no time limit.
         return Path(hub.snapshot_download(source, allow_patterns=_NAMES, etag_timeout=_HUB_TIMEOUT))
     except errors.HFValidationError:
         problem = "is neither a folder nor a Hugging Face id"

@@ -17,6 +17,7 @@ from rollout_farm.trace.trace import TokenIds
 _ANCHOR = "\U0010fffe\ufdd0\U0010ffff"
 _CACHED_LENGTHS = range(256, 200_000)
 _CACHED_STRETCHES = 128
+_LONG = 20_000
 
 _Edge = tuple[int, bool]
 """A position in a text, and whether a span ends there."""
@@ -42,7 +43,7 @@ class Vocabulary:
         tokenizer.add_tokens([AddedToken(_ANCHOR, normalized=False)])
         tokenizer.encode_special_tokens = True  # That is, as ordinary text.
         self._tokenizer = tokenizer
-        self._anchor: int = tokenizer.token_to_id(_ANCHOR)
+        self._anchor = tokenizer.encode(_ANCHOR, add_special_tokens=False).ids[0]
         self._cached_stretch = lru_cache(_CACHED_STRETCHES)(self._stretch)
 
     def shield(self, text: str) -> str:
@@ -74,7 +75,7 @@ class Vocabulary:
         edges = [edge for span in spans for edge in ((span.start, False), (span.end, span.end > span.start))]
         ids, found = array("i"), list[int]()
         for start, end, control in self._split(text):
-            inside = []
+            inside: list[_Edge] = []
             while (next_edge := len(found) + len(inside)) < len(edges) and edges[next_edge][0] < end:
                 inside.append((max(edges[next_edge][0] - start, 0), edges[next_edge][1]))
             if control is None:
@@ -106,7 +107,7 @@ class Vocabulary:
     def _stretch(self, text: str, continues: bool, edges: tuple[_Edge, ...]) -> tuple[TokenIds, list[int]]:
         anchor = _ANCHOR if continues else ""
         plain = anchor + scrub(unguard(text)).replace(_ANCHOR, "\ufffd" * len(_ANCHOR))
-        encoding = self._tokenizer.encode(plain, add_special_tokens=False)
+        encoding = self._encoding(plain)
         ids = encoding.ids[continues:]
         tokens = range(continues, len(encoding))
         indices = []
@@ -122,6 +123,12 @@ class Vocabulary:
             indices = [sum(map(len, spelled[:index])) for index in indices]
             ids = [token_id for letters in spelled for token_id in letters]
         return array("i", ids), indices
+
+    def _encoding(self, plain: str) -> Any:
+        if len(plain) < _LONG:
+            return self._tokenizer.encode(plain, add_special_tokens=False)
+        # Only the batch call releases the GIL, so that a long text in a thread does not stall the event loop.
+        return self._tokenizer.encode_batch([plain], add_special_tokens=False)[0]
 
     def _letters(self, control: int) -> list[int]:
         letters = (_ANCHOR + letter for letter in self._spellings[control])

@@ -1,4 +1,5 @@
 import shutil
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -55,6 +56,13 @@ def test_a_cached_model_loads_without_asking_the_hub(smollm, hub):
 def test_the_hubs_refusal_is_explained(hub, code, cause):
     hub.code = code
     assert cause in refusal("nobody/nothing")
+
+
+def test_a_silent_hub_is_given_up_on(hub, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setattr("rollout_farm.tokens.model_files._HUB_TIMEOUT", 0.05)
+        assert "could not be downloaded" in refusal("nobody/nothing")
 
 
 def test_a_missing_model_is_named_when_offline(monkeypatch):

@@ -147,6 +147,13 @@ def test_a_system_prompt_that_changes_the_opener_does_so_on_later_turns(tmp_path
     assert renderer.decode(rendering.opener).endswith("<think></think>")
 
 
+def test_a_long_result_is_tokenised_like_a_short_one(templated):
+    model, text = templated("qwen3"), "a line of output\n" * 2000 + "end"
+    rendering = model.renderer.extend([user("Hi"), assistant("", call(1))], array("i"), [result(1, text)], TOOLS)
+    assert model.bodies(rendering) == [text]
+    assert ids_of(rendering) == list(model.sample(model.renderer.decode(ids_of(rendering))))
+
+
 def test_threads_share_a_renderer(templated):
     renderer = templated("qwen3").renderer
     chats = [[system("rule " * 99), user(f"Question {number} " * number)] for number in range(1, 60)]
