@@ -47,7 +47,8 @@ _KINDS: dict[int, ApiErrorKind] = {
 # As OpenAI, Anthropic, vLLM, SGLang, llama.cpp and Gemini put it.
 _OVERFLOW = re.compile(
     r"context_length_exceeded|maximum context length|prompt is too long|maximum model length|max_model_len"
-    r"|(exceeds?|longer than) (the )?(model's |available )?context|context length is only|input token count.{0,20} exceeds",
+    r"|(exceeds?|longer than) (the )?(model's |available )?context"
+    r"|context length is only|input token count.{0,20} exceeds",
     re.IGNORECASE,
 )
 # Anthropic reports an empty account, and Gemini a wrong key, with a 400.

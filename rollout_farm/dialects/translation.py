@@ -97,12 +97,12 @@ def _with_plain_ids(messages: Sequence[Message]) -> list[Message]:
             for call in message.tool_calls:
                 unanswered.pop(call.id, None)
             for call in message.tool_calls:
-                id = call.id
-                if id in used or not PLAIN_ID.fullmatch(id):
-                    id = f"call_{xxhash.xxh3_64_hexdigest(id.encode(), len(used))}"
-                used.add(id)
-                unanswered[call.id].append(id)
-                calls.append(replace(call, id=id))
+                plain = call.id
+                if plain in used or not PLAIN_ID.fullmatch(plain):
+                    plain = f"call_{xxhash.xxh3_64_hexdigest(plain.encode(), len(used))}"
+                used.add(plain)
+                unanswered[call.id].append(plain)
+                calls.append(replace(call, id=plain))
             message = replace(message, tool_calls=tuple(calls))
         elif message.role == "tool" and unanswered[message.tool_call_id]:
             message = replace(message, tool_call_id=unanswered[message.tool_call_id].popleft())

@@ -75,8 +75,8 @@ class Relay:
             else:
                 # Some servers close without the blank line after their last event.
                 self._sort(splitter, b"\n\n", held)
-            id, reply = self._reader.result()
-        self.answer, self.tail = Answer(id or None, reply), b"".join(held)
+            reply_id, reply = self._reader.result()
+        self.answer, self.tail = Answer(reply_id or None, reply), b"".join(held)
 
     def _sort(self, splitter: EventSplitter, chunk: bytes, held: list[bytes]) -> bytes:
         early: list[bytes] = []
@@ -137,8 +137,8 @@ class Endpoint:
 
         with self._blame.assigned(_overridden(request, sampling)):
             _, body = await self._post(self._upstream.path, write, headers if same else {})
-            id, reply = self._upstream.parse_reply(request, body)
-        return Answer(id or None, reply, body) if same else Answer(None, _with_fresh_ids(reply, request.messages))
+            reply_id, reply = self._upstream.parse_reply(request, body)
+        return Answer(reply_id or None, reply, body) if same else Answer(None, _with_fresh_ids(reply, request.messages))
 
     @asynccontextmanager
     async def stream(
@@ -259,8 +259,12 @@ class _Blame:
         except ApiError as error:
             if error.kind not in _CLIENTS_FAULT:
                 raise self.failure(error.message) from None
-            if error.kind == "invalid" and error.param in ours:
-                raise self.failure(f"refused the run's `{error.param}`: {error.message}", retry=False) from None
+            # Anthropic names the field only in its message.
+            named = (
+                [error.param] if error.param else re.findall(r"\b(?:temperature|top_[pk]|max_tokens)\b", error.message)
+            )
+            if error.kind == "invalid" and (field := next((name for name in named if name in ours), None)):
+                raise self.failure(f"refused the run's `{field}`: {error.message}", retry=False) from None
             raise ApiError(error.kind, self.clean(error.message), error.param and self.clean(error.param)) from None
         except TimeoutError:
             raise self.failure(f"no complete reply within model.timeout ({self._timeout:g} s)") from None

@@ -63,11 +63,11 @@ class ScriptedEndpoint:
             reply = await self._reply(request)
         except ApiError as error:
             return _json(*dialect.error_body(error))
-        id = dialect.new_id()
-        dialect.remember(request, id, reply)
+        reply_id = dialect.new_id()
+        dialect.remember(request, reply_id, reply)
         if not request.stream:
-            return _json(200, dialect.reply_body(request, id, reply))
-        stream = dialect.stream(request, id)
+            return _json(200, dialect.reply_body(request, reply_id, reply))
+        stream = dialect.stream(request, reply_id)
         return web.Response(body=stream.open() + stream.reply(reply), content_type="text/event-stream")
 
     async def _count(self, dialect: Dialect, http: web.Request) -> web.Response:

@@ -65,7 +65,7 @@ def _message(message: Message) -> Json:
 
 def _ending(reply: Reply) -> dict[str, str]:
     finish = settled(reply.finish, reply.message)
-    ending = {"finish_reason": "content_filter" if finish == "refusal" else finish}
+    ending: dict[str, str] = {"finish_reason": "content_filter" if finish == "refusal" else finish}
     # `stop_reason` is vLLM's field for the string that matched.
     return {**ending, "stop_reason": reply.stop_string} if reply.stop_string else ending
 

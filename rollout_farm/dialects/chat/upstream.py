@@ -150,12 +150,12 @@ def _reply(completion: Json) -> tuple[str, Reply]:
         counts = take(completion, "usage", dict, {})
         cached = token_count(take(counts, "prompt_tokens_details", dict, {}), "cached_tokens")
         usage = Usage(token_count(counts, "prompt_tokens"), token_count(counts, "completion_tokens"), cached)
-        id = take(completion, "id", str, "")
+        reply_id = take(completion, "id", str, "")
     if reason in _CUT_SHORT:
         raise ApiError("unavailable", f"the provider cut the reply short, with finish_reason {reason!r}")
     finish = settled(_FINISH.get(reason, "refusal" if said.get("refusal") else "stop"), message)
     stop = choice.get("stop_reason")
-    return id, Reply(message, finish, usage, stop if isinstance(stop, str) else None)
+    return reply_id, Reply(message, finish, usage, stop if isinstance(stop, str) else None)
 
 
 class _Reader(StreamReader):
@@ -199,8 +199,8 @@ class _Reader(StreamReader):
             raise ApiError("unavailable", "the stream ended before a finish_reason")
         message: Json = {key: "".join(pieces) for key, pieces in self._texts.items()}
         message["tool_calls"] = [
-            {"id": id, "function": {"name": name, "arguments": "".join(pieces)}}
-            for id, name, pieces in self._calls.values()
+            {"id": call_id, "function": {"name": name, "arguments": "".join(pieces)}}
+            for call_id, name, pieces in self._calls.values()
         ]
         return _reply({**self._completion, "choices": [{**self._ending, "message": message}]})
 
@@ -212,6 +212,6 @@ class _Reader(StreamReader):
             function = take(call, "function", dict, {})
             # Gemini sends each call whole, with no index.
             index = take(call, "index", int, len(self._calls))
-            id, name, pieces = self._calls.get(index, ("", "", []))
+            call_id, name, pieces = self._calls.get(index, ("", "", []))
             pieces.append(take(function, "arguments", str, ""))
-            self._calls[index] = (id or take(call, "id", str, ""), name or take(function, "name", str, ""), pieces)
+            self._calls[index] = (call_id or take(call, "id", str, ""), name or take(function, "name", str, ""), pieces)

@@ -85,7 +85,8 @@ def read_assistant(content: Any) -> Message:
     if not isinstance(content, list):
         return Message("assistant", reading.parts(content, _part))
     reasoning = signature = ""
-    calls, rest = [], []
+    calls: list[ToolCall] = []
+    rest: list[Json] = []
     for block in content:
         kind = take(block, "type", str)
         if kind == "tool_use":

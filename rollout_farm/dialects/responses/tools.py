@@ -60,17 +60,16 @@ def join(toolsets: Iterable[Toolset]) -> Toolset:
 
 
 def read_call(item: Json) -> ToolCall:
-    id = take(item, "call_id", str)
+    call_id = take(item, "call_id", str)
     if item["type"] == "tool_search_call":
-        return ToolCall(id, _SEARCH, arguments.from_object(take(item, "arguments", dict, {})))
+        return ToolCall(call_id, _SEARCH, arguments.from_object(take(item, "arguments", dict, {})))
     name = flat_name(take(item, "namespace", str, ""), take(item, "name", str))
     if item["type"] == "function_call":
-        return ToolCall(id, name, take(item, "arguments", str, ""))
+        return ToolCall(call_id, name, take(item, "arguments", str, ""))
     text = take(item, "input", str, "")
-    wrapper = arguments.parsed(text)
-    return ToolCall(
-        id, name, arguments.from_object(wrapper if wrapper and arguments.is_wrapper(wrapper) else {"input": text})
-    )
+    if (wrapper := arguments.parsed(text)) and arguments.is_wrapper(wrapper):
+        return ToolCall(call_id, name, arguments.from_object(wrapper))
+    return ToolCall(call_id, name, arguments.from_object({"input": text}))
 
 
 def write_call(call: ToolCall, origins: Mapping[str, Origin]) -> Json:

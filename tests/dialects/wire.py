@@ -1,0 +1,48 @@
+"""What a client does with each dialect, written without the code under test."""
+
+import json
+
+from rollout_farm.dialects.base import Reply
+from rollout_farm.dialects.chat import Chat
+from rollout_farm.dialects.messages import Messages
+from rollout_farm.dialects.responses import Responses
+from rollout_farm.dialects.sse import EventSplitter
+from rollout_farm.trace.calls import Usage
+
+DIALECTS = {"chat": Chat, "responses": Responses, "messages": Messages}
+USAGE = Usage(input_tokens=120, output_tokens=7, cached_tokens=100)
+QUESTION = {"role": "user", "content": "Hello"}
+PNG = "data:image/png;base64,iVBORw0KGgo="
+SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "all": {"type": "boolean"}}}
+
+
+def body(name, items=(QUESTION,), **fields):
+    return json.dumps({"model": "m", "input" if name == "responses" else "messages": list(items), **fields}).encode()
+
+
+def parse(name, items=(QUESTION,), **fields):
+    return DIALECTS[name]().parse(body(name, items, **fields))
+
+
+def echo(name, reply):
+    """The items that a client appends to its history."""
+    if name == "chat":
+        return [reply["choices"][0]["message"]]
+    return reply["output"] if name == "responses" else [{"role": "assistant", "content": reply["content"]}]
+
+
+def answer(name, message, finish="stop", **fields):
+    dialect = DIALECTS[name]()
+    return json.loads(dialect.reply_body(parse(name, **fields), dialect.new_id(), Reply(message, finish, USAGE)))
+
+
+def read_stream(name, stream, request=None):
+    reader = DIALECTS[name].upstream().read_stream(request or parse(name))
+    for event in EventSplitter().feed(stream):
+        if event.data:
+            reader.feed(event.name, event.data)
+    return reader.result()
+
+
+def sse(*events):
+    return "".join(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n" for event in events).encode()
