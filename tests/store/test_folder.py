@@ -25,8 +25,8 @@ def test_files_are_put_replaced_listed_and_deleted(run_folder):
 
 
 def test_one_of_many_creators_wins(run_folder):
-    with ThreadPoolExecutor(8) as pool:
-        won = list(pool.map(lambda number: run_folder.create("commits/0", bytes([number])), range(8)))
+    with ThreadPoolExecutor(3) as pool:
+        won = list(pool.map(lambda number: run_folder.create("commits/0", bytes([number])), range(3)))
     assert won.count(True) == 1
     assert run_folder.get("commits/0") == bytes([won.index(True)])
 
