@@ -74,10 +74,10 @@ def _link(links: dict[Path, str], destination: Path) -> None:
     # Links come last, so that nothing is written through one, and are judged together, since one can lead via another.
     made = []
     for path, target in links.items():
-        if path != destination and path.parent.is_dir() and _inside(path.parent, destination):
-            if not os.path.lexists(path) and not posixpath.isabs(target):
-                path.symlink_to(target)
-                made.append(path)
+        free = path != destination and path.parent.is_dir() and not os.path.lexists(path)
+        if free and _inside(path.parent, destination) and not posixpath.isabs(target):
+            path.symlink_to(target)
+            made.append(path)
     while outside := {path for path in made if not _inside(path, destination)}:
         made = [path for path in made if path not in outside]
         for path in outside:

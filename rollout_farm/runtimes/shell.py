@@ -3,7 +3,7 @@
 import asyncio
 import posixpath
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from rollout_farm.errors import Failure
@@ -43,7 +43,7 @@ class ShellSandbox(Sandbox):
         except ValueError as error:
             return Result(126, "", f"{error}\n")
         stdout, stderr = Output(max_output), Output(max_output)
-        code = await self._run(line, stdin, stdout.add, stderr.add, timeout, user, service)
+        code = await self._run(line, [stdin], stdout.add, stderr.add, timeout, user, service)
         return Result(
             KILLED if code is None else code,
             stdout.text(),
@@ -82,7 +82,7 @@ class ShellSandbox(Sandbox):
     async def _run(
         self,
         line: bytes,
-        stdin: bytes,
+        stdin: Iterable[bytes],
         stdout: Sink,
         stderr: Sink,
         timeout: float | None,
@@ -112,9 +112,10 @@ class ShellSandbox(Sandbox):
         return KILLED if code is None else code
 
 
-async def _feed(channel: Channel, data: bytes) -> None:
+async def _feed(channel: Channel, chunks: Iterable[bytes]) -> None:
     with suppress(OSError):  # A command need not read its input.
-        await channel.write(data)
+        for chunk in chunks:
+            await channel.write(chunk)
     channel.close_stdin()
 
 

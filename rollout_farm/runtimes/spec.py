@@ -1,11 +1,15 @@
 """What a task asks of its sandbox."""
 
+import re
+from ipaddress import ip_network
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from rollout_farm.settings import Settings
+
+_NAME = re.compile(r"(\*\.)?[\w-]+(\.[\w-]+)*\.?")
 
 
 class Network(Settings):
@@ -19,6 +23,14 @@ class Network(Settings):
     def _hosts_suit_mode(self) -> Self:
         if self.hosts and self.mode != "allowlist":
             raise ValueError(f"hosts belong to the mode 'allowlist', not {self.mode!r}")
+        for host in self.hosts:
+            if not _NAME.fullmatch(host):
+                try:
+                    ip_network(host, strict=False)
+                except ValueError:
+                    raise ValueError(
+                        f"{host!r} is not a host name, '*.suffix', address or range (leave out scheme and port)"
+                    ) from None
         return self
 
 

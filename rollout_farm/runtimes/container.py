@@ -1,0 +1,148 @@
+"""A sandbox with a file system and a network of its own, whichever runtime made it."""
+
+import asyncio
+import errno
+import posixpath
+import tempfile
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from rollout_farm.errors import Failure
+from rollout_farm.runtimes.archives import pack, unpack
+from rollout_farm.runtimes.channels import Sink
+from rollout_farm.runtimes.gateway import Gateway
+from rollout_farm.runtimes.init import Init
+from rollout_farm.runtimes.jobs import Job, job_line
+from rollout_farm.runtimes.output import Output
+from rollout_farm.runtimes.shell import ShellSandbox
+from rollout_farm.runtimes.shielding import finish
+from rollout_farm.runtimes.spec import Network, SandboxSpec
+
+HOSTNAME = "sandbox"
+ROOT = "0:0"
+FILE_TIMEOUT = 600
+TAR_OVERHEAD = 64 << 20
+
+# Scripts that run as root, with the sandbox's user as $0.
+_PRELUDE = r"""
+PATH=/usr/bin:/bin:$PATH
+folders() { [ -d "$1/" ] || { folders "${1%/*}" && { mkdir "$1" && chown "$0" "$1" || [ -d "$1" ]; }; }; }
+"""
+_PREPARE = 'folders "$1" || exit; shift; for parent; do chmod a+x "$parent" 2>/dev/null; done; :'
+_WRITE = 'folders "${1%/*}" && rm -f "$1" && cat >"$1" && chown "$0" "$1" && chmod "$2" "$1"'
+_READ = '[ -e "$1" ] || exit 44; [ -f "$1" ] || { echo "it is not a plain file" >&2; exit 1; }; head -c "$2" "$1"'
+_EXTRACT = 'folders "$1" && cd "$1" || exit; command -v tar >/dev/null || exit 45; tar -xf -'
+_ARCHIVE = r"""
+[ -e "$1" ] || exit 44
+command -v tar >/dev/null || exit 45
+if [ -d "$1" ]; then cd "$1" && tar -cf - .; else cd "${1%/*}/" && tar -chf - -- "${1##*/}"; fi | head -c "$2"
+"""
+_MISSING, _NO_TAR = 44, 45
+
+
+class NoTar(OSError):
+    pass
+
+
+class Container(ShellSandbox):
+    def __init__(self, workdir: str, env: dict[str, str], user: str, init: Init, gateway: Gateway) -> None:
+        super().__init__(workdir, env)
+        self._user = user
+        self._init = init
+        self._gateway = gateway
+        self._ids = (0, 0)
+
+    async def prepare(self, spec: SandboxSpec) -> None:
+        """Check the user, make the workdir, and let every user walk to the mounts, which may be under /root."""
+        if self._user not in (ROOT, "0", "root"):
+            try:
+                ids = await self.exec(["/bin/sh", "-c", "PATH=/usr/bin:/bin:$PATH; id -u; id -g"], workdir="/")
+                uid, gid = map(int, ids.stdout.split())
+            except (Failure, ValueError) as error:
+                message = f"cannot run as the user {self._user!r}: {getattr(error, 'message', error)}"
+                raise Failure("sandbox", message, retry=not await self.alive()) from error
+            self._ids = (uid, gid)
+        parents = sorted({str(parent) for mount in spec.mounts for parent in mount.path.parents})
+        if parents or self.workdir != "/":
+            try:
+                await self._script(_PREPARE, [self.workdir, *parents])
+            except OSError as error:
+                raise Failure("sandbox", f"cannot make the workdir {error}", retry=False) from error
+
+    async def write_file(self, path: str, data: bytes | str, *, mode: int = 0o644) -> None:
+        await self._script(_WRITE, [self._path(path), f"{mode:o}"], [data.encode() if isinstance(data, str) else data])
+
+    async def read_file(self, path: str, *, limit: int = 64 << 20) -> bytes:
+        async def keep(data: bytes) -> None:
+            content.extend(data[: limit + 1 - len(content)])
+
+        content = bytearray()
+        await self._script(_READ, [self._path(path), str(limit + 1)], stdout=keep)
+        if len(content) > limit:
+            raise OSError(f"{path} holds more than {limit} bytes")
+        return bytes(content)
+
+    async def upload(self, source: Path, destination: str) -> None:
+        target = posixpath.normpath(self._path(destination))
+        folder, name = (target, "") if source.is_dir() else posixpath.split(target)
+        with tempfile.TemporaryFile() as archive:
+            await finish(asyncio.to_thread(pack, source, name, archive, *self._ids))
+            await self._extract(archive, folder)
+
+    async def download(self, source: str, destination: Path, *, service: str = "main", limit: int = 1 << 30) -> None:
+        with tempfile.TemporaryFile() as archive:
+            await self._archive(self._path(source), archive, service, limit + TAR_OVERHEAD)
+            try:
+                if archive.tell() >= limit + TAR_OVERHEAD:
+                    raise OSError(f"it holds more than {limit} bytes")
+                await finish(asyncio.to_thread(unpack, archive, destination, limit))
+            except OSError as error:
+                raise OSError(f"cannot download {source}: {error}") from error
+
+    async def set_network(self, network: Network) -> None:
+        await self._gateway.set_network(network)
+
+    async def expose(self, url: str) -> str:
+        return await self._gateway.expose(url)
+
+    async def alive(self) -> bool:
+        return await self._init.answers()
+
+    async def _kill(self, job: Job, service: str) -> None:
+        if not await self._init.kill(job.mark):
+            # The sandbox is gone, or else must go: a command that we cannot kill may not run on into grading.
+            self._init.close()
+            raise Failure("sandbox", f"the sandbox ended while a command ran: {self._init.complaint}")
+
+    async def _extract(self, archive: IO[bytes], folder: str) -> None:
+        await self._script(_EXTRACT, [folder], iter(partial(archive.read, 1 << 18), b""))
+
+    async def _archive(self, path: str, archive: IO[bytes], service: str, limit: int) -> None:
+        """Write at most about `limit` bytes of a tar archive of `path`."""
+
+        async def keep(data: bytes) -> None:
+            if archive.tell() < limit:
+                archive.write(data)
+
+        await self._script(_ARCHIVE, [path, str(limit)], stdout=keep, service=service)
+
+    async def _script(
+        self,
+        script: str,
+        arguments: Sequence[str],
+        stdin: Iterable[bytes] = (),
+        stdout: Sink | None = None,
+        service: str = "main",
+    ) -> None:
+        """The first argument is the path that an error names."""
+        path, output = arguments[0], Output(2000)
+        line = job_line(["/bin/sh", "-c", _PRELUDE + script, "{}:{}".format(*self._ids), *arguments], {}, "/")
+        code = await self._run(line, stdin, stdout or output.add, output.add, FILE_TIMEOUT, ROOT, service)
+        if code == _MISSING:
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory", path)
+        if code == _NO_TAR:
+            raise NoTar(f"{path}: copying it takes tar, which the image lacks")
+        if code != 0:
+            raise OSError(f"{path}: {f'not done in {FILE_TIMEOUT} s' if code is None else output.text().strip()}")

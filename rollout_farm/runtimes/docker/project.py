@@ -1,0 +1,168 @@
+"""The containers and volumes of one sandbox, from their creation to their removal."""
+
+import asyncio
+import os
+import socket
+import sys
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rollout_farm.errors import Failure
+from rollout_farm.runtimes import leases
+from rollout_farm.runtimes.base import Owner
+from rollout_farm.runtimes.channels import script
+from rollout_farm.runtimes.docker.compose import Healthcheck, Service
+from rollout_farm.runtimes.docker.engine import MAKER_LABEL, RUN_LABEL, WORKER_LABEL, Client, Engine, status
+from rollout_farm.runtimes.docker.images import Image
+from rollout_farm.runtimes.namespaces import receive_sockets, sockets_of
+
+SERVICE_LABEL = "rollout-farm.service"
+COMPLETION_TIMEOUT = 600
+REMOVAL_ATTEMPTS = 20
+EMPTY_IMAGE = "localhost/rollout-farm:empty"
+
+
+class Project:
+    def __init__(self, engine: Engine, owner: Owner) -> None:
+        self.engine = engine
+        self.name = f"rollout-farm-{uuid.uuid4().hex[:16]}"
+        self.containers: dict[str, str] = {}
+        self._volumes: set[str] = set()
+        self._labels = {RUN_LABEL: owner.run, WORKER_LABEL: owner.worker, MAKER_LABEL: leases.maker()}
+
+    async def create(self, service: str, config: Mapping[str, Any]) -> str:
+        """`config` is the body of the engine's own request, since the SDK's keywords cover only part of it."""
+        # Named and noted beforehand, so that it is removed even if we never hear that it was made.
+        name = self.containers[service] = f"{self.name}-{len(self.containers)}"
+        body = {**config, "Labels": {**self._labels, SERVICE_LABEL: service}}
+        await self.engine.call(lambda client: client.create_container_from_config(body, name))
+        return name
+
+    async def volume(self, source: str) -> str:
+        name = f"{self.name}-{source}"
+        if name not in self._volumes:
+            self._volumes.add(name)
+            await self.engine.call(lambda client: client.create_volume(name, labels=self._labels))
+        return name
+
+    async def remove(self) -> None:
+        # In reverse: Podman keeps a container for as long as others use its network.
+        removals = [remove_container(self.engine, name) for name in reversed(self.containers.values())]
+        failures = []
+        for removal in removals + [remove_volume(self.engine, name) for name in self._volumes]:
+            try:
+                await removal
+            except Failure as failure:
+                failures.append(failure)
+        if failures:
+            raise failures[0]
+
+    async def sockets(self) -> list[socket.socket]:
+        """New sockets in the network of `main`."""
+        pid = (await self._state("main"))["Pid"]
+        with suppress(OSError, Failure):
+            process = os.open(f"/proc/{pid}", os.O_RDONLY)
+            try:
+                # The engine's pids may not be ours. The first process has the project's name in its arguments.
+                if self.name.encode() in Path(f"/proc/self/fd/{process}/cmdline").read_bytes():
+                    os.stat("ns/net", dir_fd=process)
+                    return await sockets_of(process)
+            finally:
+                os.close(process)
+        return await receive_sockets(self._send_from_container)
+
+    async def await_health(self, name: str, service: Service, image: Image) -> None:
+        """We run the check ourselves: the engine would first wait a whole interval, and Podman needs systemd."""
+        check = service.healthcheck or Healthcheck()
+        kind, *words = check.test or image.healthcheck.get("Test") or ("NONE",)
+        if check.disable or kind == "NONE":
+            return
+        argv = ["/bin/sh", "-c", *words] if kind == "CMD-SHELL" else words
+        patience = check.start_period + check.interval * (check.retries + 1)
+        deadline = asyncio.get_running_loop().time() + patience
+        while (await self._state(name))["Running"]:
+            with suppress(TimeoutError, Failure):
+                async with asyncio.timeout(check.timeout):
+                    if await self._exit_code(name, argv) == 0:
+                        return
+            if asyncio.get_running_loop().time() > deadline:
+                raise await self._failure(name, f"is not healthy after {patience:g} s")
+            await asyncio.sleep(min(check.interval, 0.5))
+        raise await self._failure(name, "ended before it was healthy")
+
+    async def await_completion(self, name: str) -> None:
+        try:
+            async with asyncio.timeout(COMPLETION_TIMEOUT):
+                while (state := await self._state(name))["Running"]:
+                    await asyncio.sleep(0.2)
+        except TimeoutError:
+            raise await self._failure(name, f"has not completed after {COMPLETION_TIMEOUT} s") from None
+        if state["ExitCode"]:
+            raise await self._failure(name, f"ended with status {state['ExitCode']}")
+
+    async def _state(self, service: str) -> Any:
+        return (await self.engine.call(lambda client: client.inspect_container(self.containers[service])))["State"]
+
+    async def _exit_code(self, service: str, argv: list[str]) -> int:
+        made = await self.engine.call(lambda client: client.exec_create(self.containers[service], argv))
+        await self.engine.call(lambda client: client.exec_start(made, detach=True))
+        while True:
+            state = await self.engine.call(lambda client: client.exec_inspect(made))
+            if not state["Running"] and state["ExitCode"] is not None:
+                return int(state["ExitCode"])
+            await asyncio.sleep(0.05)
+
+    async def _failure(self, service: str, what: str) -> Failure:
+        log = b""
+        with suppress(Failure):
+            log = await self.engine.call(lambda client: client.logs(self.containers[service], tail=30))
+        return Failure("sandbox", f"the service {service!r} {what}\n{log[-2000:].decode(errors='replace')}".strip())
+
+    async def _send_from_container(self, mailbox: Path) -> str:
+        """For a user who may call the engine but not enter its namespaces: our Python, run in an empty container."""
+
+        def ensure_image(client: Client) -> None:
+            if not client.images(EMPTY_IMAGE):
+                client.import_image_from_data(bytes(10240), *EMPTY_IMAGE.rsplit(":", 1))
+
+        def run(client: Client) -> str:
+            client.start(name)
+            client.wait(name, timeout=120)
+            return str(client.logs(name).decode(errors="replace"))
+
+        argv = [*script("sockets.py"), str(mailbox)]
+        paths = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache", os.path.realpath(sys.base_prefix), argv[-2]]
+        mounts = [bind(path) for path in dict.fromkeys([*paths, str(mailbox.parent)]) if Path(path).exists()]
+        await self.engine.call(ensure_image)
+        host = {"NetworkMode": f"container:{self.containers['main']}", "Mounts": mounts, "CapDrop": ["ALL"]}
+        config = {"Image": EMPTY_IMAGE, "Entrypoint": argv, "User": f"{os.getuid()}:{os.getgid()}", "HostConfig": host}
+        name = await self.create(f"sockets {len(self.containers)}", config)
+        return await self.engine.call(run)
+
+
+def bind(path: str) -> dict[str, Any]:
+    return {"Type": "bind", "Source": path, "Target": path, "ReadOnly": True}
+
+
+async def remove_container(engine: Engine, name: str) -> None:
+    for attempts_left in reversed(range(REMOVAL_ATTEMPTS)):
+        try:
+            return await engine.call(lambda client: client.remove_container(name, force=True, v=True))  # type: ignore[no-any-return]
+        except Failure as failure:
+            if status(failure) == 404:
+                return None
+            # The engine refuses while another removal is under way, or while the container is stopping by itself.
+            if status(failure) is None or not attempts_left:
+                raise Failure("sandbox", f"cannot remove the container {name}: {failure.message}") from failure
+            await asyncio.sleep(0.25)
+
+
+async def remove_volume(engine: Engine, name: str) -> None:
+    try:
+        await engine.call(lambda client: client.remove_volume(name))
+    except Failure as failure:
+        if status(failure) != 404:
+            raise

@@ -1,0 +1,205 @@
+"""The `docker` runtime. No container gets a network of the engine's: sidecars join the loopback of `main`."""
+
+import posixpath
+import shlex
+import uuid
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from pydantic import PositiveInt
+
+from rollout_farm.errors import ConfigError, Failure
+from rollout_farm.runtimes import leases
+from rollout_farm.runtimes.base import Owner, Sandbox
+from rollout_farm.runtimes.container import HOSTNAME, ROOT
+from rollout_farm.runtimes.docker.compose import Service, read_compose
+from rollout_farm.runtimes.docker.engine import MAKER_LABEL, RUN_LABEL, Engine, status
+from rollout_farm.runtimes.docker.images import Build, Image, obtain
+from rollout_farm.runtimes.docker.project import SERVICE_LABEL, Project, bind, remove_container, remove_volume
+from rollout_farm.runtimes.docker.sandbox import DockerSandbox
+from rollout_farm.runtimes.gateway import Gateway
+from rollout_farm.runtimes.init import INIT, Init
+from rollout_farm.runtimes.isolated import IsolatedRuntime
+from rollout_farm.runtimes.shielding import finish
+from rollout_farm.runtimes.spec import SandboxSpec
+
+CPU_PERIOD = 100_000
+_NO_HEALTHCHECK = {"Test": ["NONE"]}
+
+
+class Docker(IsolatedRuntime):
+    id: str = "docker"
+    pids: PositiveInt | None = 4096
+    """For tasks that set none."""
+    build_network: str | None = None
+    """The engine's network for image builds, such as "host" or "none". By default its bridge."""
+
+    def resolve(self, spec: SandboxSpec) -> SandboxSpec:
+        resolved = super().resolve(spec)
+        self._sources(resolved, _services(resolved))
+        return resolved
+
+    async def probe(self) -> None:
+        await Engine(self.host).probe()
+
+    @asynccontextmanager
+    async def open(self, spec: SandboxSpec, owner: Owner) -> AsyncIterator[Sandbox]:
+        project, services = Project(Engine(self.host), owner), _services(spec)
+        images = {
+            name: await obtain(project.engine, source, owner.run, spec.build_timeout, self.build_network)
+            for name, source in self._sources(spec, services).items()
+        }
+        stack = AsyncExitStack()
+        stack.push_async_callback(project.remove)
+        try:
+            yield await self._start(spec, project, services, images, stack)
+        finally:
+            await finish(stack.aclose())
+
+    async def reap(self, run: str | None = None) -> int:
+        engine = Engine(self.host)
+        labels = {"label": MAKER_LABEL if run is None else f"{RUN_LABEL}={run}"}
+
+        def orphans(things: list[Any] | None) -> list[Any]:
+            return [thing for thing in things or () if leases.is_dead(thing["Labels"].get(MAKER_LABEL, ""))]
+
+        containers = orphans(await engine.call(lambda client: client.containers(all=True, filters=labels)))
+        mains = [container for container in containers if container["Labels"].get(SERVICE_LABEL) == "main"]
+        for container in [container for container in containers if container not in mains] + mains:
+            await remove_container(engine, container["Id"])
+        for volume in orphans((await engine.call(lambda client: client.volumes(labels)))["Volumes"]):
+            await remove_volume(engine, volume["Name"])
+        return len(mains)
+
+    def _sources(self, spec: SandboxSpec, services: Mapping[str, Service]) -> dict[str, str | Build]:
+        sources: dict[str, str | Build] = {}
+        for name, service in services.items():
+            source = spec.compose and service.recipe(spec.compose.parent)
+            image = service.image and self.images.get(service.image, service.image)
+            if name != "main":
+                found = source or image
+            else:
+                found = spec.image or source or (spec.build and Build(spec.build)) or image or self.image
+            if not found:
+                raise ConfigError(f"{spec.compose}: services.main has no image, nor has the task: set runtime.image")
+            sources[name] = found
+        return sources
+
+    async def _start(
+        self,
+        spec: SandboxSpec,
+        project: Project,
+        services: Mapping[str, Service],
+        images: Mapping[str, Image],
+        stack: AsyncExitStack,
+    ) -> Sandbox:
+        main, image = services["main"], images["main"]
+        names = [HOSTNAME, *(alias for name, service in services.items() for alias in (name, *service.aliases))]
+        init = await self._start_main(spec, project, main, image, names, stack)
+        gateway = Gateway(project.sockets, self.firewall, self.network(spec, "setup"))
+        stack.push_async_callback(gateway.close)
+        proxy = await gateway.start(names)
+        workdir = posixpath.join(image.workdir, spec.workdir or main.working_dir or image.workdir)
+        user = spec.user or main.user or image.user or ROOT
+        sandbox = DockerSandbox(workdir, main.environment | spec.env | proxy, user, init, gateway, project)
+        await sandbox.prepare(spec)
+
+        once_only = {
+            name
+            for service in services.values()
+            for name, dependency in service.depends_on.items()
+            if dependency.condition == "service_completed_successfully"
+        }
+        for name, service in services.items():
+            if name != "main":
+                await self._start_sidecar(project, name, service, images[name], proxy)
+            elif argv := [*(main.entrypoint or ()), *(main.command or ())]:
+                await sandbox.exec(f"{shlex.join(argv)} >/dev/null 2>&1 &")
+            if name in once_only:
+                await project.await_completion(name)
+            elif name != "main" or service.healthcheck:
+                await project.await_health(name, service, images[name])
+        return sandbox
+
+    async def _start_main(
+        self, spec: SandboxSpec, project: Project, main: Service, image: Image, names: list[str], stack: AsyncExitStack
+    ) -> Init:
+        host = await _host_config(project, main, spec.cpus, spec.memory_mb, spec.pids)
+        host["Mounts"] += [bind(str(path)) for path in dict.fromkeys(mount.path for mount in spec.mounts)]
+        host |= {
+            "NetworkMode": "none",
+            "ExtraHosts": [f"{name}:127.0.0.1" for name in dict.fromkeys(names)],
+            "LogConfig": {"Type": "none"},
+            "Init": False,
+        }
+        # With StdinOnce, the container stops by itself when this process dies.
+        streams = dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True)
+        config = {"Image": image.id, "Entrypoint": INIT, "Cmd": [project.name], "User": ROOT, "WorkingDir": "/"}
+        name = await project.create(
+            "main", {**config, **streams, "Hostname": HOSTNAME, "Healthcheck": _NO_HEALTHCHECK, "HostConfig": host}
+        )
+        wanted = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+        init = Init(await project.engine.attach(lambda client: client.attach_socket(name, wanted)))
+        stack.callback(init.close)
+        try:
+            await project.engine.call(lambda client: client.start(name))
+        except Failure as failure:
+            if status(failure) and "/bin/sh" in failure.message:
+                raise Failure("image", f"an image must have /bin/sh: {failure.message}", retry=False) from failure
+            raise
+        if not await init.answers():
+            raise Failure("sandbox", f"the container did not start: {init.complaint}")
+        return init
+
+    async def _start_sidecar(
+        self, project: Project, name: str, service: Service, image: Image, proxy: Mapping[str, str]
+    ) -> None:
+        host = await _host_config(project, service, self.cpus, self.memory_mb, self.pids)
+        policy, _, retries = service.restart.partition(":")
+        host |= {
+            "NetworkMode": f"container:{project.containers['main']}",
+            "LogConfig": {"Type": "json-file", "Config": {"max-size": "1m"}},
+            "RestartPolicy": {"Name": policy, "MaximumRetryCount": int(retries) if retries.isdecimal() else 0},
+            "Init": service.init,
+        }
+        config = {
+            "Image": image.id,
+            "Entrypoint": service.entrypoint,
+            "Cmd": service.command,
+            "Env": [f"{key}={value}" for key, value in {**service.environment, **proxy}.items()],
+            "User": service.user or "",
+            "WorkingDir": service.working_dir or "",
+            "OpenStdin": service.stdin_open,
+            "Healthcheck": _NO_HEALTHCHECK,
+            "HostConfig": host,
+        }
+        container = await project.create(name, config)
+        await project.engine.call(lambda client: client.start(container))
+
+
+def _services(spec: SandboxSpec) -> dict[str, Service]:
+    return read_compose(spec.compose, spec.env) if spec.compose else {"main": Service()}
+
+
+async def _host_config(
+    project: Project, service: Service, cpus: float | None, memory_mb: int | None, pids: int | None
+) -> dict[str, Any]:
+    """The limits apply where the compose file sets none."""
+    cpus, memory = service.cpus or cpus, service.mem_limit or (memory_mb or 0) << 20
+    mounts = []
+    for volume in service.volumes:
+        source = await project.volume(volume.source or f"anonymous-{uuid.uuid4().hex[:8]}")
+        mounts.append({"Type": "volume", "Source": source, "Target": volume.target, "ReadOnly": volume.read_only})
+    return {
+        # A quota, since the engine refuses NanoCpus beyond the node's own count.
+        "CpuPeriod": CPU_PERIOD if cpus else 0,
+        "CpuQuota": max(1000, round(cpus * CPU_PERIOD)) if cpus else 0,
+        "Memory": memory,
+        "MemorySwap": memory,
+        "PidsLimit": service.pids_limit or pids,
+        "ShmSize": service.shm_size or 0,
+        "CapDrop": list(service.cap_drop),
+        "Tmpfs": {path: options for path, _, options in (entry.partition(":") for entry in service.tmpfs)},
+        "Mounts": mounts,
+    }

@@ -1,0 +1,188 @@
+"""The only way out of a sandbox, whose network has nothing but loopback.
+
+We hold listening sockets inside that network. Each exposed service has one, and one more is an HTTP proxy that
+applies the network policy.
+"""
+
+import asyncio
+import socket
+from asyncio import StreamReader, StreamWriter
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+from rollout_farm.errors import Failure, describe
+from rollout_farm.runtimes.policy import Address, Firewall, may_look_up
+from rollout_farm.runtimes.spec import Network
+
+MAX_CONNECTIONS = 128
+CONNECT_TIMEOUT = 30
+
+Handler = Callable[[StreamReader, StreamWriter], Awaitable[None]]
+SocketSource = Callable[[], Awaitable[list[socket.socket]]]
+"""Makes a few unbound sockets in the sandbox's network."""
+
+
+class _Refused(Exception):
+    """Its arguments are an HTTP status line and the reason."""
+
+
+class Gateway:
+    def __init__(self, source: SocketSource, firewall: Firewall, network: Network) -> None:
+        self._source = source
+        self._firewall = firewall
+        self._network = network
+        self._spare: list[socket.socket] = []
+        self._servers: list[asyncio.Server] = []
+        self._exposed: dict[tuple[str, int], int] = {}
+        self._exposing = asyncio.Lock()
+        self._connections: set[asyncio.Task[None]] = set()
+        self._egress: dict[asyncio.Task[None], tuple[str, Address, int]] = {}
+
+    async def start(self, local_names: Sequence[str]) -> dict[str, str]:
+        """Start the proxy, and return the environment that leads programs to it."""
+        url = f"http://127.0.0.1:{await self._listen(self._proxy)}"
+        local = ",".join(["localhost", "127.0.0.1", "::1", "0.0.0.0", *local_names])
+        env = {"http_proxy": url, "https_proxy": url, "no_proxy": local}
+        return env | {name.upper(): value for name, value in env.items()}
+
+    async def expose(self, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme != "http" or not parts.hostname:
+            raise Failure("sandbox", f"only an http:// URL can be exposed, not {url!r}", retry=False)
+        target = (parts.hostname, parts.port or 80)
+        async with self._exposing:
+            if target not in self._exposed:
+                self._exposed[target] = await self._listen(partial(_forward, target))
+        return parts._replace(netloc=f"127.0.0.1:{self._exposed[target]}").geturl()
+
+    async def set_network(self, network: Network) -> None:
+        self._network = network
+        await _cancel([task for task, peer in self._egress.items() if self._firewall.objection(network, *peer)])
+
+    async def close(self) -> None:
+        for listener in (*self._servers, *self._spare):
+            listener.close()
+        await _cancel(list(self._connections))
+
+    async def _listen(self, handler: Handler) -> int:
+        def accept(reader: StreamReader, writer: StreamWriter) -> None:
+            if len(ours) >= MAX_CONNECTIONS:
+                return writer.transport.abort()
+            task = asyncio.create_task(serve(reader, writer))
+            for tasks in (ours, self._connections):
+                tasks.add(task)
+                task.add_done_callback(tasks.discard)
+            task.add_done_callback(lambda _: writer.transport.abort())
+
+        async def serve(reader: StreamReader, writer: StreamWriter) -> None:
+            with suppress(OSError):
+                await handler(reader, writer)
+                writer.close()
+                await writer.wait_closed()
+
+        ours: set[asyncio.Task[None]] = set()
+        self._spare = self._spare or await self._source()
+        listener = self._spare[-1]
+        listener.bind(("127.0.0.1", 0))
+        port: int = listener.getsockname()[1]
+        self._servers.append(await asyncio.start_server(accept, sock=self._spare.pop()))
+        return port
+
+    async def _proxy(self, reader: StreamReader, writer: StreamWriter) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        try:
+            host, port, request = await _read_request(reader)
+            upstream = await self._connect(host, port, task)
+        except _Refused as refusal:
+            status, body = refusal.args[0], f"rollout-farm: {refusal.args[1]}\n".encode()
+            head = f"HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nContent-Length: {len(body)}\r\nConnection: close"
+            return writer.write(head.encode() + b"\r\n\r\n" + body)
+        if request is None:
+            writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        else:
+            upstream[1].write(request)
+        await _splice((reader, writer), upstream)
+
+    async def _connect(self, host: str, port: int, task: asyncio.Task[None]) -> tuple[StreamReader, StreamWriter]:
+        for target, inner_port in self._exposed.items():
+            if host in ("127.0.0.1", "localhost") and port == inner_port:  # A client that ignores NO_PROXY.
+                return await asyncio.open_connection(*target)
+        status, reason = "403 Forbidden", f"the network policy is {self._network.mode!r}"
+        task.add_done_callback(lambda _: self._egress.pop(task, None))
+        # We connect to the very address that was judged, so a second look-up cannot give another.
+        for address in await resolve(host) if may_look_up(self._network, host) else ():
+            if objection := self._firewall.objection(self._network, host, address, port):
+                reason = objection if status.startswith("403") else reason
+                continue
+            self._egress[task] = (host, address, port)
+            try:
+                async with asyncio.timeout(CONNECT_TIMEOUT):
+                    return await asyncio.open_connection(str(address), port)
+            except OSError as error:
+                status, reason = "502 Bad Gateway", describe(error)
+        raise _Refused(status, f"no connection to {host}:{port}: {reason}")
+
+
+async def resolve(host: str) -> list[Address]:
+    with suppress(ValueError):
+        return [ip_address(host)]
+    try:
+        async with asyncio.timeout(CONNECT_TIMEOUT):
+            found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, ValueError) as error:
+        raise _Refused("502 Bad Gateway", f"{host} does not resolve: {describe(error)}") from None
+    return [ip_address(entry[4][0]) for entry in found]
+
+
+async def _read_request(reader: StreamReader) -> tuple[str, int, bytes | None]:
+    """Where the client wants to go, and the request to pass on there, which is None for a tunnel."""
+    try:
+        async with asyncio.timeout(CONNECT_TIMEOUT):
+            first, *headers = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").split("\r\n")[:-2]
+        method, target, version = first.split(" ")
+        url = urlsplit(f"//{target}" if method == "CONNECT" else target)
+        if not url.hostname or url.scheme != ("" if method == "CONNECT" else "http"):
+            raise ValueError(target)
+        if method == "CONNECT":
+            return url.hostname, url.port or 443, None
+        # One request a connection: the client's next may be for another host.
+        kept = [line for line in headers if not line.lower().startswith(("proxy-", "connection:", "host:"))]
+        path = (url.path or "/") + (f"?{url.query}" if url.query else "")
+        lines = [f"{method} {path} {version}", f"Host: {url.netloc.rpartition('@')[2]}", *kept, "Connection: close"]
+        return url.hostname, url.port or 80, "\r\n".join([*lines, "", ""]).encode("latin-1")
+    except (ValueError, EOFError, asyncio.LimitOverrunError, TimeoutError):
+        raise _Refused("400 Bad Request", "this is an HTTP proxy: send CONNECT, or a full http:// URL") from None
+
+
+async def _forward(target: tuple[str, int], reader: StreamReader, writer: StreamWriter) -> None:
+    async with asyncio.timeout(CONNECT_TIMEOUT):
+        upstream = await asyncio.open_connection(*target)
+    await _splice((reader, writer), upstream)
+
+
+async def _splice(client: tuple[StreamReader, StreamWriter], upstream: tuple[StreamReader, StreamWriter]) -> None:
+    async def copy(reader: StreamReader, writer: StreamWriter) -> None:
+        # uvloop raises RuntimeError for a write to a closed connection.
+        with suppress(OSError, RuntimeError):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+                await writer.drain()
+        with suppress(OSError, RuntimeError):
+            writer.write_eof()
+
+    sending = asyncio.create_task(copy(client[0], upstream[1]))
+    try:
+        await copy(upstream[0], client[1])
+    finally:
+        sending.cancel()
+        upstream[1].transport.abort()
+
+
+async def _cancel(tasks: Sequence[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

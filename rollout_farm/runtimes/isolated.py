@@ -1,0 +1,60 @@
+"""The config keys that the runtimes with images share."""
+
+from ipaddress import ip_network
+
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, field_validator
+
+from rollout_farm.errors import ConfigError
+from rollout_farm.runtimes.base import Runtime
+from rollout_farm.runtimes.policy import Firewall, intersect, parse_service
+from rollout_farm.runtimes.spec import Network, Phase, SandboxSpec
+
+
+class IsolatedRuntime(Runtime):
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    image: str | None = None
+    """The image of tasks that name none."""
+    images: dict[str, str] = Field(default_factory=dict)
+    """Images to use in place of those that tasks name."""
+    cpus: PositiveFloat | None = None
+    """For tasks that set none, as are `memory_mb` and `pids`."""
+    memory_mb: PositiveInt | None = None
+    pids: PositiveInt | None = None
+    ceilings: dict[Phase, Network] = Field(default_factory=dict, alias="network")
+    """The most that a sandbox may reach in a phase, whatever its task declares."""
+    deny: tuple[str, ...] = ()
+    """Addresses and ranges that no policy reaches, such as the cluster's nodes."""
+    reachable: tuple[str, ...] = ()
+    """`ADDRESS:PORT` of services that count as public wherever they are, such as a package mirror."""
+    host: str | None = None
+    """The socket of Docker or Podman, as `unix:///PATH`. By default DOCKER_HOST, or Docker's usual one."""
+
+    @field_validator("deny")
+    @classmethod
+    def _are_ranges(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        for entry in entries:
+            ip_network(entry, strict=False)
+        return entries
+
+    @field_validator("reachable")
+    @classmethod
+    def _are_services(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        for entry in entries:
+            parse_service(entry)
+        return entries
+
+    @property
+    def firewall(self) -> Firewall:
+        deny = tuple(ip_network(entry, strict=False) for entry in self.deny)
+        return Firewall(deny, tuple(map(parse_service, self.reachable)))
+
+    def resolve(self, spec: SandboxSpec) -> SandboxSpec:
+        image = spec.image or (None if spec.build or spec.compose else self.image)
+        if not (image or spec.build or spec.compose):
+            raise ConfigError(f"the task names no image, and the {self.id} runtime needs one: set runtime.image")
+        limits = {key: getattr(spec, key) or getattr(self, key) for key in ("cpus", "memory_mb", "pids")}
+        return spec.model_copy(update={"image": image and self.images.get(image, image), **limits})
+
+    def tighten(self, phase: Phase, network: Network) -> Network:
+        return intersect(network, self.ceilings[phase]) if phase in self.ceilings else network

@@ -1,0 +1,50 @@
+"""Gets sockets that belong to a sandbox's network, with no program in its image."""
+
+import asyncio
+import os
+import socket
+import tempfile
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from rollout_farm.errors import Failure
+from rollout_farm.runtimes.channels import Child, script
+from rollout_farm.runtimes.output import Output
+from rollout_farm.runtimes.shielding import finish
+
+TIMEOUT = 120
+
+
+async def receive_sockets(send: Callable[[Path], Awaitable[str]]) -> list[socket.socket]:
+    """`send` runs `scripts/sockets.py` for a mailbox, and returns what it printed."""
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mailbox:
+        mailbox.bind(f"{folder}/mailbox")
+        mailbox.setblocking(False)
+        complaint = await send(Path(folder, "mailbox"))
+        try:
+            descriptors = socket.recv_fds(mailbox, 1, 16)[1]
+        except BlockingIOError:
+            raise Failure("sandbox", f"cannot listen in the sandbox's network: {complaint.strip()}") from None
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    return [socket.socket(fileno=descriptor) for descriptor in descriptors]
+
+
+async def sockets_of(process: int) -> list[socket.socket]:
+    """`process` is an open /proc folder. It takes root, or to be the user who made the namespace."""
+
+    async def send(mailbox: Path) -> str:
+        output = Output(1000)
+        child = Child([*script("sockets.py"), str(mailbox), str(process)], {}, [process])
+        try:
+            async with asyncio.timeout(TIMEOUT):
+                await child.pump(output.add, output.add)
+        except TimeoutError:
+            return f"no answer in {TIMEOUT} s"
+        finally:
+            child.close()
+            child.process.kill()
+            await finish(child.wait())
+        return output.text()
+
+    return await receive_sockets(send)

@@ -1,0 +1,96 @@
+"""What a network policy lets through. It only decides; `gateway.py` moves the bytes."""
+
+import socket
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+
+from rollout_farm.runtimes.spec import Network
+
+Address = IPv4Address | IPv6Address
+Range = IPv4Network | IPv6Network
+
+# Most clouds serve metadata on a link-local address. These are those of Azure, Alibaba, Oracle, AWS and Google.
+_METADATA = tuple(map(ip_network, ("168.63.129.16", "100.100.100.200", "192.0.0.192", "fd00:ec2::/32", "fd20:ce::254")))
+_NAT64 = IPv6Network("64:ff9b::/96")
+
+
+def intersect(first: Network, second: Network) -> Network:
+    """What both allow."""
+    if first.mode == "open" or second.mode == "open":
+        return second if first.mode == "open" else first
+    pairs = [(one, other) for one in first.hosts for other in second.hosts]
+    hosts = [a if _covers(b, a) else b for a, b in pairs if _covers(b, a) or _covers(a, b)]
+    return Network(mode="allowlist", hosts=tuple(dict.fromkeys(hosts))) if hosts else Network(mode="none")
+
+
+def may_look_up(network: Network, host: str) -> bool:
+    """A look-up is itself a message to the outside, so a name is resolved only if it might be let through."""
+    return network.mode == "open" or any(_range(entry) or _covers(entry, host) for entry in network.hosts)
+
+
+def parse_service(text: str) -> tuple[Range, int]:
+    """`ADDRESS:PORT`, where the address may be a range."""
+    host, _, port = text.rpartition(":")
+    addresses = _range(host.strip("[]"))
+    if addresses is None or not port.isdecimal():
+        raise ValueError(f"{text!r} should be an address and a port, such as '10.0.0.7:3142'")
+    return addresses, int(port)
+
+
+@dataclass(frozen=True, slots=True)
+class Firewall:
+    """The rules that hold under every policy."""
+
+    deny: tuple[Range, ...] = ()
+    reachable: tuple[tuple[Range, int], ...] = ()
+
+    def objection(self, network: Network, host: str, address: Address, port: int) -> str | None:
+        """Why a connection to `host`, which resolved to `address`, is refused."""
+        address = _unwrap(address)
+        listed = [addresses for entry in network.hosts if (addresses := _range(entry)) and address in addresses]
+        if network.mode != "open" and not listed and not any(_covers(entry, host) for entry in network.hosts):
+            return f"the network policy is {network.mode!r}"
+        if any(address in addresses and port == open_port for addresses, open_port in self.reachable):
+            return None
+        if address.is_link_local or address.is_multicast or any(address in addresses for addresses in _METADATA):
+            return "it is a link-local or metadata address"
+        if any(address in addresses for addresses in self.deny):
+            return "it is in runtime.deny"
+        # 0.0.0.0/0 is no way to ask for the private ranges.
+        if not address.is_global and not any(addresses.prefixlen >= 8 for addresses in listed):
+            return "it is a private address"
+        return "it is this node's own, or has no route" if _is_ours(address) else None
+
+
+def _unwrap(address: Address) -> Address:
+    if isinstance(address, IPv6Address):
+        embedded = IPv4Address(address.packed[-4:]) if address in _NAT64 else address.ipv4_mapped or address.sixtofour
+        return embedded or address
+    return address
+
+
+def _is_ours(address: Address) -> bool:
+    if address.is_loopback or address.is_unspecified:
+        return True
+    try:
+        # Connecting a datagram socket sends nothing: it picks the route, whose source is the address if that is ours.
+        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
+            probe.connect((str(address), 9))
+            return ip_address(probe.getsockname()[0]) == address
+    except OSError:
+        return True  # There is no route, or no way to tell.
+
+
+def _range(entry: str) -> Range | None:
+    try:
+        return ip_network(entry, strict=False)
+    except ValueError:
+        return None
+
+
+def _covers(wide: str, narrow: str) -> bool:
+    outer, inner = _range(wide), _range(narrow)
+    if outer or inner:
+        return bool(outer and inner and inner[0] in outer and inner[-1] in outer)
+    wide, narrow = wide.lower().rstrip("."), narrow.lower().rstrip(".")
+    return narrow.endswith(wide[1:]) if wide.startswith("*.") else narrow == wide
