@@ -82,7 +82,7 @@ def command(model: Model, host: str, port: int, stage: Stage | None) -> list[str
 def environment(model: Model, host: str, api_key: str | None) -> dict[str, str]:
     ours = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
     if model.engine == "local":
-        # Ray gives an actor one thread. One core is left to the rest of the farm, since torch's threads wait by spinning.
+        # Ray gives an actor one thread. A core is left to the rest of the farm, as torch's threads wait by spinning.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         ours["OMP_NUM_THREADS"] = str(max(1, min(16, (cores - 1) // model.replicas)))
     else:

@@ -106,7 +106,9 @@ class ScriptedEngine(Backend):
         """The checkpoint folders that it was told to load."""
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         end = _read(folder / "tokenizer_config.json")["eos_token"]
-        self._end: int = self._tokenizer.token_to_id(end if isinstance(end, str) else end["content"])
+        (self._end,) = self._tokenizer.encode(
+            end if isinstance(end, str) else end["content"], add_special_tokens=False
+        ).ids
         self._routed_experts = routed_experts
         self._record = record
         self._address = (host, port, api_key)

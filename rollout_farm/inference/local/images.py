@@ -42,7 +42,8 @@ class Images:
         if (found := ids.count(self.placeholder)) != len(urls):
             raise ApiError("invalid", f"{len(urls)} images came with {found} placeholders")
         expanded: list[int] = []
-        spans, embeddings, remaining = [], {}, iter(urls)
+        embeddings: dict[int, torch.Tensor] = {}
+        spans, remaining = [], iter(urls)
         for token in ids:
             if token != self.placeholder:
                 expanded.append(token)

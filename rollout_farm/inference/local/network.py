@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+import platform
+from functools import partial
 from typing import Any
 
 import psutil
@@ -27,7 +29,7 @@ class Network:
     def __init__(self, name: str, dtype: str, routed_experts: bool) -> None:
         self.name = name
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        # On a CPU, bfloat16 saves little time and puts logprobs a few hundredths off a trainer's.
+        # In bfloat16, logprobs are a few hundredths off a trainer's, and many CPUs have no instructions for it.
         self._dtype = "float32" if dtype == "auto" and self.device.type == "cpu" else dtype
         self.routed_experts = routed_experts
         self.load(name)
@@ -51,6 +53,8 @@ class Network:
         if self.device.type == "cpu" and path != self.name:
             for parameter in model.parameters():
                 parameter.data = parameter.data.clone()  # It may be mapped from a file that the trainer writes again.
+        if self.device.type == "cpu" and model.dtype == torch.float32:
+            _pack_linear_layers(model)
         model.config.get_text_config()._attn_implementation = _ATTENTION
         self.model = model
         self._experts = [module for module in model.modules() if type(module).__name__.endswith("Experts")]
@@ -80,7 +84,6 @@ class Network:
                 hooks.enter_context(module.register_forward_pre_hook(lambda _, inputs: chosen.append(inputs[1])))
             yield chosen
 
-    @torch.inference_mode()
     def _trace_attention(self) -> list[torch.Tensor]:
         """Each layer's keys and values for one token. Refuses a model that our attention would get wrong."""
         examples: list[torch.Tensor] = []
@@ -97,3 +100,20 @@ class Network:
             what = ", ".join(sorted(extras)) or "attention of its own"
             raise ConfigError(f"{self.name} uses {what}, which the 'local' engine lacks; use engine = \"vllm\"")
         return examples
+
+
+def _pack_linear_layers(model: Any) -> None:
+    """Use oneDNN's blocked weights, as torch.compile would: over twice as fast as torch's default on AMD cores."""
+    ops = torch.ops.mkldnn
+    if platform.machine() != "x86_64" or not hasattr(ops, "_reorder_linear_weight"):
+        return
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            module.weight = torch.nn.Parameter(ops._reorder_linear_weight(module.weight, 64), requires_grad=False)
+            module.forward = partial(_packed_linear, module.weight, module.bias)
+
+
+def _packed_linear(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
+    if not inputs.numel():
+        return inputs.new_empty(*inputs.shape[:-1], weight.shape[0])
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
