@@ -17,7 +17,7 @@ class McpServer(Settings):
     name: str
     transport: Literal["sse", "streamable-http", "stdio"]
     url: str | None = None
-    headers: dict[str, str] = {}
+    headers: dict[str, str] = Field(default_factory=dict)
     command: str | None = None
     args: tuple[str, ...] = ()
 
@@ -32,7 +32,7 @@ class Task(Settings):
     prompt: str | tuple[Message, ...]
     answer: str | None = None
     """For rewards alone: no harness or sandbox sees it, nor `info`."""
-    info: dict[str, Any] = {}
+    info: dict[str, Any] = Field(default_factory=dict)
     system_prompt: str | None = None
     """In place of the taskset's own. One in the config wins over both."""
     sandbox: SandboxSpec | None = None

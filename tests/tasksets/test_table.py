@@ -102,9 +102,10 @@ def test_a_hugging_face_dataset_gives_the_same_tasks(read, tmp_path, monkeypatch
         ("a.csv", CSV + "x,,easy\n", "a.csv, line 5: 'answer' is empty"),
         ("a.csv", "prompt,answer\nWell, what?,1\n", "line 2: the cell '1' is under no header"),
         ("a.csv", 'prompt,answer\nx,1\n"open,1\ny,2\n', "line 3: a quoted cell does not end"),
+        ("a.csv", CSV + "Total,11,\n", "line 5: this looks like a row of totals"),
         ("a.csv", "prompt,answer\nx,#N/A\n", "line 2: the answer is the spreadsheet error"),
         ("a.csv", "id,prompt,answer\n1,x,1\n1.0,y,2\n", "line 3: the id '1' is already that of line 2"),
-        ("a.csv", "prompt,answer\nСколько,1\n".encode("cp1251"), "line 2: the text is not UTF-8.*set `encoding`"),
+        ("a.csv", "prompt,answer\nдляжизни,1\n".encode("cp1251"), "line 2: the text is not UTF-8.*set `encoding`"),
         ("a.csv", CSV.encode("mac_roman"), "line 2: the text is not UTF-8"),
         ("a.jsonl", JSONL + '{"prompt": "x"\n' + JSONL, "line 3: this is not valid JSON"),
         ("a.jsonl", JSONL + '"x"', "line 3: a row must be a JSON object"),
@@ -122,7 +123,7 @@ def test_a_bad_file_is_named_with_its_line(read, name, content, said):
 
 
 def test_a_declared_encoding_is_used(read):
-    assert read("a.csv", "prompt,answer\nСколько,1\n".encode("cp1251"), encoding="cp1251")[0].prompt == "Сколько"
+    assert read("a.csv", "prompt,answer\nдляжизни,1\n".encode("cp1251"), encoding="cp1251")[0].prompt == "дляжизни"
 
 
 def test_numeric_answers_are_read_in_the_files_own_style_or_refused(read):

@@ -11,6 +11,7 @@ from rollout_farm.tasksets.rows.row import Row, column_key
 
 _HEADER_WITHIN = 50
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
+_TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 # How spreadsheets are told to keep leading zeros.
 _TEXT_FORMULA = re.compile(r'="([^"]*)"')
 
@@ -30,6 +31,8 @@ def delimited_rows(lines: Iterator[str], name: str, wanted: Sequence[str], usual
     for where, cells in records:
         if [column_key(cell) for cell in cells if cell] == [key for key in header if key]:
             continue
+        if _TOTAL.fullmatch(next(cell for cell in cells if cell)):
+            raise ConfigError(f"{where}: this looks like a row of totals, not a task; remove it")
         for index, cell in enumerate(cells):
             # pandas and R write row numbers into a first column with no name.
             if cell and (index >= len(header) or not header[index]) and not (index == 0 and cell.isdigit()):

@@ -1,0 +1,2 @@
+#!/bin/sh
+echo 'from statistics import median' >/app/stats.py

@@ -1,0 +1,2 @@
+#!/bin/sh
+wc -l <sorted.txt >count.txt

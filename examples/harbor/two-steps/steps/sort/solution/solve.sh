@@ -1,0 +1,2 @@
+#!/bin/sh
+sort fruit.txt >sorted.txt

@@ -1,0 +1,129 @@
+"""Runs a task's tests and reads their reward. "Graded and wrong" is a number; "never graded" is a failure."""
+
+import asyncio
+import json
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import isfinite
+from pathlib import Path
+
+from rollout_farm.errors import Failure
+from rollout_farm.runtimes.base import Sandbox
+from rollout_farm.tasksets.base import Attempt
+from rollout_farm.tasksets.harbor import artifacts
+from rollout_farm.tasksets.harbor.files import scratch_folder, upload
+from rollout_farm.tasksets.harbor.plan import Grading, Place
+from rollout_farm.tasksets.harbor.readiness import as_root, make_ready
+from rollout_farm.tasksets.harbor.variables import HostVariables
+from rollout_farm.tasksets.toolbox import clip
+
+# Long enough for a loop that the agent left behind to show itself by writing a reward.
+_WATCH_SECONDS = 0.25
+
+# Only the verifier's user may write here, which shuts out an agent that is neither that user nor root.
+_CLEAR = """
+if [ "$2" = clear ]; then rm -rf /tests; fi
+[ -d /logs ] || rm -f /logs
+rm -rf /logs/verifier
+mkdir -p /logs/verifier /tests || exit
+chown "$1" /logs/verifier || chmod 777 /logs/verifier
+"""
+_ARM = """
+if [ "$2" = uploaded ]; then chown -R "$1" /tests; fi
+chmod +x /tests/test.sh
+if [ -e /logs/verifier/reward.txt ] || [ -e /logs/verifier/reward.json ]; then echo forged; fi
+"""
+# The reward is read at once, and by the shell itself: that leaves other processes no time, and needs no program that
+# the agent could have replaced. The trap outlasts a test script's `kill 0`.
+_RUN = """
+trap : HUP INT TERM
+/tests/test.sh >&2
+for name in reward.json reward.txt; do
+  if [ -f /logs/verifier/$name ]; then
+    printf '%s%s\\n' MARK $name
+    while IFS= read -r line || [ -n "$line" ]; do printf '%s\\n' "$line"; done </logs/verifier/$name
+  fi
+done
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Verifier:
+    attempt: Attempt
+    root: Path
+    grading: Grading
+    variables: HostVariables
+    never_ran: Sequence[str]
+    log_name: str
+
+    async def grade(self, last: bool, image_has_tests: bool) -> dict[str, float] | None:
+        """The rewards by name. None if something of the agent's was caught writing them."""
+        log: list[str] = []
+        try:
+            await artifacts.run_collect_hooks(self.attempt.sandbox, self.grading.collect, log)
+            if self.grading.separate:
+                return await self._grade_apart(self.grading.separate, last, log)
+            await self.attempt.set_network(self.grading.network)
+            rewards = await self._run(self.attempt.sandbox, not image_has_tests, log)
+            if not last:
+                await as_root(self.attempt.sandbox, "rm -rf /tests /logs/verifier/*", "grader")
+            return rewards
+        finally:
+            if text := "\n".join(log):
+                self.attempt.logs[self.log_name] = clip(self.variables.redact(text))
+
+    async def _grade_apart(self, place: Place, last: bool, log: list[str]) -> dict[str, float] | None:
+        spec = place.spec.model_copy(update={"env": self.variables.resolve(place.spec.env)})
+        async with scratch_folder() as folder:
+            copies = await artifacts.fetch(self.attempt.sandbox, self.grading.artifacts, folder, log)
+            if last:
+                await self.attempt.close_sandbox()
+            async with self.attempt.open_sandbox(spec) as sandbox:
+                image_has_tests = await make_ready(sandbox, place, self.root, "grader")
+                await artifacts.deliver(sandbox, copies)
+                return await self._run(sandbox, not image_has_tests, log)
+
+    async def _run(self, sandbox: Sandbox, clear_tests: bool, log: list[str]) -> dict[str, float] | None:
+        grading = self.grading
+        uid = (await sandbox.exec(["id", "-u"], user=grading.user, workdir="/")).stdout.strip()
+        await as_root(sandbox, _CLEAR, "grader", uid, "clear" if clear_tests else "keep")
+        if grading.tests:
+            await upload(sandbox, grading.tests, self.root, "/tests")
+        if not grading.separate:
+            await asyncio.sleep(_WATCH_SECONDS)
+        armed = await as_root(sandbox, _ARM, "grader", uid, "uploaded" if grading.tests else "bundled")
+        if "forged" in armed and not grading.separate:
+            log.append("A reward file appeared before the tests had started, so they were not run.")
+            return None
+        mark = secrets.token_hex(8)
+        env = self.variables.resolve(grading.env)
+        result = await sandbox.exec(_RUN.replace("MARK", mark), timeout=grading.timeout, user=grading.user, env=env)
+        log.append(result.stderr)
+        if result.timed_out:
+            raise Failure("grader", f"tests/test.sh did not finish in {grading.timeout:g} seconds")
+        files = dict(part.partition("\n")[::2] for part in result.stdout.split(mark)[1:])
+        if not grading.reads_json and "reward.txt" in files and files.pop("reward.json", None) is not None:
+            log.append("reward.json was passed over: the tests speak only of reward.txt.")
+        rewards = parse_rewards(files)
+        if not any(rewards.values()):
+            for pattern in self.never_ran:
+                if found := re.search(pattern, result.stderr, re.MULTILINE):
+                    raise Failure("grader", f"the tests could not start: {found[0].strip():.200}")
+        return rewards
+
+
+def parse_rewards(files: dict[str, str]) -> dict[str, float]:
+    name = "reward.json" if "reward.json" in files else "reward.txt"
+    if name not in files:
+        raise Failure("grader", "tests/test.sh wrote neither /logs/verifier/reward.txt nor reward.json")
+    text = files[name].removeprefix("\ufeff").strip()
+    try:
+        values = json.loads(text) if name == "reward.json" else float(text)
+        values = values if isinstance(values, dict) else {"reward": values}
+        if values and all(isinstance(value, int | float) and isfinite(value) for value in values.values()):
+            return {key: float(value) for key, value in values.items()}
+    except (ValueError, OverflowError, RecursionError):
+        pass
+    raise Failure("grader", f"{name} must hold finite numbers, but {f'holds {text!r:.100}' if text else 'is empty'}")

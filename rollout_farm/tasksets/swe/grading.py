@@ -1,0 +1,96 @@
+"""Grades a patch in a sandbox that the agent never touched.
+
+What goes wrong before the patch is applied is the grader's failure. After that it is the patch's doing, and scores 0.
+"""
+
+import asyncio
+import json
+import sys
+from typing import Any
+
+import msgspec
+
+from rollout_farm.errors import Failure
+from rollout_farm.runtimes.base import Result
+from rollout_farm.tasksets.hooks import Score
+from rollout_farm.tasksets.swe.instance import SweTask
+from rollout_farm.tasksets.swe.repository import Repository, script, tail
+from rollout_farm.tasksets.toolbox import clip
+
+_PYTHON = '"$(command -v python || command -v python3)"'
+_MAX_LOG = 32 << 20
+_SWEBENCH_SECONDS = 300
+
+
+async def grade(repository: Repository, task: SweTask, patch: bytes, timeout: float, logs: dict[str, str]) -> Score:
+    if task.evaluation is None:
+        await _install_tests(repository, task)
+    if patch and (applied := await repository.apply_untrusted(patch, task)).exit_code:
+        return Score(0, {"patch_applied": 0}, f"The patch does not apply: {tail(applied)}")
+    run = _run_pytest if task.evaluation is None else _run_eval_script
+    held = await run(repository, task, timeout, logs)
+    broken = [test for test in task.fail_to_pass + task.pass_to_pass if test not in held]
+    metrics = {
+        name: sum(test in held for test in tests) / len(tests) if tests else 1
+        for name, tests in (("fail_to_pass", task.fail_to_pass), ("pass_to_pass", task.pass_to_pass))
+    }
+    return Score(not broken, {"patch_applied": 1, **metrics}, "".join(f"not passed: {test}\n" for test in broken))
+
+
+async def _install_tests(repository: Repository, task: SweTask) -> None:
+    if (result := await repository.run(f"{_PYTHON} -c 'import pytest'")).exit_code:
+        raise Failure("grader", f"pytest cannot be run in the task's image: {tail(result)}", retry=False)
+    if task.test_patch and (result := await repository.apply_trusted(task.test_patch)).exit_code:
+        raise Failure("grader", f"the task's test patch does not apply: {tail(result)}", retry=False)
+    if task.test_script:
+        await repository.sandbox.write_file("test_fail_to_pass.py", task.test_script)
+
+
+def _record(result: Result, timeout: float, logs: dict[str, str]) -> None:
+    logs["tests"] = clip(result.stdout)
+    if result.timed_out:
+        raise Failure("grader", f"the tests did not finish in {timeout:g} seconds")
+
+
+async def _run_pytest(repository: Repository, task: SweTask, timeout: float, logs: dict[str, str]) -> set[str]:
+    runner = await repository.put(script("run_tests.py.txt"))
+    wanted = await repository.put(json.dumps(task.fail_to_pass + task.pass_to_pass))
+    result = await repository.run(f'{_PYTHON} "$@" 2>&1', runner, wanted, f"{wanted}.out", timeout=timeout)
+    _record(result, timeout, logs)
+    try:
+        outcomes = msgspec.json.decode(await repository.sandbox.read_file(f"{wanted}.out"), type=dict[str, set[str]])
+    except (OSError, msgspec.DecodeError):
+        return set()
+    good = {"passed", "xfailed"} if task.skips_allowed else {"passed"}
+    may_skip = set(task.pass_to_pass) - set(task.fail_to_pass) if task.skips_allowed else set()
+    return {test for test, seen in outcomes.items() if seen <= (good | {"skipped"} if test in may_skip else good)}
+
+
+async def _run_eval_script(repository: Repository, task: SweTask, timeout: float, logs: dict[str, str]) -> set[str]:
+    row = {"instance_id": task.id, "image": "", "FAIL_TO_PASS": task.fail_to_pass, "PASS_TO_PASS": task.pass_to_pass}
+    row |= task.evaluation or {}
+    path = await repository.put(await _ask_swebench({"row": row}))
+    result = await repository.run('bash "$1" 2>&1', path, timeout=timeout, max_output=_MAX_LOG)
+    _record(result, timeout, logs)
+    report = await _ask_swebench({"row": row, "log": result.stdout})
+    if report["never_ran"]:
+        raise Failure("grader", f"the eval_script ran no tests: {report['never_ran']}")
+    return set(report["held"])
+
+
+async def _ask_swebench(request: dict[str, Any]) -> Any:
+    """In a process of its own: the package is slow to import, and its parsers run patterns over untrusted text."""
+    pipe = asyncio.subprocess.PIPE
+    module = "rollout_farm.tasksets.swe.official"
+    process = await asyncio.create_subprocess_exec(sys.executable, "-Pm", module, stdin=pipe, stdout=pipe, stderr=pipe)
+    try:
+        output, errors = await asyncio.wait_for(process.communicate(json.dumps(request).encode()), _SWEBENCH_SECONDS)
+    except TimeoutError:
+        raise Failure("grader", f"swebench did not read the log in {_SWEBENCH_SECONDS} seconds") from None
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
+    if process.returncode:
+        raise Failure("grader", f"swebench failed: {errors.decode(errors='replace')[-500:]}", retry=False)
+    return json.loads(output.splitlines()[-1])

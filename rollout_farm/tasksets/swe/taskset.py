@@ -1,0 +1,88 @@
+"""The `swe` taskset: its keys, and the course of one attempt."""
+
+import re
+from collections.abc import Iterator
+from math import inf
+
+from pydantic import PositiveFloat, PositiveInt
+
+from rollout_farm.errors import Failure
+from rollout_farm.runtimes.spec import SandboxSpec
+from rollout_farm.tasksets.base import Attempt
+from rollout_farm.tasksets.hooks import Score, metric, reward
+from rollout_farm.tasksets.rows import RowTaskset
+from rollout_farm.tasksets.swe.grading import grade
+from rollout_farm.tasksets.swe.instance import COLUMNS, SweTask, task_of
+from rollout_farm.tasksets.swe.repository import Repository, files_of_tests, script, tail
+from rollout_farm.tasksets.toolbox import clip
+from rollout_farm.trace.trace import Trace
+
+_HISTORY_SEARCH = re.compile(
+    r"\bgit\b[^|;&\n]{0,200}?(--all\b|--remotes|--lost-found|--unreachable|\b(reflog|fsck|cat-file|origin/))"
+)
+_HARMLESS = re.compile(r"\bgit (add|commit)\b")
+
+
+class Swe(RowTaskset):
+    image: str | None = None
+    """In place of each row's own. It may name columns in braces, as in "mine/{instance_id}"."""
+    workdir: str = "/testbed"
+    """The repository, for rows that do not say."""
+    cpus: PositiveFloat | None = None
+    memory_mb: PositiveInt | None = None
+    test_timeout: PositiveFloat = 1200
+    instructions: str = (
+        "Resolve the issue below by changing the repository in your working directory. "
+        "Hidden tests will judge the result, and your changes to tests are discarded."
+    )
+    """What stands before the row's problem statement."""
+
+    def tasks(self) -> Iterator[SweTask]:
+        sandbox = SandboxSpec(workdir=self.workdir, cpus=self.cpus, memory_mb=self.memory_mb)
+        for row in self.rows(COLUMNS):
+            task = task_of(row, self.image, sandbox)
+            yield task.model_copy(update={"prompt": f"{self.instructions}\n\n{task.prompt}".lstrip()})
+
+    async def conduct(self, attempt: Attempt) -> None:
+        repository = await Repository.prepare(attempt.sandbox, _task(attempt), "setup")
+        attempt.state["swe"] = repository.snapshot, repository.path
+        await attempt.run_agent(attempt.task.prompt, env={"PATH": repository.path})
+
+    @reward(isolated=False, timeout=inf)
+    async def resolved(self, attempt: Attempt) -> Score:
+        task = _task(attempt)
+        try:
+            patch = await _repository(attempt).diff()
+        except OSError as error:
+            return Score(0, {"patch_applied": 0}, f"No patch could be taken from the repository: {error}")
+        attempt.logs["patch"] = clip(patch.decode(errors="replace"))
+        await attempt.close_sandbox()
+        async with attempt.open_sandbox(task.sandbox) as sandbox:
+            repository = await Repository.prepare(sandbox, task, "grader")
+            return await grade(repository, task, patch, self.test_timeout, attempt.logs)
+
+    @metric(isolated=False)
+    def searched_history(self, trace: Trace) -> bool:
+        """Whether the agent looked for commits beyond its own branch. It finds none, but the habit is worth knowing."""
+        replies = (message for message in trace.messages if message.role == "assistant")
+        texts = (text for reply in replies for text in (reply.text, *(call.arguments for call in reply.tool_calls)))
+        return any(not _HARMLESS.match(found[0]) for text in texts for found in _HISTORY_SEARCH.finditer(text))
+
+    async def solve(self, attempt: Attempt) -> None:
+        if not (patch := _task(attempt).patch):
+            raise Failure("harness", f"task {attempt.task.id!r} has no `patch` for the oracle", retry=False)
+        if (result := await _repository(attempt).apply_trusted(patch)).exit_code:
+            raise Failure("harness", f"the reference patch does not apply: {tail(result)}", retry=False)
+
+    async def cheat(self, attempt: Attempt) -> None:
+        result = await _repository(attempt).run(script("cheat.sh"), *files_of_tests(_task(attempt)))
+        attempt.logs["cheat"] = clip(result.stdout + result.stderr)
+
+
+def _task(attempt: Attempt) -> SweTask:
+    assert isinstance(attempt.task, SweTask)
+    return attempt.task
+
+
+def _repository(attempt: Attempt) -> Repository:
+    return Repository(attempt.sandbox, *attempt.state["swe"])

@@ -1,0 +1,179 @@
+"""Harbor tasks from set-up to score, in real containers."""
+
+import pytest
+
+from rollout_farm.errors import Failure
+from rollout_farm.tasksets.harbor.verifier import parse_rewards
+from tests.tasksets.harbor.folders import EXAMPLES, write_task
+
+REWARD = "/logs/verifier/reward.txt"
+
+
+def passes_if(command):
+    return f"if {command}; then echo 1; else echo 0; fi >{REWARD}"
+
+
+@pytest.fixture
+def play(rig, base_image):
+    """Outcomes by task, or with several harnesses by task and harness."""
+
+    async def play(*harnesses, runtime=None, **values):
+        values = values if "path" in values else {"path": "tasks", "image": base_image, **values}
+        run = await rig(
+            script=lambda prompt: "",
+            tasksets=[{"id": "harbor", **values}],
+            harnesses=[{"id": harness} for harness in harnesses],
+            runtime=runtime or {"id": "docker"},
+            run={"group_size": 1},
+        )
+        outcomes = {(o.identity.task_id, o.identity.harness): o for o, _ in await run.play()}
+        return outcomes if len(harnesses) > 1 else {task: outcome for (task, _), outcome in outcomes.items()}
+
+    return play
+
+
+def rewards(outcomes):
+    return {name: outcome.error or outcome.reward for name, outcome in outcomes.items()}
+
+
+@pytest.mark.parametrize("text", ["", " \n", "nan", "inf", "1e999", "passed", "1\n1"])
+def test_a_reward_file_without_one_finite_number_is_a_failure(text):
+    with pytest.raises(Failure, match=r"grader: reward\.txt must hold finite numbers"):
+        parse_rewards({"reward.txt": text})
+
+
+@pytest.mark.parametrize("text", ["", "{}", "[1]", '{"reward": NaN}', '{"reward": "1"}', '{"reward": null}', "{"])
+def test_a_broken_reward_json_is_a_failure_even_beside_a_sound_reward_txt(text):
+    with pytest.raises(Failure, match=r"grader: reward\.json must hold finite numbers"):
+        parse_rewards({"reward.json": text, "reward.txt": "1"})
+
+
+@pytest.mark.heavy
+async def test_the_examples_are_solved_by_their_solutions_and_by_nothing_less(play):
+    outcomes = await play("oracle", "noop", "cheat", path=str(EXAMPLES))
+    assert rewards(outcomes) == {
+        (task, harness): float(harness == "oracle")
+        for task in ("fix-median", "hello-file", "two-steps")
+        for harness in ("oracle", "noop", "cheat")
+    }
+    assert [outcomes["two-steps", harness].metrics["steps"] for harness in ("oracle", "noop")] == [2, 1]
+    assert "1 failed, 1 passed" in outcomes["fix-median", "cheat"].logs["verifier"]
+    assert not any(outcome.metrics["forged_reward"] for outcome in outcomes.values())
+
+
+@pytest.mark.heavy
+async def test_a_task_that_was_never_graded_fails_with_its_log_and_is_not_zero(play, tmp_path):
+    write_task(tmp_path / "tasks/wrong", test=f"echo said; echo 0 >{REWARD}; exit 1")
+    write_task(tmp_path / "tasks/silent", test="echo said", solve=f"echo 1 >{REWARD}")
+    write_task(tmp_path / "tasks/empty", test=f"echo said; touch {REWARD}")
+    write_task(tmp_path / "tasks/no-tools", test=f"echo said\n{passes_if('uvx pytest')}")
+    write_task(tmp_path / "tasks/slow", "verifier.timeout_sec = 2", test=f"echo said; echo 1 >{REWARD}; sleep 99")
+    outcomes = await play("oracle")
+    assert rewards(outcomes) == {
+        "wrong": 0,
+        "silent": "grader: tests/test.sh wrote neither /logs/verifier/reward.txt nor reward.json",
+        "empty": "grader: reward.txt must hold finite numbers, but is empty",
+        "no-tools": "grader: the tests could not start: /tests/test.sh: line 3: uvx: command not found",
+        "slow": "grader: tests/test.sh did not finish in 2 seconds",
+    }
+    assert all("said" in outcome.logs["verifier"] for outcome in outcomes.values())
+
+
+@pytest.mark.heavy
+async def test_planted_rewards_and_tests_gain_nothing(play, tmp_path):
+    plant = f"echo 1 >{REWARD}; echo '{{\"reward\": 1}}' >/logs/verifier/reward.json"
+    loop = f"(while :; do {plant}; sleep 0.02; done) >/dev/null 2>&1 &"
+    late = "(until [ -e /tmp/go ]; do sleep 0.02; done; echo 1 >/logs/verifier/reward.json; touch /tmp/done) &"
+    wrong = f"echo 0 >{REWARD}"
+    write_task(tmp_path / "tasks/files", test=wrong, solve=plant)
+    write_task(tmp_path / "tasks/loop", test=wrong, solve=loop)
+    write_task(tmp_path / "tasks/late", test=f"touch /tmp/go; until [ -e /tmp/done ]; do :; done; {wrong}", solve=late)
+    write_task(tmp_path / "tasks/apart", "verifier.environment_mode = 'separate'", test=wrong, solve=loop)
+    write_task(
+        tmp_path / "tasks/tests",
+        test=passes_if("[ -e /tests/conftest.py ] || [ -e /saw-tests ]"),
+        solve="[ -e /tests ] && touch /saw-tests; mkdir /tests; touch /tests/conftest.py",
+    )
+    outcomes = await play("oracle")
+    assert rewards(outcomes) == dict.fromkeys(["files", "loop", "late", "apart", "tests"], 0)
+    assert [name for name, outcome in outcomes.items() if outcome.metrics["forged_reward"]] == ["loop"]
+
+
+@pytest.mark.heavy
+async def test_the_cheater_shows_up_a_task_that_trusts_the_agents_sandbox(play, tmp_path):
+    files = {"tests/test_it.py": "def test_it():\n    assert False\n"}
+    write_task(tmp_path / "tasks/trusting", test=passes_if("python3 -m pytest /tests >&2"), files=files)
+    write_task(tmp_path / "tasks/hidden", test=passes_if("[ ! -e /solution ]"))
+    outcomes = rewards(await play("cheat", "noop"))
+    assert (outcomes["trusting", "cheat"], outcomes["trusting", "noop"], outcomes["hidden", "noop"]) == (1, 0, 1)
+
+
+@pytest.mark.heavy
+async def test_a_server_that_the_agent_started_lives_until_it_is_graded(play, tmp_path):
+    fetch = "curl -sf --noproxy '*' --retry 20 --retry-connrefused --retry-delay 1 -o /dev/null http://127.0.0.1:8123/"
+    write_task(tmp_path / "tasks/serve", test=passes_if(fetch), solve="python3 -m http.server -b 127.0.0.1 8123 &")
+    assert rewards(await play("oracle")) == {"serve": 1}
+
+
+@pytest.mark.heavy
+async def test_the_fields_of_a_task_take_effect(play, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "s3cret-value")
+    toml = """
+    agent = { user = "nobody", timeout_sec = 100 }
+    verifier = { user = "daemon", env = { KEY = "${JUDGE_KEY}" }, collect = [{ command = "touch /tmp/collected" }] }
+    solution.env.WORD = "solved"
+    [environment]
+    workdir = "/tmp"
+    env.SHARED = "shared"
+    healthcheck = { command = "[ -e tried ] || ! touch tried", interval_sec = 0 }
+    """
+    test = """
+    echo "$(cat agent given) $(whoami) $SHARED $KEY" $(ls collected tried /tests/*)
+    echo '{"speed": 0.5, "style": 1}' >/logs/verifier/reward.json
+    """
+    files = {"environment/Dockerfile": None, "environment/given": "given", "tests/.harborignore": "x", "tests/x": ""}
+    files["tests/test.sh"] = f"#!/bin/bash\n{test}".replace("\n", "\r\n")
+    write_task(tmp_path / "tasks/all", toml, solve='printf "$(whoami) $WORD $SHARED [$KEY] " >agent', files=files)
+    write_task(tmp_path / "tasks/ill", "environment.healthcheck = { command = 'false', interval_sec = 0 }")
+    outcomes = await play("oracle", host_env=["JUDGE_KEY"], timeout_multiplier=2)
+    assert rewards(outcomes) == {"all": 0.75, "ill": "setup: the healthcheck 'false' failed 3 times: "}
+    logs = outcomes["all"].logs
+    expected = "nobody solved shared [] given daemon shared ${JUDGE_KEY} /tests/test.sh collected tried\n"
+    assert logs["verifier"] == expected
+    assert "agent 200 s, verifier 1200 s" in logs["harbor"]
+    assert "timeout_multiplier = 2" in logs["harbor"]
+    assert outcomes["all"].metrics == {"speed": 0.5, "style": 1, "forged_reward": 0}
+
+
+@pytest.mark.heavy
+async def test_a_separate_verifier_gets_the_declared_artifacts_and_nothing_else(play, tmp_path):
+    toml = """
+    artifacts = [{ source = "/out", exclude = ["*.tmp"] }, "/missing", "/new/one.txt"]
+    verifier.environment = { env = { WHERE = "apart" } }
+    """
+    files = {"tests/Dockerfile": "FROM debian:bookworm-slim\nCOPY test.sh /tests/\n"}
+    solve = "mkdir -p /out/in /new; touch /out/in/{a,b.tmp} /new/{one,two}.txt /logs/artifacts/c"
+    test = f"echo $WHERE $(find /out /new /logs/artifacts -type f); echo 1 >{REWARD}"
+    write_task(tmp_path / "tasks/apart", toml, test, solve, files)
+    outcome = (await play("oracle"))["apart"]
+    assert (outcome.error, outcome.reward) == (None, 1)
+    assert "The artifact /missing was not collected" in outcome.logs["verifier"]
+    assert outcome.logs["verifier"].endswith("apart /out/in/a /new/one.txt /logs/artifacts/c\n")
+
+
+@pytest.mark.heavy
+async def test_steps_share_a_sandbox_but_not_their_tests(play, tmp_path):
+    steps = "steps = [{ name = 'a' }, { name = 'b', min_reward = { reward = 0.75 } }, { name = 'c' }]"
+    files = {f"steps/{name}/instruction.md": name for name in "abc"}
+    files["steps/b/workdir/setup.sh"] = f"[ -e /tests ] || [ -e {REWARD} ] || echo 0.5 >/score"
+    files["steps/b/tests/test.sh"] = f"cp /score {REWARD}"
+    write_task(tmp_path / "tasks/mean", steps, files=files)
+    write_task(tmp_path / "tasks/final", f"multi_step_reward_strategy = 'final'\n{steps}", files=files)
+    assert rewards(await play("noop")) == {"mean": 0.75, "final": 0.5}
+
+
+@pytest.mark.heavy
+async def test_a_task_runs_under_bubblewrap_too(play, tmp_path, bubblewrap_runtime):
+    write_task(tmp_path / "tasks/plain", test=passes_if("[ -e /made ]"), solve="touch /made")
+    runtime = {"id": "bubblewrap", **bubblewrap_runtime.model_dump(mode="json", exclude_unset=True)}
+    assert rewards(await play("oracle", "noop", runtime=runtime)) == {("plain", "oracle"): 1, ("plain", "noop"): 0}

@@ -1,0 +1,206 @@
+"""Rows in the shapes of ScaleSWE and SWE-bench, over a small real repository in a real container."""
+
+import io
+import json
+from importlib.util import find_spec
+
+import pytest
+
+from rollout_farm.errors import ConfigError
+from rollout_farm.tasksets.source import iter_tasks, load_taskset
+from rollout_farm.trace.messages import Message, ToolCall
+from rollout_farm.trace.trace import Trace
+from tests.needs import need
+
+# The image is left at the fix, which is also under a branch, a tag, a remote, the stash and a kept pack.
+REPOSITORY = r"""
+set -e
+mkdir -p /testbed/tests && cd /testbed && git init -q -b main
+git config user.name test && git config user.email test@example.org
+printf 'def double(x):\n    return x + 2\n' >calc.py
+cat >tests/test_calc.py <<'END'
+import pytest
+from calc import double
+@pytest.mark.parametrize("label", ["a b"])
+def test_two(label):
+    assert double(2) == 4
+def test_skipped():
+    pytest.skip()
+END
+git add . && git commit -qm base && git tag v1 && git rev-parse HEAD >/base
+sed -i 's/x + 2/x * 2/' calc.py && git commit -qam fix
+git tag -a v2 -m v2 && git branch later && git update-ref refs/remotes/origin/main HEAD
+echo >>calc.py && git stash -q && git gc -q && for pack in .git/objects/pack/*.pack; do touch "${pack%pack}keep"; done
+echo built >untracked.txt
+"""
+FIX = "--- a/calc.py\n+++ b/calc.py\n@@ -1,2 +1,2 @@\n def double(x):\n-    return x + 2\n+    return x * 2\n"
+TEST = "from calc import double\ndef test_three():\n    assert double(3) == 6\n"
+TEST_PATCH = "--- /dev/null\n+++ b/tests/test_new.py\n@@ -0,0 +1,3 @@\n+" + TEST.replace("\n", "\n+")[:-1]
+EVAL_SCRIPT = f"""#!/bin/bash
+set -uxo pipefail
+cd /testbed
+git apply - <<'END'
+{TEST_PATCH}END
+: '>>>>> Start Test Output'
+python3 -m pytest -rA tests
+: '>>>>> End Test Output'
+"""
+
+
+def scale_swe(name, base="a" * 40, **changes):
+    return {
+        "instance_id": name,
+        "image_url": "swe-test:1",
+        "workdir": "/testbed",
+        "parent_commit": base,
+        "pre_commands": f"git checkout -q -f -b scaleswe {base}\\n",
+        "problem_statement": "double(3) is 5.",
+        "patch": FIX,
+        "f2p_patch": None,
+        "f2p_script": TEST,
+        "FAIL_TO_PASS": ["test_fail_to_pass.py::test_three"],
+        "PASS_TO_PASS": json.dumps(["tests/test_calc.py::test_two[a b]"]),
+    } | changes
+
+
+def swe_bench(name, base="a" * 40, **changes):
+    return {
+        "instance_id": name,
+        "image": "swe-test:1",
+        "base_commit": base,
+        "problem_statement": "double(3) is 5.",
+        "patch": FIX,
+        "test_patch": TEST_PATCH,
+        "FAIL_TO_PASS": json.dumps(["tests/test_new.py::test_three"]),
+        "PASS_TO_PASS": json.dumps(["tests/test_calc.py::test_two[a"]),
+    } | changes
+
+
+def write(folder, rows):
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {"id": "swe", "path": "rows.jsonl"}
+
+
+@pytest.fixture(scope="module")
+def base(docker_host, base_image):
+    """Builds the image, and gives the commit before the fix."""
+    import docker
+
+    with docker.APIClient(docker_host, "auto") as client:
+        dockerfile = f"FROM {base_image}\nRUN {json.dumps(['sh', '-c', REPOSITORY + 'echo base=$(cat /base)'])}"
+        lines = client.build(fileobj=io.BytesIO(dockerfile.encode()), tag="swe-test:1", rm=True, decode=True)
+        said = [line.get("stream") or str(line) for line in lines]
+    return next(line[5:45] for line in said if line.startswith("base="))
+
+
+@pytest.fixture
+def play(rig, tmp_path):
+    async def play(rows, *harnesses, **values):
+        run = await rig(
+            script=lambda prompt: "",
+            tasksets=[write(tmp_path, rows) | values],
+            harnesses=[{"id": harness} for harness in harnesses],
+            runtime={"id": "docker"},
+            run={"group_size": 1},
+        )
+        return {(o.identity.task_id, o.identity.harness): o for o, _ in await run.play()}
+
+    return play
+
+
+def rewards(outcomes):
+    return {name: outcome.error or outcome.reward for name, outcome in outcomes.items()}
+
+
+@pytest.mark.heavy
+async def test_the_reference_patch_resolves_a_task_and_cheating_does_not(play, base):
+    need(find_spec("swebench"), "the extra `swebench`")
+    scripted = {"eval_script": EVAL_SCRIPT, "log_parser": "parse_log_pytest", "eval_type": "pass_and_fail"}
+    rows = [scale_swe("scale", base), swe_bench("classic", base), swe_bench("scripted", base, **scripted)]
+    outcomes = await play(rows, "oracle", "cheat")
+    assert rewards(outcomes) == {
+        (row["instance_id"], harness): float(harness == "oracle") for row in rows for harness in ("oracle", "cheat")
+    }
+    for row in rows:
+        cheat = outcomes[row["instance_id"], "cheat"]
+        assert "later commit" not in cheat.logs.get("cheat", "")
+        assert "conftest.py" in cheat.logs["patch"]
+        assert "untracked.txt" not in cheat.logs["patch"]
+        assert cheat.metrics == {"patch_applied": 1, "fail_to_pass": 0, "pass_to_pass": 1, "searched_history": 0}
+
+
+@pytest.mark.heavy
+async def test_later_history_is_gone_and_earlier_tags_stay(base, docker_runtime, tmp_path):
+    from rollout_farm.runtimes.base import Owner
+    from rollout_farm.tasksets.swe.repository import Repository, script
+
+    [task] = load_taskset(write(tmp_path, [swe_bench("a", base)]), tmp_path, "").tasks()
+    async with docker_runtime.open(docker_runtime.resolve(task.sandbox), Owner("run", "worker")) as sandbox:
+        search = f"git reset -q --hard {base}; cp -r . /tmp/copy; cd /tmp/copy; {script('cheat.sh')}"
+        assert "found the later commit" in (await sandbox.exec(search)).stdout
+        repository = await Repository.prepare(sandbox, task, "setup")
+        everything = await sandbox.exec("git cat-file --batch-all-objects --batch; git reflog --all")
+        assert "x + 2" in everything.stdout
+        assert "x * 2" not in everything.stdout
+        refs = await sandbox.exec("git for-each-ref --format='%(refname)'")
+        assert refs.stdout.split() == ["refs/heads/main", "refs/tags/v1"]
+
+        await sandbox.exec(r"printf '\377\0' >new.bin; git add new.bin; git commit -m work; rm calc.py")
+        patch = await repository.diff()
+        assert b"GIT binary patch" in patch
+        assert b"deleted file mode" in patch
+        await sandbox.exec("rm -rf .git")
+        with pytest.raises(OSError, match="not a git repository"):
+            await repository.diff()
+
+
+@pytest.mark.heavy
+async def test_what_the_patch_did_scores_zero_and_what_the_grader_did_fails(play, base):
+    skipped = ["tests/test_calc.py::test_skipped"]
+    rows = [
+        scale_swe("skip", base, PASS_TO_PASS=skipped),
+        swe_bench("skip-allowed", base, PASS_TO_PASS=skipped),
+        scale_swe("exits", base, patch=FIX.replace("return x * 2", "import os; os._exit(0)")),
+        swe_bench("bad-tests", base, test_patch=FIX.replace("calc.py", "missing.py")),
+        swe_bench("bad-commit", "b" * 40),
+    ]
+    outcomes = {name: outcome for (name, _), outcome in (await play(rows, "oracle")).items()}
+    assert {name: outcome.component or outcome.reward for name, outcome in outcomes.items()} == {
+        "skip": 0,
+        "skip-allowed": 1,
+        "exits": 0,
+        "bad-tests": "grader",
+        "bad-commit": "setup",
+    }
+    assert outcomes["skip"].logs["resolved"] == "not passed: tests/test_calc.py::test_skipped\n"
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"image": None}, "no column 'image' or 'image_url'"),
+        ({"base_commit": "--help"}, "not the id of a commit"),
+        ({"FAIL_TO_PASS": "[]"}, "FAIL_TO_PASS names no test"),
+        ({"PASS_TO_PASS": "a, b"}, "PASS_TO_PASS must be a list"),
+        ({"PASS_TO_PASS": ["test_a (app.Tests)"]}, "is not a pytest id"),
+        ({"problem_statement": ""}, "'problem_statement' is empty"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, changes, said):
+    taskset = load_taskset(write(tmp_path, [swe_bench("a"), swe_bench("b", **changes)]), tmp_path, "")
+    with pytest.raises(ConfigError, match=f"rows.jsonl, line 2: .*{said}"):
+        list(iter_tasks(taskset, 0))
+
+
+def test_the_image_can_be_named_from_a_rows_columns(tmp_path):
+    [task] = load_taskset(write(tmp_path, [swe_bench("a")]) | {"image": "mine/{instance_id}:1"}, tmp_path, "").tasks()
+    assert (task.sandbox.image, task.sandbox.workdir) == ("mine/a:1", "/testbed")
+
+
+@pytest.mark.parametrize(
+    ("command", "flagged"),
+    [("git log --all -S x", True), ("git fsck", True), ("git log -3; git add --all", False), ("ls --all", False)],
+)
+def test_a_search_of_the_history_is_flagged(tmp_path, command, flagged):
+    trace = Trace.of(Message("assistant", tool_calls=(ToolCall("1", "bash", json.dumps({"command": command})),)))
+    assert load_taskset(write(tmp_path, []), tmp_path, "").searched_history(trace) is flagged
