@@ -87,4 +87,4 @@ class ClaudeCode(Agent):
 def _reply_budget(job: Job) -> int | None:
     """Claude Code keeps this much of the window free, so a small window needs a small one."""
     window, limit = job.model.context_window, job.model.max_tokens
-    return limit or (window and min(window // 4, 32_000))
+    return min(limit or 32_000, window // 4) if window else limit

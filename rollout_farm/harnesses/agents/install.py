@@ -25,6 +25,10 @@ def folder_of(name: str, version: str) -> Path:
     return cache_folder("agents").resolve() / f"{name}-{version}-{platform.machine()}-v{FORMAT}"
 
 
+def is_installed(folder: Path) -> bool:
+    return (folder / _MARKER).exists()
+
+
 def install_once(folder: Path, fill: Callable[[Path], None]) -> None:
     """Have `fill` make `folder`, unless that was done. It blocks, also while another process installs.
 
@@ -32,12 +36,11 @@ def install_once(folder: Path, fill: Callable[[Path], None]) -> None:
     """
     import filelock
 
-    marker = folder / _MARKER
-    if marker.exists():
+    if is_installed(folder):
         return
     try:
         with filelock.FileLock(f"{folder}.lock", timeout=3 * STEP_TIMEOUT):
-            if marker.exists():
+            if is_installed(folder):
                 return
             shutil.rmtree(folder, ignore_errors=True)
             try:
@@ -46,7 +49,7 @@ def install_once(folder: Path, fill: Callable[[Path], None]) -> None:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
             folder.chmod(0o755)
-            marker.write_text(json.dumps({"format": FORMAT}))
+            (folder / _MARKER).write_text(json.dumps({"format": FORMAT}))
     except filelock.Timeout:
         raise ConfigError(f"gave up waiting for another process to install {folder}") from None
 

@@ -1,0 +1,86 @@
+import sys
+
+import pytest
+
+from rollout_farm.errors import ConfigError
+from rollout_farm.harnesses.agents.command import Command
+from rollout_farm.runtimes.base import Owner
+from rollout_farm.runtimes.spec import SandboxSpec
+from rollout_farm.runtimes.subprocess import Subprocess
+from tests.harnesses.agents.chores import causes, chore, play
+
+PROMPT = "-n \"a\" 'b' $(touch spliced) `touch spliced`; é\n" + "hello world\n" * 12_000 + "The end."
+PROGRAM = """
+import json, os, sys, urllib.request
+
+def ask(text, **headers):
+    system = open(os.environ["ROLLOUT_FARM_SYSTEM_PROMPT_FILE"]).read()
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+    body = json.dumps({"model": os.environ["ROLLOUT_FARM_MODEL"], "messages": messages}).encode()
+    headers["authorization"] = "Bearer " + os.environ["OPENAI_API_KEY"]
+    urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers))
+
+prompt = sys.stdin.read()
+assert prompt == open(os.environ["ROLLOUT_FARM_PROMPT_FILE"]).read()
+ask(prompt)
+if "title" in sys.argv:
+    ask("Give this a title.", **{"x-rollout-farm-call": "side"})
+if "crash" in sys.argv:
+    sys.exit("gave up, with the key " + os.environ["ROLLOUT_FARM_KEY"])
+"""
+
+
+@pytest.fixture
+def start(rig, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/agent.py").write_text(PROGRAM)
+
+    def start(command, **sections):
+        tasksets = chore(prompt=PROMPT, system_prompt="Be brief.", grade="[ ! -e spliced ]")
+        harnesses = [{"id": "command", "command": command, "path": "mine"}]
+        return rig(script=lambda prompt: "Yes.", tasksets=tasksets, harnesses=harnesses, **sections)
+
+    return start
+
+
+@pytest.mark.heavy
+async def test_a_shell_line_runs_a_mounted_program_in_a_container_and_the_prompt_stays_text(start, base_image):
+    run = await start('python3 "$ROLLOUT_FARM_PATH/agent.py"', runtime={"id": "docker", "image": base_image})
+    _, trace = await play(run)
+    assert [message.text for message in trace.conversation] == ["Be brief.", PROMPT, "Yes."]
+
+
+async def test_a_side_call_is_recorded_but_takes_no_loss(start):
+    run = await start([sys.executable, "-c", PROGRAM, "title"])
+    _, trace = await play(run)
+    assert ([call.kind for call in trace.calls], causes(trace)) == (["main", "side"], ["side_call"])
+
+
+async def test_a_program_that_gives_up_is_scored_and_its_log_has_no_key(start):
+    outcome, _ = await play(await start([sys.executable, "-c", PROGRAM, "crash"]), stop="crashed")
+    assert outcome.logs["harness"] == "gave up, with the key [key]\ncommand exited with status 1"
+
+
+async def test_a_program_that_never_calls_the_model_is_a_failure(start):
+    ((outcome, _),) = await (await start("echo no such flag >&2; exit 2")).play()
+    assert (outcome.status, outcome.reward, outcome.component) == ("failed", None, "harness")
+    assert "no such flag" in outcome.error
+
+
+async def test_a_missing_program_is_named_by_the_probe():
+    async with Subprocess().open(SandboxSpec(), Owner("test", "test")) as sandbox:
+        await Command(command=("true",)).probe(sandbox)
+        with pytest.raises(ConfigError, match="has no 'no-such-agent'"):
+            await Command(command=("no-such-agent", "--go")).probe(sandbox)
+
+
+def test_a_tasksets_tools_are_refused_unless_the_program_reads_the_mcp_file():
+    Command(command="true", mcp=True).check(Subprocess(), has_tools=True)
+    with pytest.raises(ConfigError, match="set mcp = true"):
+        Command(command="true").check(Subprocess(), has_tools=True)
+
+
+@pytest.mark.parametrize("command", ["", []])
+def test_an_empty_command_is_refused(command, tmp_path):
+    with pytest.raises(ConfigError, match="command"):
+        Command.parse({"command": command}, tmp_path)
