@@ -14,7 +14,7 @@ def pack(source: Path, name: str, archive: IO[bytes], uid: int = 0, gid: int = 0
     """A folder's contents, or a file under `name`."""
 
     def own(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-        return entry.replace(uid=uid, gid=gid, uname="", gname="", mtime=int(entry.mtime))
+        return entry.replace(uid=uid, gid=gid, uname="", gname="", mtime=int(entry.mtime), deep=False)
 
     with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
         if source.is_dir():

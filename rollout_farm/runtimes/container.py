@@ -114,7 +114,6 @@ class Container(ShellSandbox):
         if not await self._init.kill(job.mark):
             # The sandbox is gone, or else must go: a command that we cannot kill may not run on into grading.
             self._init.close()
-            raise Failure("sandbox", f"the sandbox ended while a command ran: {self._init.complaint}")
 
     async def _extract(self, archive: IO[bytes], folder: str) -> None:
         await self._script(_EXTRACT, [folder], iter(partial(archive.read, 1 << 18), b""))

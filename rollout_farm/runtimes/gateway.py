@@ -63,14 +63,17 @@ class Gateway:
         await _cancel([task for task, peer in self._egress.items() if self._firewall.objection(network, *peer)])
 
     async def close(self) -> None:
-        for listener in (*self._servers, *self._spare):
-            listener.close()
+        for server in self._servers:
+            server.close()
+        for spare in self._spare:
+            spare.close()
         await _cancel(list(self._connections))
 
     async def _listen(self, handler: Handler) -> int:
         def accept(reader: StreamReader, writer: StreamWriter) -> None:
             if len(ours) >= MAX_CONNECTIONS:
-                return writer.transport.abort()
+                writer.transport.abort()
+                return
             task = asyncio.create_task(serve(reader, writer))
             for tasks in (ours, self._connections):
                 tasks.add(task)
@@ -100,7 +103,8 @@ class Gateway:
         except _Refused as refusal:
             status, body = refusal.args[0], f"rollout-farm: {refusal.args[1]}\n".encode()
             head = f"HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nContent-Length: {len(body)}\r\nConnection: close"
-            return writer.write(head.encode() + b"\r\n\r\n" + body)
+            writer.write(head.encode() + b"\r\n\r\n" + body)
+            return
         if request is None:
             writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
         else:

@@ -29,6 +29,8 @@ class IsolatedRuntime(Runtime):
     """`ADDRESS:PORT` of services that count as public wherever they are, such as a package mirror."""
     host: str | None = None
     """The socket of Docker or Podman, as `unix:///PATH`. By default DOCKER_HOST, or Docker's usual one."""
+    build_network: str | None = None
+    """The engine's network for image builds, such as "host" or "none". By default its bridge."""
 
     @field_validator("deny")
     @classmethod

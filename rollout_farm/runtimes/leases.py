@@ -55,5 +55,5 @@ def _scope(folder: Path) -> str:
 def _take(folder: Path, pid: int) -> str:
     lease = folder / f"{_scope(folder)}-{pid}-{uuid.uuid4().hex[:12]}"
     fcntl.flock(os.open(lease, os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)
-    atexit.register(lambda: os.getpid() == pid and lease.unlink(missing_ok=True))
+    atexit.register(lambda: lease.unlink(missing_ok=True) if os.getpid() == pid else None)
     return lease.name

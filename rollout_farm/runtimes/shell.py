@@ -91,14 +91,14 @@ class ShellSandbox(Sandbox):
     ) -> int | None:
         """The exit code, or None after a timeout."""
         job = Job(await self._start(WRAPPER, user, service), stdout, stderr)
-        feeding = code = None
+        feeding, code, timed_out = None, None, False
         try:
             await job.start(line)
             feeding = asyncio.create_task(_feed(job.channel, stdin))
             async with asyncio.timeout(timeout):
                 code = await job.wait()
         except TimeoutError:
-            return None
+            timed_out = True
         finally:
             if feeding:
                 feeding.cancel()
@@ -109,7 +109,7 @@ class ShellSandbox(Sandbox):
                 job.close()
         if code is None and not await self.alive():
             raise Failure("sandbox", "the sandbox ended while a command ran")
-        return KILLED if code is None else code
+        return KILLED if code is None and not timed_out else code
 
 
 async def _feed(channel: Channel, chunks: Iterable[bytes]) -> None:

@@ -5,7 +5,7 @@ from ipaddress import ip_network
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rollout_farm.settings import Settings
 
@@ -56,7 +56,7 @@ class SandboxSpec(Settings):
     user: str | None = None
     """By default the image's, as is `workdir`."""
     workdir: str | None = None
-    env: dict[str, str] = {}
-    network: dict[Phase, Network] = {}
+    env: dict[str, str] = Field(default_factory=dict)
+    network: dict[Phase, Network] = Field(default_factory=dict)
     """By default set-up and grading are open, and the agent reaches its proxy alone."""
     mounts: tuple[Mount, ...] = ()

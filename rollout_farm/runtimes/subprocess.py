@@ -110,13 +110,14 @@ class _Folder(ShellSandbox):
 
     async def download(self, source: str, destination: Path, *, service: str = "main", limit: int = 1 << 30) -> None:
         def copy(origin: Path) -> None:
+            size = 0
+
             def bounded(entry: tarfile.TarInfo) -> tarfile.TarInfo:
                 nonlocal size
                 if (size := size + entry.size) > limit:
                     raise OSError(f"{source} holds more than {limit} bytes")
                 return entry
 
-            size = 0
             with tempfile.TemporaryFile() as archive:
                 with tarfile.open(fileobj=archive, mode="w") as tar:
                     tar.add(origin.resolve(), "top", filter=bounded)

@@ -116,8 +116,9 @@ class Service(Settings):
         return [name for name in (self.hostname, self.container_name, *listed) if name]
 
     def recipe(self, folder: Path) -> Build | None:
-        build = self.build
-        return build and Build((folder / build.context).resolve(), build.dockerfile, build.args, build.target)
+        if (build := self.build) is None:
+            return None
+        return Build((folder / build.context).resolve(), build.dockerfile, build.args, build.target)
 
     @field_validator("depends_on", "networks", mode="before")
     @classmethod

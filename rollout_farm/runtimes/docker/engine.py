@@ -98,7 +98,8 @@ class Attachment:
             while len(buffer) >= 8:
                 kind, size = struct.unpack_from(">BxxxL", buffer)
                 if kind > 3:  # Not a frame: the engine's own complaint.
-                    return await stderr(bytes(buffer))
+                    await stderr(bytes(buffer))
+                    return
                 if len(buffer) < 8 + size:
                     break
                 await (stdout if kind == 1 else stderr)(bytes(buffer[8 : 8 + size]))

@@ -97,8 +97,11 @@ def _name(build: Build) -> str:
 def _pull(client: Client, name: str) -> None:
     _, problem = _follow(client, lambda: client.pull(name, stream=True, decode=True), PULL_TIMEOUT)
     if problem:
-        retry = not any(words in problem.lower() for words in _HOPELESS)
-        raise Failure("image", f"cannot pull {name}: {problem}", retry)
+        raise pull_failure(name, problem)
+
+
+def pull_failure(name: str, problem: str) -> Failure:
+    return Failure("image", f"cannot pull {name}: {problem}", not any(word in problem.lower() for word in _HOPELESS))
 
 
 def _build(client: Client, build: Build, name: str, timeout: float, network: str | None) -> None:

@@ -96,7 +96,7 @@ class Project:
     async def await_completion(self, name: str) -> None:
         try:
             async with asyncio.timeout(COMPLETION_TIMEOUT):
-                while (state := await self._state(name))["Running"]:
+                while (state := await self._state(name))["Running"]:  # noqa: ASYNC110
                     await asyncio.sleep(0.2)
         except TimeoutError:
             raise await self._failure(name, f"has not completed after {COMPLETION_TIMEOUT} s") from None
@@ -150,10 +150,11 @@ def bind(path: str) -> dict[str, Any]:
 async def remove_container(engine: Engine, name: str) -> None:
     for attempts_left in reversed(range(REMOVAL_ATTEMPTS)):
         try:
-            return await engine.call(lambda client: client.remove_container(name, force=True, v=True))  # type: ignore[no-any-return]
+            await engine.call(lambda client: client.remove_container(name, force=True, v=True))
+            return
         except Failure as failure:
             if status(failure) == 404:
-                return None
+                return
             # The engine refuses while another removal is under way, or while the container is stopping by itself.
             if status(failure) is None or not attempts_left:
                 raise Failure("sandbox", f"cannot remove the container {name}: {failure.message}") from failure

@@ -32,8 +32,6 @@ class Docker(IsolatedRuntime):
     id: str = "docker"
     pids: PositiveInt | None = 4096
     """For tasks that set none."""
-    build_network: str | None = None
-    """The engine's network for image builds, such as "host" or "none". By default its bridge."""
 
     def resolve(self, spec: SandboxSpec) -> SandboxSpec:
         resolved = super().resolve(spec)

@@ -34,7 +34,8 @@ class DockerSandbox(Container):
 
     async def _kill(self, job: Job, service: str) -> None:
         if service == "main":
-            return await super()._kill(job, service)
+            await super()._kill(job, service)
+            return
         with closing(Init(await self._start(INIT, ROOT, service))) as killer:
             if not await killer.kill(job.mark):
                 raise Failure("sandbox", f"cannot end a command in the service {service!r}: {killer.complaint}")

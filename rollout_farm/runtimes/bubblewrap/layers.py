@@ -1,0 +1,116 @@
+"""Unpacks an image archive, of `docker save` or in the OCI layout, into a root folder.
+
+`tarfile.extractall` has no mode for this: an image's absolute links must work, and must lead into the root.
+"""
+
+import json
+import os
+import platform
+import shutil
+import tarfile
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
+
+
+def unpack_image(archive: Path, root: Path) -> dict[str, Any]:
+    """Returns the image's settings: user, workdir and environment."""
+    with tarfile.open(archive) as tar:
+
+        def member(name: str) -> IO[bytes]:
+            file = tar.extractfile(names[name])
+            if file is None:
+                raise ValueError(f"{name} is not a file")
+            return file
+
+        names = {os.path.normpath(entry.name): entry for entry in tar}
+        if "manifest.json" in names:
+            manifest = json.load(member("manifest.json"))[0]
+            config, layers = manifest["Config"], manifest["Layers"]
+        elif "index.json" in names:
+            manifest = json.load(member("index.json"))
+            while "manifests" in manifest:
+                manifest = json.load(member(_blob(next(filter(_suits_node, manifest["manifests"]), {}))))
+            config, layers = _blob(manifest["config"]), map(_blob, manifest["layers"])
+        else:
+            raise ValueError("it has neither manifest.json nor index.json")
+        root.mkdir(0o755)
+        for layer in layers:
+            with tarfile.open(fileobj=member(layer)) as content:
+                _apply(content, root)
+        return json.load(member(config)).get("config") or {}
+
+
+def _blob(descriptor: dict[str, Any]) -> str:
+    return "blobs/" + str(descriptor["digest"]).replace(":", "/")
+
+
+def _suits_node(descriptor: dict[str, Any]) -> bool:
+    ours = _ARCHITECTURES.get(platform.machine(), platform.machine())
+    return bool(descriptor.get("platform", {}).get("architecture", ours) == ours)
+
+
+def _apply(layer: tarfile.TarFile, root: Path) -> None:
+    # Whiteouts hide only what lower layers made, so they go first.
+    entries = [entry for entry in layer if PurePosixPath(entry.name).name not in ("", "..")]
+    for entry in entries:
+        if (name := PurePosixPath(entry.name).name).startswith(_WHITEOUT) and name[4:] not in ("", ".", ".."):
+            folder = _locate(entry.name, root).parent
+            for path in folder.glob("*") if name == _OPAQUE else [folder / name.removeprefix(_WHITEOUT)]:
+                _remove(path)
+    for entry in entries:
+        if not PurePosixPath(entry.name).name.startswith(_WHITEOUT) and not entry.isdev():
+            _write(layer, entry, root)
+
+
+def _write(layer: tarfile.TarFile, entry: tarfile.TarInfo, root: Path) -> None:
+    path = _locate(entry.name, root)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not (entry.isdir() and path.is_dir() and not path.is_symlink()):
+        _remove(path)
+    if entry.islnk():
+        os.link(_locate(entry.linkname, root), path, follow_symlinks=False)
+        return
+    if entry.issym():
+        path.symlink_to(entry.linkname)
+    elif entry.isdir():
+        path.mkdir(exist_ok=True)
+    elif content := layer.extractfile(entry):
+        with path.open("wb") as file:
+            shutil.copyfileobj(content, file)
+    if os.geteuid() == 0:
+        os.lchown(path, entry.uid, entry.gid)
+    if not entry.issym():
+        # Without setuid bits, which a sandbox ignores and the node should not have lying about.
+        path.chmod(entry.mode & 0o1777 | (0o700 if entry.isdir() else 0))
+    os.utime(path, (entry.mtime, entry.mtime), follow_symlinks=False)
+
+
+def _locate(name: str, root: Path) -> Path:
+    """Where `name` is when `root` is the root. Links are followed in all but its last part."""
+    *pending, last = PurePosixPath("/", name).parts
+    folder, links = root, 0
+    while pending:
+        part = pending.pop(0)
+        if part.startswith("/"):
+            folder = root
+        elif part == "..":
+            folder = root if folder == root else folder.parent
+        elif (folder / part).is_symlink():
+            if (links := links + 1) > 40:
+                raise ValueError(f"{name} leads through a circle of links")
+            pending[:0] = (folder / part).readlink().parts
+        else:
+            folder /= part
+    if last == ".." or last.startswith("/"):
+        raise ValueError(f"{name!r} names no file")
+    return folder / last
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,95 @@
+"""What the runtimes' tests share."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+import psutil
+
+from rollout_farm.runtimes.base import Owner
+from rollout_farm.runtimes.spec import SandboxSpec
+
+# With no capabilities and a uid other than 0, but still able to read this checkout and the engine's socket.
+AS_ORDINARY_USER = ["unshare", "--map-user=1000", "--map-group=1000"]
+
+WORKER = """
+import asyncio, json, sys
+from pathlib import Path
+from rollout_farm.plugins import load_plugin
+from tests.runtimes.sandboxing import opened
+
+config = json.loads(sys.argv[1])
+runtime = load_plugin("runtimes", config["id"], Path()).parse(config, Path())
+
+async def main():
+{body}
+
+asyncio.run(main())
+"""
+
+
+def opened(runtime, run="test", **spec):
+    return runtime.open(runtime.resolve(SandboxSpec(**spec)), Owner(run, "worker"))
+
+
+@contextmanager
+def worker(runtime, body, prefix=()):
+    """Another process, which runs the async `body` with `runtime` and `opened` at hand."""
+    source = WORKER.format(body="\n".join(f"    {line}" for line in body.splitlines()))
+    command = [*prefix, sys.executable, "-c", source, runtime.model_dump_json()]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def unique_seconds():
+    """A time to sleep for, by which the sleepers of one test can be told from all others."""
+    return str(10**8 + uuid.uuid4().int % 10**8)
+
+
+def sleepers(seconds):
+    return [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["sleep", seconds]]
+
+
+async def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        await asyncio.sleep(0.05)
+
+
+def engine(runtime):
+    from rollout_farm.runtimes.docker.engine import Engine
+
+    return Engine(runtime.host).client()
+
+
+def containers(runtime, run):
+    with engine(runtime) as client:
+        return client.containers(all=True, filters={"label": f"rollout-farm.run={run}"})
+
+
+@asynccontextmanager
+async def server(host="127.0.0.1"):
+    """Gives its port and the requests it got. It answers "hello", but at /hold it sends "held" and stays connected."""
+
+    async def answer(reader, writer):
+        with suppress(OSError, EOFError, asyncio.CancelledError):
+            requests.append((await reader.readuntil(b"\r\n\r\n")).decode())
+            if "/hold" in requests[-1]:
+                writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\nheld")
+                await reader.read()
+            else:
+                writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nhello")
+        writer.close()
+
+    requests = []
+    async with await asyncio.start_server(answer, host, 0) as listener:
+        yield listener.sockets[0].getsockname()[1], requests
