@@ -35,8 +35,8 @@ class Config(Settings):
     tasksets: tuple[SerializeAsAny[Taskset], ...] = ()
     held_out: tuple[SerializeAsAny[Taskset], ...] = ()
     """Tasksets that `serve` evaluates on, and never trains on."""
-    harnesses: tuple[SerializeAsAny[Harness], ...] = Field([{"id": "chat"}], validate_default=True)  # type: ignore[assignment]
-    runtime: SerializeAsAny[Runtime] = Field({"id": "subprocess"}, validate_default=True)  # type: ignore[assignment]
+    harnesses: tuple[SerializeAsAny[Harness], ...] = Field([{"id": "chat"}], validate_default=True)
+    runtime: SerializeAsAny[Runtime] = Field({"id": "subprocess"}, validate_default=True)
     run: RunSettings
     limits: Limits = Limits()
     proxy: ProxySettings = ProxySettings()

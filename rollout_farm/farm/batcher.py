@@ -32,14 +32,14 @@ class Batcher:
     def __init__(self, shards: Shards, advantages: Advantages, serve: Serve | None, next_step: int = 0) -> None:
         self.next_step = next_step
         self._shards, self._advantages, self._serve = shards, advantages, serve
-        self._waiting: list[_Whole] = []
+        self.waiting: list[_Whole] = []
         self._full_since: float | None = None
 
     def has_room(self, open_groups: int, version: int) -> bool:
         """Whether one more group, begun now, would still be fresh at the step where it is expected to land."""
         if self._serve is None:
             return True
-        step = self.next_step + (len(self._waiting) + open_groups) // self._shards.groups_per_step
+        step = self.next_step + (len(self.waiting) + open_groups) // self._shards.groups_per_step
         return step <= version + self._serve.max_staleness and step < (self._serve.steps or math.inf)
 
     def add(self, outcomes: list[Outcome]) -> Drop | None:
@@ -52,32 +52,32 @@ class Batcher:
                 return "equal_rewards"
             starts = [outcome.receipt.policy_start for outcome in scored if outcome.receipt]
             deadline = min((start for start in starts if start is not None), default=0) + self._serve.max_staleness
-        self._waiting.append(_Whole(outcomes, deadline))
+        self.waiting.append(_Whole(outcomes, deadline))
         return None
 
     def expired(self) -> list[list[Outcome]]:
         """Take out the groups that are too stale for the next step."""
-        stale = [whole.outcomes for whole in self._waiting if whole.deadline < self.next_step]
-        self._waiting = [whole for whole in self._waiting if whole.deadline >= self.next_step]
+        stale = [whole.outcomes for whole in self.waiting if whole.deadline < self.next_step]
+        self.waiting = [whole for whole in self.waiting if whole.deadline >= self.next_step]
         return stale
 
     def cut(self, open_versions: Iterable[int], now: float, last: bool) -> tuple[StepPlan, list[list[Outcome]]] | None:
         """The next step and its groups, if it is due. Call `expired` first. With `last`, it need not be full."""
         size = self._shards.groups_per_step
-        if len(self._waiting) < (1 if last else size):
+        if len(self.waiting) < (1 if last else size):
             self._full_since = None
             return None
-        self._waiting.sort(key=lambda whole: whole.deadline)
+        self.waiting.sort(key=lambda whole: whole.deadline)
         if self._serve:
             self._full_since = now if self._full_since is None else self._full_since
-            left = [whole.deadline for whole in self._waiting[size:]]
+            left = [whole.deadline for whole in self.waiting[size:]]
             left += [version + self._serve.max_staleness for version in open_versions]
             if self._strands(left) and now - self._full_since < self._serve.straggler_seconds:
                 return None
-        groups = [whole.outcomes for whole in self._waiting[:size]]
+        groups = [whole.outcomes for whole in self.waiting[:size]]
         scored = [list(zip(group, self._advantages.compute(group), strict=True)) for group in groups]
         plan = plan_step(self.next_step, scored, self._shards.ranks)
-        self._waiting, self._full_since = self._waiting[size:], None
+        self.waiting, self._full_since = self.waiting[size:], None
         self.next_step += 1
         return plan, groups
 

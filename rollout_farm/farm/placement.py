@@ -97,7 +97,7 @@ class Placement:
 
     def could_host(self, need: Need) -> bool:
         """Whether a running worker would have room for `need` once its present rollouts have ended."""
-        return any(seat.ready and need.within(self._capacity(seat.block)) for seat in self.workers)
+        return any(seat.ready and need.within(self.capacity(seat.block)) for seat in self.workers)
 
     def rebalance(self, waiting: Iterable[Need], now: float) -> Changes:
         """Size both pools for the rollouts under way and those `waiting`."""
@@ -138,7 +138,7 @@ class Placement:
     def new_worker(self, need: Need, now: float) -> Seat:
         block = self.block_for(need)
         seat = Seat(f"worker-{next(self._numbers)}", "worker", self._settings.rollouts, now, block=block)
-        seat.free = self._capacity(block)
+        seat.free = self.capacity(block)
         self.workers.append(seat)
         return seat
 
@@ -153,7 +153,7 @@ class Placement:
         count = max(1, min(_how_many(share, smallest), settings.rollouts, self._concurrency))
         return Need(max(math.ceil(share.cpus * count - _ROUNDING), math.ceil(need.cpus), 1), share.memory_mb * count)
 
-    def _capacity(self, block: Need) -> Need:
+    def capacity(self, block: Need) -> Need:
         return Need(block.cpus * self._settings.overcommit, block.memory_mb)
 
     def _size_proxies(self, node: str, load: int, total: int, now: float, changes: Changes) -> None:

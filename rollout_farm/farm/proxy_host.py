@@ -59,7 +59,9 @@ async def hosted_proxy(
     models: dict[ModelRole, Model | None] = {"policy": config.model, "teacher": config.teacher}
     async with http_session() as http, TraceSpool(output, batching) as spool:
         answerers = {
-            role: await _answerer(model, engines[role], http) for role, model in models.items() if model and role in engines
+            role: await _answerer(model, engines[role], http)
+            for role, model in models.items()
+            if model and role in engines
         }
         samplers = {role: answerer for role, answerer in answerers.items() if isinstance(answerer, Sampler)}
         terms = Terms(

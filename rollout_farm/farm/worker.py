@@ -44,6 +44,8 @@ class Report:
     """Durable score files, whose traces are durable too."""
     error: str | None = None
     """A storage fault, which ends the run."""
+    last: bool = False
+    """After `halt`: nothing more will come."""
 
 
 @asynccontextmanager
@@ -119,6 +121,8 @@ class Worker:
         await asyncio.gather(*self._storing, return_exceptions=True)
         with suppress(StorageError):
             await self._scores.flush()
+        self._report.last = True
+        self._news.set()
 
     async def close(self) -> None:
         """Wait until the cancelled rollouts have removed their sandboxes."""
@@ -159,6 +163,11 @@ async def _once_durable(outcome: Outcome, proxy: ProxyClient) -> Outcome:
         if failure.component == "store":
             raise StorageError(failure.message) from failure
         return Outcome(
-            outcome.identity, "failed", error=str(failure), component=failure.component, retry=True, timing=outcome.timing
+            outcome.identity,
+            "failed",
+            error=str(failure),
+            component=failure.component,
+            retry=True,
+            timing=outcome.timing,
         )
     return outcome

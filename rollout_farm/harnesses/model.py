@@ -15,7 +15,7 @@ from rollout_farm.trace.messages import Message, Tools
 async def ask(assignment: Assignment, messages: Sequence[Message], tools: Tools, kind: CallKind = "main") -> Reply:
     """Raises ApiError if the proxy refuses the call, as it does at a limit or with a full context."""
     model, wire = assignment.model, Chat.upstream()
-    request = Request(dialect=Chat.name, body=b"{}", model=model.name, messages=[], tools=tools)
+    request = Request(dialect="", body=b"", model=model.name, messages=[], tools=tools)
     try:
         async with assignment.http.post(
             model.url + Chat.route,

@@ -136,7 +136,7 @@ class Recording:
         self._graph.add_prompt(Position(Tools(), [], [], messages), None, None)
 
     def _is_aside(self, model: str) -> bool:
-        """Once a harness has used the model's name, calls under any other (titles, the agent's own code) are side calls."""
+        """Once the model's name has been used, calls under any other (titles, the agent's own code) are side calls."""
         if self.terms.supervised and model == self.terms.answerer.name and not self._named:
             self._named = True
             for call in self.trace.calls:

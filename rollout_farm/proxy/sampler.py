@@ -68,7 +68,9 @@ class Sampler:
             raise ApiError("overflow", f"prompt is too long: {prompt.length} tokens > {self._window - 1} maximum")
         asked = question.sampling
         temperature = 1.0 if asked.temperature is None else asked.temperature
-        sampling = msgspec.structs.replace(asked, temperature=temperature, max_tokens=min(asked.max_tokens or room, room))
+        sampling = msgspec.structs.replace(
+            asked, temperature=temperature, max_tokens=min(asked.max_tokens or room, room)
+        )
 
         ids = _for_engine([*prompt.stored, *pieces]) + opener
         generation = await self.engine.generate(
@@ -96,7 +98,9 @@ class Sampler:
             versions=generation.versions,
             experts=generation.experts,
         )
-        reply = self._reply(request, opener, generation, Usage(len(seen), len(generation.ids), generation.cached_tokens))
+        reply = self._reply(
+            request, opener, generation, Usage(len(seen), len(generation.ids), generation.cached_tokens)
+        )
         return Turn(reply, position, sampling, pieces, tokens, token_digest([seen]), defect)
 
     async def teach(self, trace: Trace, route: Route) -> None:
@@ -125,7 +129,9 @@ class Sampler:
             sampled = stored[-1].ids[stored[-1].body_start :]
             return self._renderer.extend(position.history, sampled, position.new, position.tools)
 
-        large = sum(len(message.text) for message in position.new) > _INLINE_CHARACTERS or (position.tools and not stored)
+        large = sum(len(message.text) for message in position.new) > _INLINE_CHARACTERS or (
+            position.tools and not stored
+        )
         return _Prompt(position, stored, await asyncio.to_thread(render) if large else render())
 
     def _reply(self, request: Request, opener: TokenIds, generation: Generation, usage: Usage) -> Reply:
@@ -165,6 +171,8 @@ def _expanded(prompt: _Prompt, generation: Generation) -> list[Tokens]:
             length += growth
             body_start += growth * (at < body_start)
             body_end += growth * (at < body_end)
-        pieces.append(Tokens(seen[start : start + length], body_start, body_end, unexpanded=piece.ids) if grew else piece)
+        pieces.append(
+            Tokens(seen[start : start + length], body_start, body_end, unexpanded=piece.ids) if grew else piece
+        )
         start += length
     return pieces

@@ -73,7 +73,13 @@ class Graph:
         return parent
 
     def add_reply(
-        self, position: Position, parent: int | None, call: int, reply: Message, tokens: Tokens | None, cause: Cause | None
+        self,
+        position: Position,
+        parent: int | None,
+        call: int,
+        reply: Message,
+        tokens: Tokens | None,
+        cause: Cause | None,
     ) -> int:
         return self._add(Node(parent, self.intern(reply), call=call, tokens=tokens), position, cause)
 

@@ -1,0 +1,3 @@
+from rollout_farm.cli import main
+
+main()

@@ -1,0 +1,30 @@
+"""The `rollout-farm` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import sys
+
+import typer
+
+from rollout_farm.cli import running, stored
+from rollout_farm.cli.text import printable
+from rollout_farm.errors import ConfigError, FarmError
+
+app = typer.Typer(
+    help="Scored, token-exact agent rollouts on Ray, streamed into Arrow shards.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("eval")(running.evaluate)
+for command in (running.generate, running.serve, running.proxy, running.check, running.validate, *stored.COMMANDS):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        app([argument for argument in sys.argv[1:] if argument != "@"], prog_name="rollout-farm")
+    except FarmError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

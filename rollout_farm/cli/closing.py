@@ -1,0 +1,74 @@
+"""The table and the remarks at the end of a run."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rollout_farm.cli.text import printable, say
+
+_SHOWN_FAILURES = 5
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Plain columns that are never cut or wrapped, so they read the same in a job's log."""
+    lines = [list(headings), *([" ".join(printable(str(cell)).split()) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        say("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def print_summary(summary: Mapping[str, Any], output: str) -> None:
+    results = list(summary["results"])
+    if len(results) > 1:
+        results.append({**summary, "taskset": "all", "harness": ""})
+    ks = list(summary["pass_at_k"])
+    ks = list(dict.fromkeys(ks[:1] + ks[-1:]))
+    headings = ["taskset", "harness", "planned", "scored", "failed", "mean reward (95%)", *(f"pass@{k}" for k in ks)]
+    print_table([*headings, "branches"], (_row(result, ks) for result in results))
+    if any(row["fate"] != "trained" for row in summary.get("spending", ())):
+        say("")
+        keys = ("taskset", "fate", "rollouts", "output_tokens", "sandbox_seconds", "mean_output_tokens", "mean_reward")
+        rows = ([_number(row[key]) for key in keys] for row in summary["spending"])
+        print_table([key.replace("_", " ") for key in keys], rows)
+    say("")
+    for remark in _remarks(summary):
+        say(remark)
+    if steps := summary.get("steps"):
+        samples, tokens = (sum(step[key] for step in steps) for key in ("samples", "tokens"))
+        say(f"{len(steps)} steps hold {samples:,} samples of {tokens:,} tokens in all")
+    say(f"the run is in {output}")
+
+
+def _row(result: Mapping[str, Any], ks: Sequence[str]) -> list[object]:
+    mean = _number(result["mean_reward"])
+    if interval := result["interval"]:
+        mean += f" ({interval[0]:.3f} to {interval[1]:.3f})"
+    counts = [result[key] for key in ("taskset", "harness", "planned", "scored", "failed")]
+    return [*counts, mean, *(_number(result["pass_at_k"].get(k)) for k in ks), _number(result["branches_per_rollout"])]
+
+
+def _remarks(summary: Mapping[str, Any]) -> Iterable[str]:
+    for task in summary["failed_tasks"][:_SHOWN_FAILURES]:
+        yield f"{task['failed']} failed on {task['taskset']} {task['task_id']!r}: {task['error']:.400}"
+    if summary["failed"]:
+        causes = ", ".join(f"{component} {count}" for component, count in summary["failures"].items())
+        yield f"failures by component: {causes}; summary.json lists the tasks"
+    if summary["unscored"]:
+        yield f"{summary['unscored']} rollouts are unscored, as their taskset has no reward"
+    if summary["untrainable"]:
+        yield f"warning: {summary['untrainable']} rollouts give no samples, as the engine's tokens were defective"
+    for result in summary["results"]:
+        rewards = result["rewards"].values()
+        if (
+            result["scored"] > 1
+            and result["harness"] not in ("noop", "cheat")
+            and not any(rewards)
+            and not result["mean_reward"]
+        ):
+            yield (
+                f"warning: the mean reward of {result['taskset']} under {result['harness']} is 0; "
+                "if you did not expect that, try `rollout-farm validate`"
+            )
+
+
+def _number(value: object) -> str:
+    return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)

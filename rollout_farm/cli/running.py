@@ -1,0 +1,130 @@
+"""The commands that take a config."""
+
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from rollout_farm.cli.closing import print_summary, print_table
+from rollout_farm.cli.text import say
+from rollout_farm.config.source import Source, read_source
+from rollout_farm.errors import ConfigError, RunError
+
+if TYPE_CHECKING:
+    from rollout_farm.config.config import Config
+    from rollout_farm.farm.plan import Mode
+
+T = TypeVar("T")
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as run.group_size=8.", show_default=False)
+]
+
+
+def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Store traces and scores, with any engine."""
+    _launch(read_source(config, overrides or ()), "eval")
+
+
+def generate(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Store traces and scores, and shards for a trainer."""
+    _launch(read_source(config, overrides or ()), "generate")
+
+
+def serve(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Generate without end, following a trainer's weights."""
+    _launch(read_source(config, overrides or ()), "serve")
+
+
+def proxy(
+    config: ConfigFile,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1; 0 takes any free one.")],
+    overrides: Overrides = None,
+) -> None:
+    """Record an agent that you run yourself, without Ray."""
+    from rollout_farm.farm.standalone import run_proxy
+
+    summary = run_async(run_proxy(read_source(config, overrides or ()), port, say))
+    say(f"the run holds {summary['unscored']} traces")
+
+
+def check(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Validate config, data and compatibility. Starts nothing."""
+    run_async(_check(read_source(config, overrides or ())))
+
+
+def validate(config: ConfigFile, overrides: Overrides = None) -> None:
+    """List the tasks that are unsolvable, free or cheatable."""
+    from rollout_farm.cli.display import Display
+    from rollout_farm.farm import validation
+
+    with Display() as display:
+        found = run_async(validation.validate(read_source(config, overrides or ()), display))
+    if found.flaws:
+        rows = ((flaw.taskset, flaw.task_id, flaw.kind, flaw.detail[:300]) for flaw in found.flaws)
+        print_table(("taskset", "task", "flaw", "why"), rows)
+    flawed = len({(flaw.taskset, flaw.task_id) for flaw in found.flaws})
+    say(f"{found.tasks - flawed} of {found.tasks} tasks are sound; the attempts are in {found.output}")
+    raise typer.Exit(1 if flawed else 0)
+
+
+def run_async(work: Coroutine[Any, Any, T]) -> T:
+    import uvloop
+
+    return uvloop.run(work)
+
+
+def _launch(source: Source, mode: "Mode") -> None:
+    from rollout_farm.cli.display import Display
+    from rollout_farm.config.config import Config
+    from rollout_farm.farm.launch import launch
+
+    run = Config.load(source).run
+    with Display() as display:
+        summary = run_async(launch(source, mode, display, on_failure=lambda so_far: print_summary(so_far, run.output)))
+    print_summary(summary, run.output)
+    if summary["state"] == "stopped" and mode != "serve":
+        raise RunError("stopped before the end; the same command goes on from here")
+    if summary["failed"] > run.max_failed * summary["planned"]:
+        raise RunError(
+            f"{summary['failed']} of {summary['planned']} rollouts failed, which is over run.max_failed "
+            f"({run.max_failed:g}); the same command runs them again"
+        )
+
+
+async def _check(source: Source) -> None:
+    from rollout_farm.config.config import Config
+    from rollout_farm.farm.launch import check_output
+    from rollout_farm.farm.preflight import survey
+    from rollout_farm.store.folder import RunFolder
+
+    config = Config.load(source)
+    endless = any(taskset.endless and taskset.limit is None for taskset in config.tasksets)
+    mode: Mode = "serve" if endless or "serve" in source.values else "eval"
+    found = await survey(config, source.folder, mode, installs=False)
+    check_output(RunFolder(config.run.output))
+    for warning in (*found.warnings, *await _missing_here(config, found.uses_sandboxes)):
+        say(f"warning: {warning}")
+    for label, count in found.tasks.items():
+        say(f"{label}: {'endless' if count is None else f'{count} tasks'}")
+    harnesses = ", ".join(harness.label for harness in config.harnesses)
+    say(f"the config is good: groups of {config.run.group_size} under {harnesses}, in {config.runtime.id}")
+
+
+async def _missing_here(config: "Config", uses_sandboxes: bool) -> list[str]:
+    """Only warnings, as the run may be meant for other machines."""
+    from rollout_farm.inference.replica import check_installed
+
+    missing = []
+    try:
+        if uses_sandboxes:
+            await config.runtime.probe()
+    except ConfigError as error:
+        missing.append(f"on this machine, {error}")
+    try:
+        if config.uses_model and config.model and not config.model.base_url:
+            check_installed(config.model)
+    except ConfigError as error:
+        missing.append(f"on this machine, {error}")
+    return missing

@@ -1,0 +1,130 @@
+"""What runs on the nodes. Each actor is a thin shell round a plain class, and imports only what it needs."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING
+
+from rollout_farm.errors import ConfigError
+from rollout_farm.farm.charter import Charter
+from rollout_farm.farm.cluster import this_host, this_node
+
+if TYPE_CHECKING:
+    from rollout_farm.farm.proxy_host import Engines
+    from rollout_farm.farm.worker import Order, Report
+    from rollout_farm.inference.replica import Stage
+    from rollout_farm.inference.settings import Model
+    from rollout_farm.inference.weights import Weights
+    from rollout_farm.proxy.control import Address
+    from rollout_farm.store.steps import StepPlan
+
+
+class Unfit(ConfigError):
+    """This node cannot make sandboxes, though another might."""
+
+
+class _Actor:
+    def __init__(self) -> None:
+        self._stack = AsyncExitStack()
+
+    async def node(self) -> str:
+        return this_node()
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+
+class SandboxActor(_Actor):
+    async def start(self, charter: Charter, name: str, uses_sandboxes: bool, probe: dict[str, bytes]) -> None:
+        from rollout_farm.farm.worker import Worker, kits
+        from rollout_farm.proxy.answerers import http_session
+        from rollout_farm.runtimes.base import Owner
+
+        config = await asyncio.to_thread(charter.config)
+        await asyncio.to_thread(charter.witness, this_host())
+        if uses_sandboxes:
+            try:
+                await config.runtime.probe()
+            except ConfigError as error:
+                raise Unfit(str(error)) from None
+            await config.runtime.reap(charter.run_id)
+        http = await self._stack.enter_async_context(http_session())
+        made = await self._stack.enter_async_context(kits(config, charter.folder, Owner(charter.run_id, name), http))
+        self._worker = Worker(made, charter.output)
+        self._stack.push_async_callback(self._worker.close)
+        await self._worker.probe(probe)
+
+    async def submit(self, orders: Sequence["Order"]) -> None:
+        self._worker.submit(orders)
+
+    async def report(self, seconds: float) -> "Report":
+        return await self._worker.report(seconds)
+
+    async def halt(self) -> None:
+        await self._worker.halt()
+
+
+class ProxyActor(_Actor):
+    async def start(self, charter: Charter, engines: "Engines") -> "Address":
+        from rollout_farm.farm.proxy_host import hosted_proxy
+
+        config = await asyncio.to_thread(charter.config)
+        # Its rollouts are on this same node, so it need not listen beyond it.
+        host = hosted_proxy(config, charter.folder, charter.output, engines, "127.0.0.1")
+        self._host = await self._stack.enter_async_context(host)
+        return self._host.address
+
+    async def update(self, engines: "Engines") -> None:
+        self._host.update(engines)
+
+    async def drop(self, worker: str) -> None:
+        self._host.proxy.drop(worker)
+
+    async def report(self, seconds: float) -> str | None:
+        """A storage fault, if there has been one."""
+        await asyncio.sleep(seconds)
+        return str(self._host.spool.error) if self._host.spool.error else None
+
+
+class InferenceActor(_Actor):
+    async def rendezvous(self) -> tuple[str, int]:
+        """Where the stages of a replica that spans nodes meet."""
+        with socket.socket() as listener:
+            listener.bind((this_host(), 0))
+            return this_host(), listener.getsockname()[1]
+
+    async def start(self, charter: Charter, teacher: bool, api_key: str, stage: "Stage | None") -> str:
+        from rollout_farm.inference.replica import Replica, check_installed
+
+        config = await asyncio.to_thread(charter.config)
+        model: Model | None = config.teacher if teacher else config.model
+        assert model is not None
+        check_installed(model)
+        # Ray sets this to 1 for an actor that reserves no CPU, which would leave a model on one core.
+        os.environ.pop("OMP_NUM_THREADS", None)
+        self._replica = await self._stack.enter_async_context(Replica(model, this_host(), api_key, stage))
+        await self._replica.ready()
+        return self._replica.url
+
+    async def update(self, weights: "Weights") -> None:
+        await self._replica.update(weights)
+
+    async def watch(self) -> str:
+        return await self._replica.watch()
+
+
+def witness(charter: Charter) -> None:
+    charter.witness(this_host())
+
+
+def reap(charter: Charter) -> int:
+    return asyncio.run(charter.config().runtime.reap(charter.run_id))
+
+
+def write_shard(charter: Charter, plan: "StepPlan", rank: int, metadata: Mapping[str, str]) -> None:
+    from rollout_farm.store import samples
+    from rollout_farm.store.signals import Signals
+
+    samples.write_shard(charter.output, plan, rank, metadata, Signals(**charter.source.values.get("signals", {})))

@@ -1,0 +1,131 @@
+"""All that a run knows of its own past. A resumed run rebuilds it by reading the same commits again."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from rollout_farm.config.config import Config
+from rollout_farm.farm.plan import Mode, split_group_id
+from rollout_farm.farm.spending import Fate, Spending
+from rollout_farm.farm.tally import Results, Tally
+from rollout_farm.store.commits import Commit, Journal, read_outcomes
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.steps import StepPlan
+from rollout_farm.trace.outcome import Outcome
+
+
+class Books:
+    def __init__(self, config: Config, mode: Mode) -> None:
+        self._mode, self._run = mode, config.run
+        self._curriculum = mode == "serve" and config.serve.curriculum
+        self.held_out_labels = {taskset.label for taskset in config.held_out}
+        self.tally = Tally(config.run.pass_reward, config.run.group_size)
+        self.spending = Spending()
+        self.held_out: defaultdict[tuple[int, str], Results] = defaultdict(Results)
+        """By version and taskset."""
+        self.steps: list[dict[str, Any]] = []
+        self.unwritten: dict[int, StepPlan] = {}
+        self.equal_streaks: Counter[str] = Counter()
+        """For the curriculum: how many of a task's latest groups had equal rewards."""
+        self.pruned_before = 0
+        self.offers_answered = 0
+        self.accepted_offers: list[int] = []
+        self.version = 0
+
+        # Only a resumed run has these, and the first two shrink as it goes.
+        self.closed_earlier: set[str] = set()
+        self.open_earlier: dict[str, dict[str, Outcome]] = {}
+        self.task_digests: dict[tuple[str, str], str] = {}
+
+    def replay(self, folder: RunFolder, journal: Journal) -> None:
+        for commit in journal.read():
+            for outcome in (outcome for file in commit.scores for outcome in read_outcomes(folder, file)):
+                self._replay_outcome(outcome)
+            for id, fate in commit.note.get("dropped", {}).items():
+                self._close_earlier(id, fate)
+            for plan in commit.planned:
+                self.planned(plan, [self._close_earlier(id, "trained") for id in plan.group_ids])
+            self.committed(commit)
+
+    def attempted(self, outcome: Outcome) -> None:
+        if outcome.status == "failed":
+            self.spending.failed(outcome)
+
+    def whole(self, group: Sequence[Outcome]) -> None:
+        identity = group[0].identity
+        pair, round = split_group_id(identity.group_id)
+        if identity.taskset in self.held_out_labels:
+            results = self.held_out[round, identity.taskset]
+            results.planned += len(group)
+            results.add(group, self._run.pass_reward, len(group))
+            self.spending.closed(group, "held_out")
+            return
+        if self._mode == "serve":
+            self.tally.plan(identity.taskset, identity.harness, len(group))
+        self.tally.add(group)
+        if self._curriculum:
+            rewards = {outcome.reward for outcome in group} - {None}
+            self.equal_streaks[pair] = 0 if len(rewards) > 1 else self.equal_streaks[pair] + len(rewards)
+
+    def planned(self, plan: StepPlan, groups: Sequence[Sequence[Outcome]]) -> None:
+        self.unwritten[plan.step] = plan
+        receipts = [outcome.receipt for group in groups for outcome in group if outcome.status == "scored"]
+        oldest = min((r.policy_start for r in receipts if r and r.policy_start is not None), default=None)
+        rewards = [trace.reward for trace in plan.traces]
+        self.steps.append(
+            {
+                "step": plan.step,
+                "groups": len(groups),
+                "samples": plan.num_samples,
+                "tokens": plan.num_tokens,
+                "mean_reward": sum(rewards) / len(rewards) if rewards else None,
+                "oldest_version": oldest,
+            }
+        )
+
+    def committed(self, commit: Commit) -> None:
+        for step in commit.steps:
+            self.unwritten.pop(step, None)
+        self.pruned_before = max(self.pruned_before, commit.pruned_before or 0)
+        if "offer" in commit.note:
+            self.offers_answered = commit.note["offer"] + 1
+            if commit.note.get("version", 0) > self.version:
+                self.version = commit.note["version"]
+                self.accepted_offers.append(commit.note["offer"])
+
+    @property
+    def steps_written(self) -> int:
+        return min(self.unwritten, default=len(self.steps))
+
+    def summary(self) -> dict[str, Any]:
+        summary = self.tally.as_dict()
+        if self._mode != "eval":
+            summary |= {"steps": self.steps[: self.steps_written], "spending": self.spending.as_rows()}
+        if self._mode == "serve":
+            summary["version"] = self.version
+            summary["held_out"] = [
+                {"version": version, "taskset": taskset, **results.as_dict()}
+                for (version, taskset), results in sorted(self.held_out.items())
+            ]
+        return summary
+
+    def _replay_outcome(self, outcome: Outcome) -> None:
+        identity = outcome.identity
+        self.attempted(outcome)
+        self.task_digests[identity.taskset, identity.task_id] = identity.task_digest
+        members = self.open_earlier.setdefault(identity.group_id, {})
+        members[identity.rollout_id] = outcome
+        # A group that no step will take is closed once none of it can be run again.
+        held_out = identity.taskset in self.held_out_labels
+        size = 1 if held_out else self._run.group_size
+        if (held_out or self._mode == "eval") and sum(m.status != "failed" for m in members.values()) == size:
+            self._close_earlier(identity.group_id, None)
+
+    def _close_earlier(self, id: str, fate: Fate | None) -> list[Outcome]:
+        self.closed_earlier.add(id)
+        group = list(self.open_earlier.pop(id, {}).values())
+        if group:
+            self.whole(group)
+            if fate:
+                self.spending.closed(group, fate)
+        return group

@@ -1,0 +1,311 @@
+"""The driver: admits rollouts, commits their results and has steps written. It sees summaries, never tokens."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Coroutine, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import aiohttp
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from rollout_farm.config.config import Config
+from rollout_farm.errors import ConfigError, RunError, StorageError
+from rollout_farm.farm import actors, cluster
+from rollout_farm.farm.books import Books
+from rollout_farm.farm.charter import Charter
+from rollout_farm.farm.fleet import Fleet
+from rollout_farm.farm.ledger import Job
+from rollout_farm.farm.liaison import Liaison, current_weights
+from rollout_farm.farm.placement import Need
+from rollout_farm.farm.plan import Group, Mode
+from rollout_farm.farm.pools import Pools
+from rollout_farm.farm.preflight import Survey, need_of, pickled
+from rollout_farm.farm.progress import Progress, Reporter
+from rollout_farm.farm.proxy_host import ModelRole
+from rollout_farm.farm.schedule import Schedule
+from rollout_farm.inference.weights import Weights
+from rollout_farm.rollout import sandbox_spec
+from rollout_farm.store.commits import Journal
+from rollout_farm.store.manifest import write_summary
+from rollout_farm.store.scores import write_outcomes
+from rollout_farm.store.steps import StepPlan
+from rollout_farm.tasksets.hooks import Hooks
+from rollout_farm.trace.outcome import Outcome
+
+_TICK = 0.25
+_SLOW_TICK = 5
+_SHARD_TRIES = 10
+_SHARD_SECONDS = 3600
+_WITNESS_SECONDS = 180
+
+
+class Driver:
+    def __init__(
+        self,
+        config: Config,
+        mode: Mode,
+        charter: Charter,
+        survey: Survey,
+        books: Books,
+        schedule: Schedule,
+        journal: Journal,
+        reporter: Reporter,
+    ) -> None:
+        self._config, self._mode, self._charter, self._survey = config, mode, charter, survey
+        self._books, self._schedule, self._journal, self._reporter = books, schedule, journal, reporter
+        self._output = charter.output
+        self._pools = Pools(config, charter, survey, self)
+        self._fleets: dict[ModelRole, Fleet] = {}
+        self._liaison: Liaison | None = None
+        self._hooks = {taskset.label: Hooks(taskset) for taskset in (*config.tasksets, *config.held_out)}
+        self._harnesses = {harness.label: harness for harness in config.harnesses}
+        self._parcels: dict[str, tuple[Need, bytes]] = {}
+        self._stored: list[tuple[str, list[Outcome]]] = []
+        self._lost: list[Outcome] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._committing = asyncio.Lock()
+        self._news = asyncio.Event()
+        self._error: BaseException | None = None
+        self._stopping = False
+        self._idle_since = time.monotonic()
+
+    async def run(self, supply: Iterator[Group], http: aiohttp.ClientSession, metadata: Mapping[str, str]) -> bool:
+        """True if the plan is finished, false if `stop` came first. Either way, what has finished is committed."""
+        self._metadata = metadata
+        try:
+            await self._start(http)
+            while not (self._error or self._stopping or self._finished):
+                await self._turn(supply)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._news.wait(), _TICK)
+                self._news.clear()
+        except Exception as error:
+            self.fail(error)
+        await self._wind_down()
+        if self._error:
+            raise self._error
+        return self._finished
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.wake()
+
+    # The pools report through the next five.
+
+    def stored(self, file: str, outcomes: list[Outcome]) -> None:
+        self._stored.append((file, outcomes))
+
+    def lost(self, outcomes: list[Outcome]) -> None:
+        self._lost += outcomes
+
+    def fail(self, error: BaseException) -> None:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        self._error = self._error or error
+        self.wake()
+
+    def say(self, news: str) -> None:
+        self._reporter.say(news)
+
+    def wake(self) -> None:
+        self._news.set()
+
+    @property
+    def _finished(self) -> bool:
+        return self._schedule.done and (self._liaison is None or self._liaison.done)
+
+    async def _start(self, http: aiohttp.ClientSession) -> None:
+        config, nodes = self._config, await asyncio.to_thread(cluster.nodes)
+        self._pools.see_nodes(nodes)
+        self._pools.refuse_impossible()
+        if config.uses_model and config.model:
+            weights = await asyncio.to_thread(current_weights, self._output, self._books)
+            self._fleets["policy"] = Fleet(config.model, False, self._charter, weights, http, self.wake, self.say)
+        if config.teacher:
+            self._fleets["teacher"] = Fleet(config.teacher, True, self._charter, [], http, self.wake, self.say)
+        gpus = 0
+        for fleet in self._fleets.values():
+            gpus += fleet.reserve(nodes, gpus)
+        if not cluster.EMBEDDED:
+            await asyncio.gather(*(self._witness(node) for node in nodes if node.id))
+        if self._schedule.ledger.owed or not self._schedule.supply_ended or self._schedule.upcoming:
+            for fleet in self._fleets.values():
+                self._spawn(fleet.run(config.workers.pending_timeout))
+        if self._mode == "serve":
+            self._liaison = Liaison(
+                config, self._output, self._books, self._schedule, self._update, self._commit, self.say
+            )
+            self._spawn(self._liaison.run())
+        for plan in self._books.unwritten.values():
+            self._spawn(self._write_step(plan))
+        self._spawn(self._keep_up())
+
+    async def _witness(self, node: cluster.Node) -> None:
+        there = NodeAffinitySchedulingStrategy(str(node.id), soft=False)
+        call = ray.remote(actors.witness).options(num_cpus=0, scheduling_strategy=there).remote(self._charter)
+        try:
+            await cluster.result(call, _WITNESS_SECONDS)
+        except (RayError, TimeoutError) as error:
+            if any(alive.id == node.id for alive in await asyncio.to_thread(cluster.nodes)):
+                raise ConfigError(
+                    f"rollout_farm does not run on the node {node.address}: {cluster.brief(error)}"
+                ) from None
+
+    async def _turn(self, supply: Iterator[Group]) -> None:
+        schedule = self._schedule
+        schedule.check(await self._commit_results())
+        await self._commit_decisions()
+        self._tell_proxies()
+        room = self._config.run.concurrency - self._pools.running
+        schedule.admit(room, time.monotonic())
+        while not (schedule.upcoming or schedule.supply_ended):
+            await self._fetch(supply)
+            schedule.admit(room, time.monotonic())
+        serving = all(fleet.serving for fleet in self._fleets.values())
+        self._pools.dispatch(schedule.ledger.ready, room, self._parcel, hold=not serving)
+        self._bound_the_wait_for_weights()
+        self._show(serving)
+
+    async def _fetch(self, supply: Iterator[Group]) -> None:
+        # `serve` looks only a little ahead, so that the curriculum acts on recent rewards.
+        count = self._config.shards.groups_per_step if self._mode == "serve" else 256
+        groups = await asyncio.to_thread(lambda: list(islice(supply, count)))
+        self._schedule.upcoming += groups
+        self._schedule.supply_ended = len(groups) < count
+
+    def _parcel(self, job: Job) -> tuple[Need, bytes]:
+        group = job.group
+        if group.id not in self._parcels:
+            spec = sandbox_spec(
+                group.task, self._hooks[group.taskset], self._harnesses[group.harness], self._config.runtime
+            )
+            self._parcels[group.id] = need_of(spec), pickled(group.task)
+        return self._parcels[group.id]
+
+    async def _commit(self, **fields: Any) -> None:
+        async with self._committing:
+            self._books.committed(await asyncio.to_thread(self._journal.append, **fields))
+        self.wake()
+
+    async def _commit_results(self) -> list[Outcome]:
+        """Commit what the workers have stored, and only then count it. Gives the rollouts' last outcomes."""
+        if lost := self._lost:
+            self._lost, file = [], f"scores/lost-{uuid.uuid4().hex}.arrow"
+            await asyncio.to_thread(write_outcomes, self._output, file, lost)
+            self._stored.append((file, lost))
+        stored, self._stored = self._stored, []
+        if not stored:
+            return []
+        outcomes = [outcome for _, batch in stored for outcome in batch]
+        traces = sorted({outcome.receipt.file for outcome in outcomes if outcome.receipt})
+        await self._commit(scores=tuple(file for file, _ in stored), traces=tuple(traces))
+        final = self._schedule.settle(outcomes, time.monotonic())
+        for outcome in final:
+            self._parcels.pop(outcome.identity.group_id, None)
+        return final
+
+    async def _commit_decisions(self) -> None:
+        decisions = self._schedule.decide(time.monotonic())
+        if decisions.plans or decisions.dropped:
+            note = {"dropped": decisions.dropped} if decisions.dropped else {}
+            await self._commit(planned=tuple(decisions.plans), note=note)
+        for plan in decisions.plans:
+            self._spawn(self._write_step(plan))
+
+    async def _write_step(self, plan: StepPlan) -> None:
+        await asyncio.gather(*(self._write_shard(plan, rank) for rank in range(plan.ranks)))
+        # Steps are committed in order, so a reader never sees a gap.
+        while self._books.steps_written < plan.step:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        await self._commit(steps=(plan.step,))
+
+    async def _write_shard(self, plan: StepPlan, rank: int) -> None:
+        writing = ray.remote(actors.write_shard).options(num_cpus=0, max_retries=0)
+        for tries_left in reversed(range(_SHARD_TRIES)):
+            try:
+                await cluster.result(writing.remote(self._charter, plan, rank, self._metadata), _SHARD_SECONDS)
+                return
+            except (RayError, TimeoutError) as error:
+                if not tries_left:
+                    raise RunError(f"step {plan.step}, rank {rank} cannot be written: {cluster.brief(error)}") from None
+                await asyncio.sleep(1)
+
+    def _tell_proxies(self) -> None:
+        engines = {role: access for role, fleet in self._fleets.items() if (access := fleet.access)}
+        if len(engines) == len(self._fleets):
+            self._pools.set_engines(engines)
+
+    async def _update(self, weights: Weights) -> str | None:
+        refusal = await self._fleets["policy"].update(weights)
+        self._tell_proxies()
+        await self._pools.engines_heard()
+        return refusal
+
+    def _bound_the_wait_for_weights(self) -> None:
+        now, patience = time.monotonic(), self._config.serve.trainer_timeout
+        if self._liaison is None or self._liaison.busy or self._schedule.ledger.owed or self._books.unwritten:
+            self._idle_since = now
+        elif now - self._idle_since > patience:
+            raise RunError(
+                f"step {len(self._books.steps) - 1} is written, but no weights after version {self._books.version} "
+                f"have come in {patience:g} s (serve.trainer_timeout)"
+            )
+
+    async def _keep_up(self) -> None:
+        summarised = None
+        while True:
+            await asyncio.sleep(_SLOW_TICK)
+            self._pools.see_nodes(await asyncio.to_thread(cluster.nodes))
+            if (summary := self._books.summary()) != summarised:
+                await asyncio.to_thread(write_summary, self._output, (summarised := summary) | {"state": "running"})
+
+    def _show(self, serving: bool) -> None:
+        books, ledger, placement = self._books, self._schedule.ledger, self._pools.placement
+        counts = books.tally.total.counts
+        early = [outcome for group in ledger.unfinished() for outcome in group] if len(ledger.open) < 256 else []
+        waiting_for = None
+        if not self._pools.running:
+            waiting_for = "the model" if not serving else "workers" if ledger.ready else self._schedule.holding_for()
+        self._reporter.show(
+            Progress(
+                planned=None if self._mode == "serve" else books.tally.total.planned,
+                finished=counts["scored"] + counts["failed"] + counts["unscored"] + len(early),
+                failed=counts["failed"] + sum(outcome.status == "failed" for outcome in early),
+                mean_reward=books.tally.total.mean,
+                running=self._pools.running,
+                workers=sum(seat.ready for seat in placement.workers),
+                proxies=sum(seat.ready for seat in placement.proxies),
+                steps=books.steps_written,
+                version=books.version,
+                waiting_for=waiting_for,
+            )
+        )
+
+    async def _wind_down(self) -> None:
+        try:
+            await self._pools.halt()
+            # After a storage fault this fails again, and the next command runs those rollouts anew.
+            with suppress(*(RunError,) if self._error else ()):
+                await self._commit_results()
+        except StorageError as error:
+            self.fail(error)
+        finally:
+            async with self._committing:
+                for task in self._tasks:
+                    task.cancel()
+            await asyncio.gather(self._pools.close(), *self._tasks, return_exceptions=True)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self.fail(error)
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(done)

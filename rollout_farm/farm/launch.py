@@ -1,0 +1,159 @@
+"""From a config to a finished run: check it, take the run folder, read its past, and drive what is left."""
+
+import asyncio
+import signal
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from itertools import islice
+from typing import Any
+
+from rollout_farm.config.config import Config
+from rollout_farm.config.source import Source
+from rollout_farm.errors import ConfigError, StorageError
+from rollout_farm.farm.books import Books
+from rollout_farm.farm.charter import Charter, on_cluster, refuse_throwaway_output
+from rollout_farm.farm.plan import Mode
+from rollout_farm.farm.preflight import Survey, survey
+from rollout_farm.farm.progress import Reporter
+from rollout_farm.farm.resume import check_same_run, check_same_tasks
+from rollout_farm.farm.schedule import Schedule
+from rollout_farm.farm.supply import training_groups
+from rollout_farm.proxy.answerers import http_session
+from rollout_farm.store.commits import Journal
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.lease import Lease
+from rollout_farm.store.manifest import read_manifest, write_manifest, write_summary
+
+
+async def launch(
+    source: Source, mode: Mode, reporter: Reporter, on_failure: Callable[[dict[str, Any]], None] | None = None
+) -> dict[str, Any]:
+    """Gives the summary, whose `state` is "finished", or "stopped" after SIGINT or SIGTERM.
+
+    If the run fails with some results, `on_failure` gets their summary before the error is raised.
+    """
+    config = Config.load(source)
+    output = RunFolder(config.run.output)
+    check_output(output)
+    found = await survey(config, source.folder, mode, installs=not on_cluster())
+    if found.uses_sandboxes and not on_cluster():
+        await config.runtime.probe()
+    for warning in found.warnings:
+        reporter.say(f"warning: {warning}")
+
+    manifest = manifest_of(config, source, mode, found.fingerprint)
+    adopt(output, manifest)  # A refusal should leave the folder untouched, so this comes before the lease too.
+    async with Lease(output):
+        manifest = adopt(output, manifest)
+        books, journal = Books(config, mode), Journal(output)
+        await asyncio.to_thread(books.replay, output, journal)
+        if books.task_digests:
+            reporter.say(f"resuming {output.uri}")
+            check_same_tasks(config, books.task_digests, output.uri)
+        write_manifest(output, manifest)
+        for taskset in config.tasksets if mode != "serve" else ():
+            for harness in config.harnesses:
+                books.tally.plan(
+                    taskset.label, harness.label, (found.tasks[taskset.label] or 0) * config.run.group_size
+                )
+
+        charter = Charter.issue(manifest["run_id"], source, output)
+        schedule, state = Schedule(config, mode, books), "failed"
+        try:
+            finished = await _drive(config, mode, charter, found, books, schedule, journal, reporter)
+            state = "finished" if finished else "stopped"
+        finally:
+            for group in (*schedule.ledger.unfinished(), *(list(g.values()) for g in books.open_earlier.values())):
+                books.whole(group)
+            summary = books.summary() | {"state": state}
+            with suppress(*(StorageError,) if state == "failed" else ()):
+                write_summary(output, summary)
+            if on_failure and state == "failed" and (summary["scored"] or summary["failed"]):
+                on_failure(summary)
+    return summary
+
+
+def manifest_of(config: Config, source: Source, command: str, fingerprint: dict[str, str]) -> dict[str, Any]:
+    return {
+        "run_id": uuid.uuid4().hex[:16],
+        "command": command,
+        "release": version("rollout-farm"),
+        "fingerprint": fingerprint,
+        "config": config.resolved(source.folder),
+    }
+
+
+def check_output(output: RunFolder) -> None:
+    refuse_throwaway_output(output)
+    for place in (output.local, *output.local.parents) if output.local else ():
+        if place.exists() and not place.is_dir():
+            raise ConfigError(f"run.output must be a folder, but {place} is a file")
+
+
+def adopt(output: RunFolder, manifest: dict[str, Any]) -> dict[str, Any]:
+    """The manifest to store: `manifest`, as the same run if the folder has results that it may go on with."""
+    stored = read_manifest(output)
+    if stored is None:
+        return manifest
+    # A command that committed nothing, as when its model would not start, binds the folder to nothing.
+    if next(Journal(output).read(), None) is not None:
+        check_same_run(stored, manifest, output.uri)
+    return manifest | {"run_id": stored["run_id"]}
+
+
+async def _drive(
+    config: Config,
+    mode: Mode,
+    charter: Charter,
+    found: Survey,
+    books: Books,
+    schedule: Schedule,
+    journal: Journal,
+    reporter: Reporter,
+) -> bool:
+    supply = training_groups(config, mode, books)
+    while mode != "serve" and not (schedule.ledger.ready or schedule.supply_ended or schedule.upcoming):
+        schedule.upcoming += islice(supply, 1)
+        schedule.supply_ended = not schedule.upcoming
+        schedule.admit(1, 0)
+    if schedule.done and mode != "serve":
+        return True
+
+    from rollout_farm.farm.cluster import connected
+    from rollout_farm.farm.driver import Driver
+
+    driver = Driver(config, mode, charter, found, books, schedule, journal, reporter)
+    with on_signals(driver.stop), connected():
+        async with http_session() as http:
+            return await driver.run(supply, http, shard_metadata(config, found.fingerprint))
+
+
+def shard_metadata(config: Config, fingerprint: dict[str, str]) -> dict[str, str]:
+    return {
+        **fingerprint,
+        "model": config.model.name if config.model else "",
+        "logprobs": "processed",
+        "sampling": config.sampling.model_dump_json() if config.sampling else '{"temperature":1.0}',
+        "advantage_estimator": config.advantages.estimator.rpartition("/")[2],
+    }
+
+
+@contextmanager
+def on_signals(stop: Callable[[], None]) -> Iterator[None]:
+    """The first SIGINT or SIGTERM calls `stop`. A second Ctrl-C ends the process at once, which loses no commit."""
+    loop = asyncio.get_running_loop()
+
+    def interrupted() -> None:
+        stop()
+        loop.remove_signal_handler(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    loop.add_signal_handler(signal.SIGINT, interrupted)
+    loop.add_signal_handler(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        loop.remove_signal_handler(signal.SIGINT)
+        loop.remove_signal_handler(signal.SIGTERM)

@@ -1,0 +1,153 @@
+"""Checks config, data and compatibility before Ray or a model starts."""
+
+import asyncio
+import itertools
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rollout_farm.config.config import Config
+from rollout_farm.errors import ConfigError, describe
+from rollout_farm.farm.placement import Need
+from rollout_farm.farm.plan import Mode
+from rollout_farm.inference.client import inspect_server
+from rollout_farm.inference.endpoint import Endpoint
+from rollout_farm.inference.replica import check_installed
+from rollout_farm.inference.settings import Model
+from rollout_farm.proxy.answerers import http_session, renderer_for
+from rollout_farm.proxy.rewriting import Rules
+from rollout_farm.rollout import sandbox_spec
+from rollout_farm.runtimes.spec import SandboxSpec
+from rollout_farm.tasksets.base import Taskset
+from rollout_farm.tasksets.hooks import Hooks
+from rollout_farm.tasksets.source import iter_tasks
+from rollout_farm.tasksets.task import Task
+
+_SAMPLE_OF_ENDLESS = 100
+_MOST_TASKS = 2_000_000
+
+
+@dataclass(slots=True)
+class Survey:
+    """What the checks found."""
+
+    tasks: dict[str, int | None] = field(default_factory=dict)
+    """How many each taskset has; None for no end."""
+    first_tasks: dict[str, bytes] = field(default_factory=dict)
+    needs: dict[Need, str] = field(default_factory=dict)
+    """Each size of sandbox, with a task that asks for it."""
+    uses_sandboxes: bool = False
+    fingerprint: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def need_of(spec: SandboxSpec | None) -> Need:
+    return Need(spec.cpus or 0, spec.memory_mb or 0) if spec else Need()
+
+
+async def survey(config: Config, folder: Path, mode: Mode, installs: bool = True) -> Survey:
+    """`installs` says whether replicas will run on this machine, so that their programs must be here."""
+    found = Survey()
+    if not config.tasksets:
+        raise ConfigError("the config has no [[tasksets]] section")
+    Rules(config.rewrites, folder)
+    _check_mode(config, mode, found)
+    for taskset in (*config.tasksets, *(config.held_out if mode == "serve" else ())):
+        _survey_tasks(config, taskset, mode == "serve" and taskset in config.tasksets, mode, found)
+    if config.uses_model:
+        assert config.model is not None
+        await check_model(config.model, "model", installs, found, _tool_users(config))
+    if (teacher := config.teacher) and config.model:
+        student = found.fingerprint
+        await check_model(teacher, f"models.{config.signals.teacher}", installs, found)
+        if found.fingerprint.get("tokenizer") != student.get("tokenizer"):
+            raise ConfigError(f"the teacher {teacher.name} reads the student's token ids, so it needs its tokenizer")
+        found.fingerprint = student
+    return found
+
+
+async def check_model(model: Model, where: str, installs: bool, found: Survey, tool_users: str = "") -> None:
+    try:
+        api_key = model.api_key()
+        if model.yields_tokens:
+            renderer = await asyncio.to_thread(renderer_for, model)
+            found.fingerprint = renderer.fingerprint
+            if tool_users and not renderer.supports_tools:
+                raise ConfigError(
+                    f"{tool_users} needs tools, but the chat template of {model.name} does not show them to the "
+                    "model, or its way of calling them is unknown; choose another model, chat_template or tool_format"
+                )
+        async with http_session() as http:
+            if not model.yields_tokens:
+                await Endpoint(model, api_key, http).probe()
+            for url in model.base_url if model.yields_tokens else ():
+                found.warnings += (await inspect_server(url, model, api_key, http)).warnings
+        if installs and not model.base_url:
+            check_installed(model)
+    except ConfigError as error:
+        raise ConfigError(f"{where}: {error}") from error
+
+
+def _check_mode(config: Config, mode: Mode, found: Survey) -> None:
+    if config.uses_model and config.model is None:
+        raise ConfigError("the config has no [model] section")
+    for model in (config.model, config.teacher) if config.teacher else ():
+        if model is None or not model.yields_tokens:
+            raise ConfigError("signals.teacher needs the 'vllm' or 'local' engine, for the model and for the teacher")
+    if mode == "eval":
+        return
+    if not (config.uses_model and config.model and config.model.yields_tokens):
+        raise ConfigError(f"`{mode}` needs tokens, which only the 'vllm' and 'local' engines give; use `eval` for text")
+    if config.run.group_size == 1:
+        if mode == "serve" and config.serve.drop_equal_rewards:
+            raise ConfigError("serve.drop_equal_rewards would drop every group, as run.group_size is 1")
+        found.warnings.append("run.group_size is 1, so a rollout has nothing to be compared with")
+    if (sampling := config.sampling) and (sampling.top_p < 1 or sampling.top_k):
+        found.warnings.append(
+            "with top_p or top_k, logprobs are those of the cut distribution; a trainer must match it"
+        )
+    if sampling and sampling.temperature == 0:
+        found.warnings.append("at temperature 0, the rollouts of a group are all the same")
+
+
+def _tool_users(config: Config) -> str:
+    users = [f"the harness {harness.label!r}" for harness in config.harnesses if harness.declares_tools]
+    users += [f"the taskset {taskset.label!r}" for taskset in config.tasksets if Hooks(taskset).has_tools]
+    return next(iter(users), "")
+
+
+def _survey_tasks(config: Config, taskset: Taskset, repeats: bool, mode: Mode, found: Survey) -> None:
+    hooks, label = Hooks(taskset), taskset.label
+    endless = taskset.endless and taskset.limit is None
+    if endless and not repeats:
+        raise ConfigError(f"taskset {label!r} is endless; give it a limit")
+    if mode != "eval" and not hooks.has_rewards:
+        raise ConfigError(f"taskset {label!r} has no @reward method, so there is nothing to train on; use `eval`")
+    for harness in config.harnesses:
+        try:
+            harness.check(config.runtime, hooks.has_tools)
+        except ConfigError as error:
+            raise ConfigError(f"taskset {label!r} cannot run under {harness.label!r}: {error}") from error
+
+    count = 0
+    tasks = iter_tasks(taskset, config.run.seed)
+    for count, task in enumerate(itertools.islice(tasks, _SAMPLE_OF_ENDLESS if endless else None), 1):
+        if count > _MOST_TASKS and taskset.limit is None:
+            raise ConfigError(f"taskset {label!r} has over {_MOST_TASKS:,} tasks; give it a limit, or mark it endless")
+        try:
+            if count == 1:
+                found.first_tasks[label] = pickled(task)
+            for harness in config.harnesses:
+                spec = sandbox_spec(task, hooks, harness, config.runtime)
+                found.needs.setdefault(need_of(spec), f"task {task.id!r} of {label!r}")
+                found.uses_sandboxes |= spec is not None
+        except ConfigError as error:
+            raise ConfigError(f"taskset {label!r}, task {task.id!r}: {error}") from error
+    found.tasks[label] = None if endless else count
+
+
+def pickled(task: Task) -> bytes:
+    try:
+        return pickle.dumps(task)
+    except Exception as error:
+        raise ConfigError(f"the task {task.id!r} cannot be sent to a worker: {describe(error)}") from error

@@ -1,0 +1,43 @@
+"""Hands out the groups that a run has yet to finish, in the plan's order."""
+
+import itertools
+from collections.abc import Iterator
+
+import xxhash
+
+from rollout_farm.config.config import Config
+from rollout_farm.farm.books import Books
+from rollout_farm.farm.plan import Group, Mode, groups_of, mixed, split_group_id
+from rollout_farm.tasksets.base import Taskset
+
+# Even a task that never varies is tried now and then: the model changes.
+_LEAST_CHANCE = 0.1
+
+
+def training_groups(config: Config, mode: Mode, books: Books) -> Iterator[Group]:
+    """Each taskset once, or for `serve` without end and mixed by weight. Advancing it runs users' code."""
+    streams = [(_passes(taskset, config, mode, books), taskset.weight) for taskset in config.tasksets]
+    return _not_closed(mixed(streams), books)
+
+
+def held_out_groups(config: Config, version: int, books: Books) -> Iterator[Group]:
+    streams = (groups_of(taskset, config.harnesses, 1, config.run.seed, version) for taskset in config.held_out)
+    return _not_closed(itertools.chain.from_iterable(streams), books)
+
+
+def _passes(taskset: Taskset, config: Config, mode: Mode, books: Books) -> Iterator[Group]:
+    run = config.run
+    for round in itertools.count() if mode == "serve" else [0]:
+        for group in groups_of(taskset, config.harnesses, run.group_size, run.seed, round):
+            begun = group.id in books.open_earlier or group.id in books.closed_earlier
+            chance = max(0.5 ** books.equal_streaks[split_group_id(group.id)[0]], _LEAST_CHANCE)
+            if begun or chance == 1 or xxhash.xxh3_64_intdigest(group.id.encode(), run.seed) / 2**64 < chance:
+                yield group
+
+
+def _not_closed(groups: Iterator[Group], books: Books) -> Iterator[Group]:
+    for group in groups:
+        if group.id in books.closed_earlier:
+            books.closed_earlier.remove(group.id)
+        else:
+            yield group

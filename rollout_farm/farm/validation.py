@@ -1,0 +1,63 @@
+"""Tests the tasks themselves: the solution should pass, and neither doing nothing nor cheating should."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+from rollout_farm.config.config import Config
+from rollout_farm.config.source import Source
+from rollout_farm.errors import RunError
+from rollout_farm.farm.launch import launch
+from rollout_farm.farm.progress import Reporter
+from rollout_farm.store.reader import open_run
+from rollout_farm.trace.outcome import Outcome
+
+_HARNESSES = ("oracle", "noop", "cheat")
+
+
+@dataclass(frozen=True, slots=True)
+class Flaw:
+    taskset: str
+    task_id: str
+    kind: str
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Validation:
+    tasks: int
+    flaws: list[Flaw]
+    output: str
+    """The run that holds every attempt, with its logs."""
+
+
+async def validate(source: Source, reporter: Reporter) -> Validation:
+    run = Config.load(source).run
+    output = f"{run.output.rstrip('/')}-validate-{time.strftime('%Y%m%d-%H%M%S')}"
+    values = {key: value for key, value in source.values.items() if key not in ("signals", "held_out")}
+    values["tasksets"] = [*values.get("tasksets", ()), *source.values.get("held_out", ())]
+    values["harnesses"] = [{"id": name} for name in _HARNESSES]
+    values["run"] = values["run"] | {"output": output, "group_size": 1, "max_failed": 1, "grader_failure": "fail"}
+    if (await launch(Source(values, source.folder), "eval", reporter))["state"] != "finished":
+        raise RunError("stopped before every task was validated")
+
+    by_task: defaultdict[tuple[str, str], dict[str, Outcome]] = defaultdict(dict)
+    for outcome in open_run(output).outcomes():
+        by_task[outcome.identity.taskset, outcome.identity.task_id][outcome.identity.harness] = outcome
+    flaws = [Flaw(*task, *flaw) for task, tried in sorted(by_task.items()) for flaw in _flaws(tried, run.pass_reward)]
+    return Validation(len(by_task), flaws, output)
+
+
+def _flaws(tried: dict[str, Outcome], pass_reward: float) -> list[tuple[str, str]]:
+    oracle, noop, cheat = (tried[name] for name in _HARNESSES)
+    flaws = []
+    if oracle.reward is None or oracle.reward < pass_reward:
+        flaws.append(("unsolvable", oracle.error or f"its solution scores {oracle.reward}"))
+    if noop.reward is not None and noop.reward >= pass_reward:
+        flaws.append(("free", f"doing nothing scores {noop.reward:g}"))
+    elif cheat.reward is not None and cheat.reward > (noop.reward or 0):
+        flaws.append(("cheatable", f"cheating scores {cheat.reward:g}"))
+    # Where a wrong answer breaks the grader, a policy can escape its 0.
+    if oracle.status != "failed" and (broken := next((o for o in (noop, cheat) if o.status == "failed"), None)):
+        flaws.append(("ungradable", f"under {broken.identity.harness}: {broken.error}"))
+    return flaws
