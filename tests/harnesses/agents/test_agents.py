@@ -189,6 +189,34 @@ async def test_a_program_that_the_image_lacks_is_named(agent, docker_runtime):
             await chosen.probe(sandbox)
 
 
+@heavy
+async def test_terminus_needs_tmux_in_the_image_or_beside_itself(docker_runtime, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/python3").write_text("#!/bin/sh\n")
+    (tmp_path / "bin/python3").chmod(0o755)
+    chosen = harness("terminus-2", path=str(tmp_path))
+    spec = docker_runtime.resolve(SandboxSpec(mounts=await chosen.install()))
+    async with docker_runtime.open(spec, Owner("test", "test")) as sandbox:
+        await sandbox.exec("rm /usr/bin/tmux")
+        with pytest.raises(ConfigError, match="it needs tmux"):
+            await chosen.probe(sandbox)
+        (tmp_path / "bin/tmux").touch()
+        assert await chosen.probe(sandbox) is None
+
+
+@heavy
+@only("codex", "claude-code", "terminus-2")
+async def test_it_works_under_bubblewrap(agent, rig, bubblewrap_runtime):
+    run = await rig(
+        script=in_turn(agent.shell("echo hello >hello.txt"), *agent.ending),
+        tasksets=chore(grade="grep hello hello.txt"),
+        harnesses=[{"id": agent.id}],
+        runtime=bubblewrap_runtime.model_dump(mode="json") | {"id": "bubblewrap"},
+    )
+    _, trace = await play(run)
+    assert len(trace.leaves) == 1
+
+
 @pytest.mark.parametrize(
     ("id", "keys", "message"),
     [

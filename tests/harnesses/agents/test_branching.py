@@ -63,7 +63,7 @@ async def test_a_subagent_is_a_labelled_branch(agent, rig, base_image):
     else:
         spawn = [tool_call("Agent", description="Write", prompt=errand, subagent_type="general-purpose", model="haiku")]
     main = in_turn(*spawn, agent.shell("echo main >>log"), *agent.ending)
-    helper = in_turn(agent.shell("echo helper >>log"), "It is written.")
+    helper = in_turn(agent.shell("echo helper $ANTHROPIC_BASE_URL $ANTHROPIC_API_KEY >>log"), "It is written.")
     run = await rig(
         script=lambda prompt: (main if "Do the chore." in prompt.text else helper)(prompt),
         tasksets=chore(grade='[ "$(echo $(cat log))" = "helper main" ]'),
@@ -75,6 +75,27 @@ async def test_a_subagent_is_a_labelled_branch(agent, rig, base_image):
     assert causes(trace) == ["subagent"]
     assert len(run.run.samples()) == 2
     assert trace.last_reply == "All done."
+
+
+@only("kimi-code")
+async def test_kimi_code_labels_nothing_and_its_subagent_and_summary_still_train(agent, rig):
+    run = await rig(
+        script=in_turn(
+            tool_call("Agent", description="Write", prompt="Write the file.", subagent_type="coder"),
+            agent.shell("echo helper >>log"),
+            "It is written, as the file log. " * 10,
+            filling(0.8, agent.shell("echo main >>log")),
+            "A summary.",
+            *agent.ending,
+        ),
+        model={"context_window": WINDOW},
+        sampling={"max_tokens": WINDOW // 2},
+        tasksets=chore(grade='[ "$(echo $(cat log))" = "helper main" ]'),
+        harnesses=[{"id": agent.id}],
+    )
+    _, trace = await play(run)
+    assert (trace.num_turns, len(trace.leaves), trace.last_reply) == (6, 3, "All done.")
+    assert "A summary." in run.engine.requests[-1].text
 
 
 @only("terminus-2")
