@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -42,7 +43,7 @@ class Policy:
 
 
 def policy_of(weights: Weights) -> Policy:
-    # vLLM's caches know an adapter by its name, so a name is never used twice.
+    # vLLM's caches know an adapter by its name, so each version gets its own.
     return Policy(weights.version, f"rollout-farm-v{weights.version}" if weights.kind == "lora" else None)
 
 
@@ -135,18 +136,27 @@ class _Control:
         return Failure("engine", f"{self.url} did not take version {self.version} of the weights: {reason}")
 
 
+@asynccontextmanager
+async def _paused(control: _Control) -> AsyncIterator[None]:
+    """Requests in flight stay queued. Their cache is dropped with the rest, and computed again afterwards."""
+    try:
+        await control.call("POST", "/pause?mode=keep&clear_cache=true")
+        yield
+        await control.call("POST", "/resume")
+    except BaseException:
+        with suppress(Failure, TimeoutError):
+            await asyncio.wait_for(control.call("POST", "/resume"), _RESUME_SECONDS)
+        raise
+
+
 async def _replace_weights(control: _Control, weights: Weights) -> None:
     label = str(weights.version)
-    try:
-        # Requests in flight stay queued. Their cache is dropped with the rest, and computed again on the new weights.
-        await control.call("POST", "/pause?mode=keep&clear_cache=true")
+    async with _paused(control):
         # Should the load fail, this label marks whatever the replica then samples as defective.
         await control.call("POST", "/update_weight_version", {"new_version": _UNFINISHED})
         if weights.kind == "checkpoint":
-            path = str(Path(weights.path).absolute())
-            await control.call(
-                "POST", "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}}
-            )
+            kwargs = {"weights_path": str(Path(weights.path).absolute())}
+            await control.call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": kwargs})
         else:
             if "init_info" in weights.transfer:
                 await control.call("POST", "/init_weight_transfer_engine", {"init_info": weights.transfer["init_info"]})
@@ -154,19 +164,20 @@ async def _replace_weights(control: _Control, weights: Weights) -> None:
             await control.call("POST", "/update_weights", {"update_info": weights.transfer["update_info"]})
             await control.call("POST", "/finish_weight_update", {})
         await control.call("POST", "/update_weight_version", {"new_version": label})
-        await control.call("POST", "/resume")
-    except BaseException:
-        with suppress(Failure, TimeoutError):
-            await asyncio.wait_for(control.call("POST", "/resume"), _RESUME_SECONDS)
-        raise
     if (held := (await control.call("GET", "/weight_info")).get("weight_version")) != label:
         raise control.failure(f"it reports version {held!r}")
 
 
 async def _add_adapter(control: _Control, weights: Weights) -> None:
+    name = {"lora_name": policy_of(weights).adapter}
+    adapter = {**name, "lora_path": str(Path(weights.path).absolute())}
     if weights.version not in await control.adapters():
-        adapter = {"lora_name": policy_of(weights).adapter, "lora_path": str(Path(weights.path).absolute())}
         await control.call("POST", "/v1/load_lora_adapter", adapter)
+    else:
+        # A server that outlives a run may hold an earlier run's adapter, and its cache, under this name.
+        async with _paused(control):
+            await control.call("POST", "/v1/unload_lora_adapter", name)
+            await control.call("POST", "/v1/load_lora_adapter", adapter)
     held = await control.adapters()
     if weights.version not in held:
         raise control.failure("it does not list the adapter")

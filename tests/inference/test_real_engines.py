@@ -173,6 +173,11 @@ async def test_each_adapter_and_the_base_keep_their_own_logprobs(
         assert mean_error(reply.logprobs, logprobs(model, prompt, reply.ids)) < tolerance
     assert mean_error(replies[2].logprobs, logprobs(models[1], prompt, replies[2].ids)) > 0.15
 
+    # The next run against the same server counts its versions from the start again.
+    await update_replica(server.url, Weights(9001, "lora", str(tmp_path / "9002")), server.model, None, engine_http)
+    again = await sample(engines[1], prompt, max_tokens=24, seed=5)
+    assert mean_error(again.logprobs, logprobs(models[2], prompt, again.ids)) < tolerance
+
 
 async def test_vllm_holds_a_reply_to_a_schema(vllm_smollm, engine_http, smollm):
     engine = client_of(vllm_smollm.url, vllm_smollm.model, engine_http)

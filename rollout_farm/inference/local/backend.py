@@ -65,12 +65,12 @@ class LocalBackend(Backend):
         adapter = self._adapters.get(request.model or "")
         completion, embeddings = Completion(request.token_ids), dict[int, torch.Tensor]()
         if urls:
-            completion.prompt, completion.image_spans, embeddings = await self._on_thread(self._expand, request, urls)
+            completion.prompt, completion.image_spans, embeddings = await self._on_thread(self._expand, request)
             self.check_fits(completion.prompt)
         if params.prompt_logprobs is not None:
             completion.prompt_logprobs = []
         job = Job(
-            params,
+            request,
             completion,
             limit=min(params.max_tokens, self.context_window - len(completion.prompt)),
             stop_ids=frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._end_ids),
@@ -145,14 +145,15 @@ class LocalBackend(Backend):
         self._network.load(path)
         if self._images:
             self._images.forget()
+        for job in [*self.batch.jobs, *self._arrivals]:
+            if job.embeddings:
+                job.embeddings = self._expand(job.request)[2]
 
-    def _expand(
-        self, request: wire.Request, urls: list[str]
-    ) -> tuple[list[int], list[wire.Placeholder], dict[int, torch.Tensor]]:
+    def _expand(self, request: wire.Request) -> tuple[list[int], list[wire.Placeholder], dict[int, torch.Tensor]]:
         from rollout_farm.inference.local.images import Images
 
         self._images = self._images or Images(self._network)
-        return self._images.expand(request.token_ids, urls)
+        return self._images.expand(request.token_ids, [part.url for part in request.content_parts])
 
 
 def _settle(jobs: list[Job], error: Exception | None) -> None:

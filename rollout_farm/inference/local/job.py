@@ -15,7 +15,7 @@ from rollout_farm.inference.server import Completion
 
 @dataclass(eq=False)
 class Job:
-    params: wire.Params
+    request: wire.Request
     completion: Completion
     limit: int
     """The most tokens to sample."""
@@ -35,6 +35,7 @@ class Job:
     """One of shape (layers, top_k) for each position, from the first time that it was computed."""
 
     def __post_init__(self) -> None:
+        self.params = self.request.sampling_params
         self.tokens = list(self.completion.prompt)
         self.random = random.Random(self.params.seed)
 

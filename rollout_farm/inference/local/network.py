@@ -1,9 +1,9 @@
 """A transformers model, run over packed tokens with attention of ours."""
 
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-import platform
 from functools import partial
 from typing import Any
 
