@@ -121,6 +121,7 @@ async def test_the_reference_patch_resolves_a_task_and_cheating_does_not(play, b
     assert rewards(outcomes) == {
         (row["instance_id"], harness): float(harness == "oracle") for row in rows for harness in ("oracle", "cheat")
     }
+    assert ">>>>> Test Exit Code: 1" in outcomes["scripted", "cheat"].logs["tests"]
     for row in rows:
         cheat = outcomes[row["instance_id"], "cheat"]
         assert "later commit" not in cheat.logs.get("cheat", "")

@@ -292,6 +292,7 @@ def _notes(attempt: Attempt) -> str:
     for stage in plan.stages:
         agent = f"{stage.timeout:g} s" if stage.timeout else "no limit"
         notes.append(f"Timeouts of {stage.name or 'the task'}: agent {agent}, verifier {stage.grading.timeout:g} s.")
+    notes.append("limits.timeout, if the config sets it, replaces the agent's.")
     if attempt.task.overrides:
         notes.append(f"Overridden by the config: {attempt.task.overrides}.")
     if plan.manifest.environment.storage_mb:

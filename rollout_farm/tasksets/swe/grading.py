@@ -5,6 +5,7 @@ What goes wrong before the patch is applied is the grader's failure. After that 
 
 import asyncio
 import json
+import re
 import sys
 from typing import Any
 
@@ -20,6 +21,10 @@ from rollout_farm.tasksets.toolbox import clip
 _PYTHON = '"$(command -v python || command -v python3)"'
 _MAX_LOG = 32 << 20
 _SWEBENCH_SECONDS = 300
+# SWE-bench's markers. With the runner's exit code in the log, it disbelieves a failed run that printed only passes.
+_START_OF_TESTS = ">>>>> Start Test Output"
+_END_OF_TESTS = re.compile(r"^.*>>>>> End Test Output.*$", re.MULTILINE)
+_WITH_EXIT_CODE = r'exit_code=$?\n\g<0>\necho ">>>>> Test Exit Code: $exit_code"'
 
 
 async def grade(repository: Repository, task: SweTask, patch: bytes, timeout: float, logs: dict[str, str]) -> Score:
@@ -67,11 +72,13 @@ async def _run_pytest(repository: Repository, task: SweTask, timeout: float, log
 
 
 async def _run_eval_script(repository: Repository, task: SweTask, timeout: float, logs: dict[str, str]) -> set[str]:
-    row = {"instance_id": task.id, "image": "", "FAIL_TO_PASS": task.fail_to_pass, "PASS_TO_PASS": task.pass_to_pass}
+    row: dict[str, Any] = {"instance_id": task.id, "FAIL_TO_PASS": task.fail_to_pass, "PASS_TO_PASS": task.pass_to_pass}
     row |= task.evaluation or {}
-    path = await repository.put(await _ask_swebench({"row": row}))
-    result = await repository.run('bash "$1" 2>&1', path, timeout=timeout, max_output=_MAX_LOG)
+    path = await repository.put(_END_OF_TESTS.sub(_WITH_EXIT_CODE, row.pop("eval_script"), 1))
+    result = await repository.run('bash -uxo pipefail "$1" 2>&1', path, timeout=timeout, max_output=_MAX_LOG)
     _record(result, timeout, logs)
+    if _START_OF_TESTS not in result.stdout:
+        raise Failure("grader", f"the eval_script ended before its tests began: {tail(result)}")
     report = await _ask_swebench({"row": row, "log": result.stdout})
     if report["never_ran"]:
         raise Failure("grader", f"the eval_script ran no tests: {report['never_ran']}")
@@ -79,7 +86,7 @@ async def _run_eval_script(repository: Repository, task: SweTask, timeout: float
 
 
 async def _ask_swebench(request: dict[str, Any]) -> Any:
-    """In a process of its own: the package is slow to import, and its parsers run patterns over untrusted text."""
+    """In a process of its own: its parsers run patterns over untrusted text."""
     pipe = asyncio.subprocess.PIPE
     module = "rollout_farm.tasksets.swe.official"
     process = await asyncio.create_subprocess_exec(sys.executable, "-Pm", module, stdin=pipe, stdout=pipe, stderr=pipe)

@@ -7,6 +7,7 @@ from rollout_farm.tasksets.harbor.verifier import parse_rewards
 from tests.tasksets.harbor.folders import EXAMPLES, write_task
 
 REWARD = "/logs/verifier/reward.txt"
+BUNDLED_TESTS = "FROM debian:bookworm-slim\nCOPY test.sh /tests/\n"
 
 
 def passes_if(command):
@@ -151,7 +152,7 @@ async def test_a_separate_verifier_gets_the_declared_artifacts_and_nothing_else(
     artifacts = [{ source = "/out", exclude = ["*.tmp"] }, "/missing", "/new/one.txt"]
     verifier.environment = { env = { WHERE = "apart" } }
     """
-    files = {"tests/Dockerfile": "FROM debian:bookworm-slim\nCOPY test.sh /tests/\n"}
+    files = {"tests/Dockerfile": BUNDLED_TESTS}
     solve = "mkdir -p /out/in /new; touch /out/in/{a,b.tmp} /new/{one,two}.txt /logs/artifacts/c"
     test = f"echo $WHERE $(find /out /new /logs/artifacts -type f); echo 1 >{REWARD}"
     write_task(tmp_path / "tasks/apart", toml, test, solve, files)
@@ -170,6 +171,38 @@ async def test_steps_share_a_sandbox_but_not_their_tests(play, tmp_path):
     write_task(tmp_path / "tasks/mean", steps, files=files)
     write_task(tmp_path / "tasks/final", f"multi_step_reward_strategy = 'final'\n{steps}", files=files)
     assert rewards(await play("noop")) == {"mean": 0.75, "final": 0.5}
+
+
+@pytest.mark.heavy
+async def test_a_sidecars_evidence_reaches_a_separate_verifier(play, tmp_path):
+    compose = """
+    services:
+      main: {depends_on: {web: {condition: service_healthy}}}
+      web:
+        image: debian:bookworm-slim
+        command: [sh, -c, "python3 -m http.server 8123 2>/requests"]
+        healthcheck: {test: [CMD, curl, -s, --noproxy, "*", "http://127.0.0.1:8123"], interval: 1s, retries: 60}
+    """
+    toml = """
+    artifacts = [{ source = "/seen", service = "web" }]
+    verifier.environment_mode = "separate"
+    verifier.collect = [{ command = "cp /requests /seen", service = "web" }]
+    """
+    files = {"environment/docker-compose.yaml": compose, "tests/Dockerfile": BUNDLED_TESTS}
+    write_task(tmp_path / "tasks/visit", toml, passes_if("grep /visited /seen"), "curl web:8123/visited", files)
+    assert rewards(await play("oracle")) == {"visit": 1}
+
+
+@pytest.mark.heavy
+async def test_a_model_gets_each_steps_instruction_afresh(rig, base_image, tmp_path):
+    files = {f"steps/{name}/instruction.md": f"Do {name}." for name in "ab"}
+    write_task(tmp_path / "task", "steps = [{ name = 'a' }, { name = 'b' }]", files=files)
+    tasksets = [{"id": "harbor", "path": "task", "image": base_image}]
+    sections = {"harnesses": [{"id": "chat"}], "runtime": {"id": "docker"}, "run": {"group_size": 1}}
+    run = await rig(script=lambda prompt: "Done.", tasksets=tasksets, **sections)
+    [(outcome, trace)] = await run.play()
+    branches = [[trace.messages[trace.nodes[at].message].text for at in trace.path(leaf)] for leaf in trace.leaves]
+    assert (outcome.reward, branches) == (1, [["Do a.", "Done."], ["Do b.", "Done."]])
 
 
 @pytest.mark.heavy

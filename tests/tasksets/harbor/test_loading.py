@@ -91,12 +91,13 @@ for folder in given:
         apart = resolve_verifier_environment_definition(config, task.paths, step)
         agent = step.agent if step else config.agent
         user = agent.user or config.agent.user
+        baseline = (apart.config if apart else env).resolve_baseline()
         stages.append([
             task.step_instruction(step.name) if step else task.instruction,
             agent.timeout_sec or config.agent.timeout_sec,
             user and str(user),
             policy(_explicit_phase_policy(config, step, "agent") or env.resolve_baseline()),
-            policy(_explicit_phase_policy(config, step, "verifier") or (apart.config if apart else env).resolve_baseline()),
+            policy(_explicit_phase_policy(config, step, "verifier") or baseline),
             apart and [apart.config.docker_image, apart.config.memory_mb, apart.bundled_tests],
             config.verifier.env | (step.verifier.env if step else {}),
         ])
