@@ -8,7 +8,7 @@ import asyncio
 import socket
 from asyncio import StreamReader, StreamWriter
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -35,6 +35,8 @@ class Gateway:
         self._firewall = firewall
         self._network = network
         self._spare: list[socket.socket] = []
+        self._fetching = asyncio.Lock()
+        self._local_names: list[str] = []
         self._servers: list[asyncio.Server] = []
         self._exposed: dict[tuple[str, int], int] = {}
         self._exposing = asyncio.Lock()
@@ -44,8 +46,8 @@ class Gateway:
     async def start(self, local_names: Sequence[str]) -> dict[str, str]:
         """Start the proxy, and return the environment that leads programs to it."""
         url = f"http://127.0.0.1:{await self._listen(self._proxy)}"
-        local = ",".join(["localhost", "127.0.0.1", "::1", "0.0.0.0", *local_names])
-        env = {"http_proxy": url, "https_proxy": url, "no_proxy": local}
+        self._local_names = ["localhost", "127.0.0.1", "::1", "0.0.0.0", *(name.lower() for name in local_names)]
+        env = {"http_proxy": url, "https_proxy": url, "no_proxy": ",".join(self._local_names)}
         return env | {name.upper(): value for name, value in env.items()}
 
     async def expose(self, url: str) -> str:
@@ -65,9 +67,9 @@ class Gateway:
     async def close(self) -> None:
         for server in self._servers:
             server.close()
+        await _cancel(list(self._connections))
         for spare in self._spare:
             spare.close()
-        await _cancel(list(self._connections))
 
     async def _listen(self, handler: Handler) -> int:
         def accept(reader: StreamReader, writer: StreamWriter) -> None:
@@ -87,11 +89,10 @@ class Gateway:
                 await writer.wait_closed()
 
         ours: set[asyncio.Task[None]] = set()
-        self._spare = self._spare or await self._source()
-        listener = self._spare[-1]
+        listener = await self._socket()
         listener.bind(("127.0.0.1", 0))
         port: int = listener.getsockname()[1]
-        self._servers.append(await asyncio.start_server(accept, sock=self._spare.pop()))
+        self._servers.append(await asyncio.start_server(accept, sock=listener))
         return port
 
     async def _proxy(self, reader: StreamReader, writer: StreamWriter) -> None:
@@ -112,9 +113,8 @@ class Gateway:
         await _splice((reader, writer), upstream)
 
     async def _connect(self, host: str, port: int, task: asyncio.Task[None]) -> tuple[StreamReader, StreamWriter]:
-        for target, inner_port in self._exposed.items():
-            if host in ("127.0.0.1", "localhost") and port == inner_port:  # A client that ignores NO_PROXY.
-                return await asyncio.open_connection(*target)
+        if host in self._local_names:
+            return await self._connect_inside(host, port)
         status, reason = "403 Forbidden", f"the network policy is {self._network.mode!r}"
         task.add_done_callback(lambda _: self._egress.pop(task, None))
         # We connect to the very address that was judged, so a second look-up cannot give another.
@@ -129,6 +129,24 @@ class Gateway:
             except OSError as error:
                 status, reason = "502 Bad Gateway", describe(error)
         raise _Refused(status, f"no connection to {host}:{port}: {reason}")
+
+    async def _connect_inside(self, host: str, port: int) -> tuple[StreamReader, StreamWriter]:
+        """Some clients, such as BusyBox's wget, do not read NO_PROXY."""
+        with ExitStack() as unconnected:
+            try:
+                connection = unconnected.enter_context(await self._socket())
+                connection.setblocking(False)
+                async with asyncio.timeout(CONNECT_TIMEOUT):
+                    await asyncio.get_running_loop().sock_connect(connection, ("127.0.0.1", port))
+            except (OSError, Failure) as error:
+                raise _Refused("502 Bad Gateway", f"no connection to {host}:{port}: {describe(error)}") from None
+            unconnected.pop_all()
+        return await asyncio.open_connection(sock=connection)
+
+    async def _socket(self) -> socket.socket:
+        async with self._fetching:
+            self._spare = self._spare or await self._source()
+            return self._spare.pop()
 
 
 async def resolve(host: str) -> list[Address]:

@@ -18,9 +18,14 @@ TIMEOUT = 120
 async def receive_sockets(send: Callable[[Path], Awaitable[str]]) -> list[socket.socket]:
     """`send` runs `scripts/sockets.py` for a mailbox, and returns what it printed."""
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mailbox:
-        mailbox.bind(f"{folder}/mailbox")
+        # Open to all, inside a private folder: a container's user may not be ours on the node.
+        path = Path(folder, "open/mailbox")
+        path.parent.mkdir()
+        mailbox.bind(str(path))
+        path.parent.chmod(0o755)
+        path.chmod(0o666)
         mailbox.setblocking(False)
-        complaint = await send(Path(folder, "mailbox"))
+        complaint = await send(path)
         try:
             descriptors = socket.recv_fds(mailbox, 1, 16)[1]
         except BlockingIOError:

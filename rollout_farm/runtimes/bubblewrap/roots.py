@@ -34,14 +34,20 @@ async def find_root(spec: SandboxSpec, engine: Engine, run: str, build_network: 
         if name.startswith(FOLDER):
             return path, Image.of(name, {})
         return await _unpacked(name, f"{path}:{path.stat().st_size}:{path.stat().st_mtime_ns}", run, lambda _: path)
-    try:
-        await engine.probe()
-    except ConfigError:
+    if not await _answers(engine):
         if spec.image is None:
-            raise Failure("image", f"building {name} takes an engine; none is at {engine.host}", retry=False) from None
+            raise Failure("image", f"building {name} takes an engine; none is at {engine.host}", retry=False)
         return await _unpacked(name, name, run, partial(_pull, name))
     image = await obtain(engine, spec.image or Build(Path(name)), run, spec.build_timeout, build_network)
     return await _unpacked(name, image.id, run, partial(_save, engine, image.id))
+
+
+async def _answers(engine: Engine) -> bool:
+    try:
+        await engine.probe()
+    except ConfigError:
+        return False
+    return True
 
 
 async def _unpacked(name: str, key: str, run: str, fetch: Fetch) -> tuple[Path, Image]:

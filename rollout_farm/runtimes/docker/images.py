@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -121,6 +122,7 @@ def _build(client: Client, build: Build, name: str, timeout: float, network: str
 
     log, problem = _follow(client, start, timeout)
     if problem:
+        log = re.sub(r"\x1b\[\d*m", "", log)
         client.ping()  # An engine that went away is not the Dockerfile's fault.
         raise Failure("image", f"{build.context} does not build: {problem}\n{log}".strip(), retry=False)
 

@@ -1,16 +1,17 @@
 """The containers and volumes of one sandbox, from their creation to their removal."""
 
 import asyncio
+import itertools
 import os
 import socket
 import sys
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
-from rollout_farm.errors import Failure
+from rollout_farm.errors import Failure, describe
 from rollout_farm.runtimes import leases
 from rollout_farm.runtimes.base import Owner
 from rollout_farm.runtimes.channels import script
@@ -18,11 +19,15 @@ from rollout_farm.runtimes.docker.compose import Healthcheck, Service
 from rollout_farm.runtimes.docker.engine import MAKER_LABEL, RUN_LABEL, WORKER_LABEL, Client, Engine, status
 from rollout_farm.runtimes.docker.images import Image
 from rollout_farm.runtimes.namespaces import receive_sockets, sockets_of
+from rollout_farm.runtimes.output import Output
+from rollout_farm.runtimes.shielding import finish
 
 SERVICE_LABEL = "rollout-farm.service"
 COMPLETION_TIMEOUT = 600
 REMOVAL_ATTEMPTS = 20
 EMPTY_IMAGE = "localhost/rollout-farm:empty"
+_EMPTY_TAR = bytes(10240)
+_SOCKET_MAKER = "(sockets)"
 
 
 class Project:
@@ -30,13 +35,14 @@ class Project:
         self.engine = engine
         self.name = f"rollout-farm-{uuid.uuid4().hex[:16]}"
         self.containers: dict[str, str] = {}
+        self._numbers = itertools.count()
         self._volumes: set[str] = set()
         self._labels = {RUN_LABEL: owner.run, WORKER_LABEL: owner.worker, MAKER_LABEL: leases.maker()}
 
     async def create(self, service: str, config: Mapping[str, Any]) -> str:
         """`config` is the body of the engine's own request, since the SDK's keywords cover only part of it."""
         # Named and noted beforehand, so that it is removed even if we never hear that it was made.
-        name = self.containers[service] = f"{self.name}-{len(self.containers)}"
+        name = self.containers[service] = f"{self.name}-{next(self._numbers)}"
         body = {**config, "Labels": {**self._labels, SERVICE_LABEL: service}}
         await self.engine.call(lambda client: client.create_container_from_config(body, name))
         return name
@@ -49,16 +55,12 @@ class Project:
         return name
 
     async def remove(self) -> None:
-        # In reverse: Podman keeps a container for as long as others use its network.
-        removals = [remove_container(self.engine, name) for name in reversed(self.containers.values())]
-        failures = []
-        for removal in removals + [remove_volume(self.engine, name) for name in self._volumes]:
-            try:
-                await removal
-            except Failure as failure:
-                failures.append(failure)
-        if failures:
-            raise failures[0]
+        # Last in, first out: Podman keeps a container for as long as others use its network.
+        async with AsyncExitStack() as removals:
+            for name in self._volumes:
+                removals.push_async_callback(remove_volume, self.engine, name)
+            for name in self.containers.values():
+                removals.push_async_callback(remove_container, self.engine, name)
 
     async def sockets(self) -> list[socket.socket]:
         """New sockets in the network of `main`."""
@@ -84,12 +86,16 @@ class Project:
         patience = check.start_period + check.interval * (check.retries + 1)
         deadline = asyncio.get_running_loop().time() + patience
         while (await self._state(name))["Running"]:
-            with suppress(TimeoutError, Failure):
+            try:
                 async with asyncio.timeout(check.timeout):
-                    if await self._exit_code(name, argv) == 0:
-                        return
+                    code, output = await self._check(name, argv)
+                if code == 0:
+                    return
+                verdict = f"its check ended with status {code}: {output}"
+            except (TimeoutError, Failure) as error:
+                verdict = f"its check did not run to its end: {describe(error)}"
             if asyncio.get_running_loop().time() > deadline:
-                raise await self._failure(name, f"is not healthy after {patience:g} s")
+                raise await self._failure(name, f"is not healthy after {patience:g} s; {verdict}")
             await asyncio.sleep(min(check.interval, 0.5))
         raise await self._failure(name, "ended before it was healthy")
 
@@ -106,13 +112,16 @@ class Project:
     async def _state(self, service: str) -> Any:
         return (await self.engine.call(lambda client: client.inspect_container(self.containers[service])))["State"]
 
-    async def _exit_code(self, service: str, argv: list[str]) -> int:
+    async def _check(self, service: str, argv: list[str]) -> tuple[int, str]:
+        """Without a shell, which a sidecar's image may lack."""
+        output = Output(500)
         made = await self.engine.call(lambda client: client.exec_create(self.containers[service], argv))
-        await self.engine.call(lambda client: client.exec_start(made, detach=True))
+        with closing(await self.engine.attach(lambda client: client.exec_start(made, socket=True))) as channel:
+            await channel.pump(output.add, output.add)
         while True:
             state = await self.engine.call(lambda client: client.exec_inspect(made))
             if not state["Running"] and state["ExitCode"] is not None:
-                return int(state["ExitCode"])
+                return state["ExitCode"], output.text().strip()
             await asyncio.sleep(0.05)
 
     async def _failure(self, service: str, what: str) -> Failure:
@@ -126,7 +135,7 @@ class Project:
 
         def ensure_image(client: Client) -> None:
             if not client.images(EMPTY_IMAGE):
-                client.import_image_from_data(bytes(10240), *EMPTY_IMAGE.rsplit(":", 1))
+                client.import_image_from_data(_EMPTY_TAR, *EMPTY_IMAGE.rsplit(":", 1))
 
         def run(client: Client) -> str:
             client.start(name)
@@ -139,8 +148,11 @@ class Project:
         await self.engine.call(ensure_image)
         host = {"NetworkMode": f"container:{self.containers['main']}", "Mounts": mounts, "CapDrop": ["ALL"]}
         config = {"Image": EMPTY_IMAGE, "Entrypoint": argv, "User": f"{os.getuid()}:{os.getgid()}", "HostConfig": host}
-        name = await self.create(f"sockets {len(self.containers)}", config)
-        return await self.engine.call(run)
+        name = await self.create(_SOCKET_MAKER, config)
+        try:
+            return await self.engine.call(run)
+        finally:
+            await finish(remove_container(self.engine, name))
 
 
 def bind(path: str) -> dict[str, Any]:
