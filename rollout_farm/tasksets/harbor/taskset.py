@@ -124,7 +124,7 @@ class Harbor(Taskset):
             if not any(fnmatchcase(entry.name, pattern) for entry in entries):
                 raise ConfigError(f"include = {pattern!r} matches none of {', '.join(e.name for e in entries):.300}")
         for entry in entries:
-            included = any(fnmatchcase(entry.name, pattern) for pattern in self.include or "*")
+            included = any(fnmatchcase(entry.name, pattern) for pattern in self.include or ["*"])
             if included and not any(fnmatchcase(entry.name, pattern) for pattern in self.exclude):
                 yield self._load(entry)
 

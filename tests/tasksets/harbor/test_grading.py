@@ -189,7 +189,7 @@ async def test_a_sidecars_evidence_reaches_a_separate_verifier(play, tmp_path):
     verifier.collect = [{ command = "cp /requests /seen", service = "web" }]
     """
     files = {"environment/docker-compose.yaml": compose, "tests/Dockerfile": BUNDLED_TESTS}
-    write_task(tmp_path / "tasks/visit", toml, passes_if("grep /visited /seen"), "curl web:8123/visited", files)
+    write_task(tmp_path / "tasks/visit", toml, passes_if("grep -q /visited /seen"), "curl web:8123/visited", files)
     assert rewards(await play("oracle")) == {"visit": 1}
 
 
