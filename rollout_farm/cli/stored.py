@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from rollout_farm.cli.export import export
+from rollout_farm.cli.reshard import reshard
 from rollout_farm.cli.running import run_async
 from rollout_farm.cli.text import say
 from rollout_farm.errors import ConfigError, RunError
@@ -52,4 +54,4 @@ def clean(config: Annotated[Path | None, typer.Argument(help="Clean only this co
             say(f"{runtime.id}: removed {run_async(runtime.reap())} sandboxes")
 
 
-COMMANDS = (audit, clean)
+COMMANDS = (audit, clean, export, reshard)

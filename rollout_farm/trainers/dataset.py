@@ -1,0 +1,38 @@
+"""Packed micro-batches as a torch dataset."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from rollout_farm.trainers.collation import Collation
+from rollout_farm.trainers.packing import Packing
+
+
+class MicroBatches(Dataset):  # type: ignore[misc]
+    """As long on every rank. Each item is a dict whose per-token tensors have the shape (1, tokens).
+
+    The counts are of the whole step, over all ranks: divide a summed loss by `loss_tokens`.
+    """
+
+    def __init__(self, packing: Packing, rank: int) -> None:
+        self._count, self._collation = packing.count, Collation(packing, rank)
+        self.loss_tokens, self.ce_tokens = packing.loss_tokens, packing.ce_tokens
+        self.truncated, self.dropped = packing.truncated, packing.dropped
+        self.lost_loss_tokens = packing.lost_loss_tokens
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(self._count))
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        index = range(self._count)[index]
+        batch = {name: torch.from_numpy(values)[None] for name, values in self._collation.arrays(index).items()}
+        lengths = [length for _, length in self._collation.samples(index)]
+        batch["sequence_lengths"] = torch.tensor(lengths, dtype=torch.int32)
+        if (images := self._collation.images(index)) is not None:
+            batch["images"] = images
+        return batch

@@ -1,0 +1,168 @@
+"""A trainer's end of a run, on disk or in an object store.
+
+feed = Feed("runs/first", rank=0)
+for step in feed.steps():
+    for batch in step.micro_batches(max_tokens=8192):
+        ...
+    feed.publish(step.number + 1, checkpoint_folder)
+"""
+
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from rollout_farm.errors import ConfigError, RunError
+from rollout_farm.store.commits import Journal
+from rollout_farm.store.exchange import Offer, write_offer, write_release
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.manifest import read_manifest
+from rollout_farm.store.reader import Run
+from rollout_farm.trainers.pulse import Pulse
+from rollout_farm.trainers.step import Step
+from rollout_farm.trainers.waiting import waiting
+
+_log = logging.getLogger(__name__)
+
+
+class Feed:
+    """`rank=None` reads every rank's shard.
+
+    No wait lasts longer than `timeout` seconds, or longer than `grace` once the farm has stopped, failed or died.
+    """
+
+    def __init__(
+        self, run: str | os.PathLike[str], rank: int | None = 0, *, timeout: float = 3600, grace: float = 60
+    ) -> None:
+        if rank is not None and (type(rank) is not int or rank < 0):
+            raise ConfigError(f"a rank is a whole number from 0, or None for all of them, not {rank!r}")
+        self.rank, self.timeout, self._grace = rank, timeout, grace
+        self._folder = RunFolder(run)
+        self._poll = 0.05 if self._folder.local else 1.0
+        self._journal = Journal(self._folder)
+        self._unanswered: dict[int, int] = {}
+        """By the number of the offer: its version."""
+
+    @cached_property
+    def run(self) -> Run:
+        """The reader. The first use waits for the run to appear."""
+        for _ in waiting(f"a run to appear in {self._folder.uri}", self.timeout, self._poll):
+            if read_manifest(self._folder):
+                break
+        return Run(self._folder)
+
+    @property
+    def ranks(self) -> int:
+        """`shards.ranks`, which should be the trainer's number of data-parallel ranks."""
+        return int(self.run.config["shards"]["ranks"])
+
+    def steps(self, start: int = 0) -> Iterator[Step]:
+        """Each step from `start` on, as it is committed, until the run has no more."""
+        for number in itertools.count(start):
+            if (step := self._step(number)) is None:
+                return
+            yield step
+
+    def step(self, number: int) -> Step:
+        """One step, once it is committed. It is an error if the run ends without it."""
+        if (step := self._step(number)) is None:
+            raise RunError(f"{self._folder.uri} ends before step {number}")
+        return step
+
+    def publish(
+        self,
+        version: int,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        kind: Literal["checkpoint", "lora", "nccl"] = "checkpoint",
+        transfer: Mapping[str, Any] | None = None,
+        wait: bool = True,
+    ) -> None:
+        """Offer the weights that have been trained on `version` steps. One rank calls this, once they are saved.
+
+        Raises ConfigError if the farm refuses them: at once, or with `wait=False` from a later call.
+        """
+        if (command := self._manifest().get("command", "serve")) != "serve":
+            raise ConfigError(f"{self._folder.uri} was made by `{command}`, and only `serve` takes weights")
+        where = "" if path is None else str(Path(path).absolute())
+        try:
+            fields = {"version": version, "kind": kind, "path": where, "transfer": dict(transfer or {})}
+            # An offer that the farm cannot parse would end the run.
+            offer = msgspec.convert(msgspec.to_builtins(fields), Offer)
+        except (TypeError, msgspec.ValidationError) as error:
+            raise ConfigError(f"cannot publish version {version!r}: {error}") from None
+        self._hear_answers()
+        self._unanswered[write_offer(self._folder, offer)] = version
+        if wait:
+            self.wait_for_weights()
+
+    def wait_for_weights(self) -> None:
+        """Return once the farm has taken all that was published, or has finished and needs none of it."""
+        if self._unanswered:
+            what = f"an answer to version {max(self._unanswered.values())} of the weights"
+            self._await(what, lambda: not self._unanswered)
+            self._unanswered.clear()
+
+    def release(self, before: int) -> None:
+        """Say that this rank will not read the steps before `before` again, even after a restart."""
+        if type(before) is not int or before < 0:
+            raise ConfigError(f"a step is a whole number from 0, not {before!r}")
+        for rank in range(self.ranks) if self.rank is None else [self.rank]:
+            write_release(self.run.folder, rank, before)
+
+    def _step(self, number: int) -> Step | None:
+        if type(number) is not int or number < 0:
+            raise ConfigError(f"a step is a whole number from 0, not {number!r}")
+        if self.rank is not None and self.rank >= self.ranks:
+            raise ConfigError(f"{self._folder.uri} has shards.ranks = {self.ranks}, so it has no rank {self.rank}")
+        manifest = self._manifest()
+        if manifest.get("command") == "proxy":
+            raise ConfigError(f"{self._folder.uri} was made by `proxy`, so it has no steps; `export` reads it")
+
+        def committed() -> bool:
+            return number in self.run.steps or number < self.run.pruned_before
+
+        # `serve` outlives its last step in order to evaluate the last weights, which may be published after the loop.
+        last = manifest["config"]["serve"]["steps"] if manifest.get("command") == "serve" else None
+        if last is not None and number >= last and not committed():
+            return None
+        if self._await(f"step {number}", committed):
+            return Step(self.run, number, self.rank)
+        if number == 0:
+            raise ConfigError(f"{self._folder.uri} has no steps; `generate`, `serve` and `reshard` make them")
+        return None
+
+    def _await(self, what: str, ready: Callable[[], bool]) -> bool:
+        """False if the run finishes first."""
+        pulse, what = Pulse(self._folder, self._grace), f"{what} of {self._folder.uri}"
+        for _ in waiting(what, self.timeout, self._poll):
+            try:
+                # In this order: a farm commits all it has before it says that it has finished.
+                finished, gone = pulse.finished(), None
+            except RunError as error:
+                finished, gone = False, error
+            self._hear_answers()
+            if ready():
+                return True
+            if gone:
+                raise RunError(f"while waiting for {what}: {gone}") from None
+            if finished:
+                break
+        return False
+
+    def _hear_answers(self) -> None:
+        for commit in self._journal.read() if self._unanswered else ():
+            if (version := self._unanswered.pop(commit.note.get("offer", -1), None)) is None:
+                continue
+            if "refused" in commit.note:
+                raise ConfigError(f"the farm refused version {version} of the weights: {commit.note['refused']}")
+            if commit.note["version"] > version:
+                _log.warning("the farm keeps version %d, and ignores version %d", commit.note["version"], version)
+
+    def _manifest(self) -> dict[str, Any]:
+        return read_manifest(self.run.folder) or {}

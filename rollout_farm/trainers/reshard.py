@@ -1,0 +1,140 @@
+"""Rebuilds a run's samples from its traces, into a new run that needs nothing from the old one."""
+
+import json
+import shutil
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from rollout_farm.config.sections import Shards
+from rollout_farm.errors import ConfigError, StorageError
+from rollout_farm.scoring.advantages import Advantages
+from rollout_farm.settings import Settings
+from rollout_farm.store.commits import Commit, Journal, read_outcomes
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.manifest import read_manifest, write_manifest, write_summary
+from rollout_farm.store.reader import Run
+from rollout_farm.store.samples import Signals, write_shard
+from rollout_farm.store.steps import StepPlan, plan_step
+from rollout_farm.trace.outcome import Outcome
+from rollout_farm.trainers.held_out import held_out_tasksets
+
+
+class Layout(Settings):
+    """The sections that decide what samples a run's traces give."""
+
+    shards: Shards = Shards()
+    advantages: Advantages = Advantages()
+    signals: Signals = Signals()
+
+
+def reshard(run: Run, output: RunFolder, layout: Layout) -> list[dict[str, Any]]:
+    """Gives the new summary's `steps`."""
+    manifest, summary = read_manifest(run.folder) or {}, run.summary or {}
+    config = manifest["config"] | layout.model_dump(mode="json")
+    if layout.signals.teacher != manifest["config"].get("signals", {}).get("teacher"):
+        raise ConfigError("signals.teacher cannot change: a teacher scores tokens while the rollouts run")
+    if output.local and run.folder.local and output.local.resolve().is_relative_to(run.folder.local.resolve()):
+        raise ConfigError(f"--output {output.uri} is within the run itself; name a new folder")
+    if (output.local and output.local.is_file()) or output.list():
+        raise ConfigError(f"--output {output.uri} is not empty; name a new folder")
+
+    # One reading of the journal, so that a live run is taken at one moment.
+    commits = list(Journal(run.folder).read())
+    groups = [group for group in _groups(run, commits) if _is_shardable(group, layout.shards)]
+    if not groups:
+        raise ConfigError(
+            f"{run.folder.uri} has no group to shard. That takes rewards, and tokens from the 'vllm' or 'local' "
+            "engine; `export` needs neither"
+        )
+    size = layout.shards.groups_per_step
+    steps = [groups[at : at + size] for at in range(0, len(groups), size)]
+    plans = [_plan(number, step, layout) for number, step in enumerate(steps)]
+
+    scores = tuple(file for commit in commits for file in commit.scores)
+    traces = tuple(dict.fromkeys(file for commit in commits for file in commit.traces))
+    for file in (*scores, *traces):
+        _copy(run.folder, output, file)
+    journal, metadata = Journal(output), _shard_metadata(manifest, layout)
+    journal.append(scores=scores, traces=traces)
+    for plan in plans:
+        journal.append(planned=(plan,))
+        for rank in range(plan.ranks):
+            write_shard(output, plan, rank, metadata, layout.signals)
+        journal.append(steps=(plan.step,))
+    rows = [_summary_row(plan, step) for plan, step in zip(plans, steps, strict=True)]
+    summary.pop("spending", None)
+    write_summary(output, summary | {"steps": rows, "state": "finished"})
+    config["run"] = config["run"] | {"output": output.uri}
+    # Last, so that a folder left by an interruption is not taken for a run.
+    ours = {"run_id": uuid.uuid4().hex[:16], "command": "reshard", "source": run.folder.uri, "config": config}
+    write_manifest(output, manifest | ours)
+    return rows
+
+
+def _groups(run: Run, commits: Sequence[Commit]) -> Iterator[list[Outcome]]:
+    """Those of the old steps in their order, and then the other whole groups that `serve` did not drop."""
+    members: dict[str, dict[tuple[str, str], Outcome]] = defaultdict(dict)
+    held_out = held_out_tasksets(run)
+    for file in (file for commit in commits for file in commit.scores):
+        for outcome in read_outcomes(run.folder, file):
+            who = outcome.identity
+            earlier = members[who.group_id].get((who.rollout_id, who.agent))
+            if who.taskset not in held_out and (earlier is None or earlier.identity.attempt <= who.attempt):
+                members[who.group_id][who.rollout_id, who.agent] = outcome
+    for commit in commits:
+        for id in (id for plan in commit.planned for id in plan.group_ids):
+            yield [outcome for _, outcome in sorted(members.pop(id, {}).items())]
+        for id, fate in commit.note.get("dropped", {}).items():
+            if fate != "too_few":
+                members.pop(id, None)
+    # The rollouts of an open group that have finished are its quickest, and no fair sample of it.
+    size = run.config["run"].get("group_size", 1)
+    for group in members.values():
+        if len({rollout for rollout, _ in group}) >= size:
+            yield [outcome for _, outcome in sorted(group.items())]
+
+
+def _is_shardable(group: list[Outcome], shards: Shards) -> bool:
+    scored = [outcome for outcome in group if outcome.status == "scored"]
+    has_loss = any(outcome.receipt and any(outcome.receipt.branch_loss_tokens) for outcome in scored)
+    return has_loss and len(scored) >= min(shards.min_group_size, len(group))
+
+
+def _plan(number: int, groups: list[list[Outcome]], layout: Layout) -> StepPlan:
+    scored = [list(zip(group, layout.advantages.compute(group), strict=True)) for group in groups]
+    return plan_step(number, scored, layout.shards.ranks)
+
+
+def _copy(source: RunFolder, target: RunFolder, path: str) -> None:
+    if (file := source.open(path)) is None:
+        raise StorageError(f"{source.uri}/{path} is missing")
+    with closing(file), target.writing(path) as copy:
+        shutil.copyfileobj(file, copy)
+
+
+def _shard_metadata(manifest: dict[str, Any], layout: Layout) -> dict[str, str]:
+    config = manifest["config"]
+    return {
+        **manifest.get("fingerprint", {}),
+        "model": (config.get("model") or {}).get("name", ""),
+        "logprobs": "processed",
+        "sampling": json.dumps(config.get("sampling") or {"temperature": 1.0}, separators=(",", ":")),
+        "advantage_estimator": Path(layout.advantages.estimator).name,
+    }
+
+
+def _summary_row(plan: StepPlan, groups: list[list[Outcome]]) -> dict[str, Any]:
+    receipts = [outcome.receipt for group in groups for outcome in group if outcome.status == "scored"]
+    versions = [receipt.policy_start for receipt in receipts if receipt and receipt.policy_start is not None]
+    return {
+        "step": plan.step,
+        "groups": len(groups),
+        "samples": plan.num_samples,
+        "tokens": plan.num_tokens,
+        "mean_reward": sum(trace.reward for trace in plan.traces) / len(plan.traces),
+        "oldest_version": min(versions, default=None),
+    }

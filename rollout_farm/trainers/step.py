@@ -1,0 +1,46 @@
+"""A committed step, as one rank sees it."""
+
+from collections import defaultdict
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from rollout_farm.errors import ConfigError
+from rollout_farm.store.reader import Run
+from rollout_farm.trainers.packing import Overlong, Packing
+from rollout_farm.trainers.sample import Sample
+
+if TYPE_CHECKING:
+    from rollout_farm.trainers.dataset import MicroBatches
+
+
+class Step:
+    def __init__(self, run: Run, number: int, rank: int | None) -> None:
+        self.run, self.number, self.rank = run, number, rank
+        self.ranks = run.ranks(number)
+
+    def __repr__(self) -> str:
+        return f"Step({self.run.folder.uri!r}, {self.number}, rank={self.rank})"
+
+    @cached_property
+    def samples(self) -> pa.Table:
+        """This rank's shard, or without a rank the whole step."""
+        return self.run.samples(self.number, self.rank)
+
+    def micro_batches(self, max_tokens: int, overlong: Overlong = "truncate") -> "MicroBatches":
+        """A torch dataset of this rank's samples, packed into rows of up to `max_tokens`."""
+        from rollout_farm.trainers.dataset import MicroBatches
+
+        if self.rank is None:
+            raise ConfigError("micro-batches are one rank's: give the Feed a rank")
+        return MicroBatches(Packing(self.run, self.number, max_tokens, overlong), self.rank)
+
+    def groups(self) -> list[list[list[Sample]]]:
+        """The samples of every rank: by group, then rollout, then branch, with a rollout's final branch last."""
+        found: dict[tuple[str, str], dict[str, list[Sample]]] = defaultdict(lambda: defaultdict(list))
+        samples = Sample.all_of(self.samples if self.rank is None else self.run.samples(self.number))
+        order = ("group_id", "agent", "rollout_id", "is_final_branch", "branch")
+        for sample in sorted(samples, key=lambda sample: [sample[column] for column in order]):
+            found[sample["group_id"], sample["agent"]][sample["rollout_id"]].append(sample)
+        return [list(rollouts.values()) for rollouts in found.values()]

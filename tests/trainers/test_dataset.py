@@ -1,0 +1,102 @@
+import random
+
+import pytest
+
+from rollout_farm.errors import ConfigError
+from rollout_farm.store.samples import Signals
+from rollout_farm.testing.engine import experts_of
+from rollout_farm.trainers.feed import Feed
+from tests.store.runs import one_turn, three_branches
+from tests.trainers.played import Farm
+
+pytestmark = pytest.mark.heavy
+
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+
+
+def batches_of(folder, rank=0, max_tokens=64, **options):
+    return Feed(folder.uri, rank).step(0).micro_batches(max_tokens, **options)
+
+
+def test_samples_are_packed_with_every_column_aligned(folder):
+    from torch.utils.data import DataLoader
+
+    Farm(folder).step([(one_turn(1), 0.0), (one_turn(2), 1.0)])
+    (batch,) = DataLoader(batches_of(folder), batch_size=None)
+    assert {name: values.tolist() for name, values in batch.items()} == {
+        "input_ids": [[1, 10, 2, 1, 20, 21, 1, 10, 2, 1, 20]],
+        "position_ids": [[0, 1, 2, 3, 4, 5, 0, 1, 2, 3, 4]],
+        "loss_mask": [[0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 1]],
+        "advantages": [[0, 0, 0, 0, 0.5, 0.5, 0, 0, 0, 0, -0.5]],
+        "logprobs": [[0, 0, 0, 0, -2.5, -2.625, 0, 0, 0, 0, -2.5]],
+        "temperatures": [[1, 1, 1, 1, 0.5, 0.5, 1, 1, 1, 1, 0.5]],
+        "policy_versions": [[-1, -1, -1, -1, 0, 0, -1, -1, -1, -1, 0]],
+        "sequence_lengths": [6, 5],
+    }
+
+
+@pytest.mark.parametrize(("ranks", "samples"), [(3, 20), (4, 2)])
+def test_ranks_agree_on_the_counts_and_each_token_takes_loss_once(run_folder, ranks, samples):
+    chance = random.Random(samples)
+    lengths = [chance.randint(1, 28) for _ in range(samples)]
+    Farm(run_folder, ranks=ranks).step([(one_turn(length), length % 2) for length in lengths])
+    datasets = [batches_of(run_folder, rank, 32) for rank in range(ranks)]
+    batches = [batch for dataset in datasets for batch in dataset]
+    assert len({len(dataset) for dataset in datasets}) == 1
+    assert {dataset.loss_tokens for dataset in datasets} == {sum(lengths)}
+    assert sum(int(batch["loss_mask"].sum()) for batch in batches) == sum(lengths)
+    assert all(batch["input_ids"].shape[1] == batch["sequence_lengths"].sum() <= 32 for batch in batches)
+
+
+@pytest.mark.parametrize(
+    ("overlong", "max_tokens", "counts"),
+    [("truncate", 8, (1, 0, 6, 6)), ("drop", 8, (0, 1, 2, 10)), ("truncate", 4, (0, 2, 0, 12))],
+)
+def test_an_overlong_sample_is_counted_on_every_rank(folder, overlong, max_tokens, counts):
+    Farm(folder, ranks=2).step([(one_turn(10), 1.0), (one_turn(2), 0.0)])
+    datasets = [batches_of(folder, rank, max_tokens, overlong=overlong) for rank in range(2)]
+    assert {(each.truncated, each.dropped, each.loss_tokens, each.lost_loss_tokens) for each in datasets} == {counts}
+    assert sum(int(batch["loss_mask"].sum()) for dataset in datasets for batch in dataset) == counts[2]
+
+
+def test_an_overlong_sample_can_be_an_error_on_every_rank(folder):
+    Farm(folder, ranks=2).step([(one_turn(10), 1.0), (one_turn(2), 0.0)])
+    for rank in range(2):
+        with pytest.raises(ConfigError, match="has 14 tokens, which is over max_tokens"):
+            batches_of(folder, rank, 8, overlong="error")
+
+
+def test_a_filler_has_the_signal_columns_and_no_weight(folder):
+    Farm(folder, ranks=4).step([(three_branches(), 1.0)], signals=Signals(echo={"tool": 0.25}))
+    first, idle = batches_of(folder, 0), batches_of(folder, 3)
+    assert first[0]["input_ids"][first[0]["ce_weights"] == 0.25].tolist() == [30, 31]
+    assert first.ce_tokens == idle.ce_tokens == 2
+    assert idle[0].keys() == first[0].keys()
+    assert not any(idle[0][name].any() for name in ("loss_mask", "advantages", "ce_weights"))
+
+
+async def test_routed_experts_stay_with_their_tokens(rig):
+    tasks = [{"id": "arithmetic", "count": 3}]
+    made = await rig(lambda prompt: "It is 7.", tasksets=tasks, model={"routed_experts": True})
+    await made.play()
+    (batch,) = batches_of(made.output, max_tokens=512)
+    real = batch["routed_mask"]
+    assert int((~real).sum()) == 3
+    assert batch["routed_experts"][real].tolist() == [experts_of(token) for token in batch["input_ids"][real].tolist()]
+
+
+async def test_images_come_with_their_tokens_and_are_never_cut(rig):
+    import base64
+
+    made = await rig(lambda prompt: "A dot, and then some more words.")
+    agent = await made.agent()
+    content = [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PIXEL}"}}]
+    body = {"model": agent.model, "messages": [{"role": "user", "content": content}]}
+    headers = {"Authorization": f"Bearer {agent.key}"}
+    async with made.http.post(f"{agent.url}/v1/chat/completions", json=body, headers=headers) as response:
+        assert response.status == 200
+    await agent.seal()
+    (batch,) = batches_of(made.output, max_tokens=4096)
+    assert batch["images"] == [base64.b64decode(PIXEL)]
+    assert batch["mm_token_type_ids"].any()
+    assert batches_of(made.output, max_tokens=batch["input_ids"].shape[1] - 1).dropped == 1
