@@ -16,7 +16,7 @@ from rollout_farm.tasksets.task import McpServer
 _SWITCHES: dict[str, dict[str, Any]] = {
     "exec_command": {"features": {"shell_tool": False}},
     "goals": {"features": {"goals": False}},
-    "multi_agent": {"features": {"multi_agent": False}},
+    "multi_agent": {"agents": {"enabled": False}},
     "request_user_input": {"tools": {"experimental_request_user_input": {"enabled": False}}},
     "view_image": {"features": {"view_image": False}},
 }

@@ -135,9 +135,9 @@ async def test_replies_that_claude_code_tidies_stay_as_sampled_and_take_loss(age
 @only("codex", "claude-code")
 async def test_an_engine_that_is_silent_for_longer_than_the_idle_limit_causes_no_retry(agent, rig):
     run = await rig(
-        script=in_turn(Say("At last.", delay=5)),
+        script=in_turn(Say("At last.", delay=10)),
         tasksets=chore(),
-        harnesses=[{"id": agent.id, "idle_timeout": 2}],
+        harnesses=[{"id": agent.id, "idle_timeout": 5}],
         proxy={"heartbeat": 0.2},
     )
     _, trace = await play(run)
