@@ -64,8 +64,13 @@ def noise(rng, length):
 
 @pytest.mark.parametrize(
     ("family", "settings", "room"),
-    [("Llama", {}, 10**6), ("Llama", {}, 1500), ("Mistral", {"sliding_window": 40}, 10**6), ("Qwen3", {}, 10**6)],
-    ids=["roomy", "short of memory", "sliding window", "qwen3"],
+    [
+        ("Llama", {}, 10**6),
+        ("Llama", {}, 1500),
+        ("Mistral", {"sliding_window": 40}, 10**6),
+        ("Qwen3Moe", {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16}, 10**6),
+    ],
+    ids=["roomy", "short of memory", "sliding window", "experts"],
 )
 async def test_a_crowd_of_rollouts_gets_exact_logprobs(tmp_path, engine_http, family, settings, room):
     model, opening = tiny(tmp_path, family, **settings), noise(random.Random(0), 230)
