@@ -22,6 +22,7 @@ KILLED = 137
 #   So it serves as a mark by which to find them, after setsid, a double fork and `env -i` too.
 # - Nothing is printed before the first line arrives, since the docker SDK would lose it in its HTTP buffer.
 # - When we stop listening, the second `cat` saves background children from SIGPIPE.
+# - Input that the command left unread is drained, or Podman would drop the connection with output still in it.
 # - The traps outlast the `kill 0` with which scripts clean up.
 _WRAPPER = r"""
 _rf_newline='
@@ -39,6 +40,7 @@ IFS= read -r _rf_job || exit
   printf '\377%s%03d' "$_rf_token" $_rf_code >&3
   printf '\377%s%03d' "$_rf_token" $_rf_code
 } 2>/dev/null | _rf_relay >&2 3>&-; } 3>&1 | _rf_relay
+_rf_relay >/dev/null
 """
 WRAPPER = ("/bin/sh", "-c", _WRAPPER)
 

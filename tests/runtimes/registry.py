@@ -64,7 +64,7 @@ def write_oci_archive(path, layers, settings):
 
 @contextmanager
 def registry(listener):
-    """Serves one image, `tiny`, on the unbound socket `listener`. Gives its address, and the blobs that were asked for."""
+    """Serves one image, `tiny`, on the unbound socket `listener`. Gives its address and the blobs asked for."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

@@ -32,7 +32,8 @@ async def test_a_command_gives_its_output_and_exit_code(runtime):
         assert (await sandbox.exec("echo kept; kill 0")).stdout == "kept\n"
         assert await sandbox.exec("yes | head -n 1") == Result(0, "y\n", "")
         assert await sandbox.exec("wc -c", stdin=bytes(range(256)) * 4096) == Result(0, "1048576\n", "")
-        assert await sandbox.exec("true", stdin=bytes(1 << 20)) == Result(0, "", "")
+        for _ in range(3):
+            assert await sandbox.exec("echo unread", stdin=bytes(4 << 20)) == Result(0, "unread\n", "")
         assert await sandbox.exec("cat") == Result(0, "", "")
         assert await sandbox.alive()
     assert not await sandbox.alive()
