@@ -20,7 +20,6 @@ KILLED = 137
 
 # - Linux has not enforced the limit on resident memory since 2.4, yet every descendant inherits it and /proc shows it.
 #   So it serves as a mark by which to find them, after setsid, a double fork and `env -i` too.
-# - Nothing is printed before the first line arrives, since the docker SDK would lose it in its HTTP buffer.
 # - When we stop listening, the second `cat` saves background children from SIGPIPE.
 # - Input that the command left unread is drained, or Podman would drop the connection with output still in it.
 # - The traps outlast the `kill 0` with which scripts clean up.

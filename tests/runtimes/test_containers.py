@@ -50,8 +50,9 @@ async def test_an_image_keeps_its_user_workdir_and_variables_but_not_its_entrypo
         await sandbox.upload(tmp_path, "/tests")
         owners = await sandbox.exec("stat -c %u /new /new/folder/file /tests /tests/Dockerfile /etc")
         assert owners.stdout.split() == ["1234"] * 4 + ["0"]
-        with pytest.raises(Failure, match="stranger"):
-            await sandbox.exec("true", user="stranger")
+        for _ in range(5):
+            with pytest.raises(Failure, match="stranger"):
+                await sandbox.exec("true", user="stranger")
 
 
 async def test_any_user_reads_a_mount_under_a_private_folder_and_none_writes_it(runtime, tiny_image, tmp_path):

@@ -6,7 +6,7 @@ import socket
 import struct
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -64,15 +64,18 @@ class Engine:
     async def attach(self, connect: Callable[[Client], Any]) -> "Attachment":
         """The channel of an SDK call that returns a socket."""
 
-        def take(client: Client) -> None:
+        def take(client: Client) -> bytes:
             stream = connect(client)
-            taken.append(os.dup(stream.fileno()))
-            stream._response.close()
+            with closing(stream._response) as response:
+                taken.append(os.dup(stream.fileno()))
+                # The SDK leaves whatever came right after the headers in its HTTP buffer.
+                stream._sock.setblocking(False)
+                return bytes(response.raw._fp.fp.read1())
 
         taken: list[int] = []
         try:
-            await self.call(take)
-            return Attachment(taken.pop())
+            early = await self.call(take)
+            return Attachment(taken.pop(), early)
         finally:
             for descriptor in taken:
                 os.close(descriptor)
@@ -81,8 +84,9 @@ class Engine:
 class Attachment:
     """A channel to a process in a container. The engine sends both output streams in frames."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, early: bytes) -> None:
         self._stream = Descriptor(descriptor)
+        self._early = early
 
     async def write(self, data: bytes) -> None:
         await self._stream.write(data)
@@ -93,7 +97,8 @@ class Attachment:
 
     async def pump(self, stdout: Sink, stderr: Sink) -> None:
         buffer = bytearray()
-        while data := await self._stream.read():
+        while data := self._early or await self._stream.read():
+            self._early = b""
             buffer += data
             while len(buffer) >= 8:
                 kind, size = struct.unpack_from(">BxxxL", buffer)
