@@ -7,32 +7,44 @@ if TYPE_CHECKING:
     from rollout_farm.errors import ConfigError as ConfigError
     from rollout_farm.errors import FarmError as FarmError
     from rollout_farm.harnesses.base import Assignment as Assignment
+    from rollout_farm.harnesses.base import Exit as Exit
     from rollout_farm.harnesses.base import Harness as Harness
+    from rollout_farm.proxy.rewriting import Block as Block
     from rollout_farm.runtimes.base import Runtime as Runtime
     from rollout_farm.runtimes.base import Sandbox as Sandbox
     from rollout_farm.runtimes.spec import SandboxSpec as SandboxSpec
     from rollout_farm.store.reader import open_run as open_run
     from rollout_farm.tasksets.base import Taskset as Taskset
+    from rollout_farm.tasksets.hooks import Score as Score
     from rollout_farm.tasksets.hooks import metric as metric
     from rollout_farm.tasksets.hooks import reward as reward
     from rollout_farm.tasksets.hooks import stop as stop
     from rollout_farm.tasksets.hooks import tool as tool
     from rollout_farm.tasksets.task import Task as Task
+    from rollout_farm.trace.messages import Image as Image
     from rollout_farm.trace.messages import Message as Message
+    from rollout_farm.trace.messages import Text as Text
     from rollout_farm.trace.trace import Trace as Trace
+    from rollout_farm.trainers.feed import Feed as Feed
 
 # Loaded on first use, so that `--help` and a trainer's `open_run` pay only for what they touch.
 _EXPORTS = {
     "Assignment": "harnesses.base",
+    "Block": "proxy.rewriting",
     "ConfigError": "errors",
+    "Exit": "harnesses.base",
     "FarmError": "errors",
+    "Feed": "trainers.feed",
     "Harness": "harnesses.base",
+    "Image": "trace.messages",
     "Message": "trace.messages",
     "Runtime": "runtimes.base",
     "Sandbox": "runtimes.base",
     "SandboxSpec": "runtimes.spec",
+    "Score": "tasksets.hooks",
     "Task": "tasksets.task",
     "Taskset": "tasksets.base",
+    "Text": "trace.messages",
     "Trace": "trace.trace",
     "metric": "tasksets.hooks",
     "open_run": "store.reader",

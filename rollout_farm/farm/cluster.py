@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import signal
+import socket
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -25,6 +26,7 @@ if EMBEDDED := not os.environ.get("RAY_ADDRESS"):
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
 import ray
+from ray._private.parameter import RayParams
 from ray.exceptions import RayTaskError
 
 NODE_ID = "ray.io/node-id"
@@ -55,17 +57,41 @@ def connected() -> Iterator[None]:
             folder = tempfile.mkdtemp(prefix="rf-", dir="/tmp")
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             options |= {"address": "local", "include_dashboard": False, "object_store_memory": 2**28}
-            options["_temp_dir"] = folder
+            options |= {"_temp_dir": folder, "_system_config": {"enable_metrics_collection": False}}
         stack.callback(ray.shutdown)
-        # Even without a dashboard, its process starts in order to ask cloud metadata addresses where it is running,
-        # and no setting stops that. Ray's handler for SIGTERM would exit before we had committed.
-        with mock.patch("ray._private.node.Node.start_api_server"), mock.patch.object(signal, "signal"):
+        _init(options)
+        yield
+
+
+def _init(options: dict[str, Any]) -> None:
+    """`ray.init` has no arguments for what is patched here, which is why Ray is held to one minor release."""
+    with (
+        # Even without a dashboard its process starts, to ask cloud metadata addresses where it is running.
+        mock.patch("ray._private.node.Node.start_api_server"),
+        # The node's metrics agent, with no dashboard to serve, then loads only its core.
+        mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
+        mock.patch("ray._private.parameter.RayParams", _embedded_params if EMBEDDED else RayParams),
+        # Ray's handler for SIGTERM would exit before we had committed.
+        mock.patch.object(signal, "signal"),
+    ):
+        for tries_left in reversed(range(3 if EMBEDDED else 1)):
             try:
                 ray.init(**options)
+                return
             except Exception as error:
-                what = "start Ray" if EMBEDDED else f"reach the Ray cluster at {os.environ['RAY_ADDRESS']}"
-                raise RunError(f"cannot {what}: {describe(error)}") from error
-        yield
+                ray.shutdown()
+                if not tries_left:
+                    what = "start Ray" if EMBEDDED else f"reach the Ray cluster at {os.environ['RAY_ADDRESS']}"
+                    raise RunError(f"cannot {what}: {describe(error)}") from error
+
+
+def _embedded_params(**params: Any) -> RayParams:
+    """A raylet that has to wait for its agents to choose their ports dies after 15 s, which a busy machine can take."""
+    names = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
+    with ExitStack() as stack:
+        for name in names:
+            params[name] = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+    return RayParams(**params | {"no_monitor": True})
 
 
 def nodes() -> list[Node]:

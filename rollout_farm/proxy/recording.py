@@ -65,6 +65,7 @@ class Recording:
         """Why the latest call was refused, if it was."""
         self._seed = seed
         self._named = False
+        self._limit_reached: Stop | None = None
         self._graph = Graph(self.trace)
         self._pins = Pins(terms.rules)
         self._dialects: dict[type[Dialect], Dialect] = {}
@@ -123,7 +124,7 @@ class Recording:
     def end(self, stop: Stop, failure: Failure | None = None) -> None:
         """Refuse all further calls. The first reason stands."""
         if not self.ended.is_set():
-            self.trace.stop, self.failure = stop, failure
+            self.trace.stop, self.failure = (stop if stop == "failed" else self._limit_reached or stop), failure
             self.ended.set()
 
     def transcript(self) -> Trace:
@@ -170,6 +171,9 @@ class Recording:
             if self.gate and self.trace.num_turns and await self.gate():
                 self.end("condition")
         if stop := self.allowance.exhausted(kind):
+            if self.allowance.waiting:  # The calls under way are within the limit, so they may finish.
+                self._limit_reached = stop
+                raise ApiError("invalid", f"this rollout has reached its limit ({stop})")
             self.end(stop)
         self._refuse_if_ended()
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from rollout_farm.dialects.base import Request
-from rollout_farm.inference.endpoint import Endpoint
+from rollout_farm.inference.endpoint import Endpoint, estimate_tokens
 from rollout_farm.inference.settings import Model
 from rollout_farm.proxy.turns import Question, Turn
 
@@ -32,4 +32,7 @@ class Relay:
         return Turn(answer.reply, position, sampling, id=answer.id, body=answer.body)
 
     async def count(self, question: Question) -> int:
+        position = question.position
+        if question.edited:  # The provider counts from the request's own body, which holds what a rule withheld.
+            return estimate_tokens([*position.history, *position.new], position.tools)
         return await self._endpoint.count_tokens(question.request, question.headers)

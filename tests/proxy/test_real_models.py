@@ -1,0 +1,121 @@
+"""The whole path, from an SDK to a shard, with real models on `local` and on real vLLM."""
+
+import base64
+import io
+
+import pytest
+
+from tests.conversations import DIALECTS, converse
+from tests.fixtures.engines import running
+
+pytestmark = pytest.mark.heavy
+each_dialect = pytest.mark.parametrize("dialect", DIALECTS)
+
+
+@pytest.fixture(scope="module")
+def reference(smollm):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
+
+
+def mean_error(model, ids, sample, temperature, column="logprobs"):
+    import torch
+
+    ids, mask = torch.tensor(ids), torch.tensor(sample["loss_mask"])[1:]
+    with torch.inference_mode():
+        logprobs = torch.log_softmax(model(ids[None]).logits[0, :-1] / temperature, -1).gather(1, ids[1:, None])[:, 0]
+    return (logprobs - torch.tensor(sample[column])[1:])[mask].abs().mean().item()
+
+
+@each_dialect
+@pytest.mark.parametrize("engine", ["local_smollm", "vllm_smollm"])
+async def test_the_shards_logprobs_follow_from_the_stored_ids_alone(rig, request, reference, engine, dialect):
+    farm = await rig(model=request.getfixturevalue(engine).attached, sampling={"temperature": 0.6, "max_tokens": 20})
+    agent = await farm.agent()
+    await converse(dialect, agent, ["Tell me about cats.", "And dogs?", "Which is better?"], stream=dialect != "chat")
+    assert (await agent.seal()).num_turns == 3
+
+    [sample] = farm.run.samples().to_pylist()
+    ids = sample["token_ids"]
+    assert mean_error(reference, ids, sample, 0.6) < 0.05
+    assert mean_error(reference, [ids[0], *ids[:-1]], sample, 0.6) > 0.5
+    assert mean_error(reference, ids, sample, 1.0) > 0.05
+    assert farm.audit().problems == []
+
+
+async def test_a_real_teachers_logprobs_follow_from_the_ids(rig, reference, local_smollm):
+    sections = {"models": {"big": local_smollm.attached}, "signals": {"teacher": "big"}}
+    farm = await rig(model=local_smollm.attached, sampling={"temperature": 0.5, "max_tokens": 12}, **sections)
+    agent = await farm.agent()
+    await converse("chat", agent, ["Tell me about cats.", "And dogs?"])
+    await agent.seal()
+    [sample] = farm.run.samples().to_pylist()
+    assert mean_error(reference, sample["token_ids"], sample, 1.0, "ref_logprobs") < 0.01
+    assert mean_error(reference, sample["token_ids"], sample, 1.0) > 0.05
+
+
+@pytest.fixture(scope="module")
+def vllm_granite(granite, vllm_command):
+    with running(name=granite, engine="vllm", context_window=2048, **vllm_command) as server:
+        yield server
+
+
+@each_dialect
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("engine", ["local_granite", "vllm_granite"])
+async def test_granite_holds_a_tool_conversation_in_one_branch(rig, request, engine, dialect, stream):
+    farm = await rig(model=request.getfixturevalue(engine).attached, sampling={"temperature": 0, "max_tokens": 40})
+    agent = await farm.agent()
+    prompt = "Use the bash tool to run the command `ls`."
+    await converse(dialect, agent, [prompt], stream=stream, tool=lambda arguments: "notes.txt", turns=2)
+    trace = await agent.seal()
+
+    assert [message.role for message in trace.conversation] == ["user", "assistant", "tool", "assistant"]
+    assert trace.conversation[1].tool_calls[0].name == "bash"
+    assert (len(trace.leaves), farm.audit().problems) == (1, [])
+
+
+async def test_granite_runs_a_real_command_under_bash_with_its_experts_recorded(rig, tmp_path, local_granite):
+    (tmp_path / "tasks.jsonl").write_text(
+        '{"prompt": "Use the bash tool to run the command `uname`.", "answer": "Linux"}'
+    )
+    farm = await rig(
+        model=local_granite.attached | {"routed_experts": True},
+        sampling={"temperature": 0, "max_tokens": 48},
+        limits={"max_turns": 2},
+        tasksets=[{"id": "table", "path": "tasks.jsonl", "reward": "contains"}],
+        harnesses=[{"id": "bash"}],
+    )
+    [(outcome, trace)] = await farm.play()
+    assert outcome.status == "scored"
+    assert next(message.text for message in trace.conversation if message.role == "tool").startswith("Linux")
+    [sample] = farm.run.samples().to_pylist()
+    assert sample["routed_experts_shape"] == [len(sample["token_ids"]), 24, 8]
+    assert sample["routed_experts_rows"] == len(sample["token_ids"]) - 1
+    assert farm.audit().problems == []
+
+
+async def test_smolvlm_images_have_the_tokens_that_it_saw(rig, smolvlm):
+    from PIL import Image
+    from tokenizers import Tokenizer
+
+    file = io.BytesIO()
+    Image.new("RGB", (256, 32), "red").save(file, "PNG")
+    image = {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
+    }
+    with running(name=smolvlm) as server:
+        farm = await rig(model=server.attached, sampling={"temperature": 0, "max_tokens": 8})
+        agent = await farm.agent()
+        texts = await converse("chat", agent, [[image, {"type": "text", "text": "What colour is this?"}], "Sure?"])
+    trace = await agent.seal()
+
+    assert "red" in texts[0].lower()
+    [sample] = farm.run.samples().to_pylist()
+    placeholder = Tokenizer.from_file(f"{smolvlm}/tokenizer.json").token_to_id("<image>")
+    assert sample["mm_token_type_ids"] == [int(token == placeholder) for token in sample["token_ids"]]
+    assert sum(sample["mm_token_type_ids"]) >= 64
+    assert (sample["images"], trace.untrainable, farm.audit().problems) == ([file.getvalue()], None, [])

@@ -1,0 +1,226 @@
+"""Keys, refusals, retries and streams."""
+
+import asyncio
+import json
+
+import anthropic
+import openai
+import pytest
+
+from rollout_farm.proxy.recording import Recording
+from rollout_farm.testing.engine import Say
+from tests.conversations import DIALECTS, TOOLS, call, causes, client_for, converse, in_turn, post, reply_to, user
+
+ROUTES = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
+each_dialect = pytest.mark.parametrize("dialect", DIALECTS)
+streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+
+
+def raw(agent, dialect, stream=False, data=None):
+    body = {"model": agent.model, "max_tokens": 99, "stream": stream}
+    body["input" if dialect == "responses" else "messages"] = [user("Go.")]
+    return agent.rig.http.post(
+        agent.url + ROUTES[dialect], data=data or json.dumps(body), headers={"x-api-key": agent.key}
+    )
+
+
+@each_dialect
+async def test_a_key_opens_its_own_rollout_only_and_only_until_the_seal(rig, dialect):
+    farm = await rig(lambda prompt: "Hi.")
+    agent, other = await farm.agent(), await farm.agent()
+    assert await converse(dialect, agent, ["Go."]) == ["Hi."]
+    other.key = agent.key
+    await agent.seal()
+    for refused in (other, agent):
+        with pytest.raises((openai.AuthenticationError, anthropic.AuthenticationError)):
+            await converse(dialect, refused, ["Go."])
+    assert len(farm.engine.requests) == 1
+
+
+async def test_an_agents_key_does_not_open_the_control_routes(rig):
+    farm = await rig(lambda prompt: "Hi.")
+    agent = await farm.agent()
+    for base in (farm.host.address.control, farm.host.address.agents):
+        async with farm.http.post(f"{base}/open", headers={"authorization": agent.key}) as response:
+            assert response.status == 401
+
+
+@each_dialect
+@pytest.mark.parametrize(
+    ("data", "status"),
+    [(b"{", 400), (b"[]", 400), (b'{"messages": 3, "input": 3}', 400), (b"\xff\xfe", 400), (b" " * 200_000, 413)],
+    ids=["cut", "list", "wrong-type", "not-utf8", "oversized"],
+)
+async def test_a_bad_request_gets_its_dialects_error_and_harms_nobody(rig, dialect, data, status):
+    agent = await (await rig(lambda prompt: "Hi.", proxy={"max_request_mb": 0.1})).agent()
+    async with raw(agent, dialect, data=data) as response:
+        body = await response.json()
+    assert response.status == status
+    assert body["error"]["message"]
+    assert (body.get("type") == "error") == (dialect == "messages")
+    assert await converse(dialect, agent, ["Go."]) == ["Hi."]
+
+
+async def test_text_with_half_a_surrogate_pair_is_answered_and_stored(rig):
+    farm = await rig(lambda prompt: "Hi.")
+    agent = await farm.agent()
+    await reply_to(agent, [user("cut \ud83d")])
+    assert (await agent.seal()).conversation[0].text.startswith("cut ")
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"n": 2}, "n"),
+        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ({"web_search_options": {}}, "tools"),
+    ],
+)
+async def test_what_cannot_be_honoured_is_refused_by_name(rig, fields, named):
+    farm = await rig(lambda prompt: "Hi.")
+    status, body = await post(await farm.agent(), [user("Go.")], **fields)
+    assert (status, body["error"]["param"], farm.engine.requests) == (400, named, [])
+
+
+async def test_stop_strings_and_tool_choice_none_are_honoured(rig):
+    agent = await (await rig(lambda prompt: call("bash") if "Call" in prompt.text else "one END two")).agent()
+    _, body = await post(agent, [user("Go.")], "/v1/messages", max_tokens=99, stop_sequences=["END"])
+    assert (body["content"][0]["text"].strip(), body["stop_reason"], body["stop_sequence"]) == (
+        "one",
+        "stop_sequence",
+        "END",
+    )
+    reply = await reply_to(agent, [user("Call.")], tools=TOOLS, tool_choice="none")
+    assert not reply.get("tool_calls")
+    assert reply["content"] == call("bash")
+
+
+@each_dialect
+@streamed_or_not
+async def test_a_call_cut_by_the_token_limit_says_so_and_can_be_replayed(rig, dialect, stream):
+    farm = await rig(in_turn(call("bash", command="echo " * 99), "Sorry."), sampling={"max_tokens": 40})
+    agent = await farm.agent()
+    texts = await converse(dialect, agent, ["Go."], stream=stream, tool=lambda arguments: "Error: broken JSON")
+    trace = await agent.seal()
+    assert texts[-1] == "Sorry."
+    assert [(made.finish, made.malformed_calls) for made in trace.calls] == [("length", 1), ("stop", 0)]
+    assert len(trace.leaves) == 1
+
+
+@each_dialect
+@streamed_or_not
+async def test_output_is_clamped_and_overflow_is_the_dialects_own_error(rig, dialect, stream):
+    farm = await rig(lambda prompt: "Hi.", model={"context_window": 200})
+    agent = await farm.agent()
+    with pytest.raises((openai.BadRequestError, anthropic.BadRequestError)) as refusal:
+        await converse(dialect, agent, ["Short.", "long " * 200], stream=stream)
+    [asked] = farm.engine.requests
+    assert asked.sampling.max_tokens == 200 - len(asked.ids)
+    assert ("prompt is too long" if dialect == "messages" else "context_length_exceeded") in str(refusal.value.body)
+    trace = await agent.seal()
+    assert (trace.stop, trace.last_reply, trace.conversation[-1].text[:4]) == ("context_full", "Hi.", "long")
+
+
+@each_dialect
+async def test_a_reply_is_recorded_before_any_of_it_is_sent(rig, dialect, monkeypatch):
+    order, record = [], Recording.answer
+
+    async def slow_to_return(*arguments):
+        answer = await record(*arguments)
+        await asyncio.sleep(0.05)
+        order.append("recorded")
+        return answer
+
+    monkeypatch.setattr(Recording, "answer", slow_to_return)
+    agent = await (await rig(lambda prompt: "Finished", proxy={"heartbeat": 0.01})).agent()
+    async with raw(agent, dialect, stream=True) as response:
+        async for line in response.content:
+            if b"Finished" in line:
+                order.append("seen")
+                break
+    assert order == ["recorded", "seen"]
+    assert (await agent.seal()).last_reply == "Finished"
+
+
+@each_dialect
+async def test_a_silent_engine_is_covered_by_events_of_the_protocol(rig, dialect):
+    release = asyncio.Event()
+
+    async def script(prompt):
+        await release.wait()
+        return "Late."
+
+    agent = await (await rig(script, proxy={"heartbeat": 0.01})).agent()
+    async with raw(agent, dialect, stream=True) as response:
+        events = 0
+        async for line in response.content:
+            if (events := events + line.startswith(b"data:")) == 5:
+                release.set()
+    assert (await agent.seal()).last_reply == "Late."
+
+    slow = await (await rig(lambda prompt: Say("Late.", delay=0.1), proxy={"heartbeat": 0.01})).agent()
+    assert await converse(dialect, slow, ["Go."], stream=True) == ["Late."]
+
+
+async def test_only_an_explicit_retry_gets_the_same_reply(rig):
+    replies = iter(["First.", "Second.", "Third."])
+    farm = await rig(lambda prompt: next(replies))
+    agent = await farm.agent()
+    tries = [await reply_to(agent, [user("Go.")], headers={"x-stainless-retry-count": count}) for count in "0101"]
+    assert [reply["content"] for reply in tries] == ["First.", "First.", "Second.", "Second."]
+    assert causes(await agent.seal()) == ["resampled"]
+
+
+@pytest.mark.parametrize("sdk_retries", [True, False])
+async def test_a_reply_lost_after_recording_is_replayed_or_takes_no_loss(rig, monkeypatch, sdk_retries):
+    from rollout_farm.proxy import server
+
+    finish, drops = server._finish, [True]
+
+    async def drop_once(http, *arguments):
+        if drops and drops.pop():
+            http.transport.abort()
+        await finish(http, *arguments)
+
+    monkeypatch.setattr(server, "_finish", drop_once)
+    replies = iter(["Lost.", "Fresh."])
+    farm = await rig(lambda prompt: next(replies))
+    agent = await farm.agent()
+    async with client_for("chat", agent, max_retries=int(sdk_retries)) as client:
+        if not sdk_retries:
+            with pytest.raises(openai.APIConnectionError):
+                await client.chat.completions.create(model=agent.model, messages=[user("Go.")])
+        await client.chat.completions.create(model=agent.model, messages=[user("Go.")])
+    trace = await agent.seal()
+
+    assert trace.last_reply == ("Lost." if sdk_retries else "Fresh.")
+    assert [node.excluded for node in trace.nodes[1:]] == ([None] if sdk_retries else ["undelivered", None])
+    assert farm.run.samples().num_rows == 1
+
+
+@streamed_or_not
+async def test_a_client_that_hangs_up_frees_the_engine_and_leaves_no_turn(rig, stream):
+    asked, freed = asyncio.Event(), asyncio.Event()
+
+    async def script(prompt):
+        asked.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            freed.set()
+
+    agent = await (await rig(script)).agent()
+    calling = asyncio.ensure_future(raw(agent, "chat", stream))
+    await asked.wait()
+    calling.cancel()
+    await asyncio.wait_for(freed.wait(), 60)
+    assert (await agent.seal()).nodes == []
+
+
+async def test_concurrent_calls_cannot_pass_the_turn_limit_together(rig):
+    farm = await rig(lambda prompt: Say("Hi.", delay=0.05), limits={"max_turns": 2})
+    agent = await farm.agent()
+    answers = await asyncio.gather(*(post(agent, [user(str(n))]) for n in range(6)))
+    trace = await agent.seal()
+    assert sorted(status for status, _ in answers) == [200, 200, 400, 400, 400, 400]
+    assert (trace.stop, trace.num_turns) == ("max_turns", 2)
