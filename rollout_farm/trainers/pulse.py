@@ -1,6 +1,7 @@
 """Tells from a run's files whether more is to come, without comparing clocks or process ids."""
 
 import time
+from pathlib import PurePath
 from typing import Any
 
 from rollout_farm.errors import RunError
@@ -19,7 +20,7 @@ class Pulse:
 
     def finished(self) -> bool:
         """Raises RunError if the farm has stopped, failed or died."""
-        leases = self._folder.list("lease")
+        leases = [path for path in self._folder.list("lease") if PurePath(path).stem.isdecimal()]
         lease = read_record(self._folder, leases[-1]) if leases else None
         if lease != self._lease:
             self._lease, self._heard = lease, time.monotonic()

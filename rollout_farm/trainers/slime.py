@@ -73,5 +73,9 @@ def _fields(sample: Sample) -> dict[str, Any]:
         "weight_versions": [str(version) for version in versions],
         "reward": sample["reward"],
         "status": "truncated" if sample["truncated"] else "completed",
-        "metadata": {name: sample[name] for name in ("advantage", "sample_id", "task_id")},
+        "metadata": {
+            "advantage": sample["advantage"],
+            "sample_id": sample["sample_id"],
+            "source_name": sample["taskset"],
+        },
     }

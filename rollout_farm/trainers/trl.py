@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset
+from datasets import Dataset  # type: ignore[import-untyped]
 from transformers import TrainerCallback
 
 from rollout_farm.errors import ConfigError

@@ -63,6 +63,7 @@ def test_a_farm_that_ended_early_is_an_error_after_its_last_step(folder, state, 
 def test_a_killed_farm_is_noticed_by_its_silent_lease(folder):
     Farm(folder).end("running")
     folder.put("lease/000000.json", encode_record({"host": "node-7", "beat": 3, "released": False}))
+    folder.put("lease/witness.json", encode_record({"nonce": "not a lease"}))
     with pytest.raises(RunError, match="has died: its driver on node-7"):
         next(Feed(folder.uri, grace=0.1).steps())
 
