@@ -234,7 +234,16 @@ class Rollout:
         if agent in unfinished:
             return watcher.result()
 
-        exit = agent.result() or Exit()
+        try:
+            exit = agent.result() or Exit()
+        except Failure:
+            raise
+        except Exception:
+            # An SDK raises when the proxy refuses a call, and a refusal at a limit is no fault of the harness.
+            sighting = await self._proxy.watch(Watch(self._identity.trace_id, 0))
+            if sighting.stop or sighting.overflowed:
+                return sighting.stop or "context_full"
+            raise
         self.logs["harness"] = self.logs.get("harness", "") + exit.log
         if exit.reply is not None:
             self._conversation += [*assignment.prompt, Message.of("assistant", exit.reply)]

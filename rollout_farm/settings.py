@@ -6,7 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from rollout_farm.errors import ConfigError
 
@@ -37,6 +46,14 @@ class Settings(BaseModel):
                     hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(known)}"
                     raise ValueError(f"unknown key {key!r} ({hint})")
         return values
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        validated = validate(value)
+        if isinstance(value, bool) and type(validated) in (int, float):
+            raise ValueError(f"input should be a number, not {value}")
+        return validated
 
 
 def _explain(problem: Mapping[str, Any], where: str) -> str:

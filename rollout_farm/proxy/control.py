@@ -44,6 +44,8 @@ class Sighting(msgspec.Struct, frozen=True):
     """Seconds so far that were not the agent's."""
     stop: Stop | None
     at_gate: Trace | None
+    overflowed: bool
+    """Whether the agent's latest prompt did not fit."""
 
 
 class Seal(msgspec.Struct, frozen=True):

@@ -99,14 +99,13 @@ class Proxy:
             for event in events:
                 event.cancel()
         at_gate = recording.transcript() if slot.gate.reached.is_set() else None
-        return Sighting(recording.allowance.waited, recording.trace.stop, at_gate)
+        return Sighting(recording.allowance.waited, recording.trace.stop, at_gate, recording.overflowed)
 
     async def _seal(self, order: Seal) -> Sealed:
         slot = self._slot(order.trace_id)
         del self._slots[order.trace_id]
         recording, refusal = slot.recording, slot.recording.refusal
-        overflowed = refusal is not None and refusal.kind == "overflow" and order.stop in ("done", "crashed")
-        recording.end("context_full" if overflowed else order.stop)
+        recording.end("context_full" if recording.overflowed and order.stop in ("done", "crashed") else order.stop)
         slot.gate.decide(True)
         if order.conversation:
             recording.add_conversation(order.conversation)

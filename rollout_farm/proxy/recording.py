@@ -73,6 +73,10 @@ class Recording:
         self._latest: dict[bytes, Answer] = {}
         self._unanswered: list[Message] = []
 
+    @property
+    def overflowed(self) -> bool:
+        return self.refusal is not None and self.refusal.kind == "overflow"
+
     def dialect(self, kind: type[Dialect]) -> Dialect:
         if kind not in self._dialects:
             self._dialects[kind] = kind()

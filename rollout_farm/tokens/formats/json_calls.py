@@ -17,7 +17,12 @@ class Hermes(Tagged):
     """Qwen2.5, Qwen3 and others: `<tool_call>{"name": "ls", "arguments": {}}</tool_call>`."""
 
     def read_call(self, body: str, closed: bool, tools: Tools) -> Written:
-        return _read_object(body)[0]
+        call = _read_object(body)[0]
+        if closed and call.arguments.endswith("}") and _is_broken(call.arguments):
+            # Broken arguments run to the end of the call, whose own last brace is not theirs.
+            surplus = call.arguments.count("}") > call.arguments.count("{")
+            return Written(call.name, call.arguments[:-1] if surplus else call.arguments)
+        return call
 
     def write_call(self, call: Written) -> str:
         return f"\n{_write_object(call)}\n"
@@ -58,6 +63,14 @@ class Granite(ToolFormat):
 
     def write(self, calls: Sequence[Written]) -> str:
         return f"{self.opening}[{', '.join(map(_write_object, calls))}]"
+
+
+def _is_broken(arguments: str) -> bool:
+    try:
+        _DECODER.decode(arguments)
+    except (ValueError, RecursionError):
+        return True
+    return False
 
 
 def _write_object(call: Written, key: str = "arguments") -> str:

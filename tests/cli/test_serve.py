@@ -1,0 +1,80 @@
+"""`serve` as a real command, with a scripted engine and a trainer that only reads and publishes."""
+
+import json
+import signal
+import struct
+
+import pytest
+
+from rollout_farm import FarmError, Feed
+from rollout_farm.store.audit import audit
+from rollout_farm.store.exchange import Offer, write_offer
+from rollout_farm.store.folder import RunFolder
+
+pytestmark = pytest.mark.heavy
+
+
+def checkpoint(folder):
+    header = json.dumps({"weight": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()
+    folder.mkdir(exist_ok=True)
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + bytes(4))
+    return folder
+
+
+def versions(project, step):
+    return set(project.opened().samples(step)["policy_start"].to_pylist())
+
+
+def test_a_trainer_and_the_farm_take_turns_across_a_restart(project):
+    project.config["tasksets"] = [{"id": "tasks.py:Endless"}]
+    project.config["held_out"] = [{"id": "tasks.py:Addition", "count": 3}]
+    project.config["serve"] = {
+        "steps": 4,
+        "max_staleness": 0,
+        "eval_every": 2,
+        "prune": True,
+        "drop_equal_rewards": True,
+    }
+    weights = checkpoint(project.folder / "weights")
+
+    first = project.start("serve")
+    feeds = [Feed(project.output, rank, timeout=400) for rank in (0, 1)]
+    feeds[0].step(0)
+    with pytest.raises(FarmError, match="safetensors"):
+        feeds[0].publish(1, project.folder)
+    feeds[0].publish(1, weights)
+    feeds[0].step(1)
+    assert (versions(project, 0), versions(project, 1)) == ({0}, {1})
+    step_one = project.opened().samples(1).to_pylist()
+    first.send_signal(signal.SIGTERM)
+    project.finish(first)
+
+    # The trainer goes on while the farm is down, so the second command resumes at step 2 with no lag allowed.
+    write_offer(RunFolder(project.output), Offer(2, path=str(weights)))
+    second = project.start("serve")
+    project.until(lambda: 2 in project.opened().steps, second)
+    assert project.opened().samples(1).to_pylist() == step_one
+    feeds[0].release(2)
+    feeds[1].release(1)
+    project.until(lambda: project.opened().pruned_before == 1, second)
+    feeds[0].publish(1, weights)
+    feeds[0].publish(3, weights)
+    feeds[0].step(3)
+    feeds[0].publish(4, weights)
+    project.finish(second)
+
+    run, summary = project.opened(), project.summary
+    assert (run.steps, (project.output / "samples/step-000000").exists()) == ([1, 2, 3], False)
+    assert [versions(project, step) for step in run.steps] == [{1}, {2}, {3}]
+    assert [(row["version"], row["scored"]) for row in summary["held_out"]] == [(0, 3), (2, 3), (4, 3)]
+    assert all(sample["advantage"] and sample["task_id"] > "add-100" for sample in run.samples().to_pylist())
+    spent = {row["fate"]: row["rollouts"] for row in summary["spending"]}
+    assert (spent["trained"], spent["held_out"], summary["scored"]) == (48, 9, 48 + spent.get("equal_rewards", 0))
+    assert audit(run).problems == []
+
+
+def test_a_trainer_that_never_answers_ends_the_run_with_what_was_awaited(project):
+    project.config["serve"] = {"max_staleness": 1, "trainer_timeout": 2}
+    said = project.run("serve", status=1)
+    assert "step 1 is written, but no weights after version 0 have come in 2 s" in said
+    assert project.opened().steps == [0, 1]
