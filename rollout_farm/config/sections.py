@@ -67,12 +67,14 @@ class Workers(Settings):
     rollouts: PositiveInt = 256
     """The most that one actor hosts."""
     cpus: PositiveFloat = 8
-    """The largest block of CPUs that one actor reserves for the sandboxes of tasks that declare theirs."""
+    """The largest block of CPUs that one actor reserves for its sandboxes."""
     overcommit: float = Field(1, ge=1)
     """How many times over those CPUs are given out. Agents mostly wait for the model, so 4 is often safe."""
     idle_seconds: PositiveFloat = 60
     """After this long without work, a sandbox actor or a proxy lets its node go."""
     pending_timeout: PositiveFloat = 1800
     """Seconds that work may wait for a node, where the cluster has or may get one that fits."""
+    max_unwritten_mb: PositiveFloat = 128
+    """While a proxy holds this much of sealed traces that storage has yet to take, its rollouts wait."""
     silence_timeout: PositiveFloat = 300
     """An actor that answers nothing for this long is replaced."""

@@ -4,10 +4,10 @@ import asyncio
 import os
 import socket
 from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING
 
-from rollout_farm.errors import ConfigError
+from rollout_farm.errors import ConfigError, FarmError
 from rollout_farm.farm.charter import Charter
 from rollout_farm.farm.cluster import this_host, this_node
 
@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from rollout_farm.inference.settings import Model
     from rollout_farm.inference.weights import Weights
     from rollout_farm.proxy.control import Address
+    from rollout_farm.runtimes.base import Runtime
     from rollout_farm.store.steps import StepPlan
+
+_PROBE_PAUSES = (1, 2)
 
 
 class Unfit(ConfigError):
@@ -45,10 +48,7 @@ class SandboxActor(_Actor):
         config = await asyncio.to_thread(charter.config)
         await asyncio.to_thread(charter.witness, this_host())
         if uses_sandboxes:
-            try:
-                await config.runtime.probe()
-            except ConfigError as error:
-                raise Unfit(str(error)) from None
+            await _probe(config.runtime)
             await config.runtime.reap(charter.run_id)
         http = await self._stack.enter_async_context(http_session())
         made = await self._stack.enter_async_context(kits(config, charter.folder, Owner(charter.run_id, name), http))
@@ -56,7 +56,8 @@ class SandboxActor(_Actor):
         self._stack.push_async_callback(self._worker.close)
         await self._worker.probe(probe)
 
-    async def submit(self, orders: Sequence["Order"]) -> None:
+    async def submit(self, orders: Sequence["Order"], node_addresses: frozenset[str]) -> None:
+        self._worker.deny(node_addresses)
         self._worker.submit(orders)
 
     async def report(self, seconds: float) -> "Report":
@@ -66,13 +67,27 @@ class SandboxActor(_Actor):
         await self._worker.halt()
 
 
+async def _probe(runtime: "Runtime") -> None:
+    """On a node that has just started, Docker may be a moment behind Ray."""
+    for pause in _PROBE_PAUSES:
+        with suppress(ConfigError):
+            return await runtime.probe()
+        await asyncio.sleep(pause)
+    try:
+        await runtime.probe()
+    except ConfigError as error:
+        raise Unfit(str(error)) from None
+
+
 class ProxyActor(_Actor):
     async def start(self, charter: Charter, engines: "Engines") -> "Address":
         from rollout_farm.farm.proxy_host import hosted_proxy
+        from rollout_farm.store.spool import Batching
 
         config = await asyncio.to_thread(charter.config)
+        batching = Batching(unwritten_bytes=int(config.workers.max_unwritten_mb * 2**20))
         # Its rollouts are on this same node, so it need not listen beyond it.
-        host = hosted_proxy(config, charter.folder, charter.output, engines, "127.0.0.1")
+        host = hosted_proxy(config, charter.folder, charter.output, engines, "127.0.0.1", batching)
         self._host = await self._stack.enter_async_context(host)
         return self._host.address
 
@@ -115,16 +130,27 @@ class InferenceActor(_Actor):
         return await self._replica.watch()
 
 
-def witness(charter: Charter) -> None:
+class WriterActor:
+    def __init__(self, charter: Charter, metadata: Mapping[str, str]) -> None:
+        import pyarrow as pa
+
+        from rollout_farm.store.samples import Signals, write_shard
+
+        pa.array([0])  # Its first array makes pyarrow import pandas, if that is installed.
+        self._write_shard, self._output, self._metadata = write_shard, charter.output, metadata
+        self._signals = Signals(**charter.source.values.get("signals", {}))
+
+    def write(self, plan: "StepPlan", rank: int) -> None:
+        self._write_shard(self._output, plan, rank, self._metadata, self._signals)
+
+
+def witness(charter: Charter, reaps: bool) -> None:
     charter.witness(this_host())
+    if reaps:
+        # A driver that was killed leaves sandboxes on nodes that this command may never use.
+        with suppress(FarmError):
+            reap(charter)
 
 
 def reap(charter: Charter) -> int:
     return asyncio.run(charter.config().runtime.reap(charter.run_id))
-
-
-def write_shard(charter: Charter, plan: "StepPlan", rank: int, metadata: Mapping[str, str]) -> None:
-    from rollout_farm.store import samples
-    from rollout_farm.store.signals import Signals
-
-    samples.write_shard(charter.output, plan, rank, metadata, Signals(**charter.source.values.get("signals", {})))

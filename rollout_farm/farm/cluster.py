@@ -1,6 +1,7 @@
 """The Ray that a run uses: the cluster in `RAY_ADDRESS`, which `ray job submit` sets, or else one of our own."""
 
 import asyncio
+import fcntl
 import logging
 import os
 import secrets
@@ -8,18 +9,21 @@ import shutil
 import signal
 import socket
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from ipaddress import ip_address
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from rollout_farm.errors import FarmError, RunError, describe
+from rollout_farm.farm.nodes import Node, addable, size_of
 
 # Ray reads these when it is imported. Under `uv run` it would otherwise build a new environment for each worker.
 os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
+os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # Each death is reported once, by us.
 if EMBEDDED := not os.environ.get("RAY_ADDRESS"):
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this keeps every listener on loopback.
     os.environ["RAY_AUTH_MODE"] = "token"
@@ -27,24 +31,11 @@ if EMBEDDED := not os.environ.get("RAY_ADDRESS"):
 
 import ray
 from ray._private.parameter import RayParams
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayActorError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 NODE_ID = "ray.io/node-id"
-
-
-@dataclass(frozen=True, slots=True)
-class Node:
-    cpus: float
-    memory_mb: float
-    gpus: float
-    id: str | None = None
-    """None for a kind of node that the autoscaler could add, whose labels Ray does not tell us."""
-    address: str = ""
-    labels: Mapping[str, str] | None = None
-    count: int = 1
-
-    def has(self, labels: Mapping[str, str]) -> bool:
-        return self.labels is None or all(self.labels.get(key) == value for key, value in labels.items())
+_OWNER_LOCK = "rollout-farm.lock"
 
 
 @contextmanager
@@ -53,14 +44,29 @@ def connected() -> Iterator[None]:
     with ExitStack() as stack:
         options: dict[str, Any] = {"logging_level": logging.ERROR}
         if EMBEDDED:
-            # A short path, since it will hold sockets.
-            folder = tempfile.mkdtemp(prefix="rf-", dir="/tmp")
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            folder = stack.enter_context(_scratch_folder())
             options |= {"address": "local", "include_dashboard": False, "object_store_memory": 2**28}
             options |= {"_temp_dir": folder, "_system_config": {"enable_metrics_collection": False}}
         stack.callback(ray.shutdown)
         _init(options)
         yield
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[str]:
+    """A short path, since it will hold sockets. A command that is killed leaves its folder for the next to remove."""
+    for lock in Path("/tmp").glob(f"rf-*/{_OWNER_LOCK}"):
+        with suppress(OSError), lock.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(lock.parent, ignore_errors=True)
+    folder = Path(tempfile.mkdtemp(prefix="rf-", dir="/tmp"))
+    with (folder / "unlocked").open("wb") as own:
+        fcntl.flock(own, fcntl.LOCK_EX)
+        Path(own.name).rename(folder / _OWNER_LOCK)
+        try:
+            yield str(folder)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _init(options: dict[str, Any]) -> None:
@@ -96,22 +102,33 @@ def _embedded_params(**params: Any) -> RayParams:
 
 def nodes() -> list[Node]:
     """The live nodes, then the kinds that the autoscaler may add. Blocks."""
-    found = [
-        Node(*_size(node["Resources"]), node["NodeID"], node["NodeManagerAddress"], node["Labels"])
+    free = ray._private.state.available_resources_per_node()
+    live = [
+        Node(
+            *size_of(node["Resources"]),
+            node["NodeID"],
+            _numeric(node["NodeManagerAddress"]),
+            node["Labels"],
+            1,
+            *size_of(free.get(node["NodeID"], {}))[:2],
+        )
         for node in ray.nodes()
         if node["Alive"]
     ]
-    scaling = None if EMBEDDED else ray._private.state.state.get_cluster_config()
-    for group in scaling.node_group_configs if scaling else ():
-        if group.max_count:
-            cpus, memory_mb, gpus = _size(group.resources)
-            count = group.max_count if group.max_count > 0 else 1 << 20
-            found.append(Node(cpus, memory_mb or float("inf"), gpus, count=count))
-    return found
+    return live if EMBEDDED else live + addable(live)
 
 
-def _size(resources: Mapping[str, float]) -> tuple[float, float, float]:
-    return resources.get("CPU", 0), resources.get("memory", 0) / 2**20, resources.get("GPU", 0)
+def _numeric(host: str) -> str:
+    with suppress(ValueError):
+        return str(ip_address(host))
+    with suppress(OSError):
+        return socket.gethostbyname(host)
+    return ""
+
+
+def on_node(node: str, soft: bool = False) -> dict[str, Any]:
+    """The options of an actor or a task that reserves nothing. With `soft`, it goes elsewhere if the node has gone."""
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=soft)}
 
 
 def this_node() -> str:
@@ -139,4 +156,6 @@ def brief(error: BaseException) -> str:
         return describe(error.cause)
     if isinstance(error, TimeoutError):
         return "it stopped answering"
+    if isinstance(error, RayActorError) and not error.actor_init_failed:
+        return "its process was killed, ran out of memory or lost its node"
     return describe(error) if isinstance(error, FarmError) else " ".join(str(error).split())[:300] or describe(error)

@@ -11,7 +11,6 @@ from typing import Any
 import aiohttp
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollout_farm.config.config import Config
 from rollout_farm.errors import ConfigError, RunError, StorageError
@@ -21,6 +20,7 @@ from rollout_farm.farm.charter import Charter
 from rollout_farm.farm.fleet import Fleet
 from rollout_farm.farm.ledger import Job
 from rollout_farm.farm.liaison import Liaison, current_weights
+from rollout_farm.farm.nodes import Node
 from rollout_farm.farm.placement import Need
 from rollout_farm.farm.plan import Group, Mode
 from rollout_farm.farm.pools import Pools
@@ -28,6 +28,7 @@ from rollout_farm.farm.preflight import Survey, need_of, pickled
 from rollout_farm.farm.progress import Progress, Reporter
 from rollout_farm.farm.proxy_host import ModelRole
 from rollout_farm.farm.schedule import Schedule
+from rollout_farm.farm.writers import Writers
 from rollout_farm.inference.weights import Weights
 from rollout_farm.rollout import sandbox_spec
 from rollout_farm.store.commits import Journal
@@ -39,8 +40,6 @@ from rollout_farm.trace.outcome import Outcome
 
 _TICK = 0.25
 _SLOW_TICK = 5
-_SHARD_TRIES = 10
-_SHARD_SECONDS = 3600
 _WITNESS_SECONDS = 180
 
 
@@ -76,7 +75,7 @@ class Driver:
 
     async def run(self, supply: Iterator[Group], http: aiohttp.ClientSession, metadata: Mapping[str, str]) -> bool:
         """True if the plan is finished, false if `stop` came first. Either way, what has finished is committed."""
-        self._metadata = metadata
+        self._writers = Writers(self._charter, metadata, self._writers_homes, self._config.shards.ranks)
         try:
             await self._start(http)
             while not (self._error or self._stopping or self._finished):
@@ -145,9 +144,9 @@ class Driver:
             self._spawn(self._write_step(plan))
         self._spawn(self._keep_up())
 
-    async def _witness(self, node: cluster.Node) -> None:
-        there = NodeAffinitySchedulingStrategy(str(node.id), soft=False)
-        call = ray.remote(actors.witness).options(num_cpus=0, scheduling_strategy=there).remote(self._charter)
+    async def _witness(self, node: Node) -> None:
+        reaps = self._survey.uses_sandboxes and node.id in self._pools.suitable_nodes
+        call = ray.remote(actors.witness).options(**cluster.on_node(str(node.id))).remote(self._charter, reaps)
         try:
             await cluster.result(call, _WITNESS_SECONDS)
         except (RayError, TimeoutError) as error:
@@ -168,6 +167,7 @@ class Driver:
             schedule.admit(room, time.monotonic())
         serving = all(fleet.serving for fleet in self._fleets.values())
         self._pools.dispatch(schedule.ledger.ready, room, self._parcel, hold=not serving)
+        self._writers.tend(self._mode != "eval" and bool(schedule.ledger.open or self._books.unwritten))
         self._bound_the_wait_for_weights()
         self._show(serving)
 
@@ -218,22 +218,14 @@ class Driver:
             self._spawn(self._write_step(plan))
 
     async def _write_step(self, plan: StepPlan) -> None:
-        await asyncio.gather(*(self._write_shard(plan, rank) for rank in range(plan.ranks)))
+        await asyncio.gather(*(self._writers.write(plan, rank) for rank in range(plan.ranks)))
         # Steps are committed in order, so a reader never sees a gap.
         while self._books.steps_written < plan.step:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         await self._commit(steps=(plan.step,))
 
-    async def _write_shard(self, plan: StepPlan, rank: int) -> None:
-        writing = ray.remote(actors.write_shard).options(num_cpus=0, max_retries=0)
-        for tries_left in reversed(range(_SHARD_TRIES)):
-            try:
-                await cluster.result(writing.remote(self._charter, plan, rank, self._metadata), _SHARD_SECONDS)
-                return
-            except (RayError, TimeoutError) as error:
-                if not tries_left:
-                    raise RunError(f"step {plan.step}, rank {rank} cannot be written: {cluster.brief(error)}") from None
-                await asyncio.sleep(1)
+    def _writers_homes(self) -> list[str]:
+        return self._pools.used_nodes or (self._pools.suitable_nodes if self._books.unwritten else [])
 
     def _tell_proxies(self) -> None:
         engines = {role: access for role, fleet in self._fleets.items() if (access := fleet.access)}
@@ -299,6 +291,7 @@ class Driver:
                 for task in self._tasks:
                     task.cancel()
             await asyncio.gather(self._pools.close(), *self._tasks, return_exceptions=True)
+            self._writers.close()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         def done(task: asyncio.Task[None]) -> None:

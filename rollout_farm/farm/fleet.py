@@ -15,7 +15,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rollout_farm.errors import ConfigError, Failure, FarmError, RunError
 from rollout_farm.farm.actors import InferenceActor
 from rollout_farm.farm.charter import Charter
-from rollout_farm.farm.cluster import Node, brief, result
+from rollout_farm.farm.cluster import brief, result
+from rollout_farm.farm.nodes import Node
 from rollout_farm.farm.proxy_host import EngineAccess
 from rollout_farm.inference.client import inspect_server
 from rollout_farm.inference.replica import Stage
@@ -81,7 +82,8 @@ class Fleet:
         if not nodes:
             raise ConfigError(f"{model.name} cannot be placed: the cluster has no {where}")
         default = model.tensor_parallel * model.pipeline_parallel
-        default = default if model.engine == "vllm" else int(sum(node.gpus for node in nodes) >= taken + model.replicas)
+        if model.engine != "vllm":
+            default = int(sum(node.gpus for node in nodes if node.id) >= taken + model.replicas)
         self._gpus = default if model.gpus is None else model.gpus
         if each := self._gpus // model.pipeline_parallel:
             room = sum(node.gpus // each * node.count for node in nodes) * each - taken
@@ -101,6 +103,17 @@ class Fleet:
 
     async def update(self, weights: Weights) -> str | None:
         """Move every replica to `weights`. If none takes them, the old ones stay, and the reason comes back."""
+        refusal = await self._update(weights)
+        if refusal is None or weights.kind == "nccl":
+            return refusal
+        # The replicas may have died of something else just then, so the weights get one more try.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._model.start_timeout):
+                while not (self._serving or self._behind):  # noqa: ASYNC110
+                    await asyncio.sleep(0.1)
+        return await self._update(weights) if self._serving or self._behind else refusal
+
+    async def _update(self, weights: Weights) -> str | None:
         async with self._updating:
             replicas = self._serving + (self._behind if weights.kind == "checkpoint" else [])
             errors = await asyncio.gather(*(self._load(replica, [weights]) for replica in replicas))
@@ -138,10 +151,10 @@ class Fleet:
             except (FarmError, RayError) as error:
                 failed_starts, reason = failed_starts + 1, brief(error)
                 # What stops the first replica from starting is in the config, and will stop every other.
-                if (self._window is None and isinstance(error, FarmError)) or (
-                    failed_starts >= _FAILED_STARTS and not self._serving
-                ):
-                    raise (error if isinstance(error, ConfigError) and not self._window else RunError(reason)) from None
+                if self._window is None and isinstance(error, FarmError):
+                    raise (error if isinstance(error, ConfigError) else RunError(reason)) from None
+                if failed_starts >= _FAILED_STARTS and not self._serving:
+                    raise RunError(f"no replica is left, and {failed_starts} restarts have failed: {reason}") from None
             self._say(f"replica {index} is out of service, and will be started again: {reason}")
             await asyncio.sleep(min(2**failed_starts - 1, 60))
 

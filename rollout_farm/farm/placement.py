@@ -13,12 +13,16 @@ from typing import Literal
 
 from rollout_farm.config.sections import Workers
 
+UNDECLARED_CPUS = 1 / 8
+"""What a sandbox counts as if its task declares no CPUs."""
 _ROUNDING = 1e-6
+_STUCK_SECONDS = 5
+"""Ray places a block well within this time, if any node has room for it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Need:
-    """Zero where a task declares nothing."""
+    """Zero for a rollout without a sandbox."""
 
     cpus: float = 0
     memory_mb: float = 0
@@ -41,6 +45,7 @@ class Seat:
     node: str | None = None
     """A worker's is known only once Ray has placed it."""
     block: Need = Need()
+    made_for: Need = Need()
     ready: bool = False
     free: Need = Need()
     running: int = 0
@@ -63,6 +68,8 @@ class Placement:
         self.proxies: list[Seat] = []
         self.node_sizes: list[Need] = []
         """Of the nodes that can take sandboxes, or that the autoscaler could add."""
+        self.gaps: list[Need] = []
+        """What nobody had reserved on each of the live ones, at the last look."""
         self._settings, self._per_proxy, self._concurrency = settings, rollouts_per_proxy, concurrency
         self._numbers = itertools.count()
 
@@ -103,18 +110,26 @@ class Placement:
         """Size both pools for the rollouts under way and those `waiting`."""
         changes, demand = Changes(), Counter(waiting)
         expected = dict(self._pack(demand, now, changes))
-        starved = any(not self.could_host(need) for need in demand)
+        stuck = {
+            seat.made_for
+            for seat in self.workers
+            if seat.node is None and expected[seat] and now - seat.idle_since >= _STUCK_SECONDS
+        }
         for seat in list(self.workers):
             # An idle block of the wrong shape may be all that stands between waiting work and its node.
-            lingers = now - seat.idle_since < self._settings.idle_seconds and not (starved and seat.ready)
+            lingers = now - seat.idle_since < self._settings.idle_seconds and not stuck
             if not (seat.unsettled or expected[seat] or lingers):
                 changes.stop.append(seat)
                 self.workers.remove(seat)
+        for need in stuck if not changes.stop else ():
+            changes.start += self._fill_gaps(need, now)
+        if changes.start or changes.stop:
+            self.gaps = []
 
         load: Counter[str] = Counter()
         for seat in self.workers:
             if seat.node is not None:
-                load[seat.node] += seat.running + expected[seat]
+                load[seat.node] += seat.running + expected.get(seat, 0)
         for node in {*load, *(seat.node for seat in self.proxies if seat.node)}:
             self._size_proxies(node, load[node], sum(load.values()), now, changes)
         return changes
@@ -123,11 +138,12 @@ class Placement:
         """How many of the waiting rollouts each worker would take, with new workers for what none has room for."""
         room = {seat: (seat.slots - seat.running, seat.free) for seat in self.workers}
         for need, count in demand.items():
-            # Ready workers first: one that is pending may stay so.
-            seats = iter(sorted(self.workers, key=lambda seat: not seat.ready))
+            # A pending block may stay so, and work of another shape must not wait for it.
+            usable = [seat for seat in self.workers if seat.node or seat.made_for == need]
+            seats = iter(sorted(usable, key=lambda seat: (not seat.ready, seat.node is None)))
             while count:
                 if (seat := next(seats, None)) is None:
-                    seat = self.new_worker(need, now)
+                    seat = self._new_worker(need, self.block_for(need), now)
                     changes.start.append(seat)
                     room[seat] = (seat.slots, seat.free)
                 slots, free = room[seat]
@@ -135,22 +151,30 @@ class Placement:
                 room[seat], count = (slots - taken, free.plus(need, -taken)), count - taken
         return ((seat, seat.slots - seat.running - slots) for seat, (slots, _) in room.items())
 
-    def new_worker(self, need: Need, now: float) -> Seat:
-        block = self.block_for(need)
-        seat = Seat(f"worker-{next(self._numbers)}", "worker", self._settings.rollouts, now, block=block)
+    def _fill_gaps(self, need: Need, now: float) -> Iterator[Seat]:
+        """Smaller blocks, for nodes that others hold part of. The stuck ones stay, as demand for the autoscaler."""
+        whole = self.block_for(need)
+        for gap in self.gaps:
+            room = Need(math.floor(gap.cpus + _ROUNDING), gap.memory_mb)
+            if not whole.within(room) and (block := self._block_in(need, room)).within(room):
+                yield self._new_worker(need, block, now)
+
+    def _new_worker(self, need: Need, block: Need, now: float) -> Seat:
+        seat = Seat(f"worker-{next(self._numbers)}", "worker", self._settings.rollouts, now, None, block, need)
         seat.free = self.capacity(block)
         self.workers.append(seat)
         return seat
 
     def block_for(self, need: Need) -> Need:
         """As many sandboxes of this shape as suit the smallest node that can take one, and a CPU for the actor."""
+        nodes = [size for size in self.node_sizes if need.within(size)] or [Need(self._settings.cpus, need.memory_mb)]
+        return self._block_in(need, Need(min(size.cpus for size in nodes), min(size.memory_mb for size in nodes)))
+
+    def _block_in(self, need: Need, room: Need) -> Need:
         settings = self._settings
-        if need == Need():
-            return Need(1)
         share = Need(need.cpus / settings.overcommit, need.memory_mb)
-        nodes = [size for size in self.node_sizes if need.within(size)] or [Need(settings.cpus, need.memory_mb)]
-        smallest = Need(min(settings.cpus, *(size.cpus for size in nodes)), min(size.memory_mb for size in nodes))
-        count = max(1, min(_how_many(share, smallest), settings.rollouts, self._concurrency))
+        room = Need(math.floor(min(settings.cpus, room.cpus)), room.memory_mb)
+        count = max(1, min(_how_many(share, room), settings.rollouts, self._concurrency))
         return Need(max(math.ceil(share.cpus * count - _ROUNDING), math.ceil(need.cpus), 1), share.memory_mb * count)
 
     def capacity(self, block: Need) -> Need:

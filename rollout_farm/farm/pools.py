@@ -10,14 +10,14 @@ from typing import Any, Protocol
 
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollout_farm.config.config import Config
 from rollout_farm.errors import ConfigError, FarmError, RunError, StorageError
 from rollout_farm.farm import actors
 from rollout_farm.farm.charter import Charter
-from rollout_farm.farm.cluster import NODE_ID, Node, brief, result
+from rollout_farm.farm.cluster import NODE_ID, brief, on_node, result
 from rollout_farm.farm.ledger import Job
+from rollout_farm.farm.nodes import Node
 from rollout_farm.farm.placement import Need, Placement, Seat
 from rollout_farm.farm.preflight import Survey
 from rollout_farm.farm.proxy_host import Engines
@@ -28,6 +28,8 @@ from rollout_farm.trace.outcome import Outcome
 _REPORT_SECONDS = 2
 _FAILED_STARTS = 10
 _CLOSE_SECONDS = 120
+_FIRST_EXCLUSION = 15
+_LONGEST_EXCLUSION = 900
 
 
 class Listener(Protocol):
@@ -51,6 +53,13 @@ class _Placed:
     running: bool = True
 
 
+@dataclass(slots=True)
+class _Exclusion:
+    reason: str
+    seconds: float
+    until: float
+
+
 class Pools:
     def __init__(self, config: Config, charter: Charter, survey: Survey, listener: Listener) -> None:
         self.placement = Placement(config.workers, config.proxy.rollouts, config.run.concurrency)
@@ -63,22 +72,44 @@ class Pools:
         self._chores: set[asyncio.Task[None]] = set()
         self._addresses: dict[Seat, Address] = {}
         self._placed: dict[str, _Placed] = {}
-        self._unfit: dict[str, str] = {}
+        self._exclusions: dict[str, _Exclusion] = {}
+        self._unfit: set[str] = set()
         self._nodes: list[Node] = []
+        self._node_addresses: frozenset[str] = frozenset()
+        self._bereft: set[str] = set()
+        """The nodes on which a sandbox actor has died."""
         self._failed_starts = 0
         self._probed = False
         self._starved_since: float | None = None
 
     def see_nodes(self, nodes: list[Node]) -> None:
+        self._node_addresses |= {node.address for node in nodes if node.address}
+        if pardoned := {node for node in self._unfit if self._exclusions[node].until <= time.monotonic()}:
+            self._unfit -= pardoned
+            # A pending actor keeps the selector that it was made with.
+            for seat in [seat for seat in self.placement.workers if seat.node is None]:
+                self.placement.remove(seat)
+                # A task that is cancelled before it has begun runs none of its clean-up.
+                asyncio.get_running_loop().call_soon(self._lives[seat].cancel)
         self._nodes = [n for n in nodes if n.cpus >= 1 and n.has(self._settings.labels) and n.id not in self._unfit]
         self.placement.node_sizes = [Need(node.cpus, node.memory_mb) for node in self._nodes]
+        self.placement.gaps = [Need(node.free_cpus, node.free_memory_mb) for node in self._nodes if node.id]
+
+    @property
+    def suitable_nodes(self) -> list[str]:
+        return [node.id for node in self._nodes if node.id]
+
+    @property
+    def used_nodes(self) -> list[str]:
+        """That of the oldest sandbox actor first."""
+        return list(dict.fromkeys(seat.node for seat in self.placement.workers if seat.ready and seat.node))
 
     def refuse_impossible(self) -> None:
         labels = f" with the labels {self._settings.labels}" if self._settings.labels else ""
         for need, task in self._survey.needs.items():
             if not any(need.within(size) for size in self.placement.node_sizes):
                 if self._unfit:
-                    raise ConfigError(f"no node{labels} can run {task}: {next(iter(self._unfit.values()))}")
+                    raise ConfigError(f"no node{labels} can run {task}: {self._exclusions[min(self._unfit)].reason}")
                 size = f"{max(need.cpus, 1):g} CPUs" + (f" and {need.memory_mb:g} MB" if need.memory_mb else "")
                 raise ConfigError(f"{task} needs {size}, and the cluster neither has nor can add such a node{labels}")
 
@@ -132,22 +163,22 @@ class Pools:
             life.cancel()
         await asyncio.gather(*self._lives.values(), return_exceptions=True)
         await asyncio.gather(*self._chores, return_exceptions=True)
+        await asyncio.gather(*map(self._reap, self._bereft))
 
     def _bound_the_wait(self, needs: set[Need], now: float) -> None:
-        placed = [seat.block for seat in self.placement.workers if seat.node]
-        starved = [need for need in needs if not any(need.within(self.placement.capacity(block)) for block in placed)]
+        starved = [need for need in needs if not self.placement.could_host(need)]
         self._starved_since = (self._starved_since or now) if starved else None
         if self._starved_since and now - self._starved_since > self._settings.pending_timeout:
             block = self.placement.block_for(starved[0])
             raise RunError(
                 f"no node had {block.cpus:g} CPUs and {block.memory_mb:g} MB free for sandboxes "
                 f"in {self._settings.pending_timeout:g} s (workers.pending_timeout)"
+                + "".join(f"; on the node {id[:8]}, {each.reason}" for id, each in list(self._exclusions.items())[:1])
             )
 
     def _create(self, seat: Seat) -> Any:
         if seat.kind == "proxy":
-            beside = NodeAffinitySchedulingStrategy(str(seat.node), soft=False)
-            return ray.remote(actors.ProxyActor).options(num_cpus=0, scheduling_strategy=beside).remote()
+            return ray.remote(actors.ProxyActor).options(**on_node(str(seat.node))).remote()
         selector = dict(self._settings.labels) | ({NODE_ID: f"!in({','.join(self._unfit)})"} if self._unfit else {})
         block = {"num_cpus": seat.block.cpus, "memory": int(seat.block.memory_mb * 2**20) or None}
         return ray.remote(actors.SandboxActor).options(label_selector=selector, **block).remote()
@@ -206,7 +237,7 @@ class Pools:
     async def _submit(self, seat: Seat, orders: list[Order]) -> None:
         if handle := self._handles.get(seat):
             try:
-                await result(handle.submit.remote(orders), self._settings.silence_timeout)
+                await result(handle.submit.remote(orders, self._node_addresses), self._settings.silence_timeout)
             except (RayError, TimeoutError):
                 ray.kill(handle)  # Whether the orders arrived is unknown, and its death settles them either way.
 
@@ -234,28 +265,38 @@ class Pools:
         self.placement.settle(placed.seats, time.monotonic())
 
     def _exclude(self, node: str, reason: str) -> None:
-        self._unfit[node] = reason
+        """For a time that doubles with each failure. Until some node has worked, the fault may be the config's."""
+        if node in self._unfit:
+            return
+        last = self._exclusions.get(node)
+        seconds = min(2 * last.seconds, _LONGEST_EXCLUSION) if last else _FIRST_EXCLUSION
+        self._exclusions[node] = _Exclusion(reason, seconds, time.monotonic() + seconds)
+        self._unfit.add(node)
         self.see_nodes(self._nodes)
         try:
-            self.refuse_impossible()
-            self._listener.say(f"no sandboxes will go to the node {node[:8]}: {reason}")
+            if not self._probed:
+                self.refuse_impossible()
+            self._listener.say(f"no sandboxes will go to the node {node[:8]} for {seconds:g} s: {reason}")
         except ConfigError as error:
             self._listener.fail(error)
 
     async def _bury(self, seat: Seat, handle: Any, death: str | None) -> None:
         """Nothing more is heard from a dead actor, so a late result of an old attempt can never be committed."""
-        if death is None and seat.ready:
+        if death is None and seat.node:
             with suppress(RayError, TimeoutError, FarmError):
                 await result(handle.close.remote(), _CLOSE_SECONDS)
         ray.kill(handle)
         if death is not None:
             self._mourn(seat, death)
-        if seat.kind == "worker" and seat.node and self._survey.uses_sandboxes and (death or not seat.ready):
+        if seat.kind == "worker" and seat.node and self._survey.uses_sandboxes and death:
+            self._bereft.add(seat.node)
             await asyncio.sleep(1)  # A sandbox is reaped only once its maker's process is gone.
-            there = NodeAffinitySchedulingStrategy(seat.node, soft=True)
-            with suppress(RayError, TimeoutError, FarmError):
-                reaping = ray.remote(actors.reap).options(num_cpus=0, scheduling_strategy=there)
-                await result(reaping.remote(self._charter), _CLOSE_SECONDS)
+            await self._reap(seat.node)
+
+    async def _reap(self, node: str) -> None:
+        with suppress(RayError, TimeoutError, FarmError):
+            reaping = ray.remote(actors.reap).options(**on_node(node, soft=True))
+            await result(reaping.remote(self._charter), _CLOSE_SECONDS)
 
     def _mourn(self, seat: Seat, death: str) -> None:
         self._listener.say(f"{seat.id} has died, and its rollouts will run again: {death}")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rollout_farm.config.config import Config
 from rollout_farm.errors import ConfigError, describe
-from rollout_farm.farm.placement import Need
+from rollout_farm.farm.placement import UNDECLARED_CPUS, Need
 from rollout_farm.farm.plan import Mode
 from rollout_farm.inference.client import inspect_server
 from rollout_farm.inference.endpoint import Endpoint
@@ -42,7 +42,7 @@ class Survey:
 
 
 def need_of(spec: SandboxSpec | None) -> Need:
-    return Need(spec.cpus or 0, spec.memory_mb or 0) if spec else Need()
+    return Need(spec.cpus or UNDECLARED_CPUS, spec.memory_mb or 0) if spec else Need()
 
 
 async def survey(config: Config, folder: Path, mode: Mode, installs: bool = True) -> Survey:

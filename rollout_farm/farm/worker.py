@@ -4,7 +4,7 @@ import asyncio
 import pickle
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import aiohttp
@@ -17,6 +17,7 @@ from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.proxy.control import Address
 from rollout_farm.rollout import Kit, Rollout, sandbox_spec
 from rollout_farm.runtimes.base import Owner
+from rollout_farm.runtimes.isolated import IsolatedRuntime
 from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.spool import ScoreSpool
@@ -76,6 +77,7 @@ async def kits(
 class Worker:
     def __init__(self, kits: dict[tuple[str, str], Kit], output: RunFolder) -> None:
         self._kits = kits
+        self._denied: set[str] = set()
         self._scores = ScoreSpool(output, self._on_stored)
         self._playing: set[asyncio.Task[None]] = set()
         self._storing: set[asyncio.Task[None]] = set()
@@ -96,6 +98,15 @@ class Worker:
                             await kit.harness.probe(sandbox)
                         except ConfigError as error:
                             raise ConfigError(f"{name} cannot run in the sandbox of {task.id!r}: {error}") from None
+
+    def deny(self, addresses: frozenset[str]) -> None:
+        """Close `addresses` to the sandboxes opened from now on, whatever their tasks allow."""
+        new = sorted(addresses - self._denied)
+        self._denied |= addresses
+        for key, kit in self._kits.items() if new else ():
+            if isinstance(kit.runtime, IsolatedRuntime):
+                runtime = kit.runtime.model_copy(update={"deny": (*kit.runtime.deny, *new)})
+                self._kits[key] = replace(kit, runtime=runtime)
 
     def submit(self, orders: Sequence[Order]) -> None:
         for order in orders:
@@ -156,6 +167,9 @@ class Worker:
 
 async def _once_durable(outcome: Outcome, proxy: ProxyClient) -> Outcome:
     """A score without its trace is worth nothing, so it becomes a failure."""
+    # A storage fault is the run's and not the rollout's, so it must not use up an attempt.
+    if outcome.component == "store" and outcome.retry:
+        raise StorageError((outcome.error or "").removeprefix("store: "))
     try:
         if outcome.receipt:
             await proxy.stored(outcome.receipt.file)
