@@ -1,0 +1,149 @@
+"""Sends SIGKILL at random to the parts of a run on three nodes, then checks that nothing was lost or counted twice.
+
+    python -m benchmarks.chaos --kills 100 --seed 0
+
+The seed fixes the order of the kinds and the pauses. What a kill interrupts depends on the machine's timing.
+"""
+
+import argparse
+import json
+import random
+import time
+from collections import Counter
+
+from benchmarks.known_run import KnownRun
+from benchmarks.local_cluster import LocalCluster, kill, until
+from rollout_farm.store.commits import Journal, read_outcomes
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.testing.model_folder import write_model_folder
+
+WEIGHTS = {
+    "replica": 3,
+    "inference actor": 1,
+    "proxy": 4,
+    "sandbox actor": 4,
+    "shard writer": 4,
+    "node": 2,
+    "driver": 2,
+}
+LABELS = {"sandboxes": "yes"}
+_GROUP_SIZE = 4
+_TASKS_PER_KILL = 4
+_KILLS_WITHOUT_PROGRESS = 2
+
+
+def chaos(cluster, nodes, root, model_folder, kills, seed):
+    """Each of the `nodes` has GPUs and `LABELS`, and may be killed. A broken promise raises AssertionError."""
+    chance, started = random.Random(seed), time.monotonic()
+    kinds = [*WEIGHTS, *chance.choices(list(WEIGHTS), list(WEIGHTS.values()), k=kills - len(WEIGHTS))]
+    chance.shuffle(kinds)
+    run = KnownRun(
+        root,
+        model_folder,
+        cluster.env | {"RAY_ADDRESS": cluster.address},
+        _TASKS_PER_KILL * kills + 8,
+        taskset={"cpus": [0.25]},
+        engine_env={"COMMAND": "sleep 1"},
+        model={"replicas": 2},
+        workers={"labels": LABELS},
+        harnesses=[{"id": "bash"}],
+        run={"group_size": _GROUP_SIZE, "concurrency": 12, "attempts": kills + 1, "seed": seed},
+    )
+    pacer, mid_rollout = _Pacer(run, kills), 0
+    run.start()
+    try:
+        for number, kind in enumerate(kinds):
+            pause, pick = chance.uniform(0, 2), chance.random()
+            pacer.let_it_work(number, pause)
+            mid_rollout += _strike(cluster, nodes, run, kind, pick)
+            print(f"{time.monotonic() - started:5.0f} s  kill {number + 1}: {kind}; {pacer.scored} scored", flush=True)
+        run.release()
+        run.wait(seconds=900)
+    finally:
+        run.kill()
+    run.check()
+    try:
+        until(lambda: not cluster.leftovers(), "the run's processes to end", 60)
+    except TimeoutError:
+        raise AssertionError(f"left behind: {cluster.leftovers()}") from None
+    outcomes = run.outcomes()
+    return {
+        "kills": dict(Counter(kinds)),
+        "kills with sandboxes open": mid_rollout,
+        "rollouts": run.tasks * _GROUP_SIZE,
+        "attempts begun": len(run.notes("attempts")),
+        "failed attempts": dict(Counter(outcome.component for outcome in outcomes if outcome.status == "failed")),
+        "most attempts of a rollout": max(outcome.identity.attempt for outcome in outcomes),
+        "steps": sum(len(commit.steps) for commit in run.commits()),
+        "seconds": round(time.monotonic() - started),
+    }
+
+
+def _strike(cluster, nodes, run, kind, pick):
+    """Says whether sandboxes were open."""
+    if kind in ("driver", "node"):
+        victims = nodes
+    else:
+        victims = run.until(lambda: sorted(cluster.processes(kind), key=lambda each: each.pid), f"a {kind} to kill")
+    victim, busy = victims[int(pick * len(victims))], any((cluster.home / "tmp").glob("rollout-farm.*"))
+    if kind == "driver":
+        run.kill()
+        until(lambda: not cluster.processes("sandbox actor"), "the actors to end with their driver")
+        run.start()
+    elif kind == "node":
+        cluster.kill_node(victim)
+        cluster.replace_node(victim)
+    else:
+        kill([victim])
+    return busy
+
+
+class _Pacer:
+    """Spreads the kills over the whole run: they wait for progress, and the engine is held if the run gets ahead."""
+
+    def __init__(self, run, kills):
+        self.scored = 0
+        self._run, self._kills, self._folder = run, kills, RunFolder(run.output)
+        self._journal = Journal(self._folder)
+        self._driver, self._progress = None, (0, 0)
+
+    def let_it_work(self, kills_done, seconds):
+        run, (at_kill, scored) = self._run, self._progress
+
+        def pacing_until(condition, what):
+            run.until(lambda: condition(self._ahead(kills_done)), what, 600)
+
+        # A replica that dies before any has served ends the command, as it does when the model cannot load.
+        if run.driver is not self._driver:
+            self._driver, attempts = run.driver, len(run.notes("attempts"))
+            pacing_until(lambda _: len(run.notes("attempts")) > attempts, "the new driver's rollouts")
+        if kills_done - at_kill >= _KILLS_WITHOUT_PROGRESS:
+            pacing_until(lambda ahead: ahead or self.scored > scored, "progress")
+            self._progress = (kills_done, self.scored)
+        end = time.monotonic() + seconds
+        pacing_until(lambda _: time.monotonic() > end, "the next kill")
+
+    def _ahead(self, kills_done):
+        for commit in self._journal.read():
+            outcomes = [outcome for file in commit.scores for outcome in read_outcomes(self._folder, file)]
+            self.scored += sum(outcome.status == "scored" for outcome in outcomes)
+        ahead = self.scored >= (kills_done + 1) * _TASKS_PER_KILL * _GROUP_SIZE
+        (self._run.hold if ahead else self._run.release)()
+        return ahead
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kills", type=int, default=100, help=f"at least {len(WEIGHTS)}, one of each kind")
+    parser.add_argument("--seed", type=int, default=0)
+    flags = parser.parse_args()
+    with LocalCluster() as cluster:
+        for name in "ab":
+            cluster.add_node(name, cpus=2, gpus=2, labels=LABELS)
+        model_folder = write_model_folder(cluster.home / "model")
+        figures = chaos(cluster, "ab", cluster.home / "chaos", model_folder, flags.kills, flags.seed)
+    print(json.dumps(figures, indent=2))
+
+
+if __name__ == "__main__":
+    main()
