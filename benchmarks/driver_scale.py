@@ -32,7 +32,7 @@ def measure(root, model_folder, rollouts):
         model={"gpus": 0, "env": {}},
         tasksets=[{"id": "known_tasks.py:Known", "count": rollouts // _GROUP_SIZE}],
         run={"group_size": _GROUP_SIZE, "concurrency": 256},
-        proxy={"rollouts": 256},
+        proxy={"rollouts": 128},
         shards={"groups_per_step": 32},
     )
     started = time.monotonic()

@@ -191,6 +191,7 @@ class LocalCluster:
             "RAY_JOB_STOP_WAIT_TIME_S": "300",
             "RAY_enable_metrics_collection": "0",
             "RAY_enable_worker_prestart": "0",
+            "RAY_worker_niceness": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_health_check_period_ms": "500",
             "RAY_health_check_initial_delay_ms": "1000",

@@ -36,6 +36,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 NODE_ID = "ray.io/node-id"
 _OWNER_LOCK = "rollout-farm.lock"
+# By default Ray runs workers at niceness 15, where any other busy process gets thirty times their share of a core.
+_EMBEDDED_SETTINGS = {"enable_metrics_collection": False, "worker_niceness": 0}
 
 
 @contextmanager
@@ -46,7 +48,7 @@ def connected() -> Iterator[None]:
         if EMBEDDED:
             folder = stack.enter_context(_scratch_folder())
             options |= {"address": "local", "include_dashboard": False, "object_store_memory": 2**28}
-            options |= {"_temp_dir": folder, "_system_config": {"enable_metrics_collection": False}}
+            options |= {"_temp_dir": folder, "_system_config": _EMBEDDED_SETTINGS}
         stack.callback(ray.shutdown)
         _init(options)
         yield
