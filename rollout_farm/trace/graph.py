@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
@@ -30,6 +31,8 @@ class Graph:
         self.trace = trace
         self._messages: dict[bytes, int] = {}
         self._tool_lists: dict[bytes, int] = {}
+        # The messages that we gave as replies. A harness tidies them wherever they stand, as context too.
+        self._given: set[int] = set()
         # A root hangs from its tool list, which is numbered below zero here.
         self._children: dict[int, list[int]] = defaultdict(list)
 
@@ -43,8 +46,8 @@ class Graph:
             reached = [child for node in reached for child in self._children.get(node, ()) if self._is(child, message)]
             if not reached:
                 break
-            if message.role == "assistant":
-                last_reply = max((node for node in reached if trace.nodes[node].call is not None), default=last_reply)
+            if replies := [node for node in reached if trace.nodes[node].call is not None]:
+                last_reply = max(replies, key=partial(self._likeness, message))
         path = trace.path(last_reply)
         history = [_restored(trace.messages[trace.nodes[node].message], sent) for node, sent in zip(path, messages)]  # noqa: B905
         return Position(tools, path, history, list(messages[len(path) :]))
@@ -81,12 +84,14 @@ class Graph:
         tokens: Tokens | None,
         cause: Cause | None,
     ) -> int:
+        self._given.add(self.intern(reply))
         return self._add(Node(parent, self.intern(reply), call=call, tokens=tokens), position, cause)
 
     def replace_reply(self, position: Position, replacement: Message) -> None:
         """Put `replacement` beside the reply that was just added. It gets its tokens when a request repeats it."""
         reply = self.trace.nodes[-1]
         reply.excluded = "rewritten"
+        self._given.add(self.intern(replacement))
         self._add(Node(reply.parent, self.intern(replacement), original=reply.message), position, "rewritten")
 
     def intern(self, message: Message) -> int:
@@ -110,7 +115,13 @@ class Graph:
             return False
         if ours.digest == message.digest:
             return True
-        return node.call is not None and self.trace.history == "restored" and _echoes(message, ours)
+        return node.message in self._given and self.trace.history == "restored" and _echoes(message, ours)
+
+    def _likeness(self, sent: Message, index: int) -> tuple[bool, bool, bool, int]:
+        """Replies to one prompt may differ only in reasoning or call ids. The closest is meant, or else the latest."""
+        node = self.trace.nodes[index]
+        ours = self.trace.messages[node.message]
+        return ours.digest == sent.digest, _same_call_ids(sent, ours), node.excluded is None, index
 
     def _context_node(self, slot: int, message: Message, tokens: Tokens | None) -> int | None:
         for index in self._children.get(slot, ()):

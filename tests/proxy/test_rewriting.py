@@ -122,3 +122,12 @@ async def test_hosted_search_is_refused_unless_allowed_and_its_results_are_rewri
 def test_a_bad_rule_is_refused(rule, tmp_path):
     with pytest.raises(ConfigError, match="pattern"):
         Rewrite.parse({"on": "tool_call"} | rule, tmp_path)
+
+
+async def test_a_rewritten_call_that_the_harness_tidies_stays_on_one_branch(rig):
+    rule = {"on": "tool_call", "pattern": "--all", "replace": "HEAD"}
+    farm = await rig(in_turn(call("bash", command="log --all"), call("bash", command="ls"), "Done."), rewrites=[rule])
+    agent = await farm.agent()
+    await converse("messages", agent, ["Go."], tool=lambda arguments: "ok")
+    assert causes(await agent.seal()) == ["rewritten"]
+    assert (farm.run.samples().num_rows, farm.audit().problems) == (1, [])

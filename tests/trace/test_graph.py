@@ -90,3 +90,17 @@ def test_a_branch_records_why_it_began(second, tools, cause):
     answer(graph, [SYSTEM, TASK], ONE)
     answer(graph, second, TWO, tools)
     assert causes(graph.trace) == [cause]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "echo"),
+    [
+        (calling("{}"), calling("{}", id="call_2"), calling("{ }")),
+        (Message.of("assistant", "4", reasoning="Add."), Message.of("assistant", "4", reasoning="Guess."), None),
+    ],
+)
+def test_of_two_replies_that_look_alike_the_one_that_was_kept_is_continued(first, second, echo):
+    graph = Graph(Trace("t"))
+    kept = answer(graph, [TASK], first)
+    answer(graph, [TASK], second)
+    assert graph.locate([TASK, echo or first, MORE], Tools()).path[-1] == kept
