@@ -135,7 +135,9 @@ class Rollout:
         return sealed
 
     def _failed(self, failure: Failure) -> Outcome:
-        if failure.component == "grader" and self._kit.grader_failure_is_zero and self._sealed:
+        # A taskset's `conduct` can also fail before the agent has done anything, and that earns no 0.
+        acted = self._sealed and (self._stop or self._sealed.trace.num_turns)
+        if failure.component == "grader" and self._kit.grader_failure_is_zero and acted:
             self.logs["grader_failure"] = failure.message
             return Outcome(self._identity, "scored", 0.0, metrics={"grader_failed": 1.0})
         error = _clipped(str(failure))
@@ -222,7 +224,7 @@ class Rollout:
         earlier = await self._proxy.watch(Watch(self._identity.trace_id, 0)) if self._stop else None
         if earlier and earlier.stop:
             return earlier.stop
-        agent = asyncio.create_task(self._kit.harness.run(assignment))
+        agent = asyncio.create_task(_contained(self._kit.harness, assignment))
         watcher = asyncio.create_task(self._watch(seconds, earlier.waited if earlier else 0))
         try:
             await asyncio.wait([agent, watcher], return_when=asyncio.FIRST_COMPLETED)
@@ -270,6 +272,13 @@ class Rollout:
                 deadline += time.monotonic() - started
             elif time.monotonic() >= deadline + waited:
                 return "timeout"
+
+
+async def _contained(harness: Harness, assignment: Assignment) -> Exit | None:
+    try:
+        return await harness.run(assignment)
+    except SystemExit as error:  # Out of a task, it would end the event loop and every rollout in it.
+        raise RuntimeError(f"it called sys.exit({error.code!r})") from error
 
 
 def _is_cancelled() -> bool:

@@ -100,6 +100,24 @@ async def test_the_token_limit_is_never_passed(play):
     assert (outcome.status, outcome.stop, outcome.receipt.output_tokens) == ("scored", "max_tokens", 100)
 
 
+async def test_a_last_reply_that_the_token_limit_cut_is_not_called_done(play):
+    outcome, _ = await play(lambda prompt: "on and " * 99, limits={"max_tokens": 10})
+    assert (outcome.status, outcome.stop) == ("scored", "max_tokens")
+
+
+AT_ONCE = "await asyncio.gather(*(ask(assignment, assignment.prompt, Tools()) for _ in range(3)))"
+
+
+async def test_concurrent_calls_that_reach_the_turn_limit_are_scored(play):
+    outcome, trace = await play(lambda prompt: Say("Done.", delay=0.1), harness=ASK + AT_ONCE, limits={"max_turns": 3})
+    assert (outcome.reward, outcome.stop, trace.num_turns) == (1, "max_turns", 3)
+
+
+async def test_concurrent_calls_held_for_a_stop_condition_get_different_seeds(play):
+    await play(lambda prompt: "Done.", "@rf.stop(isolated=False)\ndef never(self):\n    return False", ASK + AT_ONCE)
+    assert len({asked.sampling.seed for asked in play.farm.engine.requests}) == 4
+
+
 @pytest.mark.heavy
 async def test_the_time_limit_counts_the_agents_time_and_not_the_engines(play):
     slow_engine, _ = await play(lambda prompt: Say("Done.", delay=3), limits={"timeout": 2})
@@ -136,6 +154,43 @@ async def test_an_engine_error_is_a_failure_and_never_a_zero(play):
     assert (blame(outcome), outcome.retry, trace.num_turns) == ("engine", True, 1)
     assert "on fire" in outcome.error
     assert play.farm.run.samples().num_rows == 0
+
+
+async def test_an_engine_that_refuses_our_own_request_is_a_failure_and_not_a_crash(play):
+    outcome, _ = await play(in_turn(FOREVER, Say("out of vocabulary", status=400)), harness="bash")
+    assert blame(outcome) == "engine"
+
+
+@pytest.mark.parametrize(("shortest", "component"), [(0, "engine"), (3600, None)])
+async def test_an_agent_that_crashes_on_its_clients_timeout_is_not_scored(play, monkeypatch, shortest, component):
+    monkeypatch.setattr("rollout_farm.proxy.proxy._SHORTEST_CLIENT_TIMEOUT", shortest)
+    impatient = """
+try:
+    await asyncio.wait_for(ask(assignment, [rf.Message.of("user", "Slow.")], Tools()), 0.3)
+except TimeoutError:
+    return rf.Exit(crashed=True)
+"""
+    outcome, _ = await play(lambda prompt: Say("Done.", delay=600 * ("Slow." in prompt.text)), harness=ASK + impatient)
+    assert (outcome.component, outcome.reward) == (component, None if component else 1)
+
+
+async def test_a_fault_in_writing_a_reply_is_the_proxys_and_not_a_crash(play, monkeypatch):
+    monkeypatch.setattr("rollout_farm.dialects.chat.Chat.reply_body", lambda *_: 1 / 0)
+    outcome, _ = await play(lambda prompt: "Done.")
+    assert (blame(outcome), "ZeroDivisionError" in outcome.error) == ("proxy", True)
+
+
+async def test_a_harness_that_exits_the_process_fails_its_own_rollout_only(play):
+    outcome, _ = await play(lambda prompt: "Done.", harness="raise SystemExit(3)")
+    assert (blame(outcome), "sys.exit(3)" in outcome.error) == ("harness", True)
+
+
+@pytest.mark.parametrize(
+    "command", ['rm -rf "$PWD"', "kill -9 $$", "true " + "hello" * 30_000], ids=["rm", "kill", "long"]
+)
+async def test_what_a_command_does_to_its_own_shell_is_scored(play, command):
+    outcome, _ = await play(in_turn(call("bash", command=command), FOREVER, "Done."), harness="bash")
+    assert (outcome.reward, outcome.stop) == (1, "done"), outcome.error
 
 
 async def test_an_engine_error_that_the_harness_swallows_is_still_a_failure(play):
@@ -196,6 +251,11 @@ async def test_a_grader_failure_counts_as_zero_only_by_choice(play):
         lambda prompt: Say(status=500), methods, run={"grader_failure": "zero"}, model={"retries": 0}
     )
     assert blame(failed) == "engine"
+
+
+async def test_a_taskset_that_fails_before_the_agent_runs_is_never_a_zero(play):
+    unplayed = "async def conduct(self, attempt):\n    raise ValueError('no data')"
+    assert blame((await play(lambda prompt: "Done.", unplayed, run={"grader_failure": "zero"}))[0]) == "grader"
 
 
 async def test_a_cancelled_attempt_leaves_no_process_or_folder(play, tmp_path):

@@ -1,11 +1,12 @@
 """What is left of one agent's limits, and how long it has waited for the engine."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rollout_farm.errors import ApiError
-from rollout_farm.trace.calls import CallKind
+from rollout_farm.trace.calls import Call, CallKind
 from rollout_farm.trace.trace import Stop
 
 MAX_CALLS_AT_ONCE = 64
@@ -16,20 +17,28 @@ _CALLS_PER_TURN = 10
 class Allowance:
     def __init__(self, max_turns: int | None, max_tokens: int | None) -> None:
         self._max_turns = max_turns
-        self._turns = self._calls = 0
+        self._calls = 0
+        # Not a count, as a call may turn out later to have been a side call.
+        self._taken: list[Call] = []
+        self._idle = asyncio.Event()
         self.tokens_left = max_tokens
         self.waiting = 0
         self._waited = self._waiting_since = 0.0
         self.last_active = time.monotonic()
 
-    def exhausted(self, kind: CallKind) -> Stop | None:
+    async def exhausted(self, kind: CallKind) -> Stop | None:
+        """The limit that forbids another call. Those under way are within it, so they finish first."""
+        while (stop := self._reached(kind)) and self.waiting:
+            await self._idle.wait()
+        return stop
+
+    def _reached(self, kind: CallKind) -> Stop | None:
         if self.tokens_left is not None and self.tokens_left <= 0:
             return "max_tokens"
-        if (limit := self._max_turns) and (
-            (kind != "side" and self._turns >= limit) or self._calls >= _CALLS_PER_TURN * limit + MAX_CALLS_AT_ONCE
-        ):
-            return "max_turns"
-        return None
+        if (limit := self._max_turns) is None:
+            return None
+        out_of_turns = kind != "side" and sum(call.kind != "side" for call in self._taken) >= limit
+        return "max_turns" if out_of_turns or self._calls >= _CALLS_PER_TURN * limit + MAX_CALLS_AT_ONCE else None
 
     def spend(self, tokens: int) -> None:
         if self.tokens_left is not None:
@@ -41,22 +50,24 @@ class Allowance:
         return self._waited + (time.monotonic() - self._waiting_since if self.waiting else 0)
 
     @contextmanager
-    def call(self, kind: CallKind) -> Iterator[None]:
+    def call(self, call: Call) -> Iterator[None]:
         """Holds a turn while the call is under way, so that concurrent calls cannot pass the limit together."""
         if self.waiting >= MAX_CALLS_AT_ONCE:
             raise ApiError("rate_limited", f"a rollout may have {MAX_CALLS_AT_ONCE} calls under way at once")
         if not self.waiting:
             self._waiting_since = time.monotonic()
+            self._idle.clear()
         self.waiting += 1
         self._calls += 1
-        self._turns += kind != "side"
+        self._taken.append(call)
         try:
             yield
         except BaseException:
-            self._turns -= kind != "side"
+            self._taken = [other for other in self._taken if other is not call]
             raise
         finally:
             self.waiting -= 1
             self.last_active = time.monotonic()
             if not self.waiting:
                 self._waited += self.last_active - self._waiting_since
+                self._idle.set()

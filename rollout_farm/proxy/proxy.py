@@ -20,6 +20,9 @@ from rollout_farm.proxy.sampler import Sampler
 from rollout_farm.proxy.server import agent_routes, same_key
 from rollout_farm.store.spool import TraceSpool
 
+# An agent that crashes on hanging up after so many seconds has met its client's timeout, which is the engine's doing.
+_SHORTEST_CLIENT_TIMEOUT = 25
+
 
 @dataclass(frozen=True, slots=True)
 class _Slot:
@@ -32,6 +35,8 @@ class Proxy:
     def __init__(self, terms: Terms, spool: TraceSpool, teacher: Sampler | None = None) -> None:
         self._terms, self._spool, self._teacher = terms, spool, teacher
         self._slots: dict[str, _Slot] = {}
+        if teacher and isinstance(terms.answerer, Sampler):
+            terms.answerer.fit_to(teacher)
 
     @asynccontextmanager
     async def serving(self, host: str = "127.0.0.1") -> AsyncIterator[Address]:
@@ -105,6 +110,8 @@ class Proxy:
         slot = self._slot(order.trace_id)
         del self._slots[order.trace_id]
         recording, refusal = slot.recording, slot.recording.refusal
+        if order.stop == "crashed" and (waited := recording.gave_up_after) > _SHORTEST_CLIENT_TIMEOUT:
+            recording.fail(Failure("engine", f"the agent crashed after waiting {waited:.0f} s in vain for a reply"))
         recording.end("context_full" if recording.overflowed and order.stop in ("done", "crashed") else order.stop)
         slot.gate.decide(True)
         if order.conversation:

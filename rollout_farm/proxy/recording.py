@@ -1,6 +1,7 @@
 """One trace while it is open: every call of one agent in one attempt passes through `Recording.answer`."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from rollout_farm.errors import ApiError, Failure, describe
 from rollout_farm.inference.routing import Route
 from rollout_farm.inference.settings import Sampling
 from rollout_farm.proxy.allowance import Allowance
-from rollout_farm.proxy.hints import Hint, read_hint
+from rollout_farm.proxy.hints import read_hint
 from rollout_farm.proxy.rewriting import Pins, Rules
 from rollout_farm.proxy.settings import ProxySettings
 from rollout_farm.proxy.turns import Answerer, Question, Send, Turn
@@ -63,9 +64,13 @@ class Recording:
         self.failure: Failure | None = None
         self.refusal: ApiError | None = None
         """Why the latest call was refused, if it was."""
+        self.gave_up_after = 0.0
+        """The seconds after which the agent hung up on the engine, if it has had no reply since."""
         self._seed = seed
+        self._numbers = itertools.count()
         self._named = False
-        self._limit_reached: Stop | None = None
+        self._misnamed: list[Call] = []
+        self._cut_short = False
         self._graph = Graph(self.trace)
         self._pins = Pins(terms.rules)
         self._dialects: dict[type[Dialect], Dialect] = {}
@@ -93,8 +98,6 @@ class Recording:
     async def answer(self, dialect: Dialect, request: Request, headers: Mapping[str, str], send: Send | None) -> Answer:
         """Get a reply and record it. Only an ApiError comes out, which is for the agent to see."""
         hint = read_hint(headers)
-        if self._is_aside(request.model):
-            hint = replace(hint, kind="side")
         # The same body may be sent twice on purpose, so only a client that says it is retrying gets the same reply.
         body = xxhash.xxh3_128_digest(request.body)
         if (earlier := self._latest.pop(body, None)) and hint.retry:
@@ -104,17 +107,15 @@ class Recording:
 
         call = Call(request.dialect, hint.kind, SamplingParams(), time.time())
         try:
-            question = self._question(request, headers, send)
-            await self._admit(question, hint.kind)
-            with self.allowance.call(hint.kind):
-                answer = self._record(dialect, question, hint, call, await self._ask(question, call))
+            question = self._question(request, headers, send, self._next_seed())
+            self._sort_by_name(call, request.model)
+            await self._admit(question, call.kind)
+            with self.allowance.call(call):
+                answer = self._record(dialect, question, hint.thread, call, await self._ask(question, call))
         except ApiError:
             raise
         except Exception as error:
-            failure = error if isinstance(error, Failure) else Failure("proxy", describe(error))
-            if self.terms.supervised:
-                self.end("failed", failure)
-            raise ApiError("unavailable", str(failure)) from error
+            raise self.fail(error) from error
         self._latest[body] = replace(answer, tail=None)
         if len(self._latest) > _REPLAYABLE:
             del self._latest[next(iter(self._latest))]
@@ -125,10 +126,17 @@ class Recording:
         if node.excluded in (None, "undelivered"):
             node.excluded = None if delivered else "undelivered"
 
+    def fail(self, error: Exception) -> ApiError:
+        """Own up to a fault of ours, so that what the agent makes of it is not scored. Gives what to tell the agent."""
+        failure = error if isinstance(error, Failure) else Failure("proxy", describe(error))
+        if self.terms.supervised:
+            self.end("failed", failure)
+        return ApiError("unavailable", str(failure))
+
     def end(self, stop: Stop, failure: Failure | None = None) -> None:
         """Refuse all further calls. The first reason stands."""
         if not self.ended.is_set():
-            self.trace.stop, self.failure = (stop if stop == "failed" else self._limit_reached or stop), failure
+            self.trace.stop, self.failure = ("max_tokens" if self._cut_short and stop != "failed" else stop), failure
             self.ended.set()
 
     def transcript(self) -> Trace:
@@ -140,17 +148,24 @@ class Recording:
         """Record what a harness without a model was asked, and what it answered."""
         self._graph.add_prompt(Position(Tools(), [], [], messages), None, None)
 
-    def _is_aside(self, model: str) -> bool:
-        """Once the model's name has been used, calls under any other (titles, the agent's own code) are side calls."""
-        if self.terms.supervised and model == self.terms.answerer.name and not self._named:
+    def _sort_by_name(self, call: Call, model: str) -> None:
+        """Once the model's name is used, every call under another is a side call: past, under way or yet to come."""
+        if model == self.terms.answerer.name:
             self._named = True
-            for call in self.trace.calls:
-                call.kind = "side"
-                if call.node is not None:
-                    self.trace.nodes[call.node].excluded = self.trace.nodes[call.node].excluded or "side_call"
-        return self._named and model != self.terms.answerer.name
+        elif self.terms.supervised:
+            self._misnamed.append(call)
+        while self._named and self._misnamed:
+            aside = self._misnamed.pop()
+            aside.kind = "side"
+            if aside.node is not None and (node := self.trace.nodes[aside.node]).excluded in (None, "undelivered"):
+                node.excluded = "side_call"
 
-    def _question(self, request: Request, headers: Mapping[str, str], send: Send | None = None) -> Question:
+    def _next_seed(self) -> int | None:
+        return None if self._seed is None else xxhash.xxh3_64_intdigest(b"%d" % next(self._numbers), self._seed) >> 33
+
+    def _question(
+        self, request: Request, headers: Mapping[str, str], send: Send | None = None, seed: int | None = None
+    ) -> Question:
         terms = self.terms
         for tool in request.hosted_tools:
             if not tool.startswith(terms.settings.hosted_tools):
@@ -160,9 +175,8 @@ class Recording:
         sampling = terms.sampling.over(request.sampling) if terms.sampling else request.sampling
         if (left := self.allowance.tokens_left) is not None and left > 0:
             sampling = msgspec.structs.replace(sampling, max_tokens=min(sampling.max_tokens or left, left))
-        if self._seed is not None:
-            turn = f"{len(self.trace.calls)}/{self.allowance.waiting}".encode()
-            sampling = msgspec.structs.replace(sampling, seed=xxhash.xxh3_64_intdigest(turn, self._seed) >> 33)
+        if seed is not None:
+            sampling = msgspec.structs.replace(sampling, seed=seed)
         position = self._graph.locate(messages, request.tools)
         send = send if self.relays(request) else None
         return Question(request, headers, self.trace, position, sampling, self.route, edited, send)
@@ -174,10 +188,7 @@ class Recording:
             self._unanswered = new[last_reply + 1 :]
             if self.gate and self.trace.num_turns and await self.gate():
                 self.end("condition")
-        if stop := self.allowance.exhausted(kind):
-            if self.allowance.waiting:  # The calls under way are within the limit, so they may finish.
-                self._limit_reached = stop
-                raise ApiError("invalid", f"this rollout has reached its limit ({stop})")
+        if stop := await self.allowance.exhausted(kind):
             self.end(stop)
         self._refuse_if_ended()
 
@@ -188,6 +199,10 @@ class Recording:
     async def _ask(self, question: Question, call: Call) -> Turn:
         try:
             turn = await self.terms.answerer.answer(question)
+        except asyncio.CancelledError:
+            if call.kind != "side":
+                self.gave_up_after = time.time() - call.started
+            raise
         except (ApiError, Failure) as error:
             if not self.ended.is_set():
                 call.sampling, call.seconds, call.error = question.sampling, time.time() - call.started, str(error)
@@ -199,10 +214,10 @@ class Recording:
         self._refuse_if_ended()
         return turn
 
-    def _record(self, dialect: Dialect, question: Question, hint: Hint, call: Call, turn: Turn) -> Answer:
+    def _record(self, dialect: Dialect, question: Question, thread: str, call: Call, turn: Turn) -> Answer:
         trace, graph, request, reply = self.trace, self._graph, question.request, turn.reply
         delivered = self.terms.rules.reply(reply.message) if self.terms.rules.touch_replies else reply.message
-        cause = self._cause(hint)
+        cause = self._cause(call.kind, thread)
         parent = graph.add_prompt(turn.position, turn.pieces, cause, self._pins.originals)
         call.node = graph.add_reply(turn.position, parent, len(trace.calls), reply.message, turn.tokens, cause)
         call.sampling, call.seconds = turn.sampling, time.time() - call.started
@@ -212,11 +227,12 @@ class Recording:
             call.sampled_digest = token_digest([turn.tokens.ids[turn.tokens.body_start :]])
         trace.calls.append(call)
         trace.untrainable = trace.untrainable or turn.defect
-        trace.nodes[call.node].excluded = "defective" if turn.defect else "side_call" if hint.kind == "side" else None
+        trace.nodes[call.node].excluded = "defective" if turn.defect else "side_call" if call.kind == "side" else None
         self.allowance.spend(reply.usage.output_tokens)
-        if hint.kind != "side":
-            self.refusal = None
-        if hint.kind == "main":
+        self._cut_short |= reply.finish == "length" and self.allowance.tokens_left == 0
+        if call.kind != "side":
+            self.refusal, self.gave_up_after = None, 0.0
+        if call.kind == "main":
             self._unanswered = []
 
         answer = Answer(turn.id or dialect.new_id(), reply, call.node, turn.body, turn.tail)
@@ -227,14 +243,14 @@ class Recording:
         dialect.remember(request, answer.id, answer.reply)
         return answer
 
-    def _cause(self, hint: Hint) -> Cause | None:
+    def _cause(self, kind: CallKind, thread: str) -> Cause | None:
         """Why this call begins a branch, should it begin one, as far as the harness has told us."""
-        if hint.kind == "side":
+        if kind == "side":
             return "side_call"
-        before, self._threads[hint.thread] = self._threads.get(hint.thread), hint.kind
-        if "compaction" in (hint.kind, before):
+        before, self._threads[thread] = self._threads.get(thread), kind
+        if "compaction" in (kind, before):
             return "compaction"
-        return "subagent" if hint.kind == "subagent" and (before is None or not hint.thread) else None
+        return "subagent" if kind == "subagent" and (before is None or not thread) else None
 
 
 def _malformed_calls(reply: Message, tools: Tools) -> int:

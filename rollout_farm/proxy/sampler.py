@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import msgspec
 
 from rollout_farm.dialects.base import Reply, Request
-from rollout_farm.errors import ApiError
+from rollout_farm.errors import ApiError, Failure
 from rollout_farm.inference.client import Generation, TokenEngine
 from rollout_farm.inference.routing import Route
 from rollout_farm.proxy.turns import Question, Turn
@@ -67,23 +67,32 @@ class Sampler:
         if room < 1:
             raise ApiError("overflow", f"prompt is too long: {prompt.length} tokens > {self._window - 1} maximum")
         asked = question.sampling
+        if asked.seed is not None and not await self.engine.takes_seeds():
+            asked = msgspec.structs.replace(asked, seed=None)
         temperature = 1.0 if asked.temperature is None else asked.temperature
         sampling = msgspec.structs.replace(
             asked, temperature=temperature, max_tokens=min(asked.max_tokens or room, room)
         )
 
         ids = _for_engine([*prompt.stored, *pieces]) + opener
-        generation = await self.engine.generate(
-            ids,
-            sampling,
-            question.route,
-            stop_ids=self._renderer.stop_ids,
-            stop=request.stop,
-            images=_image_urls([*position.history, *position.new]),
-            schema=request.response_format,
-            # The last stored token was sampled but never fed back, so its experts come with this call.
-            experts_from=max(prompt.stored_length - 1, 0) if self._experts else None,
-        )
+        images = _image_urls([*position.history, *position.new])
+        try:
+            generation = await self.engine.generate(
+                ids,
+                sampling,
+                question.route,
+                stop_ids=self._renderer.stop_ids,
+                stop=request.stop,
+                images=images,
+                schema=request.response_format,
+                # The last stored token was sampled but never fed back, so its experts come with this call.
+                experts_from=max(prompt.stored_length - 1, 0) if self._experts else None,
+            )
+        except ApiError as refusal:
+            # Nothing else in the engine's request comes from the agent.
+            if refusal.kind == "overflow" or images or request.stop or request.response_format is not None:
+                raise
+            raise Failure("engine", f"it refused a request of ours: {refusal}") from refusal
 
         seen, defect = generation.expanded or ids, generation.defect
         if generation.expanded is not None:
@@ -102,6 +111,10 @@ class Sampler:
             request, opener, generation, Usage(len(seen), len(generation.ids), generation.cached_tokens)
         )
         return Turn(reply, position, sampling, pieces, tokens, token_digest([seen]), defect)
+
+    def fit_to(self, teacher: "Sampler") -> None:
+        """Keep every branch short enough for `teacher`, whose engine needs room for one token more."""
+        self.context_window = self._window = min(self._window, teacher._window - 1)
 
     async def teach(self, trace: Trace, route: Route) -> None:
         """Fill in this model's logprobs for the tokens that take loss in another model's trace."""

@@ -17,6 +17,8 @@ from rollout_farm.proxy.settings import ProxySettings
 Find = Callable[[str, str], Recording]
 """From the NAME in a URL and a key to the recording that they open. Raises ApiError."""
 Handler = Callable[[web.Request, type[Dialect], Recording], Awaitable[web.StreamResponse]]
+# The agent's clock stands still during a call, so a client that stops reading a relayed stream must not prolong one.
+_SECONDS_TO_READ = 300
 
 
 def same_key(given: str, expected: str) -> bool:
@@ -40,6 +42,10 @@ def agent_routes(find: Find, settings: ProxySettings) -> web.Application:
             error = ApiError("unavailable", str(failure))
         except ApiError as refusal:
             error = refusal
+        except ConnectionError:
+            raise
+        except Exception as fault:
+            error = recording.fail(fault)
         status, body = dialect.error_body(error)
         # SDKs retry a 5xx by themselves; once the rollout has ended, that only delays the agent's exit.
         headers = {"x-should-retry": "false"} if status >= 500 and recording.ended.is_set() else None
@@ -126,9 +132,10 @@ class _Stream:
 
     async def _relay(self, events: bytes) -> None:
         try:
-            await self._send(events)
-        except ConnectionError:
-            raise ApiError("invalid", "the client hung up") from None
+            async with asyncio.timeout(_SECONDS_TO_READ):
+                await self._send(events)
+        except (ConnectionError, TimeoutError):
+            raise ApiError("invalid", "the client hung up, or stopped reading") from None
 
 
 async def _count(http: web.Request, kind: type[Dialect], recording: Recording) -> web.StreamResponse:

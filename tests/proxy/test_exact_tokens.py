@@ -1,5 +1,6 @@
 """A sample is what the engine saw, and each sampled token takes loss once."""
 
+import asyncio
 import importlib.util
 import json
 import random
@@ -40,14 +41,31 @@ async def test_a_word_sampled_in_unusual_pieces_keeps_them(rig, tokenizer):
     assert sample["logprobs"][len(first.ids) : len(first.ids) + 5] == [logprob_of(token) for token in pieces]
 
 
-@pytest.mark.parametrize(("reasoning", "branches"), [("keep", []), ("strip", ["template"])])
-async def test_earlier_reasoning_is_kept_or_stripped_by_choice(rig, tmp_path, reasoning, branches):
+@pytest.fixture
+def qwen(tmp_path):
     template = next(Path(importlib.util.find_spec("trl").origin).parent.rglob("qwen3.jinja")).read_text()
-    folder = write_model_folder(tmp_path / "qwen", template=template)
+    return str(write_model_folder(tmp_path / "qwen", template=template))
+
+
+async def test_stripping_makes_one_branch_even_where_the_harness_drops_reasoning(rig, qwen):
+    thinking = "<think>\nHm.\n</think>\n\n"
+    script = in_turn(thinking + "One.", thinking + call("bash", command="ls"))
+    farm = await rig(script, model={"name": qwen, "reasoning": "strip"})
+    agent, history = await farm.agent(), [user("Count.")]
+    for _ in range(4):
+        reply = await reply_to(agent, history, tools=TOOLS)
+        del reply["reasoning_content"]
+        history += [reply, result(reply, "a b") if "tool_calls" in reply else user("List.")]
+    assert causes(await agent.seal()) == ["template"]
+    assert (farm.engine.requests[-1].text.count("Hm."), farm.audit().problems) == (2, [])
+
+
+@pytest.mark.parametrize(("reasoning", "branches"), [("keep", []), ("strip", ["template"])])
+async def test_earlier_reasoning_is_kept_or_stripped_by_choice(rig, qwen, reasoning, branches):
     script = in_turn(
         "<think>\nFirst.\n</think>\n\nOne.", "<think>\nSecond.\n</think>\n\n" + call("bash", command="ls"), "Ok."
     )
-    farm = await rig(script, model={"name": str(folder), "reasoning": reasoning})
+    farm = await rig(script, model={"name": qwen, "reasoning": reasoning})
     agent = await farm.agent()
     await converse("chat", agent, ["Count.", "List."], tool=lambda arguments: "a b")
     trace = await agent.seal()
@@ -159,6 +177,27 @@ async def test_side_calls_are_recorded_but_neither_trained_nor_scored(rig, title
     assert farm.audit().excluded_tokens["side_call"] == 2 * trace.calls[-1].usage.output_tokens
 
 
+async def test_a_side_call_that_began_first_and_ends_last_is_neither_a_turn_nor_the_answer(rig):
+    asked, release = asyncio.Event(), asyncio.Event()
+
+    async def script(prompt):
+        if "Title" not in prompt.text:
+            return "The answer"
+        asked.set()
+        await release.wait()
+        return "A title"
+
+    farm = await rig(script, limits={"max_turns": 1})
+    agent = await farm.agent()
+    title = asyncio.create_task(reply_to(agent, [user("Title?")], model="small"))
+    await asked.wait()
+    await reply_to(agent, [user("Go.")])
+    release.set()
+    await title
+    trace = await agent.seal()
+    assert (trace.num_turns, trace.last_reply, farm.run.samples().num_rows) == (1, "The answer", 1)
+
+
 async def test_routed_experts_cover_a_branch_once(rig):
     import numpy as np
 
@@ -186,6 +225,18 @@ async def test_a_teacher_scores_the_students_tokens(rig, model_folder):
     pairs = zip(sample["token_ids"], sample["loss_mask"], strict=True)
     assert sample["ref_logprobs"] == [logprob_of(token) if loss else 0 for token, loss in pairs]
     assert sample["ref_kl_weights"] == [float(loss) for loss in sample["loss_mask"]]
+
+
+async def test_a_reply_that_fills_the_context_still_fits_the_teacher(rig, model_folder):
+    from rollout_farm.testing.engine import ScriptedEngine
+
+    async with ScriptedEngine(model_folder, lambda prompt: "") as teacher:
+        big = {"name": str(model_folder), "engine": "vllm", "base_url": teacher.url, "context_window": 60}
+        sections = {"model": {"context_window": 60}, "models": {"big": big}, "signals": {"teacher": "big"}}
+        agent = await (await rig(lambda prompt: "again " * 99, **sections)).agent()
+        await converse("chat", agent, ["A"])
+        trace = await agent.seal()
+    assert (trace.calls[0].finish, agent.sealed.failure) == ("length", None)
 
 
 async def test_echo_weights_cover_tool_output_and_no_scaffolding(rig, tokenizer):

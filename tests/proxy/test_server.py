@@ -224,3 +224,16 @@ async def test_concurrent_calls_cannot_pass_the_turn_limit_together(rig):
     trace = await agent.seal()
     assert sorted(status for status, _ in answers) == [200, 200, 400, 400, 400, 400]
     assert (trace.stop, trace.num_turns) == ("max_turns", 2)
+
+
+async def test_a_client_that_stops_reading_a_relayed_stream_does_not_hold_its_call_open(rig, monkeypatch):
+    from rollout_farm.proxy import server
+    from rollout_farm.testing.endpoint import ScriptedEndpoint
+    from rollout_farm.trace.messages import Message
+
+    monkeypatch.setattr(server, "_SECONDS_TO_READ", 0.01)
+    monkeypatch.setattr(server._Stream, "_send", lambda *_: asyncio.Event().wait())
+    async with ScriptedEndpoint(lambda _: Message.of("assistant", "Hi.")) as api:
+        agent = await (await rig(model={"name": "scripted", "engine": "endpoint", "base_url": api.url})).agent()
+        _, body = await asyncio.wait_for(post(agent, [user("Go.")], stream=True), 60)
+    assert "stopped reading" in body["error"]["message"]
