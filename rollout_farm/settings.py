@@ -72,7 +72,14 @@ def config_folder(info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", Path.cwd()))
 
 
-ConfigPath = Annotated[Path, AfterValidator(lambda path, info: config_folder(info) / path.expanduser())]
+def beside_config(path: Path, info: ValidationInfo) -> Path:
+    try:
+        return config_folder(info) / path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"{path.parts[0]!r} is nobody's home folder; did you mean '~/'?") from None
+
+
+ConfigPath = Annotated[Path, AfterValidator(beside_config)]
 """A path that is relative to the config file."""
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 
-from rollout_farm.settings import Settings, config_folder
+from rollout_farm.settings import Settings, beside_config
 
 
 class RunSettings(Settings):
@@ -28,7 +28,7 @@ class RunSettings(Settings):
     @field_validator("output")
     @classmethod
     def _beside_config(cls, output: str, info: ValidationInfo) -> str:
-        return output if "://" in output else str((config_folder(info) / Path(output).expanduser()).resolve())
+        return output if "://" in output else str(beside_config(Path(output), info).resolve())
 
 
 class Shards(Settings):

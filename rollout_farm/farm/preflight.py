@@ -102,12 +102,7 @@ def _check_mode(config: Config, mode: Mode, found: Survey) -> None:
         if mode == "serve" and config.serve.drop_equal_rewards:
             raise ConfigError("serve.drop_equal_rewards would drop every group, as run.group_size is 1")
         found.warnings.append("run.group_size is 1, so a rollout has nothing to be compared with")
-    if (sampling := config.sampling) and (sampling.top_p < 1 or sampling.top_k):
-        found.warnings.append(
-            "with top_p or top_k, logprobs are those of the cut distribution; a trainer must match it"
-        )
-    if sampling and sampling.temperature == 0:
-        found.warnings.append("at temperature 0, the rollouts of a group are all the same")
+    found.warnings += config.sampling.warnings if config.sampling else ()
 
 
 def _tool_users(config: Config) -> str:

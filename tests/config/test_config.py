@@ -81,6 +81,8 @@ def test_overrides_take_toml_values_or_plain_text(load):
         ("tasksets.5.limit=1", "cannot set tasksets.5.limit: there are only 1"),
         ("run.output.x=1", "cannot set run.output.x"),
         ("verbose", "should look like KEY=VALUE"),
+        ("run.output=~runs/first", "'~runs' is nobody's home folder"),
+        ("model.chat_template=~templates/a.jinja", "'~templates' is nobody's home folder"),
     ],
 )
 def test_a_mistake_is_named(load, override, message):
