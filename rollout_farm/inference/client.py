@@ -6,7 +6,7 @@ import random
 import time
 from array import array
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ import msgspec
 from rollout_farm.errors import ApiError, Failure, describe
 from rollout_farm.inference import wire
 from rollout_farm.inference.generation import Assembly, Generation, prompt_logprobs
-from rollout_farm.inference.inspection import ServerInfo, inspect_server
+from rollout_farm.inference.inspection import ServerInfo, inspect_server, takes_seeds
 from rollout_farm.inference.routing import Route, Router
 from rollout_farm.inference.settings import Model
 from rollout_farm.inference.weights import Policy
@@ -55,11 +55,12 @@ class TokenEngine:
 
     def __init__(self, model: Model, api_key: str | None, http: aiohttp.ClientSession) -> None:
         self._model = model
-        self._http = http
+        self._http, self._api_key = http, api_key
         self._headers = {"Content-Type": "application/json", **wire.authorization(api_key)}
         self._router = Router()
         self._policy = Policy()
         self._has_replicas = asyncio.Event()
+        self._takes_seeds: bool | None = True if model.engine == "local" else None
         self._in_flight: dict[str, set[asyncio.Timeout]] = {}
 
     def set_replicas(self, urls: Sequence[str]) -> None:
@@ -75,6 +76,14 @@ class TokenEngine:
 
     def set_policy(self, policy: Policy) -> None:
         self._policy = policy
+
+    async def takes_seeds(self) -> bool:
+        """False, to be safe, until some replica has answered."""
+        for url in list(self._router.replicas) if self._takes_seeds is None else ():
+            with suppress(aiohttp.ClientError, OSError):
+                self._takes_seeds = await asyncio.wait_for(takes_seeds(url, self._api_key, self._http), 30)
+                break
+        return bool(self._takes_seeds)
 
     async def generate(
         self,

@@ -3,6 +3,7 @@
 import math
 import uuid
 from dataclasses import dataclass
+from functools import partial
 
 import aiohttp
 import msgspec
@@ -30,6 +31,16 @@ class _Cards(msgspec.Struct):
     data: list[_Card]
 
 
+async def takes_seeds(url: str, api_key: str | None, http: aiohttp.ClientSession) -> bool:
+    """vLLM on a CPU dies on a seeded request that it prefills in chunks, and names its device only in dev mode."""
+    get = partial(http.get, headers=wire.authorization(api_key), timeout=_TIMEOUT, allow_redirects=False)
+    async with get(url + "/version") as response:
+        if response.status == 404:  # Not vLLM, but one of our own servers.
+            return True
+    async with get(url + "/server_info") as response:
+        return response.status == 200 and b"device_config=cpu" not in await response.read()
+
+
 async def inspect_server(url: str, model: Model, api_key: str | None, http: aiohttp.ClientSession) -> ServerInfo:
     url = wire.root_url(url)
 
@@ -50,6 +61,7 @@ async def inspect_server(url: str, model: Model, api_key: str | None, http: aioh
     try:
         window = _context_window(url, model, *await ask("/v1/models"))
         _check_probe(url, model, *await ask(wire.GENERATE, probe))
+        seeded = await takes_seeds(url, api_key, http)
         status, body = await ask("/weight_info")
         label = msgspec.json.decode(body, type=dict).get("weight_version") if status == 200 else None
         version = wire.version_of(label)
@@ -60,7 +72,7 @@ async def inspect_server(url: str, model: Model, api_key: str | None, http: aioh
     except ValueError as error:
         raise ConfigError(f"{url}: {error}; restart it, or set a number through /update_weight_version") from None
 
-    warnings = []
+    warnings = [] if seeded else [f"{url} gets no seeds, as they can crash a vLLM that runs on a CPU"]
     if status != 200:
         warnings.append(f"{url} cannot take new weights; for that, start it with VLLM_SERVER_DEV_MODE=1")
     if version:

@@ -1,6 +1,7 @@
 """One running copy of a model: a `vllm serve` or a `local` server, as a process tree that cannot outlive us."""
 
 import asyncio
+import errno
 import logging
 import re
 import signal
@@ -27,7 +28,7 @@ from rollout_farm.inference.weights import Weights, update_replica
 __all__ = ["Replica", "Stage", "check_installed"]
 
 _GRACE_SECONDS = 5
-_ERROR_LINE = re.compile(r"\w(Error|Exception): |\berror: ")
+_ERROR_LINE = re.compile(r"(\w+(Error|Exception)|\berror): .*")
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,9 @@ class Replica:
         self._serves = stage is None or stage.rank == 0
         self._updates = 0
         self._mark = uuid.uuid4().hex
-        self._lines: deque[str] = deque(maxlen=400)
+        self._refused = False
+        self._lines: deque[str] = deque(maxlen=5)
+        self._errors: deque[str] = deque(maxlen=4)
         self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -91,7 +94,12 @@ class Replica:
         """After `ready`: returns, with the reason, once the replica has died or hung."""
         hanging = asyncio.create_task(self._hang() if self._serves else asyncio.Event().wait())
         try:
+            self._refused = False
             while not (death := await self._death()):
+                # After a crash of its engine, vLLM closes its port at once, but can take minutes to exit.
+                if self._refused:
+                    await asyncio.sleep(1)
+                    return f"{self._name} {await self._death() or f'stopped listening{self._tail()}'}"
                 if (await asyncio.wait([hanging], timeout=0.1))[0]:
                     return f"{self._name} hung: it made no progress for {hanging.result():.0f} s{self._tail()}"
             return f"{self._name} {death}"
@@ -132,7 +140,8 @@ class Replica:
                 timeout=aiohttp.ClientTimeout(total=seconds),
             ) as response:
                 return await response.text() if response.status == 200 else None
-        except (aiohttp.ClientError, OSError):
+        except (aiohttp.ClientError, OSError) as error:
+            self._refused |= getattr(error, "errno", None) == errno.ECONNREFUSED
             return None
 
     @property
@@ -173,6 +182,8 @@ class Replica:
                 line = line.replace(self._api_key, "[key]") if self._api_key else line
                 if line:
                     self._lines.append(line[:500])
+                    if (error := _ERROR_LINE.search(line)) and error[0][:500] not in self._errors:
+                        self._errors.append(error[0][:500])
                     log.info("%s", line)
 
     async def _death(self) -> str | None:
@@ -186,8 +197,8 @@ class Replica:
     def _tail(self) -> str:
         """vLLM ends with a traceback that says only "see root cause above", so earlier errors come first."""
         lines = list(self._lines)
-        causes = list(dict.fromkeys(line for line in lines[:-5] if _ERROR_LINE.search(line)))[:3]
-        shown = [*causes, *(["..."] if causes else []), *lines[-5:]]
+        causes = [error for error in list(self._errors) if not any(error in line for line in lines)]
+        shown = [*causes, *(["..."] if causes else []), *lines]
         return "; its log says:\n  " + "\n  ".join(shown) if shown else ""
 
     def _end(self) -> None:

@@ -53,7 +53,8 @@ def changed(smollm, tmp_path_factory):
 
 async def test_our_replicas_pass_inspection(server, engine_http):
     info = await inspect_server(server.url + "/v1", server.model, None, engine_http)
-    assert (info.context_window, info.warnings) == (server.model.context_window or 8192, ())
+    assert info.context_window == (server.model.context_window or 8192)
+    assert ["no seeds" in warning for warning in info.warnings] == [True] * (server.model.engine == "vllm")
     with pytest.raises(ConfigError, match="does not serve 'other'"):
         await inspect_server(server.url, server.model.model_copy(update={"name": "other"}), None, engine_http)
 

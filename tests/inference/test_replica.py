@@ -130,6 +130,24 @@ async def test_a_failed_start_shows_the_root_cause_and_no_key():
             await replica.ready()
 
 
+@pytest.mark.heavy
+async def test_a_replica_that_closes_its_port_and_lingers_is_dead_and_its_first_error_is_shown():
+    source = (
+        "import http.server, sys, time\n"
+        "class Healthy(http.server.BaseHTTPRequestHandler):\n"
+        "    def do_GET(self): self.send_response(200); self.end_headers()\n"
+        "server = http.server.HTTPServer(('127.0.0.1', int(sys.argv[sys.argv.index('--port') + 1])), Healthy)\n"
+        "server.handle_request(); server.server_close()\n"
+        "print('RuntimeError: the root cause', *['EngineDeadError: see above'] * 1000, sep='\\n', flush=True)\n"
+        "time.sleep(600)"
+    )
+    async with Replica(program(source, hang_timeout=10)) as replica:
+        await replica.ready()
+        reason = await replica.watch()
+    assert "stopped listening" in reason
+    assert "RuntimeError: the root cause" in reason
+
+
 async def test_a_start_is_bounded():
     async with Replica(program("import time; time.sleep(600)", start_timeout=0.2)) as replica:
         with pytest.raises(RunError, match=r"model\.start_timeout"):

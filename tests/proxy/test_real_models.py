@@ -119,3 +119,10 @@ async def test_smolvlm_images_have_the_tokens_that_it_saw(rig, smolvlm):
     assert sample["mm_token_type_ids"] == [int(token == placeholder) for token in sample["token_ids"]]
     assert sum(sample["mm_token_type_ids"]) >= 64
     assert (sample["images"], trace.untrainable, farm.audit().problems) == ([file.getvalue()], None, [])
+
+
+async def test_vllm_for_the_cpu_gets_no_seed_and_so_survives_a_prompt_of_several_chunks(rig, vllm_smollm):
+    agent = await (await rig(model=vllm_smollm.attached, sampling={"max_tokens": 2})).agent()
+    await converse("chat", agent, ["word " * 600])
+    [call] = (await agent.seal()).calls
+    assert (call.usage.input_tokens > 512, call.sampling.seed) == (True, None)
