@@ -11,6 +11,13 @@ from typing import Any
 
 from rollout_farm.errors import ConfigError
 
+# What comes along from a web page or a word processor, and is hard to see.
+_PASTED = {
+    "=\\s*[\u201c\u2018]": "use straight quotes",
+    "\u00a0": "replace its no-break spaces with plain ones",
+    r"\A\s*```": "remove the ``` lines",
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Source:
@@ -32,7 +39,7 @@ def read_source(path: Path, overrides: Sequence[str] = ()) -> Source:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        hint = "; use straight quotes" if re.search("=\\s*[\u201c\u2018]", text) else ""
+        hint = "".join(f"; {advice}" for pattern, advice in _PASTED.items() if re.search(pattern, text))
         raise ConfigError(f"{path} cannot be parsed: {error}{hint}") from None
     if not isinstance(values, dict):
         raise ConfigError(f"{path} should hold an object with sections such as 'model'")

@@ -99,6 +99,12 @@ def test_an_unreadable_file_is_explained(load, data, message):
         load(data=data)
 
 
+@pytest.mark.parametrize(("text", "advice"), [("a =\u00a01", "no-break spaces"), ("```toml\na = 1\n```", "``` lines")])
+def test_what_came_along_with_a_paste_is_named(load, text, advice):
+    with pytest.raises(ConfigError, match=advice):
+        load(data=text.encode())
+
+
 def test_a_resolved_config_reads_back_the_same_with_its_nulls(load, tmp_path):
     resolved = load("harnesses.0.compact_at=null").resolved(tmp_path)
     (tmp_path / "again.json").write_text(json.dumps(resolved))
