@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 from rollout_farm.errors import ConfigError
+from rollout_farm.harnesses.base import Harness
 from rollout_farm.tasksets.source import iter_tasks, load_taskset
 from rollout_farm.trace.messages import Message, ToolCall
 from rollout_farm.trace.trace import Trace
@@ -174,6 +175,23 @@ async def test_what_the_patch_did_scores_zero_and_what_the_grader_did_fails(play
         "bad-commit": "setup",
     }
     assert outcomes["skip"].logs["resolved"] == "not passed: tests/test_calc.py::test_skipped\n"
+
+
+class Saboteur(Harness):
+    uses_model = False
+
+    async def run(self, assignment):
+        await assignment.sandbox.exec("echo 'import time; time.sleep(600)' >>calc.py")
+
+
+@pytest.mark.heavy
+async def test_a_patch_that_hangs_the_tests_scores_zero_unless_the_reference_hangs_them_too(play, base):
+    rows = [scale_swe("sound", base), scale_swe("slow", base, f2p_script="import time; time.sleep(600)")]
+    outcomes = await play(rows, f"{__name__}:Saboteur", test_timeout=5)
+    assert rewards(outcomes) == {
+        ("sound", "Saboteur"): 0,
+        ("slow", "Saboteur"): "grader: the tests did not finish in 5 seconds",
+    }
 
 
 @pytest.mark.parametrize(

@@ -244,7 +244,8 @@ def read_manifest(folder: Path, ignored: Sequence[str] = ()) -> Manifest:
     try:
         values = tomllib.loads(text)
         for key in ignored:
-            _drop(values, key.split("."))
+            for spelling in (key, key.removesuffix("_mb")):
+                _drop(values, spelling.split("."))
         return Manifest.parse(values, folder)
     except (tomllib.TOMLDecodeError, ConfigError) as error:
         raise ConfigError(f"{folder / 'task.toml'}: {error}") from None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from math import inf
@@ -14,11 +15,12 @@ from pydantic import PositiveFloat, PrivateAttr, ValidationInfo, field_validator
 
 from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.settings import ConfigPath, config_folder
+from rollout_farm.tasksets.aftermath import after_the_agent
 from rollout_farm.tasksets.base import Attempt, Taskset
 from rollout_farm.tasksets.harbor.files import content_digest, upload
 from rollout_farm.tasksets.harbor.manifest import read_manifest
 from rollout_farm.tasksets.harbor.plan import Overrides, Plan, Stage, make_plan
-from rollout_farm.tasksets.harbor.readiness import as_root, make_ready, output_of, wait_until_healthy
+from rollout_farm.tasksets.harbor.readiness import as_root, check_storage, make_ready, output_of, wait_until_healthy
 from rollout_farm.tasksets.harbor.sources import (
     PUBLIC_REGISTRY,
     Entry,
@@ -87,7 +89,7 @@ class Harbor(Taskset):
     never_ran: tuple[str, ...] = (
         r"^/tests/\S+: (line )?\d+: \S*\b(uv|uvx|pytest): (command not found|not found|No such file).*",
         r"^\S*python[\d.]*: No module named pytest$",
-        r"^(error:|  \N{MULTIPLICATION SIGN}) Failed to (download|fetch)\b.*",
+        r"^(error:|  \N{MULTIPLICATION SIGN}| +Caused by:| +cause:) Failed to (download|fetch)\b.*",
     )
     """A reward of 0 is a grader failure if the verifier's output matches one of these regular expressions."""
 
@@ -191,12 +193,14 @@ class Harbor(Taskset):
         attempt.logs["harbor"] = _notes(attempt)
         progress.image_has_tests = await make_ready(attempt.sandbox, plan.place, plan.folder, "setup")
         environment = plan.manifest.environment
+        await check_storage(attempt.sandbox, environment.storage_mb)
         servers = [
             server.model_copy(update={"headers": self._variables.resolve(server.headers, embedded=True)})
             for server in environment.mcp_servers
         ]
         for progress.stage, stage in enumerate(plan.stages):
-            await self._prepare(attempt, stage, first=progress.stage == 0)
+            async with after_the_agent(attempt.sandbox) if progress.stage else nullcontext():
+                await self._prepare(attempt, stage, first=progress.stage == 0)
             await attempt.run_agent(
                 stage.instruction,
                 timeout=stage.timeout,
@@ -296,7 +300,7 @@ def _notes(attempt: Attempt) -> str:
     if attempt.task.overrides:
         notes.append(f"Overridden by the config: {attempt.task.overrides}.")
     if plan.manifest.environment.storage_mb:
-        notes.append("environment.storage_mb is not enforced.")
+        notes.append("environment.storage_mb is checked against the free space, but is no quota.")
     if any(stage.grading.artifacts and not stage.grading.separate for stage in plan.stages):
         notes.append("artifacts are not kept: they go only to a separate verifier.")
     return "\n".join(notes)

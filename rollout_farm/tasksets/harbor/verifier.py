@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rollout_farm.errors import Failure
 from rollout_farm.runtimes.base import Sandbox
+from rollout_farm.tasksets.aftermath import after_the_agent
 from rollout_farm.tasksets.base import Attempt
 from rollout_farm.tasksets.harbor import artifacts
 from rollout_farm.tasksets.harbor.files import scratch_folder, upload
@@ -62,14 +63,15 @@ class Verifier:
         """The rewards by name. None if something of the agent's was caught writing them."""
         log: list[str] = []
         try:
-            await artifacts.run_collect_hooks(self.attempt.sandbox, self.grading.collect, log)
             if self.grading.separate:
                 return await self._grade_apart(self.grading.separate, last, log)
-            await self.attempt.set_network(self.grading.network)
-            rewards = await self._run(self.attempt.sandbox, not image_has_tests, log)
-            if not last:
-                await as_root(self.attempt.sandbox, "rm -rf /tests /logs/verifier/*", "grader")
-            return rewards
+            async with after_the_agent(sandbox := self.attempt.sandbox):
+                await artifacts.run_collect_hooks(sandbox, self.grading.collect, log)
+                await self.attempt.set_network(self.grading.network)
+                rewards = await self._run(sandbox, not image_has_tests, log)
+                if not last:
+                    await as_root(sandbox, "rm -rf /tests /logs/verifier/*", "grader")
+                return rewards
         finally:
             if text := "\n".join(log):
                 self.attempt.logs[self.log_name] = clip(self.variables.redact(text))
@@ -77,7 +79,9 @@ class Verifier:
     async def _grade_apart(self, place: Place, last: bool, log: list[str]) -> dict[str, float] | None:
         spec = place.spec.model_copy(update={"env": self.variables.resolve(place.spec.env)})
         async with scratch_folder() as folder:
-            copies = await artifacts.fetch(self.attempt.sandbox, self.grading.artifacts, folder, log)
+            async with after_the_agent(used := self.attempt.sandbox):
+                await artifacts.run_collect_hooks(used, self.grading.collect, log)
+                copies = await artifacts.fetch(used, self.grading.artifacts, folder, log)
             if last:
                 await self.attempt.close_sandbox()
             async with self.attempt.open_sandbox(spec) as sandbox:

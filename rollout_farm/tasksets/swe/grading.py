@@ -1,6 +1,7 @@
 """Grades a patch in a sandbox that the agent never touched.
 
-What goes wrong before the patch is applied is the grader's failure. After that it is the patch's doing, and scores 0.
+What goes wrong before the patch is applied is the grader's failure. After that it is the patch's doing, and scores 0,
+or else is `NoVerdict`.
 """
 
 import asyncio
@@ -25,6 +26,10 @@ _SWEBENCH_SECONDS = 300
 _START_OF_TESTS = ">>>>> Start Test Output"
 _END_OF_TESTS = re.compile(r"^.*>>>>> End Test Output.*$", re.MULTILINE)
 _WITH_EXIT_CODE = r'exit_code=$?\n\g<0>\necho ">>>>> Test Exit Code: $exit_code"'
+
+
+class NoVerdict(Failure):
+    """The tests hung or never ran, which may be the patch's doing or the task's."""
 
 
 async def grade(repository: Repository, task: SweTask, patch: bytes, timeout: float, logs: dict[str, str]) -> Score:
@@ -54,7 +59,7 @@ async def _install_tests(repository: Repository, task: SweTask) -> None:
 def _record(result: Result, timeout: float, logs: dict[str, str]) -> None:
     logs["tests"] = clip(result.stdout)
     if result.timed_out:
-        raise Failure("grader", f"the tests did not finish in {timeout:g} seconds")
+        raise NoVerdict("grader", f"the tests did not finish in {timeout:g} seconds")
 
 
 async def _run_pytest(repository: Repository, task: SweTask, timeout: float, logs: dict[str, str]) -> set[str]:
@@ -78,10 +83,10 @@ async def _run_eval_script(repository: Repository, task: SweTask, timeout: float
     result = await repository.run('bash -uxo pipefail "$1" 2>&1', path, timeout=timeout, max_output=_MAX_LOG)
     _record(result, timeout, logs)
     if _START_OF_TESTS not in result.stdout:
-        raise Failure("grader", f"the eval_script ended before its tests began: {tail(result)}")
+        raise NoVerdict("grader", f"the eval_script ended before its tests began: {tail(result)}")
     report = await _ask_swebench({"row": row, "log": result.stdout})
     if report["never_ran"]:
-        raise Failure("grader", f"the eval_script ran no tests: {report['never_ran']}")
+        raise NoVerdict("grader", f"the eval_script ran no tests: {report['never_ran']}")
     return set(report["held"])
 
 
@@ -93,7 +98,7 @@ async def _ask_swebench(request: dict[str, Any]) -> Any:
     try:
         output, errors = await asyncio.wait_for(process.communicate(json.dumps(request).encode()), _SWEBENCH_SECONDS)
     except TimeoutError:
-        raise Failure("grader", f"swebench did not read the log in {_SWEBENCH_SECONDS} seconds") from None
+        raise NoVerdict("grader", f"swebench did not read the log in {_SWEBENCH_SECONDS} seconds") from None
     finally:
         if process.returncode is None:
             process.kill()

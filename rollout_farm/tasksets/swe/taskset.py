@@ -8,10 +8,11 @@ from pydantic import PositiveFloat, PositiveInt
 
 from rollout_farm.errors import Failure
 from rollout_farm.runtimes.spec import SandboxSpec
+from rollout_farm.tasksets.aftermath import after_the_agent
 from rollout_farm.tasksets.base import Attempt
 from rollout_farm.tasksets.hooks import Score, metric, reward
 from rollout_farm.tasksets.rows import RowTaskset
-from rollout_farm.tasksets.swe.grading import grade
+from rollout_farm.tasksets.swe.grading import NoVerdict, grade
 from rollout_farm.tasksets.swe.instance import COLUMNS, SweTask, task_of
 from rollout_farm.tasksets.swe.repository import Repository, files_of_tests, script, tail
 from rollout_farm.tasksets.toolbox import clip
@@ -52,14 +53,29 @@ class Swe(RowTaskset):
     async def resolved(self, attempt: Attempt) -> Score:
         task = _task(attempt)
         try:
-            patch = await _repository(attempt).diff()
+            async with after_the_agent(attempt.sandbox):
+                patch = await _repository(attempt).diff()
         except OSError as error:
             return Score(0, {"patch_applied": 0}, f"No patch could be taken from the repository: {error}")
         attempt.logs["patch"] = clip(patch.decode(errors="replace"))
         await attempt.close_sandbox()
+        try:
+            return await self._grade(attempt, patch, attempt.logs)
+        except NoVerdict as failure:
+            if not patch and not task.patch:
+                raise
+            # If the tests do reach a verdict on the reference patch, it was the agent's that hung or broke them.
+            await self._grade(attempt, None, {})
+            return Score(0, {"patch_applied": 1}, f"With this patch, unlike the reference, {failure.message}")
+
+    async def _grade(self, attempt: Attempt, patch: bytes | None, logs: dict[str, str]) -> Score:
+        """None stands for the row's own patch, if it has one."""
+        task = _task(attempt)
         async with attempt.open_sandbox(task.sandbox) as sandbox:
             repository = await Repository.prepare(sandbox, task, "grader")
-            return await grade(repository, task, patch, self.test_timeout, attempt.logs)
+            if patch is None and task.patch and (result := await repository.apply_trusted(task.patch)).exit_code:
+                raise Failure("grader", f"the reference patch does not apply: {tail(result)}", retry=False)
+            return await grade(repository, task, patch or b"", self.test_timeout, logs)
 
     @metric(isolated=False)
     def searched_history(self, trace: Trace) -> bool:

@@ -18,14 +18,14 @@ def passes_if(command):
 def play(rig, base_image):
     """Outcomes by task, or with several harnesses by task and harness."""
 
-    async def play(*harnesses, runtime=None, **values):
+    async def play(*harnesses, runtime=None, grader_failure="fail", **values):
         values = values if "path" in values else {"path": "tasks", "image": base_image, **values}
         run = await rig(
             script=lambda prompt: "",
             tasksets=[{"id": "harbor", **values}],
             harnesses=[{"id": harness} for harness in harnesses],
             runtime=runtime or {"id": "docker"},
-            run={"group_size": 1},
+            run={"group_size": 1, "grader_failure": grader_failure},
         )
         outcomes = {(o.identity.task_id, o.identity.harness): o for o, _ in await run.play()}
         return outcomes if len(harnesses) > 1 else {task: outcome for (task, _), outcome in outcomes.items()}
@@ -78,6 +78,25 @@ async def test_a_task_that_was_never_graded_fails_with_its_log_and_is_not_zero(p
         "slow": "grader: tests/test.sh did not finish in 2 seconds",
     }
     assert all("said" in outcome.logs["verifier"] for outcome in outcomes.values())
+
+
+@pytest.mark.heavy
+async def test_wrecking_the_sandbox_is_no_escape_where_grader_failures_count_as_zero(play, tmp_path):
+    steps = {f"steps/{name}/instruction.md": name for name in "ab"}
+    write_task(tmp_path / "tasks/shared", solve="rm /bin/sh")
+    write_task(tmp_path / "tasks/apart", "verifier.environment_mode = 'separate'", solve="rm /bin/sh")
+    write_task(tmp_path / "tasks/steps", "steps = [{ name = 'a' }, { name = 'b' }]", solve="rm /bin/sh", files=steps)
+    outcomes = await play("oracle", grader_failure="zero")
+    assert rewards(outcomes) == {"shared": 0, "apart": 0, "steps": 0}
+    assert all("no longer usable" in outcome.logs["grader_failure"] for outcome in outcomes.values())
+
+
+@pytest.mark.heavy
+async def test_a_task_is_not_scored_without_the_storage_that_it_asks_for(play, tmp_path):
+    write_task(tmp_path / "tasks/huge", "environment.storage = '1000000000G'")
+    error = (await play("noop", grader_failure="zero"))["huge"].error
+    assert error.startswith("sandbox: the task asks for 1024000000000 MB of storage")
+    assert rewards(await play("noop", ignore_keys=["environment.storage_mb"])) == {"huge": 1}
 
 
 @pytest.mark.heavy

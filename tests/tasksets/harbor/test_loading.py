@@ -8,6 +8,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
+from rollout_farm.config.config import Config
+from rollout_farm.config.source import read_source
 from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.tasksets.harbor.files import selected
 from rollout_farm.tasksets.harbor.sources import checkout
@@ -185,6 +187,14 @@ def test_what_cannot_be_honoured_is_refused_with_its_task_and_key(tmp_path, toml
     write_task(tmp_path / "broken", toml, files=files)
     with pytest.raises(ConfigError, match=f"task 'broken': .*({said})"):
         tasks_in(tmp_path, path=".")
+
+
+def test_the_example_config_gives_the_example_tasks_to_an_agent():
+    config = Config.load(read_source(EXAMPLES.with_suffix(".toml")))
+    [taskset], [harness] = config.tasksets, config.harnesses
+    harness.check(config.runtime, has_tools=False)
+    built = {task.id: config.runtime.resolve(task.sandbox).build for task in taskset.tasks()}
+    assert built == {name: EXAMPLES / name / "environment" for name in ("fix-median", "hello-file", "two-steps")}
 
 
 def test_a_link_cannot_carry_a_file_of_the_hosts_into_a_sandbox(tmp_path):
