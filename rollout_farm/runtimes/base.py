@@ -66,7 +66,7 @@ class Sandbox(ABC):
 
         It returns when the command exits, though children that it left running hold its pipes; they live until the
         sandbox ends. A timeout, or cancellation, kills the command with all its descendants. Of each stream, only the
-        first and last `max_output / 2` bytes are ever held.
+        first and last `max_output / 2` bytes are ever held. A cancellation carries them, so far, in its `__notes__`.
         """
 
     @abstractmethod

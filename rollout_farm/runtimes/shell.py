@@ -43,7 +43,13 @@ class ShellSandbox(Sandbox):
         except ValueError as error:
             return Result(126, "", f"{error}\n")
         stdout, stderr = Output(max_output), Output(max_output)
-        code = await self._run(line, [stdin], stdout.add, stderr.add, timeout, user, service)
+        try:
+            code = await self._run(line, [stdin], stdout.add, stderr.add, timeout, user, service)
+        except asyncio.CancelledError as cancellation:
+            # Not a subclass with fields: `asyncio.timeout` would not know it for its own.
+            cancellation.add_note(stdout.text())
+            cancellation.add_note(stderr.text())
+            raise
         return Result(
             KILLED if code is None else code,
             stdout.text(),

@@ -1,9 +1,11 @@
 """Anthropic's Claude Code, which speaks Messages."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from rollout_farm.errors import Failure
 from rollout_farm.harnesses.agents.agent import Agent, Version, overlay
 from rollout_farm.harnesses.agents.install import add_npm_packages
 from rollout_farm.harnesses.agents.program import Job, Launch, mcp_json
@@ -47,6 +49,11 @@ class ClaudeCode(Agent):
         turn = {"type": "user", "message": {"role": "user", "content": job.prompt}, "client_composed": True}
         return Launch(command, files=files, env=env, stdin=json.dumps(turn) + "\n")
 
+    def vet(self, stdout: str) -> None:
+        # Its first line is written before the model has a say.
+        if failed := re.search(r'"name":("[^"]*"),"status":"failed"', stdout.partition("\n")[0]):
+            raise Failure("harness", f"Claude Code could not connect to the MCP server {failed[1]}")
+
     def _program(self) -> str:
         return self.find("node_modules/@anthropic-ai/claude-code-*/claude", "bin/claude", "claude")
 
@@ -79,6 +86,7 @@ class ClaudeCode(Agent):
             "CLAUDE_STREAM_IDLE_TIMEOUT_MS": self.idle_ms,
             "CLAUDE_STREAM_FIRST_BYTE_TIMEOUT_MS": self.idle_ms,
             "CLAUDE_ASYNC_AGENT_STALL_TIMEOUT_MS": self.idle_ms,
+            "MCP_TIMEOUT": 120_000,  # It goes on without a server that takes longer to start.
             "MCP_TOOL_TIMEOUT": self.idle_ms,
         }
         return {name: str(value) for name, value in variables.items() if value is not None}

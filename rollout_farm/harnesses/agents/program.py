@@ -80,6 +80,9 @@ class Program(Harness):
     @abstractmethod
     def launch(self, job: Job) -> Launch: ...
 
+    def vet(self, stdout: str) -> None:
+        """Raise Failure if its output shows that it went to work without something that we owed it."""
+
     def folders(self) -> tuple[Path, ...]:
         """What the sandbox mounts."""
         return tuple(folder.resolve() for folder in self.skills)
@@ -93,6 +96,18 @@ class Program(Harness):
         return tuple(Mount(path=folder) for folder in self.folders())
 
     async def run(self, assignment: Assignment) -> Exit:
+        try:
+            result = await self._execute(assignment)
+        except asyncio.CancelledError as cancellation:
+            # The program is dead by now, and what it had printed is the best clue to why it met a limit.
+            return Exit(log=_log(getattr(cancellation, "__notes__", ()), assignment.model.key))
+        self.vet(result.stdout)
+        log = _log((result.stdout, result.stderr), assignment.model.key)
+        if result.exit_code != 0:
+            return Exit(crashed=True, log=f"{log}\n{self.label} exited with status {result.exit_code}".lstrip())
+        return Exit(log=log)
+
+    async def _execute(self, assignment: Assignment) -> Result:
         sandbox, user = assignment.sandbox, assignment.user
         assert sandbox is not None
         async with AsyncExitStack() as stack:
@@ -109,7 +124,7 @@ class Program(Harness):
             await asyncio.gather(
                 *(_shell(sandbox, user, write, f"{job.home}/{name}", stdin=text) for name, text in launch.files.items())
             )
-            result = await sandbox.exec(
+            return await sandbox.exec(
                 launch.command,
                 timeout=None,  # The rollout cancels us at its limit.
                 env={**assignment.env, **launch.env, **self.env},
@@ -117,12 +132,6 @@ class Program(Harness):
                 stdin=launch.stdin.encode(errors="replace"),
                 max_output=2 * _LOG_BYTES,
             )
-        log = "\n".join(stream[-_LOG_BYTES:].strip() for stream in (result.stdout, result.stderr)).strip()
-        if assignment.model.key:
-            log = log.replace(assignment.model.key, "[key]")
-        if result.exit_code != 0:
-            return Exit(crashed=True, log=f"{log}\n{self.label} exited with status {result.exit_code}".lstrip())
-        return Exit(log=log)
 
     async def reach_folders(self, sandbox: Sandbox) -> None:
         """Let every user of the sandbox through to the mounts."""
@@ -158,6 +167,11 @@ def mcp_json(servers: Sequence[McpServer], kind_key: str = "type") -> dict[str, 
             kind = "sse" if server.transport == "sse" else "http"
             entries[server.name] = {kind_key: kind, "url": server.url, "headers": server.headers}
     return {"mcpServers": entries}
+
+
+def _log(streams: Sequence[str], key: str) -> str:
+    log = "\n".join(stream[-_LOG_BYTES:].strip() for stream in streams).strip()
+    return log.replace(key, "[key]") if key else log
 
 
 async def _shell(sandbox: Sandbox, user: str | None, script: str, *arguments: str, stdin: str = "") -> Result:

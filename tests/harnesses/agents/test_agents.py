@@ -160,6 +160,16 @@ async def test_it_starts_the_tasks_own_mcp_server_and_leaves_out_disabled_tools(
 
 
 @heavy
+@only("codex", "claude-code")
+async def test_an_mcp_server_that_does_not_start_is_a_failure_and_not_a_reward(agent, rig):
+    servers = [{"name": "broken", "transport": "stdio", "command": "false"}]
+    run = await rig(script=lambda prompt: "Done.", tasksets=chore(servers=servers), harnesses=[{"id": agent.id}])
+    ((outcome, _),) = await run.play()
+    assert (outcome.reward, outcome.component) == (None, "harness")
+    assert "broken" in outcome.error + outcome.logs.get("harness", "")
+
+
+@heavy
 @only("codex", "kimi-code")
 async def test_an_image_that_cannot_run_it_is_named_before_any_rollout(agent, docker_runtime, tiny_image):
     """Codex is one static program, so a bare busybox will do for it."""
