@@ -2,7 +2,8 @@
 
     python -m benchmarks.driver_scale --rollouts 10000
 
-Each is a whole `generate` on the embedded Ray: real actors, proxies, commits and shards, with a scripted engine.
+Each is a whole command on the embedded Ray, with real actors, proxies and commits. `generate` has a scripted engine
+and writes shards. `eval` is cheaper: the `oracle` harness answers, so there is no model.
 """
 
 import argparse
@@ -23,7 +24,7 @@ MOST = {"peak MB": 1.5, "CPU ms per rollout": 1.2, "CPU ms per rollout, after th
 _GROUP_SIZE = 8
 
 
-def measure(root, model_folder, rollouts):
+def measure(root, model_folder, command, rollouts):
     run = KnownRun(
         root,
         model_folder,
@@ -31,12 +32,12 @@ def measure(root, model_folder, rollouts):
         rollouts // _GROUP_SIZE,
         model={"gpus": 0, "env": {}},
         tasksets=[{"id": "known_tasks.py:Known", "count": rollouts // _GROUP_SIZE}],
-        run={"group_size": _GROUP_SIZE, "concurrency": 256},
-        proxy={"rollouts": 128},
+        harnesses=[{"id": "chat" if command == "generate" else "oracle"}],
+        run={"group_size": _GROUP_SIZE, "concurrency": 64},
         shards={"groups_per_step": 32},
     )
     started = time.monotonic()
-    run.start()
+    run.start(command=command)
     try:
         driver = psutil.Process(run.driver.pid)
         run.until(Path(run.output, "commits").exists, "the first commit")
@@ -51,7 +52,8 @@ def measure(root, model_folder, rollouts):
     finally:
         run.kill()
     summary = open_run(run.output).summary
-    assert summary["scored"] == sum(step["samples"] for step in summary["steps"]) == rollouts
+    assert summary["scored"] == rollouts and summary["mean_reward"] > 0.5
+    assert command == "eval" or sum(step["samples"] for step in summary["steps"]) == rollouts
     return {
         "rollouts": rollouts,
         "seconds": round(time.monotonic() - started),
@@ -75,11 +77,12 @@ def _peak_bytes(process):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rollouts", type=int, default=10_000, help=f"of the shorter run; a multiple of {_GROUP_SIZE}")
-    rollouts, figures = parser.parse_args().rollouts, []
+    parser.add_argument("--command", choices=["generate", "eval"], default="generate")
+    flags, figures = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as name:
         model_folder = write_model_folder(Path(name, "model"))
-        for count in (rollouts, 10 * rollouts):
-            figures.append(measure(Path(name, str(count)), model_folder, count))
+        for count in (flags.rollouts, 10 * flags.rollouts):
+            figures.append(measure(Path(name, str(count)), model_folder, flags.command, count))
             print(json.dumps(figures[-1]), flush=True)
     ratios = {key: round(figures[1][key] / figures[0][key], 2) for key in MOST}
     print(json.dumps({"ratios": ratios}))

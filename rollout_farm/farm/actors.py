@@ -80,6 +80,8 @@ async def _probe(runtime: "Runtime") -> None:
 
 
 class ProxyActor(_Actor):
+    _heard = 0
+
     async def start(self, charter: Charter, engines: "Engines") -> "Address":
         from rollout_farm.farm.proxy_host import hosted_proxy
         from rollout_farm.store.spool import Batching
@@ -91,8 +93,11 @@ class ProxyActor(_Actor):
         self._host = await self._stack.enter_async_context(host)
         return self._host.address
 
-    async def update(self, engines: "Engines") -> None:
-        self._host.update(engines)
+    async def update(self, number: int, engines: "Engines") -> None:
+        """Ray may run an async actor's calls in any order, so the driver numbers its news."""
+        if number > self._heard:
+            self._heard = number
+            self._host.update(engines)
 
     async def drop(self, worker: str) -> None:
         self._host.proxy.drop(worker)

@@ -124,12 +124,15 @@ class Driver:
         self._pools.refuse_impossible()
         if config.uses_model and config.model:
             weights = await asyncio.to_thread(current_weights, self._output, self._books)
-            self._fleets["policy"] = Fleet(config.model, False, self._charter, weights, http, self.wake, self.say)
+            self._fleets["policy"] = Fleet(
+                config.model, False, self._charter, weights, http, self._tell_proxies, self.say
+            )
         if config.teacher:
-            self._fleets["teacher"] = Fleet(config.teacher, True, self._charter, [], http, self.wake, self.say)
+            self._fleets["teacher"] = Fleet(config.teacher, True, self._charter, [], http, self._tell_proxies, self.say)
         gpus = 0
         for fleet in self._fleets.values():
             gpus += fleet.reserve(nodes, gpus)
+        self._tell_proxies()
         if not cluster.EMBEDDED:
             await asyncio.gather(*(self._witness(node) for node in nodes if node.id))
         if self._schedule.ledger.owed or not self._schedule.supply_ended or self._schedule.upcoming:
@@ -159,7 +162,6 @@ class Driver:
         schedule = self._schedule
         schedule.check(await self._commit_results())
         await self._commit_decisions()
-        self._tell_proxies()
         room = self._config.run.concurrency - self._pools.running
         schedule.admit(room, time.monotonic())
         while not (schedule.upcoming or schedule.supply_ended):
@@ -231,10 +233,10 @@ class Driver:
         engines = {role: access for role, fleet in self._fleets.items() if (access := fleet.access)}
         if len(engines) == len(self._fleets):
             self._pools.set_engines(engines)
+        self.wake()
 
     async def _update(self, weights: Weights) -> str | None:
         refusal = await self._fleets["policy"].update(weights)
-        self._tell_proxies()
         await self._pools.engines_heard()
         return refusal
 

@@ -66,6 +66,7 @@ class Pools:
         self.running = 0
         self._settings, self._charter, self._survey, self._listener = config.workers, charter, survey, listener
         self._engines: Engines | None = None
+        self._engines_number = 0
         self._engines_known = asyncio.Event()
         self._handles: dict[Seat, Any] = {}
         self._lives: dict[Seat, asyncio.Task[None]] = {}
@@ -115,14 +116,14 @@ class Pools:
 
     def set_engines(self, engines: Engines) -> None:
         if engines != self._engines:
-            self._engines = engines
+            self._engines, self._engines_number = engines, self._engines_number + 1
             self._engines_known.set()
             for seat in self._addresses:
-                self._handles[seat].update.remote(engines)
+                self._tell(seat)
 
     async def engines_heard(self) -> None:
         """Wait until every proxy knows of the engines as they are now."""
-        calls = [self._handles[seat].update.remote(self._engines) for seat in self._addresses]
+        calls = [self._tell(seat) for seat in self._addresses]
         await asyncio.gather(*(result(call, self._settings.silence_timeout) for call in calls), return_exceptions=True)
 
     def dispatch(self, ready: deque[Job], room: int, parcel: Callable[[Job], tuple[Need, bytes]], hold: bool) -> None:
@@ -222,13 +223,17 @@ class Pools:
         start = handle.start.remote(self._charter, self._engines)
         address = await result(start, self._settings.silence_timeout)
         told = None
-        while told != self._engines:
-            await result(handle.update.remote(told := self._engines), self._settings.silence_timeout)
+        while told != self._engines_number:
+            told = self._engines_number
+            await result(self._tell(seat), self._settings.silence_timeout)
         self._addresses[seat] = address
         self._ready(seat)
         while not (error := await result(handle.report.remote(_REPORT_SECONDS), self._settings.silence_timeout)):
             pass
         raise StorageError(error)
+
+    def _tell(self, proxy: Seat) -> Any:
+        return self._handles[proxy].update.remote(self._engines_number, self._engines)
 
     def _ready(self, seat: Seat) -> None:
         seat.ready, seat.idle_since, self._failed_starts = True, time.monotonic(), 0

@@ -78,9 +78,11 @@ class Worker:
     def __init__(self, kits: dict[tuple[str, str], Kit], output: RunFolder) -> None:
         self._kits = kits
         self._denied: set[str] = set()
+        self._halted = False
         self._scores = ScoreSpool(output, self._on_stored)
         self._playing: set[asyncio.Task[None]] = set()
         self._storing: set[asyncio.Task[None]] = set()
+        self._awaited_files: dict[str, asyncio.Task[None]] = {}
         self._report = Report()
         self._news = asyncio.Event()
 
@@ -109,7 +111,8 @@ class Worker:
                 self._kits[key] = replace(kit, runtime=runtime)
 
     def submit(self, orders: Sequence[Order]) -> None:
-        for order in orders:
+        # Ray may deliver orders after the halt that followed them.
+        for order in () if self._halted else orders:
             task = asyncio.create_task(self._host(order))
             self._playing.add(task)
             task.add_done_callback(self._playing.discard)
@@ -127,6 +130,7 @@ class Worker:
 
     async def halt(self) -> None:
         """Cancel the rollouts under way, and store the scores of those that have finished."""
+        self._halted = True
         for task in self._playing:
             task.cancel()
         await asyncio.gather(*self._storing, return_exceptions=True)
@@ -155,7 +159,7 @@ class Worker:
         self._report.finished.append(identity.trace_id)
         self._news.set()
         try:
-            await self._scores.add(await _once_durable(outcome, proxy))
+            await self._scores.add(await self._once_durable(outcome, proxy))
         except StorageError as error:
             self._report.error = str(error)
             self._news.set()
@@ -164,24 +168,26 @@ class Worker:
         self._report.stored.append((file, [msgspec.structs.replace(outcome, logs={}) for outcome in outcomes]))
         self._news.set()
 
+    async def _once_durable(self, outcome: Outcome, proxy: ProxyClient) -> Outcome:
+        """A score without its trace is worth nothing, so it becomes a failure."""
+        # A storage fault is the run's and not the rollout's, so it must not use up an attempt.
+        if outcome.component == "store" and outcome.retry:
+            raise StorageError((outcome.error or "").removeprefix("store: "))
+        try:
+            if outcome.receipt:
+                await asyncio.shield(self._stored(outcome.receipt.file, proxy))
+        except Failure as failure:
+            if failure.component == "store":
+                raise StorageError(failure.message) from failure
+            blame = failure.component
+            return Outcome(
+                outcome.identity, "failed", error=str(failure), component=blame, retry=True, timing=outcome.timing
+            )
+        return outcome
 
-async def _once_durable(outcome: Outcome, proxy: ProxyClient) -> Outcome:
-    """A score without its trace is worth nothing, so it becomes a failure."""
-    # A storage fault is the run's and not the rollout's, so it must not use up an attempt.
-    if outcome.component == "store" and outcome.retry:
-        raise StorageError((outcome.error or "").removeprefix("store: "))
-    try:
-        if outcome.receipt:
-            await proxy.stored(outcome.receipt.file)
-    except Failure as failure:
-        if failure.component == "store":
-            raise StorageError(failure.message) from failure
-        return Outcome(
-            outcome.identity,
-            "failed",
-            error=str(failure),
-            component=failure.component,
-            retry=True,
-            timing=outcome.timing,
-        )
-    return outcome
+    def _stored(self, file: str, proxy: ProxyClient) -> asyncio.Task[None]:
+        """All the rollouts in a file share one request, which would otherwise hold a connection for each."""
+        if file not in self._awaited_files:
+            self._awaited_files[file] = asyncio.create_task(proxy.stored(file))
+            self._awaited_files[file].add_done_callback(lambda _: self._awaited_files.pop(file))
+        return self._awaited_files[file]
