@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from rollout_farm.trainers.feed import Feed
+import rollout_farm as rf
 
 LEARNING_RATE = 1e-5
 MICRO_BATCH_TOKENS = 512
@@ -38,7 +38,7 @@ def summed_loss(model, batch):
 
 
 def train(rank, folder):
-    feed = Feed(folder / "run", rank)
+    feed = rf.Feed(folder / "run", rank)
     # The engine computes at the same time, on the other half of the cores.
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // (2 * feed.ranks)))
     transformers.logging.disable_progress_bar()
@@ -83,7 +83,7 @@ def main():
             while not (folder / "run" / "run.json").exists() and farm.poll() is None:
                 time.sleep(0.2)
             if farm.poll() is None:
-                feed = Feed(folder / "run")
+                feed = rf.Feed(folder / "run")
                 torch.multiprocessing.spawn(train, (folder,), nprocs=feed.ranks, daemon=True)
                 farm.wait(timeout=1800)  # It ends once it has evaluated the last weights.
         finally:
