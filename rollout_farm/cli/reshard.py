@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rollout_farm.cli.text import say
-from rollout_farm.config.source import _apply
+from rollout_farm.config.source import apply_override
 from rollout_farm.errors import ConfigError
 
 
@@ -26,7 +26,7 @@ def reshard(
     sections = resharding.Layout.model_fields
     values = {name: section for name, section in old.config.items() if name in sections}
     for override in overrides or ():
-        _apply(values, override)
+        apply_override(values, override)
         if values.keys() - sections.keys():
             raise ConfigError(f"{override!r}: only keys of [shards], [advantages] and [signals] can change here")
     steps = resharding.reshard(old, new, resharding.Layout.parse(values, Path.cwd()))

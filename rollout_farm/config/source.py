@@ -44,11 +44,11 @@ def read_source(path: Path, overrides: Sequence[str] = ()) -> Source:
     if not isinstance(values, dict):
         raise ConfigError(f"{path} should hold an object with sections such as 'model'")
     for override in overrides:
-        _apply(values, override)
+        apply_override(values, override)
     return Source(values, path.absolute().parent)
 
 
-def _apply(values: dict[str, Any], override: str) -> None:
+def apply_override(values: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     parts = re.sub(r"\[(\d+)\]", r".\1", key.strip()).split(".")
     if not equals or not all(parts):

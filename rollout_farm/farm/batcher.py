@@ -12,7 +12,7 @@ from typing import Literal
 
 from rollout_farm.config.sections import Serve, Shards
 from rollout_farm.scoring.advantages import Advantages
-from rollout_farm.store.steps import StepPlan, plan_step
+from rollout_farm.store.steps import StepPlan, is_shardable, oldest_version, plan_step
 from rollout_farm.trace.outcome import Outcome
 
 Drop = Literal["too_few", "equal_rewards", "stale"]
@@ -22,10 +22,6 @@ Drop = Literal["too_few", "equal_rewards", "stale"]
 class _Whole:
     outcomes: list[Outcome]
     deadline: float
-
-
-def is_trainable(outcome: Outcome) -> bool:
-    return outcome.status == "scored" and outcome.receipt is not None and any(outcome.receipt.branch_loss_tokens)
 
 
 class Batcher:
@@ -43,15 +39,13 @@ class Batcher:
         return step <= version + self._serve.max_staleness and step < (self._serve.steps or math.inf)
 
     def add(self, outcomes: list[Outcome]) -> Drop | None:
-        scored = [outcome for outcome in outcomes if outcome.status == "scored"]
-        if len(scored) < min(self._shards.min_group_size, len(outcomes)) or not any(map(is_trainable, scored)):
+        if not is_shardable(outcomes, self._shards.min_group_size):
             return "too_few"
         deadline = math.inf
         if self._serve:
-            if self._serve.drop_equal_rewards and len({outcome.reward for outcome in scored}) == 1:
+            if self._serve.drop_equal_rewards and len({outcome.reward for outcome in outcomes} - {None}) == 1:
                 return "equal_rewards"
-            starts = [outcome.receipt.policy_start for outcome in scored if outcome.receipt]
-            deadline = min((start for start in starts if start is not None), default=0) + self._serve.max_staleness
+            deadline = (oldest_version(outcomes) or 0) + self._serve.max_staleness
         self.waiting.append(_Whole(outcomes, deadline))
         return None
 

@@ -10,7 +10,7 @@ from rollout_farm.farm.spending import Fate, Spending
 from rollout_farm.farm.tally import Results, Tally
 from rollout_farm.store.commits import Commit, Journal, read_outcomes
 from rollout_farm.store.folder import RunFolder
-from rollout_farm.store.steps import StepPlan
+from rollout_farm.store.steps import StepPlan, step_summary
 from rollout_farm.trace.outcome import Outcome
 
 
@@ -69,19 +69,7 @@ class Books:
 
     def planned(self, plan: StepPlan, groups: Sequence[Sequence[Outcome]]) -> None:
         self.unwritten[plan.step] = plan
-        receipts = [outcome.receipt for group in groups for outcome in group if outcome.status == "scored"]
-        oldest = min((r.policy_start for r in receipts if r and r.policy_start is not None), default=None)
-        rewards = [trace.reward for trace in plan.traces]
-        self.steps.append(
-            {
-                "step": plan.step,
-                "groups": len(groups),
-                "samples": plan.num_samples,
-                "tokens": plan.num_tokens,
-                "mean_reward": sum(rewards) / len(rewards) if rewards else None,
-                "oldest_version": oldest,
-            }
-        )
+        self.steps.append(step_summary(plan, groups))
 
     def committed(self, commit: Commit) -> None:
         for step in commit.steps:

@@ -11,7 +11,7 @@ from rollout_farm.farm.batcher import Batcher, Drop
 from rollout_farm.farm.books import Books
 from rollout_farm.farm.ledger import Ledger
 from rollout_farm.farm.plan import Group, Mode
-from rollout_farm.store.steps import StepPlan
+from rollout_farm.store.steps import StepPlan, oldest_version
 from rollout_farm.trace.outcome import Outcome
 
 _UNWRITTEN_STEPS = 4
@@ -82,8 +82,8 @@ class Schedule:
         while self.upcoming and len(self.ledger.ready) < room and not self.holding_for():
             group = self.upcoming.popleft()
             earlier = self._books.open_earlier.pop(group.id, {}).values()
-            starts = (outcome.receipt.policy_start for outcome in earlier if outcome.receipt)
-            self._versions[group.id] = min((at for at in starts if at is not None), default=self._books.version)
+            began = oldest_version(earlier)
+            self._versions[group.id] = self._books.version if began is None else began
             self._whole(self.ledger.admit(group, earlier))
 
     def evaluate(self, groups: Iterable[Group]) -> None:

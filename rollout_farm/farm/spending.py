@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from rollout_farm.farm.batcher import Drop, is_trainable
+from rollout_farm.farm.batcher import Drop
+from rollout_farm.store.steps import is_trainable
 from rollout_farm.trace.outcome import Outcome
 
 Fate = Drop | Literal["trained", "held_out"]

@@ -33,7 +33,10 @@ class RunFolder:
         scheme, separator, rest = uri.partition("://")
         if not uri or (separator and (scheme not in ("s3", "gs") or not rest.partition("/")[0])):
             raise ConfigError(f"{uri!r} cannot hold a run: give a folder, s3://BUCKET/PATH or gs://BUCKET/PATH")
-        self.local: Path | None = None if separator else Path(uri).expanduser().absolute()
+        try:
+            self.local: Path | None = None if separator else Path(uri).expanduser().absolute()
+        except RuntimeError:
+            raise ConfigError(f"{uri!r} starts with nobody's home folder; did you mean '~/'?") from None
         self.uri: str = str(self.local or uri.rstrip("/"))
 
     def __repr__(self) -> str:

@@ -1,5 +1,6 @@
 """run.json and summary.json. Both are read back with the `format` that writing adds."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,18 @@ def write_manifest(folder: RunFolder, content: Mapping[str, Any]) -> None:
 
 def read_manifest(folder: RunFolder) -> dict[str, Any] | None:
     return read_record(folder, "run.json")
+
+
+def shard_metadata(manifest: Mapping[str, Any]) -> dict[str, str]:
+    """What each shard says of how its tokens and advantages were made."""
+    config = manifest["config"]
+    return {
+        **manifest.get("fingerprint", {}),
+        "model": (config.get("model") or {}).get("name", ""),
+        "logprobs": "processed",
+        "sampling": json.dumps(config.get("sampling") or {"temperature": 1.0}, separators=(",", ":")),
+        "advantage_estimator": config["advantages"]["estimator"].rpartition("/")[2],
+    }
 
 
 def write_summary(folder: RunFolder, content: Mapping[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """Decides what a step holds and which rank gets each sample, from receipts alone."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import msgspec
 
@@ -52,6 +53,32 @@ def step_folder(step: int) -> str:
 
 def shard_path(step: int, rank: int) -> str:
     return f"{step_folder(step)}/rank-{rank:02}.arrow"
+
+
+def is_trainable(outcome: Outcome) -> bool:
+    return outcome.status == "scored" and outcome.receipt is not None and any(outcome.receipt.branch_loss_tokens)
+
+
+def is_shardable(group: Sequence[Outcome], min_group_size: int) -> bool:
+    scored = sum(outcome.status == "scored" for outcome in group)
+    return scored >= min(min_group_size, len(group)) and any(map(is_trainable, group))
+
+
+def oldest_version(outcomes: Iterable[Outcome]) -> int | None:
+    """Of the weights that sampled any token of those that are scored."""
+    receipts = (outcome.receipt for outcome in outcomes if outcome.status == "scored" and outcome.receipt)
+    return min((receipt.policy_start for receipt in receipts if receipt.policy_start is not None), default=None)
+
+
+def step_summary(plan: StepPlan, groups: Sequence[Sequence[Outcome]]) -> dict[str, Any]:
+    return {
+        "step": plan.step,
+        "groups": len(groups),
+        "samples": plan.num_samples,
+        "tokens": plan.num_tokens,
+        "mean_reward": sum(trace.reward for trace in plan.traces) / len(plan.traces) if plan.traces else None,
+        "oldest_version": oldest_version(outcome for group in groups for outcome in group),
+    }
 
 
 def plan_step(step: int, groups: Sequence[Sequence[tuple[Outcome, float]]], ranks: int) -> StepPlan:

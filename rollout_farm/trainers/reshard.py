@@ -1,12 +1,10 @@
 """Rebuilds a run's samples from its traces, into a new run that needs nothing from the old one."""
 
-import json
 import shutil
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 from rollout_farm.config.sections import Shards
@@ -15,10 +13,10 @@ from rollout_farm.scoring.advantages import Advantages
 from rollout_farm.settings import Settings
 from rollout_farm.store.commits import Commit, Journal, read_outcomes
 from rollout_farm.store.folder import RunFolder
-from rollout_farm.store.manifest import read_manifest, write_manifest, write_summary
+from rollout_farm.store.manifest import read_manifest, shard_metadata, write_manifest, write_summary
 from rollout_farm.store.reader import Run
 from rollout_farm.store.samples import Signals, write_shard
-from rollout_farm.store.steps import StepPlan, plan_step
+from rollout_farm.store.steps import StepPlan, is_shardable, plan_step, step_summary
 from rollout_farm.trace.outcome import Outcome
 from rollout_farm.trainers.held_out import held_out_tasksets
 
@@ -44,7 +42,7 @@ def reshard(run: Run, output: RunFolder, layout: Layout) -> list[dict[str, Any]]
 
     # One reading of the journal, so that a live run is taken at one moment.
     commits = list(Journal(run.folder).read())
-    groups = [group for group in _groups(run, commits) if _is_shardable(group, layout.shards)]
+    groups = [group for group in _groups(run, commits) if is_shardable(group, layout.shards.min_group_size)]
     if not groups:
         raise ConfigError(
             f"{run.folder.uri} has no group to shard. That takes rewards, and tokens from the 'vllm' or 'local' "
@@ -58,14 +56,14 @@ def reshard(run: Run, output: RunFolder, layout: Layout) -> list[dict[str, Any]]
     traces = tuple(dict.fromkeys(file for commit in commits for file in commit.traces))
     for file in (*scores, *traces):
         _copy(run.folder, output, file)
-    journal, metadata = Journal(output), _shard_metadata(manifest, layout)
+    journal, metadata = Journal(output), shard_metadata(manifest | {"config": config})
     journal.append(scores=scores, traces=traces)
     for plan in plans:
         journal.append(planned=(plan,))
         for rank in range(plan.ranks):
             write_shard(output, plan, rank, metadata, layout.signals)
         journal.append(steps=(plan.step,))
-    rows = [_summary_row(plan, step) for plan, step in zip(plans, steps, strict=True)]
+    rows = [step_summary(plan, step) for plan, step in zip(plans, steps, strict=True)]
     summary.pop("spending", None)
     write_summary(output, summary | {"steps": rows, "state": "finished"})
     config["run"] = config["run"] | {"output": output.uri}
@@ -98,12 +96,6 @@ def _groups(run: Run, commits: Sequence[Commit]) -> Iterator[list[Outcome]]:
             yield [outcome for _, outcome in sorted(group.items())]
 
 
-def _is_shardable(group: list[Outcome], shards: Shards) -> bool:
-    scored = [outcome for outcome in group if outcome.status == "scored"]
-    has_loss = any(outcome.receipt and any(outcome.receipt.branch_loss_tokens) for outcome in scored)
-    return has_loss and len(scored) >= min(shards.min_group_size, len(group))
-
-
 def _plan(number: int, groups: list[list[Outcome]], layout: Layout) -> StepPlan:
     scored = [list(zip(group, layout.advantages.compute(group), strict=True)) for group in groups]
     return plan_step(number, scored, layout.shards.ranks)
@@ -114,27 +106,3 @@ def _copy(source: RunFolder, target: RunFolder, path: str) -> None:
         raise StorageError(f"{source.uri}/{path} is missing")
     with closing(file), target.writing(path) as copy:
         shutil.copyfileobj(file, copy)
-
-
-def _shard_metadata(manifest: dict[str, Any], layout: Layout) -> dict[str, str]:
-    config = manifest["config"]
-    return {
-        **manifest.get("fingerprint", {}),
-        "model": (config.get("model") or {}).get("name", ""),
-        "logprobs": "processed",
-        "sampling": json.dumps(config.get("sampling") or {"temperature": 1.0}, separators=(",", ":")),
-        "advantage_estimator": Path(layout.advantages.estimator).name,
-    }
-
-
-def _summary_row(plan: StepPlan, groups: list[list[Outcome]]) -> dict[str, Any]:
-    receipts = [outcome.receipt for group in groups for outcome in group if outcome.status == "scored"]
-    versions = [receipt.policy_start for receipt in receipts if receipt and receipt.policy_start is not None]
-    return {
-        "step": plan.step,
-        "groups": len(groups),
-        "samples": plan.num_samples,
-        "tokens": plan.num_tokens,
-        "mean_reward": sum(trace.reward for trace in plan.traces) / len(plan.traces),
-        "oldest_version": min(versions, default=None),
-    }

@@ -29,7 +29,7 @@ from rollout_farm.runtimes.namespaces import sockets_of
 from rollout_farm.runtimes.output import Output
 from rollout_farm.runtimes.shielding import finish
 from rollout_farm.runtimes.spec import SandboxSpec
-from rollout_farm.settings import config_folder
+from rollout_farm.settings import beside_config
 
 TIMEOUT = 60
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -48,7 +48,7 @@ class Bubblewrap(IsolatedRuntime):
             if image is None or not image.startswith((FOLDER, ARCHIVE)):
                 return image
             kind, _, path = image.partition(":")
-            return f"{kind}:{config_folder(info) / Path(path).expanduser()}"
+            return f"{kind}:{beside_config(Path(path), info)}"
 
         return {name: anchor(image) for name, image in value.items()} if isinstance(value, dict) else anchor(value)
 

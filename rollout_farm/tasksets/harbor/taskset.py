@@ -14,7 +14,7 @@ import xxhash
 from pydantic import PositiveFloat, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from rollout_farm.errors import ConfigError, Failure
-from rollout_farm.settings import ConfigPath, config_folder
+from rollout_farm.settings import ConfigPath, beside_config
 from rollout_farm.tasksets.aftermath import after_the_agent
 from rollout_farm.tasksets.base import Attempt, Taskset
 from rollout_farm.tasksets.harbor.files import content_digest, upload
@@ -98,7 +98,7 @@ class Harbor(Taskset):
     @field_validator("git", "registry")
     @classmethod
     def _relative_to_config(cls, value: str | None, info: ValidationInfo) -> str | None:
-        return value if value is None or ":" in value else str(config_folder(info) / Path(value).expanduser())
+        return value if value is None or ":" in value else str(beside_config(Path(value), info))
 
     @field_validator("never_ran")
     @classmethod
