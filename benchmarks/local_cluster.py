@@ -109,7 +109,7 @@ class LocalCluster:
             **dict(zip(_AGENT_PORTS, free_ports(4), strict=True)),
             "gcs_address": self.address,
             "node_ip_address": "127.0.0.1",
-            "include_log_monitor": self._jobs,
+            "include_log_monitor": False,  # The head's reads the folder that all nodes share.
             "num_cpus": cpus,
             "num_gpus": gpus,
             "labels": labels or {},

@@ -1,0 +1,103 @@
+"""The Ray that a command starts for itself."""
+
+import json
+import os
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+
+from benchmarks.known_run import KnownRun
+from benchmarks.local_cluster import kill, processes_under, until
+from tests.needs import need
+
+pytestmark = pytest.mark.heavy
+
+HOOK = """
+import json, sys
+
+def note(*facts):
+    with open({log!r}, "a") as log:
+        log.write(json.dumps(facts, default=str) + "\\n")
+
+def hook(event, arguments):
+    if event in ("socket.connect", "socket.sendto", "socket.sendmsg") and isinstance(arguments[1], tuple):
+        note("host", arguments[1][0])
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr"):
+        note("host", arguments[0])
+
+note("program", " ".join(sys.orig_argv))
+sys.addaudithook(hook)
+"""
+
+
+@pytest.fixture
+def embedded(tmp_path, model_folder):
+    home = tmp_path / "home"
+    home.mkdir()
+    runs = []
+
+    def make(tasks, env, **sections):
+        env = {"PATH": os.environ["PATH"], "HOME": str(home), "SPT_NOENV": "1", "HF_HUB_OFFLINE": "1", **env}
+        runs.append(KnownRun(tmp_path / "run", model_folder, env, tasks, model={"gpus": 0}, **sections))
+        return runs[-1]
+
+    yield make
+    for run in runs:
+        run.kill()
+    kill(processes_under(home))
+
+
+def ray_folder(run):
+    lines = (" ".join(process.cmdline()) for process in processes_under(run.env["HOME"]))
+    return Path(next(line for line in lines if "--temp_dir=" in line).partition("--temp_dir=")[2].split()[0])
+
+
+def test_it_tries_to_reach_nothing_off_the_machine_and_leaves_nothing(embedded, tmp_path):
+    need(subprocess.run(["unshare", "--net", "ip", "link", "set", "lo", "up"]).returncode == 0, "a network namespace")
+    (tmp_path / "sitecustomize.py").write_text(HOOK.format(log=str(tmp_path / "audit")))
+    run = embedded(2, {"PYTHONPATH": str(tmp_path)}, harnesses=[{"id": "bash"}])
+    # The kernel counts what finds no route, which covers the native code that a hook cannot see.
+    inside = 'ip link set lo up && "$@" && cat /proc/net/snmp /proc/net/snmp6 >../counters'
+    command = [str(Path(sys.executable).with_name("rollout-farm")), "generate", "config.toml"]
+    run.hold()
+    run.spawn("unshare", "--net", "sh", "-c", inside, "sh", *command)
+    run.until(lambda: run.notes("calls"), "a model call")
+    folder = ray_folder(run)
+    run.release()
+    run.wait()
+    run.check()
+    until(lambda: not processes_under(run.env["HOME"]), "its processes to end", 20)
+    assert not folder.exists() and not Path(run.env["HOME"], ".ray").exists()
+
+    notes = [json.loads(line) for line in (tmp_path / "audit").read_text().splitlines()]
+    programs = " ".join(fact for kind, fact in notes if kind == "program")
+    assert all(name in programs for name in ("rollout-farm", "default_worker.py", "agent.py", "testing.engine"))
+    assert {fact for kind, fact in notes if kind == "host"} - {"localhost", "::1"} == {"127.0.0.1"}
+    lines = [line.split() for line in (run.folder.parent / "counters").read_text().splitlines()]
+    counters = dict(zip(*lines[:2], strict=True)) | dict(line for line in lines if len(line) == 2)
+    assert (counters["OutNoRoutes"], counters.get("Ip6OutNoRoutes", "0")) == ("0", "0")
+
+
+def test_a_killed_run_in_s3_resumes_and_its_ray_is_cleared_away(embedded, s3, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in s3.env.items():
+        monkeypatch.setenv(name, value)
+    run = embedded(5, s3.env, run={"output": f"{s3.uri}/{uuid.uuid4().hex}"})
+    run.hold(0, 1)
+    run.start()
+    run.until(lambda: len(run.scored()) == 6, "all but the held tasks")
+    folder = ray_folder(run)
+    run.kill()
+    until(lambda: not processes_under(run.env["HOME"]), "its processes to end with it", 90)
+
+    run.release()
+    begun = len(run.notes("attempts"))
+    run.start()
+    run.wait()
+    run.check()
+    assert sorted(note["task"] for note in run.notes("attempts")[begun:]) == [0, 0, 1, 1]
+    assert not folder.exists()
