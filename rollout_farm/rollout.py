@@ -234,6 +234,8 @@ class Rollout:
         if stuck:
             raise Failure("harness", f"it did not stop within {_SECONDS_TO_WIND_DOWN} s of being told to")
         if agent in unfinished:
+            if not agent.cancelled() and not agent.exception() and (last := agent.result()):
+                self.logs["harness"] = self.logs.get("harness", "") + last.log
             return watcher.result()
 
         try:

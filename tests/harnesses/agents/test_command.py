@@ -61,17 +61,11 @@ async def test_a_program_that_gives_up_is_scored_and_its_log_has_no_key(start):
     assert outcome.logs["harness"] == "gave up, with the key [key]\ncommand exited with status 1"
 
 
-async def test_a_program_that_is_stopped_at_a_limit_gives_its_log(start, monkeypatch):
-    async def run(self, assignment):
-        exits.append(await original(self, assignment))
-        return exits[-1]
-
-    exits, original = [], Command.run
-    monkeypatch.setattr(Command, "run", run)
+async def test_a_program_that_is_stopped_at_a_limit_gives_its_log(start):
     program = f"import os, time; print('at work with', os.environ['OPENAI_API_KEY'], flush=True)\n{PROGRAM}"
     program += "try: ask('More.')\nfinally: time.sleep(600)"
-    await play(await start([sys.executable, "-c", program], limits={"max_turns": 1}), stop="max_turns")
-    assert [exit.log for exit in exits] == ["at work with [key]"]
+    outcome, _ = await play(await start([sys.executable, "-c", program], limits={"max_turns": 1}), stop="max_turns")
+    assert outcome.logs["harness"] == "at work with [key]"
 
 
 async def test_a_program_that_never_calls_the_model_is_a_failure(start):
