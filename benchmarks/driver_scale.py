@@ -2,8 +2,7 @@
 
     python -m benchmarks.driver_scale --rollouts 10000
 
-Each is a whole command on the embedded Ray, with real actors, proxies and commits. `generate` has a scripted engine
-and writes shards. `eval` is cheaper: the `oracle` harness answers, so there is no model.
+Each is a whole `generate` on the embedded Ray, with a scripted engine. `--hollow` is far cheaper: see hollow_tasks.py.
 """
 
 import argparse
@@ -24,20 +23,20 @@ MOST = {"peak MB": 1.5, "CPU ms per rollout": 1.2, "CPU ms per rollout, after th
 _GROUP_SIZE = 8
 
 
-def measure(root, model_folder, command, rollouts):
+def measure(root, model_folder, hollow, rollouts):
+    taskset = f"{Path(__file__).with_name('hollow_tasks.py')}:Hollow" if hollow else "known_tasks.py:Known"
     run = KnownRun(
         root,
         model_folder,
         {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"},
         rollouts // _GROUP_SIZE,
         model={"gpus": 0, "env": {}},
-        tasksets=[{"id": "known_tasks.py:Known", "count": rollouts // _GROUP_SIZE}],
-        harnesses=[{"id": "chat" if command == "generate" else "oracle"}],
+        tasksets=[{"id": taskset, "count": rollouts // _GROUP_SIZE}],
         run={"group_size": _GROUP_SIZE, "concurrency": 64},
         shards={"groups_per_step": 32},
     )
     started = time.monotonic()
-    run.start(command=command)
+    run.start()
     try:
         driver = psutil.Process(run.driver.pid)
         run.until(Path(run.output, "commits").exists, "the first commit")
@@ -52,8 +51,7 @@ def measure(root, model_folder, command, rollouts):
     finally:
         run.kill()
     summary = open_run(run.output).summary
-    assert summary["scored"] == rollouts and summary["mean_reward"] > 0.5
-    assert command == "eval" or sum(step["samples"] for step in summary["steps"]) == rollouts
+    assert summary["scored"] == sum(step["samples"] for step in summary["steps"]) == rollouts
     return {
         "rollouts": rollouts,
         "seconds": round(time.monotonic() - started),
@@ -77,12 +75,12 @@ def _peak_bytes(process):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rollouts", type=int, default=10_000, help=f"of the shorter run; a multiple of {_GROUP_SIZE}")
-    parser.add_argument("--command", choices=["generate", "eval"], default="generate")
+    parser.add_argument("--hollow", action="store_true", help="leave out the work that the driver never sees")
     flags, figures = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as name:
         model_folder = write_model_folder(Path(name, "model"))
         for count in (flags.rollouts, 10 * flags.rollouts):
-            figures.append(measure(Path(name, str(count)), model_folder, flags.command, count))
+            figures.append(measure(Path(name, str(count)), model_folder, flags.hollow, count))
             print(json.dumps(figures[-1]), flush=True)
     ratios = {key: round(figures[1][key] / figures[0][key], 2) for key in MOST}
     print(json.dumps({"ratios": ratios}))

@@ -36,9 +36,6 @@ class Known(rf.Taskset):
             _note(self.control, "attempts", task=int(attempt.task.id))
         await super().conduct(attempt)
 
-    async def solve(self, attempt):
-        return f"{int(attempt.task.id) ** 2}, says the oracle"
-
     @rf.reward(isolated=False)
     def correct(self, task: rf.Task, trace: rf.Trace) -> float:
         number = int(task.id)

@@ -21,6 +21,7 @@ import psutil
 
 _HEAD_ID = "f" * 51 + "00000"
 _PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+_COMMANDS = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
 _STORE_BYTES = 100 * 2**20
 _AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
 # `ray start --address` refuses to run in the mode that keeps Ray on loopback.
@@ -192,6 +193,7 @@ class LocalCluster:
             "RAY_JOB_STOP_WAIT_TIME_S": "300",
             "RAY_enable_metrics_collection": "0",
             "RAY_enable_worker_prestart": "0",
+            "RAY_raylet_start_wait_time_s": "180",
             "RAY_worker_niceness": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_health_check_period_ms": "500",
@@ -233,6 +235,10 @@ class LocalCluster:
             "cluster_name": "local",
             "provider": provider | dict.fromkeys(switches, True),
             "auth": {},
+            "file_mounts": {},
+            "cluster_synced_files": [],
+            "upscaling_speed": 1.0,
+            **{f"{stage}_commands": [] for stage in _COMMANDS},
             "max_workers": sum(kind["max_workers"] for kind in kinds.values()),
             "idle_timeout_minutes": 0.1,
             "head_node_type": "ray.head.default",
@@ -247,7 +253,9 @@ class LocalCluster:
             log.seek(0)
             said = log.read()
         if status:
-            raise RuntimeError(f"a node did not start:\n{said[-3000:]}")
+            logs = (self.home / "ray").glob("session_2*/logs/*")
+            tails = [f"{log.name}: {log.read_text()[-1500:]}" for log in logs if log.stem in ("raylet", "monitor")]
+            raise RuntimeError("\n".join(["a node did not start:", said[-1000:], *tails]))
         return said
 
     @staticmethod

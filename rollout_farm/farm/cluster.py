@@ -27,6 +27,7 @@ os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # Each death is repor
 if EMBEDDED := not os.environ.get("RAY_ADDRESS"):
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this keeps every listener on loopback.
     os.environ["RAY_AUTH_MODE"] = "token"
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # Or Ray reports that the metrics we left out are missing.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
 import ray
@@ -129,7 +130,7 @@ def _numeric(host: str) -> str:
 
 
 def on_node(node: str, soft: bool = False) -> dict[str, Any]:
-    """The options of an actor or a task that reserves nothing. With `soft`, it goes elsewhere if the node has gone."""
+    """The options of an actor or a task that reserves nothing. Ray ignores a `soft` wish for such an actor."""
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=soft)}
 
 

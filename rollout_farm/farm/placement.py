@@ -140,7 +140,7 @@ class Placement:
         for need, count in demand.items():
             # A pending block may stay so, and work of another shape must not wait for it.
             usable = [seat for seat in self.workers if seat.node or seat.made_for == need]
-            seats = iter(sorted(usable, key=lambda seat: (not seat.ready, seat.node is None)))
+            seats = iter(sorted(usable, key=_soonest))
             while count:
                 if (seat := next(seats, None)) is None:
                     seat = self._new_worker(need, self.block_for(need), now)
@@ -192,6 +192,12 @@ class Placement:
             if not seat.unsettled and now - seat.idle_since >= self._settings.idle_seconds:
                 changes.stop.append(seat)
                 self.proxies.remove(seat)
+
+
+def _soonest(seat: Seat) -> tuple[bool, float, float]:
+    """Ready, then starting, then pending, of which the smallest is the likeliest to find room."""
+    block = Need() if seat.node else seat.block
+    return not seat.ready, block.cpus, block.memory_mb
 
 
 def _how_many(need: Need, room: Need) -> int:

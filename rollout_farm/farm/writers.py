@@ -88,7 +88,7 @@ class Writers:
 
     def _start(self) -> None:
         node = min(self._homes(), key=lambda node: sum(each.node == node for each in self._writers), default=None)
-        place = on_node(node, soft=True) if node else {"num_cpus": 0}
+        place = on_node(node) if node else {"num_cpus": 0}
         handle = ray.remote(WriterActor).options(**place).remote(self._charter, self._metadata)
         self._writers.append(_Writer(handle, node))
 

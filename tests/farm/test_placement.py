@@ -12,7 +12,7 @@ from rollout_farm.runtimes.spec import SandboxSpec
 
 
 class Cluster:
-    """Drives a Placement as the pools do. Ray is played by first fit, and a second passes at each tick."""
+    """Drives a Placement as the pools do. A tick is a second, and Ray is a first fit that takes two."""
 
     def __init__(self, sizes, held=(), concurrency=64, per_proxy=32, **settings):
         self.placement = Placement(Workers(**settings), per_proxy, concurrency)
@@ -51,7 +51,9 @@ class Cluster:
     def _start_actors(self):
         for seat in (*self.placement.workers, *self.placement.proxies):
             seat.ready = seat.node is not None
-            if not seat.node and (node := next((at for at, free in self.free.items() if seat.block.within(free)), 0)):
+            if seat.node or self.now < seat.idle_since + 2:
+                continue
+            if node := next((at for at, free in self.free.items() if seat.block.within(free)), 0):
                 seat.node, self.free[node] = node, self.free[node].plus(seat.block, -1)
 
 
