@@ -24,7 +24,7 @@ from rollout_farm.proxy.answerers import http_session
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.lease import Lease
-from rollout_farm.store.manifest import read_manifest, write_manifest, write_summary
+from rollout_farm.store.manifest import read_manifest, shard_metadata, write_manifest, write_summary
 
 
 async def launch(
@@ -127,17 +127,7 @@ async def _drive(
     driver = Driver(config, mode, charter, found, books, schedule, journal, reporter)
     with on_signals(driver.stop), connected():
         async with http_session() as http:
-            return await driver.run(supply, http, shard_metadata(config, found.fingerprint))
-
-
-def shard_metadata(config: Config, fingerprint: dict[str, str]) -> dict[str, str]:
-    return {
-        **fingerprint,
-        "model": config.model.name if config.model else "",
-        "logprobs": "processed",
-        "sampling": config.sampling.model_dump_json() if config.sampling else '{"temperature":1.0}',
-        "advantage_estimator": config.advantages.estimator.rpartition("/")[2],
-    }
+            return await driver.run(supply, http, shard_metadata(read_manifest(charter.output) or {}))
 
 
 @contextmanager
