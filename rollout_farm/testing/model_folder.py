@@ -46,7 +46,7 @@ def write_model_folder(
     bos_token: str | None = None,
     context_window: int = 262_144,
 ) -> Path:
-    """Write what `model.name` needs in order to render and parse. Markup tokens are added but not special, as Qwen's."""
+    """Write what `model.name` needs to render and parse. Markup tokens are added but not special, as Qwen's."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
