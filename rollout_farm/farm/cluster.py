@@ -100,7 +100,8 @@ def _embedded_params(**params: Any) -> RayParams:
     with ExitStack() as stack:
         for name in names:
             params[name] = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-    return RayParams(**params | {"no_monitor": True})
+    params["no_monitor"] = True
+    return RayParams(**params)
 
 
 def nodes() -> list[Node]:
