@@ -27,7 +27,7 @@ os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # Each death is repor
 if EMBEDDED := not os.environ.get("RAY_ADDRESS"):
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this keeps every listener on loopback.
     os.environ["RAY_AUTH_MODE"] = "token"
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # Or Ray reports that the metrics we left out are missing.
+    os.environ.setdefault("RAY_DEDUP_LOGS_SKIP_REGEX", "metrics exporter agent")  # We left it out on purpose.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
 import ray

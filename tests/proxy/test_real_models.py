@@ -1,12 +1,16 @@
 """The whole path, from an SDK to a shard, with real models on `local` and on real vLLM."""
 
+import asyncio
 import base64
 import io
 
 import pytest
 
+from rollout_farm.inference.weights import Weights, update_replica
 from tests.conversations import DIALECTS, converse
 from tests.fixtures.engines import running
+from tests.inference.calls import metric, until
+from tests.inference.reference import write_changed_checkpoint
 
 pytestmark = pytest.mark.heavy
 each_dialect = pytest.mark.parametrize("dialect", DIALECTS)
@@ -126,3 +130,29 @@ async def test_vllm_for_the_cpu_gets_no_seed_and_so_survives_a_prompt_of_several
     await converse("chat", agent, ["word " * 600])
     [call] = (await agent.seal()).calls
     assert (call.usage.input_tokens > 512, call.sampling.seed) == (True, None)
+
+
+async def test_a_reload_of_real_vllm_in_the_middle_of_a_reply_gives_one_sample_with_two_version_spans(
+    rig, vllm_smollm, smollm, tmp_path
+):
+    server, weights = vllm_smollm, Weights(1, path=str(write_changed_checkpoint(smollm, tmp_path)))
+    farm = await rig(model=server.attached, sampling={"temperature": 0, "max_tokens": 64})
+    agent, before = await farm.agent(), await metric(server.url, "generation_tokens_total", farm.http)
+
+    async def under_way():
+        return await metric(server.url, "generation_tokens_total", farm.http) >= before + 4
+
+    talking = asyncio.create_task(converse("messages", agent, ["Write a long story about a lighthouse."], stream=True))
+    await until(under_way)
+    try:
+        await update_replica(server.url, weights, server.model, None, farm.http)
+        await talking
+    finally:
+        await update_replica(server.url, Weights(0, path=smollm), server.model, None, farm.http)
+    await agent.seal()
+
+    [sample] = farm.run.samples().to_pylist()
+    old, new = (span for span in sample["spans"] if span["policy_version"] is not None)
+    assert (old["policy_version"], new["policy_version"], old["end"]) == (0, 1, new["start"])
+    assert new["end"] - old["start"] == sum(sample["loss_mask"])
+    assert farm.audit().problems == []
