@@ -37,6 +37,7 @@ def mean_error(model, ids, sample, temperature, column="logprobs"):
 @pytest.mark.parametrize("engine", ["local_smollm", "vllm_smollm"])
 async def test_the_shards_logprobs_follow_from_the_stored_ids_alone(rig, request, reference, engine, dialect):
     farm = await rig(model=request.getfixturevalue(engine).attached, sampling={"temperature": 0.6, "max_tokens": 20})
+    farm.host.samplers["policy"].engine._takes_seeds = True  # Safe with one short prompt, and the test then repeats.
     agent = await farm.agent()
     await converse(dialect, agent, ["Tell me about cats.", "And dogs?", "Which is better?"], stream=dialect != "chat")
     assert (await agent.seal()).num_turns == 3
