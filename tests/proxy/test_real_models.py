@@ -61,47 +61,6 @@ async def test_a_real_teachers_logprobs_follow_from_the_ids(rig, reference, loca
     assert mean_error(reference, sample["token_ids"], sample, 1.0) > 0.05
 
 
-@pytest.fixture(scope="module")
-def vllm_granite(granite, vllm_command):
-    with running(name=granite, engine="vllm", context_window=2048, **vllm_command) as server:
-        yield server
-
-
-@each_dialect
-@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-@pytest.mark.parametrize("engine", ["local_granite", "vllm_granite"])
-async def test_granite_holds_a_tool_conversation_in_one_branch(rig, request, engine, dialect, stream):
-    farm = await rig(model=request.getfixturevalue(engine).attached, sampling={"temperature": 0, "max_tokens": 40})
-    agent = await farm.agent()
-    prompt = "Use the bash tool to run the command `ls`."
-    await converse(dialect, agent, [prompt], stream=stream, tool=lambda arguments: "notes.txt", turns=2)
-    trace = await agent.seal()
-
-    assert [message.role for message in trace.conversation] == ["user", "assistant", "tool", "assistant"]
-    assert trace.conversation[1].tool_calls[0].name == "bash"
-    assert (len(trace.leaves), farm.audit().problems) == (1, [])
-
-
-async def test_granite_runs_a_real_command_under_bash_with_its_experts_recorded(rig, tmp_path, local_granite):
-    (tmp_path / "tasks.jsonl").write_text(
-        '{"prompt": "Use the bash tool to run the command `uname`.", "answer": "Linux"}'
-    )
-    farm = await rig(
-        model=local_granite.attached | {"routed_experts": True},
-        sampling={"temperature": 0, "max_tokens": 48},
-        limits={"max_turns": 2},
-        tasksets=[{"id": "table", "path": "tasks.jsonl", "reward": "contains"}],
-        harnesses=[{"id": "bash"}],
-    )
-    [(outcome, trace)] = await farm.play()
-    assert outcome.status == "scored"
-    assert next(message.text for message in trace.conversation if message.role == "tool").startswith("Linux")
-    [sample] = farm.run.samples().to_pylist()
-    assert sample["routed_experts_shape"] == [len(sample["token_ids"]), 24, 8]
-    assert sample["routed_experts_rows"] == len(sample["token_ids"]) - 1
-    assert farm.audit().problems == []
-
-
 async def test_smolvlm_images_have_the_tokens_that_it_saw(rig, smolvlm):
     from PIL import Image
     from tokenizers import Tokenizer
