@@ -5,6 +5,7 @@ FarmError
 ├── RunError         the run cannot go on: exit status 1
 │   └── StorageError
 ├── Failure          a part of ours failed one attempt; never a reward
+│   └── Unexplained  it may as well be the agent's doing; `blame.py` finds out
 └── ApiError         one model call is refused, in its dialect's own shape
 """
 
@@ -12,6 +13,7 @@ from typing import Literal
 
 Component = Literal[
     "engine",
+    "account",
     "proxy",
     "sandbox",
     "image",
@@ -55,6 +57,10 @@ class Failure(FarmError):
 
     def __str__(self) -> str:
         return f"{self.component}: {self.message}"
+
+
+class Unexplained(Failure):
+    """Grading failed, or a sandbox or an environment is unusable, and nothing shows that the fault is ours."""
 
 
 class ApiError(FarmError):

@@ -109,6 +109,7 @@ class Rollout:
             receipt=sealed.receipt if sealed else None,
             timing=self._stage.timing | ({"engine": sealed.waited} if sealed else {}),
             logs={name: _clipped(log) for name, log in attempt.logs.items() if log},
+            mishaps=(*outcome.mishaps, *attempt.mishaps.values()),
             trainable=attempt.agent.trains,
             others=tuple(attempt.consultations.outcomes),
         )

@@ -2,7 +2,9 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from rollout_farm.attempt.consulting import Consultations
 from rollout_farm.attempt.kit import Kit
@@ -20,11 +22,12 @@ from rollout_farm.tasksets.source import system_prompt
 from rollout_farm.tasksets.task import McpServer, Task
 from rollout_farm.trace.access import ModelAccess
 from rollout_farm.trace.messages import Message
-from rollout_farm.trace.outcome import Identity
+from rollout_farm.trace.outcome import Identity, Mishap
 from rollout_farm.trace.trace import Stop, Trace
 
 _DEFAULT_TIMEOUT = 3600
 _LONE_AGENT = Agent()
+T = TypeVar("T")
 
 Hold = Callable[[str], AbstractAsyncContextManager[None]]
 """Waits for the attempt's inference slot, and keeps it while the agent of the given trace runs."""
@@ -46,6 +49,7 @@ class LiveAttempt:
         self.identity, self.task, self.seed, self.kit, self.agent = identity, task, seed, kit, agent
         self.state: dict[str, Any] = {}
         self.logs: dict[str, str] = {}
+        self.mishaps: dict[tuple[str, str], Mishap] = {}
         self.stage, self.workplace = Stages(), Workplace(kit)
         self.consultations = Consultations(identity, seed, proxy, kit.owner.worker)
         self.converse: Callable[[Assignment, float | None], Awaitable[Stop]] = self.run_harness
@@ -70,6 +74,7 @@ class LiveAttempt:
             model=agent.model,
             part="trained" if agent.trains else "untrained",
             sampling=agent.sampling.model_dump() if agent.sampling else None,
+            secrets=dict(kit.taskset.secrets()),
         )
         self._access = self._proxy.access(self.identity.trace_id, await self._proxy.open(order))
 
@@ -161,6 +166,13 @@ class LiveAttempt:
 
     async def trace(self) -> Trace:
         return self.sealed.trace if self.sealed else await self._proxy.peek(self.identity.trace_id)
+
+    def note(self, mishap: Mishap) -> None:
+        first = self.mishaps.get(key := (mishap.kind, mishap.cause))
+        self.mishaps[key] = msgspec.structs.replace(first, count=first.count + mishap.count) if first else mishap
+
+    async def graded(self, grading: Callable[[], Awaitable[T]]) -> T:
+        return await grading()
 
     def waiting(self) -> AbstractContextManager[None]:
         return self._supervisor.waiting()

@@ -29,6 +29,8 @@ class Open(msgspec.Struct, frozen=True):
     """A consultation is free of the run's limits, sampling settings and rewrites."""
     sampling: dict[str, Any] | None = None
     """In place of `[sampling]`."""
+    secrets: dict[str, str] = {}
+    """Values to mask in whatever the agent sends, by name."""
 
 
 class Opened(msgspec.Struct, frozen=True):

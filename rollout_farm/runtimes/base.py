@@ -1,7 +1,8 @@
 """The interface of a runtime and its sandboxes.
 
-A command that fails, or runs out of time, is a result. A sandbox that cannot run it raises Failure("sandbox").
-Likewise an OSError is about a path in the sandbox, and a transfer that fails for any other reason is a Failure.
+A command that fails, or runs out of time, is a result, and an OSError is about a path in the sandbox. A sandbox that
+cannot run a command or make a transfer raises Failure("sandbox") if its node or service is at fault, and
+Unexplained("sandbox") if what ran inside may have broken it, as by deleting the shell.
 """
 
 from abc import ABC, abstractmethod
@@ -32,6 +33,18 @@ class Owner:
 
     run: str
     worker: str
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """What a runtime has seen go wrong with one sandbox since it opened, each in a sentence."""
+
+    outside: str | None = None
+    """A fault that nothing inside could have caused, such as a dead daemon or a disk that a neighbour filled."""
+    over_limit: str | None = None
+    """A limit of its own that it passed, such as that on its disk."""
+    failed_downloads: tuple[str, ...] = ()
+    """Oldest first: connections that its policy allowed, and that the other end or the way there failed."""
 
 
 class Process(Protocol):
@@ -102,6 +115,10 @@ class Sandbox(ABC):
 
     @abstractmethod
     async def alive(self) -> bool: ...
+
+    async def evidence(self) -> Evidence:
+        """It is asked several times in each attempt, of a dead sandbox too, so it is cheap and never raises."""
+        return Evidence()
 
 
 class Runtime(Settings, ABC):

@@ -74,6 +74,9 @@ SCORES = _schema(
     trainable=_FLAG,
     flagged=_FLAG,
     lead=_FLAG,
+    blame=_struct(on=_TEXT, evidence=_TEXT),
+    mishaps=_records(kind=_TEXT, cause=_TEXT, traceback=_TEXT, count=_INT),
+    node=_TEXT,
 )
 
 TRACES = _schema(

@@ -47,6 +47,7 @@ def to_outcomes(batch: pa.RecordBatch) -> list[Outcome]:
     for row in unescaped_rows(batch):
         row["identity"] = {name: row[name] for name in Identity.__struct_fields__}
         row.update({name: dict(row.get(name, ())) for name in (*_NUMBERS, "logs")})
+        row["mishaps"], row["node"] = row.get("mishaps") or (), row.get("node") or ""  # Format 1 has neither.
         if receipt := row.get("receipt"):
             receipt["behaviour"] = dict(receipt.get("behaviour", ()))
         outcomes.append(msgspec.convert(row, Outcome))
@@ -57,6 +58,8 @@ def _to_row(outcome: Outcome) -> Any:
     row = msgspec.structs.asdict(outcome) | msgspec.structs.asdict(outcome.identity)
     del row["others"]
     row["verdicts"] = [msgspec.structs.asdict(verdict) for verdict in outcome.verdicts]
+    row["blame"] = outcome.blame and msgspec.structs.asdict(outcome.blame)
+    row["mishaps"] = [msgspec.structs.asdict(mishap) for mishap in outcome.mishaps]
     row["reward"] = None if outcome.reward is None else float(outcome.reward)
     row["receipt"] = outcome.receipt and msgspec.structs.asdict(outcome.receipt)
     row.update({name: {key: float(value) for key, value in row[name].items()} for name in _NUMBERS})

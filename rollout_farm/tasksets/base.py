@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from pydantic import PositiveFloat, PositiveInt
 
@@ -14,7 +14,10 @@ from rollout_farm.settings import ConfigPath, Settings
 from rollout_farm.tasksets.task import McpServer, Task
 from rollout_farm.trace.access import ModelAccess
 from rollout_farm.trace.messages import Message
+from rollout_farm.trace.outcome import Mishap
 from rollout_farm.trace.trace import Stop, Trace
+
+T = TypeVar("T")
 
 
 class Attempt(Protocol):
@@ -68,6 +71,12 @@ class Attempt(Protocol):
         """Another sandbox, which the agent never touched."""
 
     # The rest, like `network`, `mcp_servers` and `skills` above, serves the built-in tasksets and may change.
+
+    def note(self, mishap: Mishap) -> None:
+        """Store it with the score. Those of one kind and cause are added up."""
+
+    async def graded(self, grading: Callable[[], Awaitable[T]]) -> T:
+        """Grade a step that is not the last. As with a reward, `grading` is called again if it fails."""
 
     async def stopped(self) -> Stop | None:
         """The limit, if any, at which the proxy has begun to refuse the agent's calls."""
@@ -143,6 +152,10 @@ class Taskset(Settings, ABC):
 
     def configured_hooks(self) -> Mapping[str, Callable[..., Any]]:
         """Hooks that depend on the config, by name: plain functions under the same decorators as methods."""
+        return {}
+
+    def secrets(self) -> Mapping[str, str]:
+        """Values on this node that its sandboxes may be given, by name. They are masked in traces and logs."""
         return {}
 
     def further_sandboxes(self, task: Task) -> Iterable[SandboxSpec]:

@@ -79,6 +79,26 @@ class Verdict(msgspec.Struct, frozen=True):
     output_tokens: int = 0
 
 
+class Blame(msgspec.Struct, frozen=True):
+    """Whose doing it was that an attempt could not be graded, or that its score was in doubt."""
+
+    on: Literal["agent", "task", "farm", "unknown"]
+    """The agent gets a reward. With a broken task, or a fault of ours or a service's, there is none. "unknown" awaits
+    a control, and is never stored."""
+    evidence: str
+
+
+class Mishap(msgspec.Struct, frozen=True):
+    """Something that went wrong in an attempt, and that its reward would not show."""
+
+    kind: Literal["tool_exception", "crash", "cut_off", "floor", "grader_exception"]
+    cause: str
+    """One line, the same wherever one bug strikes, such as "tool Shop.buy: NameError at shop.py:12"."""
+    traceback: str = ""
+    """Of its first time in the attempt."""
+    count: int = 1
+
+
 class Outcome(msgspec.Struct, frozen=True):
     """One row of the scores table. A failure has no reward."""
 
@@ -107,6 +127,10 @@ class Outcome(msgspec.Struct, frozen=True):
     """A judge has held it back from training."""
     lead: bool = True
     """Whether it stands for its rollout, as one row of each attempt does."""
+    blame: Blame | None = None
+    mishaps: tuple[Mishap, ...] = ()
+    node: str = ""
+    """The name of the machine that ran it."""
     others: tuple["Outcome", ...] = ()
     """Of a lead, inside the farm: the attempt's other agents. Stored, they are rows of their own."""
 
@@ -114,6 +138,11 @@ class Outcome(msgspec.Struct, frozen=True):
     def competes(self) -> bool:
         """Whether it has a place in its group's baseline and in a step."""
         return self.status == "scored" and self.trainable and not self.flagged
+
+    @property
+    def floored(self) -> bool:
+        """Whether its reward is the taskset's floor, in place of a grade."""
+        return self.status == "scored" and any(mishap.kind == "floor" for mishap in self.mishaps)
 
 
 def every_agent(outcomes: Iterable[Outcome]) -> list[Outcome]:
