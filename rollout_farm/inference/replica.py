@@ -12,6 +12,7 @@ import threading
 import time
 import uuid
 from collections import deque
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from typing import Any, Self
 
@@ -33,15 +34,24 @@ log = logging.getLogger(__name__)
 
 
 class Replica:
-    """Entering starts the process; `ready` waits until it serves. What it prints goes to this module's logger."""
+    """Entering starts the process; `ready` waits until it serves.
+
+    `on_output` gets each line that it prints, with the key blanked, on another thread. So does this module's logger.
+    """
 
     url: str
     """Nothing listens there for a stage other than 0."""
     pid: int
 
     def __init__(
-        self, model: Model, host: str = "127.0.0.1", api_key: str | None = None, stage: Stage | None = None
+        self,
+        model: Model,
+        host: str = "127.0.0.1",
+        api_key: str | None = None,
+        stage: Stage | None = None,
+        on_output: Callable[[str], object] | None = None,
     ) -> None:
+        self._on_output = on_output
         self._model = model
         self._host = host
         self._api_key = api_key
@@ -184,6 +194,10 @@ class Replica:
                     if (error := _ERROR_LINE.search(line)) and error[0][:500] not in self._errors:
                         self._errors.append(error[0][:500])
                     log.info("%s", line)
+                    if self._on_output:
+                        # Were this thread to end, the replica would block on its next line.
+                        with suppress(OSError, ValueError):
+                            self._on_output(line)
 
     async def _death(self) -> str | None:
         if (status := self._process.poll()) is None:
