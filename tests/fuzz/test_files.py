@@ -27,7 +27,7 @@ CONFIG = {
     "sampling": {"temperature": 0.5, "max_tokens": 8},
     "tasksets": [
         {"id": "table", "path": "rows.csv", "encoding": "utf-8", "reward": "number", "limit": 2},
-        {"id": "harbor", "path": "tasks", "never_ran": ["a"]},
+        {"id": "harbor", "path": "tasks", "include": ["a"]},
     ],
     "harnesses": [{"id": "bash"}],
     "judges": [{"id": "rubric", "questions": ["Good?", {"text": "Bad?", "weight": -1}], "models": ["big"]}],

@@ -1,45 +1,55 @@
 """The course of one attempt: for each stage, making ready, the agent's work and grading."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
 from statistics import fmean
 
-from rollout_farm.errors import Component, ConfigError, Failure
-from rollout_farm.tasksets.aftermath import after_the_agent
+from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.tasksets.base import Attempt
 from rollout_farm.tasksets.harbor.files import upload
 from rollout_farm.tasksets.harbor.plan import Stage
-from rollout_farm.tasksets.harbor.readiness import as_root, check_storage, make_ready, output_of, wait_until_healthy
+from rollout_farm.tasksets.harbor.readiness import (
+    after_agent,
+    as_root,
+    check_storage,
+    in_setup,
+    make_ready,
+    output_of,
+    wait_until_healthy,
+)
 from rollout_farm.tasksets.harbor.task import HarborTask
 from rollout_farm.tasksets.harbor.variables import HostVariables
 from rollout_farm.tasksets.harbor.verifier import Verifier
 from rollout_farm.tasksets.hooks import Score
 from rollout_farm.tasksets.toolbox import clip
+from rollout_farm.trace.outcome import Mishap
 
 
 @dataclass(slots=True)
-class _Progress:
+class Progress:
+    scratch: Path
+    """A folder on the node that lasts as long as the attempt."""
     image_has_tests: bool = False
     stage: int = 0
-    graded: list[dict[str, float]] = field(default_factory=list)
-    ended: bool = False
+    verifier: Verifier | None = None
+    """That of the stage, once its agent has ended."""
+    graded: dict[int, dict[str, float]] = field(default_factory=dict)
+    """By stage, so that grading one again replaces its rewards."""
     forged: bool = False
 
 
 class Course:
     """All that it knows is in the attempt's state, so each hook makes its own."""
 
-    def __init__(self, attempt: Attempt, variables: HostVariables, never_ran: Sequence[str]) -> None:
+    def __init__(self, attempt: Attempt, variables: HostVariables) -> None:
         assert isinstance(attempt.task, HarborTask)
         self._attempt, self._task, self._plan = attempt, attempt.task, attempt.task.plan
-        self._variables, self._never_ran = variables, never_ran
+        self._variables = variables
 
     @property
-    def _progress(self) -> _Progress:
-        progress: _Progress = self._attempt.state["harbor"]
+    def _progress(self) -> Progress:
+        progress: Progress = self._attempt.state["harbor"]
         return progress
 
     @property
@@ -49,17 +59,16 @@ class Course:
     async def run(self) -> None:
         """Every stage but the last is graded here. The last is left to `score`, when the trace is sealed."""
         attempt, plan, environment = self._attempt, self._plan, self._plan.manifest.environment
-        progress = attempt.state["harbor"] = _Progress()
+        progress = self._progress
         attempt.logs["harbor"] = _notes(self._task)
-        progress.image_has_tests = await make_ready(attempt.sandbox, plan.place, plan.folder, "setup")
+        progress.image_has_tests = await make_ready(attempt.sandbox, plan.place, plan.folder, in_setup)
         await check_storage(attempt.sandbox, environment.storage_mb)
         servers = [
             server.model_copy(update={"headers": self._variables.resolve(server.headers, embedded=True)})
             for server in environment.mcp_servers
         ]
         for progress.stage, stage in enumerate(plan.stages):
-            async with after_the_agent(attempt.sandbox) if progress.stage else nullcontext():
-                await self._prepare()
+            await self._prepare()
             await attempt.run_agent(
                 stage.instruction,
                 timeout=stage.timeout,
@@ -68,21 +77,25 @@ class Course:
                 mcp_servers=servers,
                 skills=environment.skills_dir,
             )
+            progress.verifier = self._verifier()
             if stage is not plan.stages[-1]:
-                await self._grade()
-            if progress.ended:
-                return
+                await attempt.graded(self._grade)
+                rewards = progress.graded.get(progress.stage, {})
+                if progress.forged or any(rewards.get(key, -inf) < least for key, least in stage.min_reward.items()):
+                    return
 
     async def score(self, reward_key: str | None) -> Score:
+        """Each call runs the last stage's tests anew."""
         manifest, progress = self._plan.manifest, self._progress
-        if not progress.ended:
+        if self._stage is self._plan.stages[-1] and not progress.forged:
             await self._grade()
         if progress.forged:
             return Score(0, {"forged_reward": 1})
-        counted = progress.graded[-1:] if manifest.multi_step_reward_strategy == "final" else progress.graded
+        graded = list(progress.graded.values())
+        counted = graded[-1:] if manifest.multi_step_reward_strategy == "final" else graded
         values = {key: fmean(each.get(key, 0) for each in counted) for rewards in counted for key in rewards}
         if reward_key and reward_key not in values:
-            raise Failure("grader", f"reward_key = {reward_key!r} is not among {', '.join(values)}", retry=False)
+            raise after_agent(f"reward_key = {reward_key!r} is not among {', '.join(values)}")
         metrics = {key: value for key, value in values.items() if key != "reward"} | {"forged_reward": 0.0}
         if manifest.steps:
             metrics["steps"] = len(progress.graded)
@@ -96,7 +109,7 @@ class Course:
             self._variables.check("solution.env", plan.manifest.solution.env)
         except ConfigError as error:
             raise Failure("harness", str(error), retry=False) from None
-        await as_root(sandbox, "rm -rf /solution && mkdir /solution", "harness")
+        await as_root(sandbox, "rm -rf /solution && mkdir /solution", in_setup)
         await upload(sandbox, [stage.solution], plan.folder, "/solution")
         env = {"DEBIAN_FRONTEND": "noninteractive", **self._variables.resolve(plan.manifest.solution.env)}
         result = await sandbox.exec("/solution/solve.sh", user=stage.user, env=env, timeout=stage.timeout or 3600)
@@ -110,29 +123,42 @@ class Course:
 
     async def _prepare(self) -> None:
         plan, stage, sandbox = self._plan, self._stage, self._attempt.sandbox
-        # After the first step it may be the agent that broke this, so it counts with the graders' failures.
-        blame: Component = "grader" if self._progress.stage else "setup"
+        fault = after_agent if self._progress.stage else in_setup
         if self._progress.stage:
             await self._attempt.set_network(plan.manifest.environment.baseline)
         if stage.workdir:
-            await upload(sandbox, [stage.workdir], plan.folder, sandbox.workdir)
+            try:
+                await upload(sandbox, [stage.workdir], plan.folder, sandbox.workdir)
+            except OSError as error:
+                raise fault(f"step {stage.name!r}: its files could not be copied: {error}") from error
         if stage.workdir and (stage.workdir / "setup.sh").is_file():
             result = await sandbox.exec(["bash", "setup.sh"], user=stage.user, timeout=plan.place.spec.build_timeout)
             if result.exit_code:
                 output = self._variables.redact(output_of(result))[-500:]
-                raise Failure(blame, f"step {stage.name!r}: setup.sh failed: {output}")
-        await wait_until_healthy(sandbox, stage.healthcheck, stage.user, blame)
+                raise fault(f"step {stage.name!r}: setup.sh failed: {output}")
+        await wait_until_healthy(sandbox, stage.healthcheck, stage.user, fault)
+
+    def _verifier(self) -> Verifier:
+        plan, stage, progress = self._plan, self._stage, self._progress
+        return Verifier(
+            attempt=self._attempt,
+            root=plan.folder,
+            grading=stage.grading,
+            variables=self._variables,
+            log_name=f"verifier/{stage.name}".rstrip("/"),
+            scratch=progress.scratch / str(progress.stage),
+            last=stage is plan.stages[-1],
+            image_has_tests=progress.image_has_tests,
+        )
 
     async def _grade(self) -> None:
-        plan, stage, progress = self._plan, self._stage, self._progress
-        log_name = f"verifier/{stage.name}" if stage.name else "verifier"
-        verifier = Verifier(self._attempt, plan.folder, stage.grading, self._variables, self._never_ran, log_name)
-        rewards = await verifier.grade(stage is plan.stages[-1], progress.image_has_tests)
-        if rewards is None:
-            progress.forged = progress.ended = True
-            return
-        progress.graded.append(rewards)
-        progress.ended = any(rewards.get(key, -inf) < least for key, least in stage.min_reward.items())
+        progress = self._progress
+        assert progress.verifier
+        if (rewards := await progress.verifier.grade()) is None:
+            progress.forged = True
+            self._attempt.note(Mishap("floor", "a reward file was forged"))
+        else:
+            progress.graded[progress.stage] = rewards
 
 
 def _notes(task: HarborTask) -> str:

@@ -2,13 +2,17 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from rollout_farm.errors import Component, Failure, counted
+from rollout_farm.errors import Failure, Unexplained, counted
 from rollout_farm.runtimes.base import Result, Sandbox
 from rollout_farm.tasksets.harbor.files import upload
 from rollout_farm.tasksets.harbor.manifest import Healthcheck
 from rollout_farm.tasksets.harbor.plan import Place
+
+Fault = Callable[[str], Failure]
+"""Makes the failure for a message. Which one depends on whether the agent may have caused it."""
 
 _FOLDERS = """
 mkdir -p /logs/agent /logs/artifacts /logs/verifier && chmod 777 /logs/agent /logs/artifacts || exit
@@ -16,23 +20,31 @@ if [ -e /tests ]; then echo tests; fi
 """
 
 
+def in_setup(message: str) -> Failure:
+    return Failure("setup", message)
+
+
+def after_agent(message: str) -> Failure:
+    return Unexplained("grader", message)
+
+
 def output_of(result: Result) -> str:
     return result.stdout + result.stderr + ("\n[timed out]" if result.timed_out else "")
 
 
-async def as_root(sandbox: Sandbox, script: str, blame: Component, *args: str) -> str:
+async def as_root(sandbox: Sandbox, script: str, fault: Fault, *args: str) -> str:
     result = await sandbox.exec(["/bin/sh", "-c", script, "sh", *args], user="root", workdir="/", timeout=120)
     if result.exit_code:
-        raise Failure(blame, f"the folders of a Harbor task could not be prepared: {output_of(result)[-500:]}")
+        raise fault(f"the folders of a Harbor task could not be prepared: {output_of(result)[-500:]}")
     return result.stdout
 
 
-async def make_ready(sandbox: Sandbox, place: Place, root: Path, blame: Component) -> bool:
+async def make_ready(sandbox: Sandbox, place: Place, root: Path, fault: Fault) -> bool:
     """Says whether the image has a /tests of its own."""
-    has_tests = "tests" in await as_root(sandbox, _FOLDERS, blame)
+    has_tests = "tests" in await as_root(sandbox, _FOLDERS, fault)
     if place.files:
         await upload(sandbox, [place.files], root, sandbox.workdir)
-    await wait_until_healthy(sandbox, place.healthcheck, None, blame)
+    await wait_until_healthy(sandbox, place.healthcheck, None, fault)
     return has_tests
 
 
@@ -46,7 +58,7 @@ async def check_storage(sandbox: Sandbox, megabytes: int | None) -> None:
         raise Failure("sandbox", f"the task asks for {megabytes} MB of storage, and {free} MB are free: {advice}")
 
 
-async def wait_until_healthy(sandbox: Sandbox, check: Healthcheck | None, user: str | None, blame: Component) -> None:
+async def wait_until_healthy(sandbox: Sandbox, check: Healthcheck | None, user: str | None, fault: Fault) -> None:
     """As Docker does it: failures in the start period are not counted."""
     if check is None:
         return
@@ -59,5 +71,5 @@ async def wait_until_healthy(sandbox: Sandbox, check: Healthcheck | None, user: 
         failures += not starting
         if not starting and failures >= check.retries:
             times = counted(failures, "time")
-            raise Failure(blame, f"the healthcheck {check.command!r} failed {times}: {output_of(result)[-500:]}")
+            raise fault(f"the healthcheck {check.command!r} failed {times}: {output_of(result)[-500:]}")
         await asyncio.sleep(check.start_interval_sec if starting else check.interval_sec)

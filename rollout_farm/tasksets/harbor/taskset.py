@@ -1,7 +1,7 @@
 """The `harbor` taskset: its keys and its tasks."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager
 from fnmatch import fnmatchcase
 from math import inf
 from pathlib import Path
@@ -13,8 +13,8 @@ from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.settings import ConfigPath, beside_config
 from rollout_farm.tasksets.base import Attempt, Taskset
-from rollout_farm.tasksets.harbor.course import Course
-from rollout_farm.tasksets.harbor.files import content_digest
+from rollout_farm.tasksets.harbor.course import Course, Progress
+from rollout_farm.tasksets.harbor.files import content_digest, scratch_folder
 from rollout_farm.tasksets.harbor.manifest import read_manifest
 from rollout_farm.tasksets.harbor.plan import Overrides, make_plan
 from rollout_farm.tasksets.harbor.sources import (
@@ -64,12 +64,6 @@ class Harbor(Taskset):
     """Keys of task.toml to do without, such as "environment.gpus"."""
     reward_key: str | None = None
     """The key of reward.json that is the reward. By default "reward", or without that the mean of all keys."""
-    never_ran: tuple[str, ...] = (
-        r"^/tests/\S+: (line )?\d+: \S*\b(uv|uvx|pytest): (command not found|not found|No such file).*",
-        r"^\S*python[\d.]*: No module named pytest$",
-        r"^(error:|  \N{MULTIPLICATION SIGN}| +Caused by:| +cause:) Failed to (download|fetch)\b.*",
-    )
-    """A reward of 0 is a grader failure if the verifier's output matches one of these regular expressions."""
 
     _localized: dict[str, HarborTask] = PrivateAttr(default_factory=dict)
 
@@ -77,16 +71,6 @@ class Harbor(Taskset):
     @classmethod
     def _relative_to_config(cls, value: str | None, info: ValidationInfo) -> str | None:
         return value if value is None or ":" in value else str(beside_config(Path(value), info))
-
-    @field_validator("never_ran")
-    @classmethod
-    def _compiles(cls, patterns: tuple[str, ...]) -> tuple[str, ...]:
-        for pattern in patterns:
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
-        return patterns
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -149,6 +133,9 @@ class Harbor(Taskset):
             plan=plan,
         )
 
+    def secrets(self) -> Mapping[str, str]:
+        return self._variables.secrets()
+
     def further_sandboxes(self, task: Task) -> list[SandboxSpec]:
         assert isinstance(task, HarborTask)
         return [stage.grading.separate.spec for stage in task.plan.stages if stage.grading.separate]
@@ -168,6 +155,12 @@ class Harbor(Taskset):
             update={"plan": local.plan, "sandbox": spec.model_copy(update={"env": self._variables.resolve(spec.env)})}
         )
 
+    @asynccontextmanager
+    async def attend(self, attempt: Attempt) -> AsyncIterator[None]:
+        async with scratch_folder() as folder:
+            attempt.state["harbor"] = Progress(folder)
+            yield
+
     async def conduct(self, attempt: Attempt) -> None:
         await self._course(attempt).run()
 
@@ -182,4 +175,4 @@ class Harbor(Taskset):
         await self._course(attempt).cheat()
 
     def _course(self, attempt: Attempt) -> Course:
-        return Course(attempt, self._variables, self.never_ran)
+        return Course(attempt, self._variables)

@@ -31,10 +31,12 @@ class HostVariables:
             for name, value in values.items()
         }
 
+    def secrets(self) -> dict[str, str]:
+        return {name: value for name in self.allowed if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET}
+
     def redact(self, text: str) -> str:
-        for name in sorted(self.allowed, key=lambda name: -len(os.environ.get(name, ""))):
-            if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
-                text = text.replace(value, f"${{{name}}}")
+        for name, value in sorted(self.secrets().items(), key=lambda secret: -len(secret[1])):
+            text = text.replace(value, f"${{{name}}}")
         return text
 
     def _value(self, found: re.Match[str]) -> str:

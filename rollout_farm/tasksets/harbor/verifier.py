@@ -2,21 +2,18 @@
 
 import asyncio
 import json
-import re
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import isfinite
 from pathlib import Path
+from tempfile import mkdtemp
 
-from rollout_farm.errors import Failure
 from rollout_farm.runtimes.base import Sandbox
-from rollout_farm.tasksets.aftermath import after_the_agent
 from rollout_farm.tasksets.base import Attempt
 from rollout_farm.tasksets.harbor import artifacts
-from rollout_farm.tasksets.harbor.files import scratch_folder, upload
+from rollout_farm.tasksets.harbor.files import upload
 from rollout_farm.tasksets.harbor.plan import Grading, Place
-from rollout_farm.tasksets.harbor.readiness import as_root, make_ready
+from rollout_farm.tasksets.harbor.readiness import after_agent, as_root, in_setup, make_ready
 from rollout_farm.tasksets.harbor.variables import HostVariables
 from rollout_farm.tasksets.toolbox import clip
 
@@ -50,54 +47,68 @@ done
 """
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, kw_only=True)
 class Verifier:
+    """Of one stage. It may be asked to grade the same work again."""
+
     attempt: Attempt
     root: Path
     grading: Grading
     variables: HostVariables
-    never_ran: Sequence[str]
     log_name: str
+    scratch: Path
+    last: bool
+    image_has_tests: bool
+    _copies: dict[str, Path] | None = None
+    _collecting: list[str] = field(default_factory=list)
 
-    async def grade(self, last: bool, image_has_tests: bool) -> dict[str, float] | None:
+    async def grade(self) -> dict[str, float] | None:
         """The rewards by name. None if something of the agent's was caught writing them."""
         log: list[str] = []
         try:
+            if self._copies is None:
+                self._copies = await self._collect()
             if self.grading.separate:
-                return await self._grade_apart(self.grading.separate, last, log)
-            async with after_the_agent(sandbox := self.attempt.sandbox):
-                await artifacts.run_collect_hooks(sandbox, self.grading.collect, log)
-                await self.attempt.set_network(self.grading.network)
-                rewards = await self._run(sandbox, not image_has_tests, log)
-                if not last:
-                    await as_root(sandbox, "rm -rf /tests /logs/verifier/*", "grader")
-                return rewards
+                return await self._grade_apart(self.grading.separate, self._copies, log)
+            await self.attempt.set_network(self.grading.network)
+            rewards = await self._run(self.attempt.sandbox, not self.image_has_tests, log)
+            if not self.last:
+                await as_root(self.attempt.sandbox, "rm -rf /tests /logs/verifier/*", after_agent)
+            return rewards
+        except OSError as error:
+            raise after_agent(f"the files for grading could not be copied: {error}") from error
         finally:
-            if text := "\n".join(log):
+            if text := "\n".join([*self._collecting, *log]):
                 self.attempt.logs[self.log_name] = clip(self.variables.redact(text))
 
-    async def _grade_apart(self, place: Place, last: bool, log: list[str]) -> dict[str, float] | None:
+    async def _collect(self) -> dict[str, Path]:
+        """The artifacts for a separate verifier. They are fetched once, as the agent's sandbox then ends."""
+        sandbox, log = self.attempt.sandbox, self._collecting
+        log.clear()
+        await artifacts.run_collect_hooks(sandbox, self.grading.collect, log)
+        if not self.grading.separate:
+            return {}
+        self.scratch.mkdir(exist_ok=True)
+        return await artifacts.fetch(sandbox, self.grading.artifacts, Path(mkdtemp(dir=self.scratch)), log)
+
+    async def _grade_apart(self, place: Place, copies: dict[str, Path], log: list[str]) -> dict[str, float] | None:
+        if self.last:
+            await self.attempt.close_sandbox()
         spec = place.spec.model_copy(update={"env": self.variables.resolve(place.spec.env)})
-        async with scratch_folder() as folder:
-            async with after_the_agent(used := self.attempt.sandbox):
-                await artifacts.run_collect_hooks(used, self.grading.collect, log)
-                copies = await artifacts.fetch(used, self.grading.artifacts, folder, log)
-            if last:
-                await self.attempt.close_sandbox()
-            async with self.attempt.open_sandbox(spec) as sandbox:
-                image_has_tests = await make_ready(sandbox, place, self.root, "grader")
-                await artifacts.deliver(sandbox, copies)
-                return await self._run(sandbox, not image_has_tests, log)
+        async with self.attempt.open_sandbox(spec) as sandbox:
+            image_has_tests = await make_ready(sandbox, place, self.root, in_setup)
+            await artifacts.deliver(sandbox, copies)
+            return await self._run(sandbox, not image_has_tests, log)
 
     async def _run(self, sandbox: Sandbox, clear_tests: bool, log: list[str]) -> dict[str, float] | None:
         grading = self.grading
         uid = (await sandbox.exec(["id", "-u"], user=grading.user, workdir="/")).stdout.strip()
-        await as_root(sandbox, _CLEAR, "grader", uid, "clear" if clear_tests else "keep")
+        await as_root(sandbox, _CLEAR, after_agent, uid, "clear" if clear_tests else "keep")
         if grading.tests:
             await upload(sandbox, grading.tests, self.root, "/tests")
         if not grading.separate:
             await asyncio.sleep(_WATCH_SECONDS)
-        armed = await as_root(sandbox, _ARM, "grader", uid, "uploaded" if grading.tests else "bundled")
+        armed = await as_root(sandbox, _ARM, after_agent, uid, "uploaded" if grading.tests else "bundled")
         if "forged" in armed and not grading.separate:
             log.append("A reward file appeared before the tests had started, so they were not run.")
             return None
@@ -106,22 +117,17 @@ class Verifier:
         result = await sandbox.exec(_RUN.replace("MARK", mark), timeout=grading.timeout, user=grading.user, env=env)
         log.append(result.stderr)
         if result.timed_out:
-            raise Failure("grader", f"tests/test.sh did not finish in {grading.timeout:g} s")
+            raise after_agent(f"tests/test.sh did not finish in {grading.timeout:g} s")
         files = dict(part.partition("\n")[::2] for part in result.stdout.split(mark)[1:])
         if not grading.reads_json and "reward.txt" in files and files.pop("reward.json", None) is not None:
             log.append("reward.json was passed over: the tests speak only of reward.txt.")
-        rewards = parse_rewards(files)
-        if not any(rewards.values()):
-            for pattern in self.never_ran:
-                if found := re.search(pattern, result.stderr, re.MULTILINE):
-                    raise Failure("grader", f"the tests could not start: {found[0].strip():.200}")
-        return rewards
+        return parse_rewards(files)
 
 
 def parse_rewards(files: dict[str, str]) -> dict[str, float]:
     name = "reward.json" if "reward.json" in files else "reward.txt"
     if name not in files:
-        raise Failure("grader", "tests/test.sh wrote neither /logs/verifier/reward.txt nor reward.json")
+        raise after_agent("tests/test.sh wrote neither /logs/verifier/reward.txt nor reward.json")
     text = files[name].removeprefix("\ufeff").strip()
     try:
         values = json.loads(text) if name == "reward.json" else float(text)
@@ -130,4 +136,4 @@ def parse_rewards(files: dict[str, str]) -> dict[str, float]:
             return {key: float(value) for key, value in values.items()}
     except (ValueError, OverflowError, RecursionError):
         pass
-    raise Failure("grader", f"{name} must hold finite numbers, but {f'holds {text!r:.100}' if text else 'is empty'}")
+    raise after_agent(f"{name} must hold finite numbers, but {f'holds {text!r:.100}' if text else 'is empty'}")
