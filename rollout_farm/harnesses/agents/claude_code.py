@@ -3,12 +3,11 @@
 import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from rollout_farm.errors import Failure
-from rollout_farm.harnesses.agents.install import add_npm_packages
 from rollout_farm.harnesses.agents.launcher import Job, Launch, mcp_json
 from rollout_farm.harnesses.agents.packaged import PackagedAgent, Version, overlay
+from rollout_farm.harnesses.agents.packages import Packages
 
 
 class ClaudeCode(PackagedAgent):
@@ -18,11 +17,11 @@ class ClaudeCode(PackagedAgent):
     background_tasks: bool = False
     """Offer `run_in_background`. Claude Code waits for such tasks at its end, then kills them, servers included."""
 
-    package = "claude-code"
     needs = ("bash",)
 
-    def fill(self, folder: Path) -> None:
-        add_npm_packages(folder, f"@anthropic-ai/claude-code@{self.version}")
+    @property
+    def packages(self) -> Packages:
+        return Packages(name="claude-code", version=self.version, npm="@anthropic-ai/claude-code")
 
     def self_test(self) -> Sequence[str]:
         return [self._program(), "--version"]

@@ -2,13 +2,12 @@
 
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from rollout_farm.errors import ConfigError, Failure
-from rollout_farm.harnesses.agents.install import add_npm_packages
 from rollout_farm.harnesses.agents.launcher import Job, Launch
 from rollout_farm.harnesses.agents.packaged import PackagedAgent, Version, overlay
+from rollout_farm.harnesses.agents.packages import Packages
 from rollout_farm.runtimes.base import Runtime
 from rollout_farm.tasksets.task import McpServer
 
@@ -39,16 +38,15 @@ class Codex(PackagedAgent):
     keep_commands: bool = True
     """Commands that are still running when Codex has finished live on, for grading."""
 
-    package = "codex"
+    @property
+    def packages(self) -> Packages:
+        return Packages(name="codex", version=self.version, npm="@openai/codex")
 
     def check(self, runtime: Runtime, has_tools: bool) -> None:
         super().check(runtime, has_tools)
         for name in self.disabled_tools:
             if name not in _SWITCHES:
                 raise ConfigError(f"harness {self.label!r} cannot disable {name!r}, only {', '.join(_SWITCHES)}")
-
-    def fill(self, folder: Path) -> None:
-        add_npm_packages(folder, f"@openai/codex@{self.version}")
 
     def self_test(self) -> Sequence[str]:
         return [self._program(), "--version"]

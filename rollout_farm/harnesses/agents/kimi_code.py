@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
-from rollout_farm.harnesses.agents.install import add_node, add_npm_packages
 from rollout_farm.harnesses.agents.launcher import Job, Launch, mcp_json
 from rollout_farm.harnesses.agents.packaged import PackagedAgent, Version, overlay
+from rollout_farm.harnesses.agents.packages import Packages
 
 _UNKNOWN_WINDOW = 262_144
 """Kimi Code insists on a window. This is that of its makers' models."""
@@ -27,12 +26,11 @@ class KimiCode(PackagedAgent):
     background_tasks: bool = False
     """Offer `run_in_background`. Kimi Code does not finish while such a task runs, as a server does for ever."""
 
-    package = "kimi-code"
     needs = ("bash",)
 
-    def fill(self, folder: Path) -> None:
-        add_node(folder)
-        add_npm_packages(folder, f"@moonshot-ai/kimi-code@{self.version}")
+    @property
+    def packages(self) -> Packages:
+        return Packages(name="kimi-code", version=self.version, npm="@moonshot-ai/kimi-code", conda=("nodejs=26",))
 
     def self_test(self) -> Sequence[str]:
         self._script()

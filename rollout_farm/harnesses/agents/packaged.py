@@ -3,14 +3,16 @@
 import asyncio
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat
 
 from rollout_farm.errors import ConfigError
-from rollout_farm.harnesses.agents.install import folder_of, install_once
+from rollout_farm.harnesses.agents.install import add_packages, folder_of, install_once
 from rollout_farm.harnesses.agents.launcher import Launcher
+from rollout_farm.harnesses.agents.packages import Packages
 from rollout_farm.runtimes.base import Runtime, Sandbox
 from rollout_farm.settings import ConfigPath
 
@@ -32,13 +34,12 @@ class PackagedAgent(Launcher):
     config: dict[str, Any] = Field(default_factory=dict)
     """The agent's own settings, laid over ours."""
 
-    package: ClassVar[str]
     needs: ClassVar[tuple[str, ...]] = ()
     """Programs that the image must have."""
 
+    @property
     @abstractmethod
-    def fill(self, folder: Path) -> None:
-        """Install the program into `folder`, which does not exist yet. It may block."""
+    def packages(self) -> Packages: ...
 
     @abstractmethod
     def self_test(self) -> Sequence[str]:
@@ -46,7 +47,7 @@ class PackagedAgent(Launcher):
 
     @property
     def folder(self) -> Path:
-        return self.path.resolve() if self.path else folder_of(self.package, self.version)
+        return self.path.resolve() if self.path else folder_of(self.packages)
 
     def find(self, *patterns: str) -> str:
         """The first file of the installed folder that one of `patterns` matches."""
@@ -65,7 +66,9 @@ class PackagedAgent(Launcher):
 
     async def install(self) -> tuple[Path, ...]:
         if self.path is None:
-            await asyncio.to_thread(install_once, self.folder, self.fill)
+            unlisted = self.version != type(self).model_fields["version"].default
+            fill = partial(add_packages, packages=self.packages, resolve=unlisted)
+            await asyncio.to_thread(install_once, self.folder, fill)
         self.self_test()  # Finds the program, or says that the folder lacks it.
         return (self.folder, *await super().install())
 

@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from rollout_farm.harnesses.agents.install import add_python
 from rollout_farm.harnesses.agents.launcher import Job, Launch, mcp_json
 from rollout_farm.harnesses.agents.packaged import PackagedAgent
+from rollout_farm.harnesses.agents.packages import Packages
 
 _DRIVERS = Path(__file__).with_name("drivers")
-_TESTED_WITH = ("litellm==1.114.2", "mcp==2.4.1")
 _BRIDGE_NOTE = """
 
 This task comes with more tools, which you use from the shell. List them with `sh {bridge} list`, and call one with \
@@ -19,14 +18,15 @@ This task comes with more tools, which you use from the shell. List them with `s
 
 
 class PythonAgent(PackagedAgent):
+    package: ClassVar[str]
     driver: ClassVar[str]
     brings: ClassVar[tuple[str, ...]] = ()
     """Programs that are installed beside it where the node has conda."""
 
-    def fill(self, folder: Path) -> None:
-        pinned = self.version == type(self).model_fields["version"].default
-        others = _TESTED_WITH if pinned else ("mcp>=2.4,<3",)
-        add_python(folder, f"{self.package}=={self.version}", *others, programs=self.brings)
+    @property
+    def packages(self) -> Packages:
+        pypi = (f"{self.package}=={self.version}", "mcp>=2.4,<3")
+        return Packages(name=self.package, version=self.version, pypi=pypi, conda=("python=3.12", *self.brings))
 
     def self_test(self) -> Sequence[str]:
         return [*self._python(), "-c", "import ssl, pydantic_core, tiktoken, tokenizers"]

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollout_farm.errors import ConfigError
+from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.harnesses.agents.codex import Codex
 from rollout_farm.harnesses.agents.install import install_once
 
@@ -49,7 +49,7 @@ async def test_a_failed_install_gives_the_installers_words_and_leaves_nothing(tm
     program(tmp_path / "bin/npm", "echo 'No matching version' >&2; exit 1")
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     harness = Codex(version="9.9.9")
-    with pytest.raises(ConfigError, match=r"@openai/codex@9\.9\.9` failed:\nNo matching version"):
+    with pytest.raises(Failure, match=r"@openai/codex@9\.9\.9` failed:\nNo matching version"):
         await harness.install()
     assert not harness.folder.exists()
 
