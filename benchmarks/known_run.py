@@ -36,6 +36,7 @@ class KnownRun:
             },
             "run": {"output": str(root / "output"), "group_size": 2, "concurrency": 8},
             "shards": {"groups_per_step": 2, "ranks": 2},
+            "runtime": {"id": "subprocess"},
         }
         config["tasksets"] = [{"id": "known_tasks.py:Known", "count": tasks, "control": str(self.control)}]
         config["tasksets"][0] |= taskset or {}

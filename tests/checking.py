@@ -9,6 +9,7 @@ async def checked_under_a_command(taskset, folder, **sections):
         "tasksets": [taskset],
         "harnesses": [{"id": "command", "command": "true", "mcp": True}],
         "model": {"name": "m", "engine": "endpoint", "base_url": "http://127.0.0.1:1", "api_key_env": "NO_SUCH_KEY"},
+        "runtime": {"id": "subprocess"},
         "run": {"output": "out"},
     }
     await survey(Config.load(Source(values | sections, folder)), folder, "eval")

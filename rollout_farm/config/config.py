@@ -37,7 +37,7 @@ class Config(Settings):
     held_out: tuple[SerializeAsAny[Taskset], ...] = ()
     """Tasksets that `serve` evaluates on, and never trains on."""
     harnesses: tuple[SerializeAsAny[Harness], ...] = Field([{"id": "chat"}], validate_default=True)
-    runtime: SerializeAsAny[Runtime] = Field({"id": "subprocess"}, validate_default=True)
+    runtime: SerializeAsAny[Runtime] = Field({"id": "bubblewrap"}, validate_default=True)
     program: SerializeAsAny[Program] | None = None
     """Runs several agents in each rollout."""
     judges: tuple[SerializeAsAny[Judge], ...] = ()
@@ -73,7 +73,7 @@ class Config(Settings):
     def _load_runtime(cls, section: Any, info: ValidationInfo) -> Any:
         if not isinstance(section, dict):
             raise ValueError('write it as a [runtime] section with an id, such as id = "docker"')
-        return load_section("runtimes", Runtime, {"id": "subprocess"} | section, config_folder(info), "runtime")  # type: ignore[type-abstract]
+        return load_section("runtimes", Runtime, {"id": "bubblewrap"} | section, config_folder(info), "runtime")  # type: ignore[type-abstract]
 
     @field_validator("program", mode="before")
     @classmethod

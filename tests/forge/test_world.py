@@ -174,5 +174,6 @@ async def test_bad_rows_and_a_runtime_without_walls_are_refused_before_the_run(b
     from rollout_farm.farm.preflight import survey
 
     values = {"tasksets": bank({"prompt": "Go"} | row), "harnesses": [{"id": "noop"}], "run": {"output": "run"}}
+    values["runtime"] = {"id": "subprocess"}
     with pytest.raises(ConfigError, match=why):
         await survey(Config.load(Source(values, tmp_path)), tmp_path, "eval")
