@@ -110,6 +110,7 @@ class Rollout:
             timing=self._stage.timing | ({"engine": sealed.waited} if sealed else {}),
             logs={name: _clipped(log) for name, log in attempt.logs.items() if log},
             mishaps=(*outcome.mishaps, *attempt.mishaps.values()),
+            tools_returned=tuple(sorted(attempt.tools_returned)),
             trainable=attempt.agent.trains,
             others=tuple(attempt.consultations.outcomes),
         )

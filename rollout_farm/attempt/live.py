@@ -50,6 +50,7 @@ class LiveAttempt:
         self.state: dict[str, Any] = {}
         self.logs: dict[str, str] = {}
         self.mishaps: dict[tuple[str, str], Mishap] = {}
+        self.tools_returned: set[str] = set()
         self.stage, self.workplace = Stages(), Workplace(kit)
         self.consultations = Consultations(identity, seed, proxy, kit.owner.worker)
         self.converse: Callable[[Assignment, float | None], Awaitable[Stop]] = self.run_harness

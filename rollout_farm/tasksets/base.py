@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, 
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Protocol, TypeVar
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import FiniteFloat, PositiveFloat, PositiveInt
 
 from rollout_farm.errors import Failure
 from rollout_farm.runtimes.base import Sandbox
@@ -28,6 +28,7 @@ class Attempt(Protocol):
     """Shared by this attempt's set-up, tools, stop conditions and rewards."""
     logs: dict[str, str]
     """Stored with the score, on a failure too."""
+    tools_returned: set[str]
 
     @property
     def sandbox(self) -> Sandbox: ...
@@ -109,6 +110,8 @@ class Taskset(Settings, ABC):
     """Wins over a task's own. An empty one means none."""
     weight: PositiveFloat = 1.0
     """Its share of the groups when `serve` mixes tasksets."""
+    floor: FiniteFloat = 0.0
+    """The reward of a rollout that the agent left impossible to grade. Make it the least that a graded one gets."""
 
     endless: ClassVar[bool] = False
     """Set it where `tasks` never ends."""
@@ -157,6 +160,10 @@ class Taskset(Settings, ABC):
     def secrets(self) -> Mapping[str, str]:
         """Values on this node that its sandboxes may be given, by name. They are masked in traces and logs."""
         return {}
+
+    def has_solution(self, task: Task) -> bool:
+        """Whether `solve` should earn a reward. A bare `answer` is no solution, as the reward may want it dressed."""
+        return type(self).solve is not Taskset.solve
 
     def further_sandboxes(self, task: Task) -> Iterable[SandboxSpec]:
         """What it will give `open_sandbox`, so that the runtime can refuse it before the run."""

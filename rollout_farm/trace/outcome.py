@@ -1,6 +1,6 @@
 """What became of an attempt: who it was, how it scored, and where its trace lies."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import msgspec
@@ -97,6 +97,8 @@ class Mishap(msgspec.Struct, frozen=True):
     traceback: str = ""
     """Of its first time in the attempt."""
     count: int = 1
+    broken_tool: str | None = None
+    """The tool's name, if nothing shows that the agent's arguments caused its exception."""
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -131,6 +133,8 @@ class Outcome(msgspec.Struct, frozen=True):
     mishaps: tuple[Mishap, ...] = ()
     node: str = ""
     """The name of the machine that ran it."""
+    tools_returned: tuple[str, ...] = ()
+    """The names of the taskset's tools that gave a result at least once."""
     others: tuple["Outcome", ...] = ()
     """Of a lead, inside the farm: the attempt's other agents. Stored, they are rows of their own."""
 
@@ -147,3 +151,17 @@ class Outcome(msgspec.Struct, frozen=True):
 
 def every_agent(outcomes: Iterable[Outcome]) -> list[Outcome]:
     return [each for outcome in outcomes for each in (outcome, *outcome.others)]
+
+
+def capped_floors(group: Sequence[Outcome]) -> list[Outcome]:
+    """`group`, with no floor above the least reward that an agent of the same role was graded."""
+    least: dict[str, float] = {}
+    for each in group:
+        if each.competes and each.reward is not None and not each.floored:
+            least[each.identity.role] = min(each.reward, least.get(each.identity.role, each.reward))
+    return [
+        msgspec.structs.replace(each, reward=min(each.reward, least.get(each.identity.role, each.reward)))
+        if each.floored and each.reward is not None
+        else each
+        for each in group
+    ]
