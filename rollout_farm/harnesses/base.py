@@ -60,10 +60,17 @@ class Harness(Settings, ABC):
     """Whether it offers the model tools of its own, so that the model's template must support tools."""
     takes_history: ClassVar[bool] = True
     """Whether a prompt may hold earlier turns. If not, a conversation is retold to it as text."""
+    shows_images: ClassVar[bool] = False
+    """Whether it always gives the model images, so that the engine must take them."""
 
     @property
     def label(self) -> str:
         return self.name or self.id.rpartition(":")[2] or type(self).__name__
+
+    @property
+    def shares_key(self) -> bool:
+        """Whether the model's commands may get at its key. A refused call may then be one that they made by hand."""
+        return self.needs_sandbox
 
     def check(self, runtime: Runtime, has_tools: bool) -> None:
         """Raise ConfigError if it cannot work in `runtime`, or cannot pass on a taskset's tools. Starts nothing."""

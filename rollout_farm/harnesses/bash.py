@@ -36,6 +36,10 @@ class Bash(Harness):
     compact_at: float | None = Field(0.8, gt=0, lt=1)
     """The share of the context window at which the history is summarised; null for never."""
 
+    @property
+    def shares_key(self) -> bool:
+        return False
+
     async def run(self, assignment: Assignment) -> Exit | None:
         return await Loop(
             assignment=assignment,

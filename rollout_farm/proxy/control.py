@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from rollout_farm.errors import Component
+from rollout_farm.errors import Component, Failure, Unexplained
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.outcome import Identity, Receipt
 from rollout_farm.trace.trace import Stop, Trace
@@ -31,6 +31,8 @@ class Open(msgspec.Struct, frozen=True):
     """In place of `[sampling]`."""
     secrets: dict[str, str] = {}
     """Values to mask in whatever the agent sends, by name."""
+    shares_key: bool = False
+    """Whether the model's own commands can get at the key, and so make calls by hand."""
 
 
 class Opened(msgspec.Struct, frozen=True):
@@ -87,6 +89,12 @@ class Sealed(msgspec.Struct, frozen=True):
     failure: tuple[Component, str, bool] | None
     refusal: str | None
     """Why the agent's last call was refused, if it was."""
+    unexplained: bool = False
+    """Whether `failure` may as well be the agent's doing."""
+
+    @property
+    def error(self) -> Failure | None:
+        return (Unexplained if self.unexplained else Failure)(*self.failure) if self.failure else None
 
 
 class Stored(msgspec.Struct, frozen=True):

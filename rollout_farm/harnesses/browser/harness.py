@@ -39,6 +39,12 @@ class Browser(Harness):
     compact_at: float | None = Field(0.8, gt=0, lt=1)
     """The share of the context window at which the history is summarised; null for never."""
 
+    shows_images = True
+
+    @property
+    def shares_key(self) -> bool:
+        return False
+
     @property
     def _names(self) -> tuple[str, ...]:
         return (self.executable,) if self.executable else chromium.NAMES
