@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from rollout_farm.settings import Settings
 
@@ -35,3 +35,5 @@ class Limits(Settings):
     """For one call of a taskset's tool."""
     reward_timeout: PositiveFloat = 120
     """For one call of a reward, metric or stop condition."""
+    outage_timeout: float = Field(60, ge=0)
+    """How long grading is tried again while a service that it needs is down."""

@@ -24,7 +24,7 @@ class Secrets:
             if _is_distinctive(value):
                 # A terminal changes the line ends of a private key.
                 texts = [value, *(line for line in map(str.strip, value.splitlines()) if len(line) >= _LONG_LINE)]
-                found = {text: mask for text in [*texts, quote(value, safe="", errors="replace")]}
+                found = dict.fromkeys([*texts, quote(value, safe="", errors="replace")], mask)
             else:
                 found = {name + joint + value: name + joint + mask for joint in ("=", '="', '": "', "': '") if value}
             for text, masked in found.items():
