@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from rollout_farm.errors import ApiError, Failure
+from rollout_farm.errors import ApiError, Failure, Unexplained
 from rollout_farm.judges.sdks import Completion, complete
 from rollout_farm.judges.transcript import AFTER_LABEL, NOTICE, Exhibit, present, well_formed
 from rollout_farm.trace.access import ModelAccess
@@ -29,8 +29,8 @@ _LEAST_ROOM = 500
 _DECORATION = " \t\r*_`\"'."
 
 
-class Unreadable(Failure):
-    """The model answered every try, and no reply would do."""
+class Unreadable(Unexplained):
+    """The model answered, and no reply would do."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,8 +77,11 @@ async def ask(
             room = min(room, len(shown)) // 2
             if refusal.kind in ("overflow", "too_large") and room >= _LEAST_ROOM:
                 continue
-            raise Failure("judge", f"{access.name} refused a call: {refusal}") from refusal
+            kind = Unexplained if refusal.kind in ("invalid", "overflow", "too_large") else Failure
+            raise kind("judge", f"{access.name} refused a call: {refusal}") from refusal
         replies.append(reply)
+        if reply.filtered:
+            raise Unreadable("judge", f"the content filter of {access.name} stopped its reply")
         try:
             if reply.cut_short:
                 raise ValueError(f"it was too long, and was cut off after {reply.output_tokens} tokens")

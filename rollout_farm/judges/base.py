@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import msgspec
 from pydantic import Field
 
-from rollout_farm.errors import Failure, describe
+from rollout_farm.errors import Failure, Unexplained, describe, first_of
 from rollout_farm.settings import Settings
 from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.access import ModelAccess
@@ -68,7 +68,7 @@ class Judge(Settings, ABC):
 
     @abstractmethod
     async def rule(self, cases: Sequence[Case], consult: Consult, seed: int) -> Sequence[Ruling]:
-        """One ruling for each case, in order. An exception fails the rollouts, and is never a reward."""
+        """One ruling for each case, in order. If it raises, it may be asked again about the same cases."""
 
 
 def stored_weights(config: Mapping[str, Any]) -> dict[str, float]:
@@ -79,19 +79,21 @@ def stored_weights(config: Mapping[str, Any]) -> dict[str, float]:
 async def judged(
     judge: Judge, outcomes: Sequence[Outcome], cases: Sequence[Case], consult: Consult, seed: int
 ) -> list[Outcome]:
-    """`outcomes` with the judge's rulings added. Raises only Failure."""
+    """`outcomes` with the judge's rulings added. Raises only Failure: `Unexplained` if a case may be the cause."""
     try:
         rulings = await judge.rule(cases, consult, seed)
         return [_with_ruling(outcome, judge, ruling) for outcome, ruling in zip(outcomes, rulings, strict=True)]
     except Failure:
         raise
-    except Exception as error:
-        raise Failure("judge", f"{judge.label} raised {describe(error)}") from error
+    except (Exception, SystemExit) as error:
+        if isinstance(cause := first_of(error), Failure):
+            raise cause from None
+        raise Unexplained("judge", f"{judge.label} raised {describe(cause)}") from cause
 
 
 def _with_ruling(outcome: Outcome, judge: Judge, ruling: Ruling) -> Outcome:
     if not all(map(isfinite, (ruling.value, *ruling.metrics.values()))):
-        raise Failure("judge", f"{judge.label} gave a number that is not finite")
+        raise Unexplained("judge", f"{judge.label} gave a number that is not finite")
     reward = (outcome.reward or 0.0) + judge.weight * ruling.value if judge.weight else outcome.reward
     too_low = judge.hold_back_below is not None and ruling.value < judge.hold_back_below
     return msgspec.structs.replace(

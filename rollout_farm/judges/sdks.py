@@ -20,6 +20,7 @@ _making = threading.Lock()
 class Completion:
     text: str
     cut_short: bool
+    filtered: bool
     input_tokens: int
     output_tokens: int
 
@@ -56,13 +57,14 @@ def _of_messages(reply: Any) -> Completion:
     cached = (usage.cache_read_input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
     text = "\n".join(block.text for block in reply.content if block.type == "text")
     cut_short = reply.stop_reason in ("max_tokens", "model_context_window_exceeded")
-    return Completion(text, cut_short, usage.input_tokens + cached, usage.output_tokens)
+    return Completion(text, cut_short, reply.stop_reason == "refusal", usage.input_tokens + cached, usage.output_tokens)
 
 
 def _of_chat(reply: Any) -> Completion:
     choice, usage = reply.choices[0], reply.usage
     tokens = (usage.prompt_tokens, usage.completion_tokens) if usage else (0, 0)
-    return Completion(choice.message.content or "", choice.finish_reason == "length", *tokens)
+    finish = choice.finish_reason
+    return Completion(choice.message.content or "", finish == "length", finish == "content_filter", *tokens)
 
 
 def _client(speaks_messages: bool) -> Any:
