@@ -6,7 +6,7 @@ Unexplained("sandbox") if what ran inside may have broken it, as by deleting the
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -142,6 +142,9 @@ class Runtime(Settings, ABC):
     def tighten(self, phase: Phase, network: Network) -> Network:
         """As much of `network` as the config allows in a phase."""
         return network
+
+    def hide(self, sections: Iterable[Settings]) -> None:
+        """For a runtime that shows the node's files: keep from sandboxes those that `sections` of the config name."""
 
     async def probe(self) -> None:
         """Raise ConfigError, saying what to install or start, if this node cannot make sandboxes."""
