@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -11,7 +11,11 @@ import msgspec
 import numpy as np
 
 from rollout_farm.errors import FarmError, counted
+from rollout_farm.store.arrow_file import ArrowFile
 from rollout_farm.store.commits import Journal
+from rollout_farm.store.exchange import read_offer
+from rollout_farm.store.format import record_numbers
+from rollout_farm.store.labels import read_labels
 from rollout_farm.store.reader import Run
 from rollout_farm.store.steps import PlannedTrace, RankSize, StepPlan
 from rollout_farm.store.text import unescape
@@ -42,6 +46,7 @@ class AuditReport:
 
 def audit(run: Run) -> AuditReport:
     auditor = _Auditor(run)
+    auditor.collect("the run", auditor.check_files())
     auditor.collect("the run", auditor.check_run())
     return auditor.report
 
@@ -54,6 +59,7 @@ class _Auditor:
         """By trace: its rollout, and its reward if it was scored."""
         self.sharded: dict[str, int] = {}
         self.held_back: set[str] = set()
+        self.floored: set[str] = set()
 
     def collect(self, subject: str, problems: Iterator[str]) -> None:
         """A file that cannot be read is one more problem, not the end of the audit."""
@@ -64,8 +70,17 @@ class _Auditor:
             self._note(f"{subject}: {error}")
 
     def _note(self, problem: str) -> None:
-        if len(self.report.problems) < _MAX_PROBLEMS:
+        if len(self.report.problems) < _MAX_PROBLEMS and problem not in self.report.problems:
             self.report.problems.append(problem)
+
+    def check_files(self) -> Iterator[str]:
+        """Every byte against its checksum, since the other checks pass over some columns. They read shards whole."""
+        folder = self.run.folder
+        yield from _fault(partial(read_labels, folder))
+        for number in record_numbers(folder, "weights"):
+            yield from _fault(partial(read_offer, folder, number))
+        for file in dict.fromkeys(file for each in Journal(folder).outlines() for file in (*each.scores, *each.traces)):
+            yield from _fault(partial(ArrowFile, folder, file))
 
     def check_run(self) -> Iterator[str]:
         # Steps first: on a live run, every score that they use is then among those read next.
@@ -91,6 +106,8 @@ class _Auditor:
         self.scores[identity.trace_id] = identity.rollout_id, outcome.reward if scored else None
         if scored and not outcome.competes:
             self.held_back.add(identity.trace_id)
+        if outcome.floored:
+            self.floored.add(identity.trace_id)
         if not scored and outcome.reward is not None:
             yield f"it is {outcome.status}, yet has the reward {outcome.reward}"
         if scored and (outcome.reward is None or not math.isfinite(outcome.reward)):
@@ -116,7 +133,9 @@ class _Auditor:
     def _check_plan(self, plan: StepPlan) -> Iterator[str]:
         for planned in plan.traces:
             rollout, reward = self.scores.get(planned.trace_id, ("", None))
-            if reward != planned.reward:
+            # A step lowers a floor to the worst grade in its group.
+            lowered = planned.trace_id in self.floored and reward is not None and planned.reward < reward
+            if reward != planned.reward and not lowered:
                 yield f"it gives trace {planned.trace_id} the reward {planned.reward}, but its score is {reward}"
             if planned.trace_id in self.held_back:
                 yield f"it holds trace {planned.trace_id}, which is flagged or not trainable"
@@ -127,7 +146,7 @@ class _Auditor:
         samples: dict[str, list[dict[str, Any]]] = defaultdict(list)
         sizes, claims = [], set()
         for rank in range(plan.ranks):
-            shard = self.run.samples(plan.step, rank, [*_SCALARS, *_PER_TOKEN])
+            shard = self.run.samples(plan.step, rank)
             self.report.samples += shard.num_rows
             masks = [mask.values for mask in shard["loss_mask"]]
             sizes.append(RankSize(sorted(map(len, masks)), sum(mask.true_count for mask in masks)))
@@ -186,6 +205,13 @@ class _Auditor:
                     yield f"node {index} takes loss, though it is excluded ({reason})"
             elif wrong := counts[counts != 1].tolist():
                 yield f"node {index} has {counted(len(wrong), 'sampled token')} taking loss {wrong[0]} times, not once"
+
+
+def _fault(read: Callable[[], object]) -> Iterator[str]:
+    try:
+        read()
+    except FarmError as error:
+        yield str(error)
 
 
 def _decoded(sizes: bytes | None) -> list[RankSize] | None:

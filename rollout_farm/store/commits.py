@@ -1,10 +1,13 @@
-"""The journal: numbered records that say which files belong to the run. Files come first, then their commit."""
+"""The journal: numbered records that say which files belong to the run. Files come first, then their commit.
+
+A missing commit is the journal's end only if nothing else in the folder shows that it was made.
+"""
 
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,11 +15,13 @@ from msgspec.structs import asdict
 
 from rollout_farm.errors import RunError, StorageError
 from rollout_farm.store.folder import RunFolder
-from rollout_farm.store.format import encode_record, read_record, read_struct
+from rollout_farm.store.format import encode_checked, read_record, read_struct, record_numbers
+from rollout_farm.store.lease import newest_lease
+from rollout_farm.store.manifest import read_summary
 from rollout_farm.store.steps import StepPlan
 
 _READ_AHEAD = 32
-T = TypeVar("T")
+T = TypeVar("T", "Commit", "Outline")
 
 
 class Commit(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -55,7 +60,9 @@ class Journal:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._next = 0
+        self._next = self._steps = 0
+        self._first: bytes | None = None
+        self._listed = False
         self._writer = uuid.uuid4().hex
         self._appending = threading.Lock()
 
@@ -68,42 +75,83 @@ class Journal:
         return self._read(self._outline)
 
     def _read(self, load: Callable[[int], T | None]) -> Iterator[T]:
+        self._check_same_journal()
         window = 1
         with nullcontext() if self._folder.local else ThreadPoolExecutor(_READ_AHEAD) as pool:
             while True:
                 numbers = range(self._next, self._next + window)
-                for commit in (pool.map if pool and window > 1 else map)(load, numbers):
-                    # A later commit proves that this one was made, if only since we looked.
-                    if commit is None and load(self._next + 1) is None:
+                for found in (pool.map if pool and window > 1 else map)(load, numbers):
+                    if (commit := found or self._load_if_proven(load)) is None:
                         return
-                    if (commit := commit or load(self._next)) is None:
-                        raise StorageError(f"{self._folder.uri}/{_path(self._next)} is missing: restore it")
-                    self._next += 1
+                    self._passed(commit)
                     yield commit
                 # A long run has a commit for every second, and an object store takes a round trip for each.
                 window = 1 if self._folder.local else min(2 * window, _READ_AHEAD)
 
+    def _check_same_journal(self) -> None:
+        first = self._folder.get(_path(0))
+        if self._first not in (None, first):
+            raise StorageError(
+                f"{self._folder.uri}/{_path(0)} has changed or gone since it was read: if the run has been deleted or "
+                "replaced, open it again"
+            )
+        self._first = first
+
+    def _passed(self, commit: Commit | Outline) -> None:
+        self._next += 1
+        self._steps = max([self._steps, *(step + 1 for step in commit.steps)])
+
+    def _load_if_proven(self, load: Callable[[int], T | None]) -> T | None:
+        """The next commit, which was not there just now. It may have been made since."""
+        if (proof := self._proof_of_next()) is None:
+            return None
+        if (commit := load(self._next)) is None:
+            self._folder.list("commits")  # NFS remembers that a file was absent until its folder is looked at.
+            commit = load(self._next)
+        if commit is None:
+            raise StorageError(f"{self._folder.uri}/{_path(self._next)} is missing, though {proof}: restore it")
+        return commit
+
+    def _proof_of_next(self) -> str | None:
+        """The lease's count is a second old at most, so a reader that polls has to list the commits only once."""
+        counted = (newest_lease(self._folder) or {}).get("commits")
+        if counted is not None and counted > self._next:
+            return f"the newest file in lease/ counts {counted:,} commits"
+        if counted is not None and self._listed:
+            return None
+        if (last := max(record_numbers(self._folder, "commits"), default=-1)) >= self._next:
+            return f"{_path(last)} is there"
+        with suppress(StorageError):  # The summary is made anew from the commits, so damage to it must not hide them.
+            if (steps := len((read_summary(self._folder) or {}).get("steps", ()))) > self._steps:
+                return f"summary.json has step {steps - 1}"
+        self._listed = True
+        return None
+
     def append(self, planned: Sequence[StepPlan] = (), **fields: Any) -> Commit:
         """Commit the fields of a `Commit` under the next number. Read to the end first."""
         with self._appending:
+            if self._next and not self._folder.has(before := _path(self._next - 1)):
+                self._folder.check()
+                raise StorageError(f"{self._folder.uri}/{before} was deleted during the run, so this stops")
             plans = {"planned": list(map(self._write_plan, planned))} if planned else {}
             while True:
                 commit = Commit(self._next, **fields)
                 path = _path(commit.number)
-                data = encode_record(msgspec.to_builtins(commit) | plans | {"writer": self._writer})
+                data = encode_checked(msgspec.to_builtins(commit) | plans | {"writer": self._writer})
                 # A retried request finds its own first try there.
                 if self._folder.create(path, data) or self._folder.get(path) == data:
-                    self._next += 1
+                    self._passed(commit)
+                    self._folder.commits = self._next
                     return msgspec.structs.replace(commit, planned=tuple(planned))
                 if (read_record(self._folder, path) or {}).get("writer") != self._writer:
                     raise RunError(f"another driver has taken over {self._folder.uri} (it wrote {path}), so this stops")
                 # An earlier append of ours reported a fault, yet had arrived.
-                self._next += 1
+                self._passed(self._outline(self._next) or commit)
 
     def _write_plan(self, plan: StepPlan) -> dict[str, Any]:
         # A name of its own, so that a driver that has been taken over replaces nothing.
         file = f"plans/step-{plan.step:06}-{uuid.uuid4().hex[:12]}.json"
-        self._folder.put(file, encode_record(msgspec.to_builtins(plan)))
+        self._folder.put(file, encode_checked(msgspec.to_builtins(plan)))
         return asdict(_PlanFile(plan.step, plan.ranks, file))
 
     def _outline(self, number: int) -> Outline | None:

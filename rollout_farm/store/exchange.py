@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from rollout_farm.store.folder import RunFolder
-from rollout_farm.store.format import encode_record, read_record, read_struct
+from rollout_farm.store.format import encode_checked, read_record, read_struct
 
 
 class Offer(msgspec.Struct, frozen=True):
@@ -23,7 +23,7 @@ class Offer(msgspec.Struct, frozen=True):
 def write_offer(folder: RunFolder, offer: Offer) -> int:
     """Offers are numbered from 0, without gaps. Gives this one's number."""
     number = len(folder.list("weights"))
-    while not folder.create(_offer_path(number), encode_record(msgspec.to_builtins(offer))):
+    while not folder.create(_offer_path(number), encode_checked(msgspec.to_builtins(offer))):
         number += 1
     return number
 
@@ -34,7 +34,7 @@ def read_offer(folder: RunFolder, number: int) -> Offer | None:
 
 def write_release(folder: RunFolder, rank: int, before: int) -> None:
     """Say that a rank will never again read the steps before `before`."""
-    folder.put(_release_path(rank), encode_record({"before": before}))
+    folder.put(_release_path(rank), encode_checked({"before": before}))
 
 
 def read_released(folder: RunFolder, ranks: int) -> int:

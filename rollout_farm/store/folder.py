@@ -8,7 +8,7 @@ import os
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import IO, TYPE_CHECKING, Any
 from rollout_farm.errors import ConfigError, StorageError
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from obstore.store import ObjectStore, RetryConfig
 
 _RETRIES: "RetryConfig" = {
@@ -24,11 +25,16 @@ _RETRIES: "RetryConfig" = {
     "retry_timeout": timedelta(seconds=120),
     "backoff": {"init_backoff": timedelta(milliseconds=200), "max_backoff": timedelta(seconds=10), "base": 2},
 }
-_TAIL_BYTES = 256 * 1024
+RANGE_BYTES = 256 * 1024
+"""The least that is worth a request to an object store."""
 
 
 class RunFolder:
-    def __init__(self, uri: str | os.PathLike[str]) -> None:
+    def __init__(self, uri: str | os.PathLike[str], anchor: str | None = None) -> None:
+        self.anchor = anchor
+        """A file without which nothing is written, so that a folder that was deleted or replaced is left alone."""
+        self.commits = 0
+        """How many are known to have been made. The journal counts them, and the lease records that."""
         uri = os.fspath(uri).removeprefix("file://")
         scheme, separator, rest = uri.partition("://")
         if not uri or (separator and (scheme not in ("s3", "gs") or not rest.partition("/")[0])):
@@ -44,14 +50,27 @@ class RunFolder:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Each process finds its own credentials, so none travel in a Ray call.
-        return RunFolder, (self.uri,)
+        return RunFolder, (self.uri, self.anchor)
+
+    def check(self) -> None:
+        """Raises if the folder has been deleted or replaced. Every write begins with this."""
+        if self.anchor and not self.has(self.anchor):
+            raise StorageError(
+                f"{self.uri} was deleted or replaced while in use ({self.anchor} is gone), so nothing more is written"
+            )
+
+    def has(self, path: str) -> bool:
+        with self._reporting("read", path), suppress(FileNotFoundError):
+            return bool((self.local / path).stat() if self.local else self._bucket.head(path))
+        return False
 
     def put(self, path: str, data: bytes) -> None:
         with self._reporting("write", path):
             if self.local:
-                with _staged(self.local / path, replace=True) as file:
+                with self._staged(self.local, path, replace=True) as file:
                     file.write(data)
             else:
+                self.check()
                 self._bucket.put(path, data)
 
     def create(self, path: str, data: bytes) -> bool:
@@ -61,9 +80,10 @@ class RunFolder:
         with self._reporting("write", path):
             try:
                 if self.local:
-                    with _staged(self.local / path, replace=False) as file:
+                    with self._staged(self.local, path, replace=False) as file:
                         file.write(data)
                 else:
+                    self.check()
                     self._bucket.put(path, data, mode="create", use_multipart=False)
             except (_Taken, AlreadyExistsError):
                 return False
@@ -74,12 +94,13 @@ class RunFolder:
         """Like `put`, for more than fits in memory. The file appears when the block ends without an error."""
         with self._reporting("write", path):
             if self.local:
-                with _staged(self.local / path, replace=True) as file:
+                with self._staged(self.local, path, replace=True) as file:
                     yield file
             else:
                 with tempfile.TemporaryFile() as file:
                     yield file
                     file.seek(0)
+                    self.check()
                     self._bucket.put(path, file)
 
     def get(self, path: str) -> bytes | None:
@@ -90,19 +111,24 @@ class RunFolder:
                 return file.read()
         return None
 
-    def open(self, path: str, sparse: bool = False) -> Any | None:
-        """A source for pyarrow, mapped into memory if on disk. With `sparse`, only what is read is downloaded."""
+    def content(self, path: str, sparse: bool = False) -> "pa.Buffer | Ranges | None":
+        """Mapped into memory if on disk. With `sparse`, only the slices that are taken are downloaded."""
         import pyarrow as pa
 
         with self._reporting("read", path), suppress(FileNotFoundError):
             if self.local:
-                return pa.memory_map(f"{self.uri}/{path}")
-            if sparse:
-                return pa.PythonFile(_RangeReader(self, path), mode="r")
-            return pa.BufferReader(pa.py_buffer(self._bucket.get(path).bytes()))
+                with pa.memory_map(f"{self.uri}/{path}") as file:
+                    return file.read_buffer()
+            return Ranges(self, path) if sparse else pa.py_buffer(self._bucket.get(path).bytes())
         return None
 
+    def open(self, path: str) -> Any | None:
+        import pyarrow as pa
+
+        return None if (data := self.content(path)) is None else pa.BufferReader(data)
+
     def delete(self, path: str) -> None:
+        self.check()
         with self._reporting("delete", path), suppress(FileNotFoundError):
             if self.local:
                 (self.local / path).unlink()
@@ -116,11 +142,16 @@ class RunFolder:
             if not self.local:
                 return sorted(entry["path"] for page in self._bucket.list(prefix or None) for entry in page)
             return sorted(
-                Path(parent, name).relative_to(self.local).as_posix()
+                f"{parent}/{name}".removeprefix(self.uri).lstrip("/")
                 for parent, _, names in os.walk(self.local / prefix, onerror=_raise_unless_missing)
                 for name in names
                 if not name.endswith(".partial")
             )
+
+    def _staged(self, root: Path, path: str, replace: bool) -> AbstractContextManager[IO[bytes]]:
+        self.check()
+        _make_folder((root / path).parent, never=root if self.anchor else None)
+        return _staged(root / path, replace)
 
     @cached_property
     def _bucket(self) -> "ObjectStore":
@@ -148,7 +179,6 @@ class _Taken(Exception):
 @contextmanager
 def _staged(target: Path, replace: bool) -> Iterator[IO[bytes]]:
     # obstore's own store for folders does not promise that a file outlives a power cut.
-    _make_folder(target.parent)
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
@@ -167,9 +197,9 @@ def _staged(target: Path, replace: bool) -> Iterator[IO[bytes]]:
     _sync_folder(target.parent)
 
 
-def _make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent)
+def _make_folder(folder: Path, never: Path | None) -> None:
+    if folder != never and not folder.is_dir():
+        _make_folder(folder.parent, never)
         folder.mkdir(exist_ok=True)
         _sync_folder(folder.parent)
 
@@ -187,27 +217,23 @@ def _raise_unless_missing(error: OSError) -> None:
         raise error
 
 
-class _RangeReader(io.RawIOBase):
-    """An object as a seekable file. Its end, where Arrow keeps the index, comes with the first request."""
+class Ranges:
+    """An object that is downloaded in slices. Its end, where Arrow keeps the index, comes with the first request."""
 
     def __init__(self, folder: RunFolder, path: str) -> None:
-        self._folder, self._path, self._position = folder, path, 0
-        result = folder._bucket.get(path, options={"range": {"suffix": _TAIL_BYTES}})
+        self._folder, self._path = folder, path
+        result = folder._bucket.get(path, options={"range": {"suffix": RANGE_BYTES}})
         self._size = result.meta["size"]
-        self._tail = bytes(result.bytes())
+        self._tail = result.bytes()
 
-    def readable(self) -> bool:
-        return True
+    def __len__(self) -> int:
+        return self._size
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
+    def __getitem__(self, part: slice) -> "pa.Buffer":
+        import pyarrow as pa
 
-    def read(self, size: int = -1) -> bytes:
-        start = self._position
-        self._position = end = self._size if size < 0 else min(self._size, start + size)
         tail_start = self._size - len(self._tail)
-        if start >= min(tail_start, end):
-            return self._tail[start - tail_start : end - tail_start]
+        if part.start >= tail_start:
+            return pa.py_buffer(self._tail)[part.start - tail_start : part.stop - tail_start]
         with self._folder._reporting("read", self._path):
-            return bytes(self._folder._bucket.get_range(self._path, start=start, end=end))
+            return pa.py_buffer(self._folder._bucket.get_range(self._path, start=part.start, end=part.stop))

@@ -2,6 +2,9 @@
 
 Each driver creates the next numbered file in lease/ and keeps rewriting it. A newcomer watches the newest: if it
 changes, the run is live. This only refuses early: what protects the data is that a commit number is taken once.
+
+The file also says how many commits there are, so that a reader can tell a journal that has lost its end. Beside it lies
+the driver's anchor: if that goes, the folder has been deleted or replaced, and the driver and its actors write no more.
 """
 
 import asyncio
@@ -26,12 +29,13 @@ class Lease:
         self._beat_seconds = beat_seconds
         self.holder = uuid.uuid4().hex
         self._holder = {"holder": self.holder, "host": socket.gethostname()}
+        self._anchor = f"lease/{self.holder}.anchor"
         self._stop = threading.Event()
 
     async def __aenter__(self) -> Self:
         newest = await asyncio.to_thread(_newest, self._folder)
-        if newest >= 0:
-            await self._outwait(_path(newest))
+        earlier = await self._outwait(_path(newest)) if newest >= 0 else None
+        self._folder.commits = (earlier or {}).get("commits", 0)
         await asyncio.to_thread(self._claim, _path(newest + 1))
         # A thread of its own, so that a busy event loop does not look like a dead driver.
         self._heart = threading.Thread(target=self._beat, args=(_path(newest + 1),), name="lease", daemon=True)
@@ -41,29 +45,42 @@ class Lease:
     async def __aexit__(self, *exception: object) -> None:
         self._stop.set()
         await asyncio.to_thread(self._heart.join, 30)
+        await asyncio.to_thread(self._remove_anchor)
 
-    async def _outwait(self, path: str) -> None:
+    async def _outwait(self, path: str) -> dict[str, Any] | None:
+        """Gives what the earlier driver wrote last."""
         first = now = await asyncio.to_thread(read_record, self._folder, path)
         for _ in range(2 * _BEATS_MISSED):
             if now is None or now.get("released"):
-                return
+                break
             await asyncio.sleep(self._beat_seconds / 2)
             now = await asyncio.to_thread(read_record, self._folder, path)
             if now and now != first and not now.get("released"):
                 raise self._refusal(now.get("host"))
+        return now
 
     def _claim(self, path: str) -> None:
-        if not self._folder.create(path, encode_record(self._holder)):
+        if not self._folder.create(path, self._record()):
             found = read_record(self._folder, path) or {}
             if found.get("holder") != self.holder:
                 raise self._refusal(found.get("host"))
+        self._folder.put(self._anchor, b"")
+        self._folder.anchor = self._anchor
+
+    def _remove_anchor(self) -> None:
+        with suppress(StorageError):
+            self._folder.delete(self._anchor)
+        self._folder.anchor = None
+
+    def _record(self, **fields: Any) -> bytes:
+        return encode_record({**self._holder, "commits": self._folder.commits, **fields})
 
     def _beat(self, path: str) -> None:
         for beat in itertools.count():
             released = self._stop.wait(self._beat_seconds)
             # A storage fault is for the next commit to report.
             with suppress(StorageError):
-                self._folder.put(path, encode_record({**self._holder, "beat": beat, "released": released}))
+                self._folder.put(path, self._record(beat=beat, released=released))
             if released:
                 return
 

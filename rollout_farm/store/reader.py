@@ -13,10 +13,10 @@ from rollout_farm.errors import ConfigError, StorageError
 from rollout_farm.store.arrow_file import ArrowFile
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.folder import RunFolder
-from rollout_farm.store.format import FORMAT
+from rollout_farm.store.format import CHECKED_FORMAT
 from rollout_farm.store.manifest import read_manifest, read_summary, require_manifest
 from rollout_farm.store.schemas import SAMPLES, SCORES, TRACES
-from rollout_farm.store.scores import to_outcomes
+from rollout_farm.store.scores import score_batches, to_outcomes
 from rollout_farm.store.steps import shard_path
 from rollout_farm.store.text import unescape
 from rollout_farm.store.traces import TOKEN_COLUMNS, TraceFile
@@ -25,7 +25,9 @@ from rollout_farm.trace.trace import Trace
 
 Attempts = Literal["last", "all"]
 
-_JOINED = pa.schema([*SCORES, *(field for field in TRACES if field.name not in SCORES.names)], {"format": str(FORMAT)})
+_JOINED = pa.schema(
+    [*SCORES, *(field for field in TRACES if field.name not in SCORES.names)], {"format": str(CHECKED_FORMAT)}
+)
 _BATCH_BYTES = 16 * 2**20
 
 
@@ -39,6 +41,7 @@ class Run:
 
     def __init__(self, folder: RunFolder) -> None:
         require_manifest(folder)
+        folder.anchor = folder.anchor or "run.json"  # For the labels and offers that readers write.
         self.folder = folder
         self._journal = Journal(folder)
         self._refreshing = threading.Lock()
@@ -152,8 +155,7 @@ class Run:
                 raise ConfigError(f"step {number} of {self.folder.uri} has ranks 0 to {ranks - 1}, not {rank!r}")
             for each in range(ranks) if rank is None else [rank]:
                 try:
-                    # Leaving columns out while reading would copy the others.
-                    yield ArrowFile(self.folder, shard_path(number, each), None if self.folder.local else columns)
+                    yield ArrowFile(self.folder, shard_path(number, each), columns, sparse=columns is not None)
                 except StorageError:
                     self.ranks(number)  # says so if it has just been pruned
                     raise
@@ -165,11 +167,11 @@ class Run:
         files = list(self._score_files)
         last: dict[str, int] = {}
         for file in files if attempts == "last" else ():
-            for batch in ArrowFile(self.folder, file, ("rollout_id", "attempt")):
+            for batch in score_batches(self.folder, file, ("rollout_id", "attempt")):
                 for rollout, attempt in _attempts(batch):
                     last[rollout] = max(attempt, last.get(rollout, attempt))
         for file in files:
-            for batch in ArrowFile(self.folder, file, {*columns, "rollout_id", "attempt"}):
+            for batch in score_batches(self.folder, file, {*columns, "rollout_id", "attempt"}):
                 keep = [attempt == last.get(rollout, attempt) for rollout, attempt in _attempts(batch)]
                 yield batch if all(keep) else batch.filter(pa.array(keep))
 

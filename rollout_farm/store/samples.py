@@ -70,6 +70,7 @@ def _samples(
         "branch_count": len(cut),
         "reward": planned.reward,
         "rewards": planned.rewards,
+        "floored": planned.floored,
         "advantage": planned.advantage,
         "rollout_loss_tokens": sum(branch.num_loss_tokens for branch in cut),
         "stop": planned.stop or trace.stop,

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from rollout_farm.store.format import FORMAT
+from rollout_farm.store.format import CHECKED_FORMAT
 
 _TEXT, _INT, _LONG, _REAL, _FLAG = pa.string(), pa.int32(), pa.int64(), pa.float64(), pa.bool_()
 _BYTES = pa.large_binary()
@@ -19,7 +19,7 @@ def _records(**fields: pa.DataType) -> pa.DataType:
 
 
 def _schema(table: str, **fields: pa.DataType) -> pa.Schema:
-    return pa.schema(fields, metadata={"format": str(FORMAT), "table": table})
+    return pa.schema(fields, metadata={"format": str(CHECKED_FORMAT), "table": table})
 
 
 _IDENTITY = {
@@ -76,6 +76,7 @@ SCORES = _schema(
     lead=_FLAG,
     blame=_struct(on=_TEXT, evidence=_TEXT),
     mishaps=_records(kind=_TEXT, cause=_TEXT, traceback=_TEXT, count=_INT),
+    floored=_FLAG,
     node=_TEXT,
 )
 
@@ -163,6 +164,7 @@ SAMPLES = _schema(
     policy_end=_LONG,
     stop=_TEXT,
     truncated=_FLAG,
+    floored=_FLAG,
     num_turns=_INT,
     metrics=_NUMBERS,
     ref_logprobs=_FLOATS,

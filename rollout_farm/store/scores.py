@@ -1,6 +1,6 @@
 """The files of the scores table: one row per outcome."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -13,17 +13,30 @@ from rollout_farm.store.text import escape, unescaped_rows
 from rollout_farm.trace.outcome import Identity, Outcome, every_agent
 
 _NUMBERS = ("rewards", "metrics", "timing")
+_BATCH_BYTES = 16 * 2**20
+"""Logs may be long, and a column of one batch cannot hold 2 GB of text."""
 
 
 def write_outcomes(folder: RunFolder, file: str, outcomes: Sequence[Outcome]) -> None:
-    batch = pa.RecordBatch.from_pylist([_to_row(outcome) for outcome in every_agent(outcomes)], schema=SCORES)
-    write_file(folder, file, SCORES, [batch], compress=True)
+    write_file(folder, file, SCORES, _batches(every_agent(outcomes)), compress=True)
+
+
+def size_of(outcome: Outcome) -> int:
+    """About the bytes of its row."""
+    texts = [outcome.error or "", *outcome.logs.values(), outcome.blame.evidence if outcome.blame else ""]
+    texts += [verdict.reason for verdict in outcome.verdicts] + [mishap.traceback for mishap in outcome.mishaps]
+    return 2048 + sum(map(len, texts))
+
+
+def score_batches(folder: RunFolder, file: str, columns: Collection[str] | None) -> ArrowFile:
+    """Logs are most of a file's bytes, and are neither downloaded nor decompressed unless they are asked for."""
+    return ArrowFile(folder, file, columns, sparse=columns is not None and "logs" not in columns)
 
 
 def read_outcomes(folder: RunFolder, file: str, logs: bool = False) -> list[Outcome]:
     """One for each attempt, as they were written."""
     columns = None if logs else set(SCORES.names) - {"logs", "verdicts"}
-    return gathered(outcome for batch in ArrowFile(folder, file, columns) for outcome in to_outcomes(batch))
+    return gathered(outcome for batch in score_batches(folder, file, columns) for outcome in to_outcomes(batch))
 
 
 def gathered(rows: Iterable[Outcome]) -> list[Outcome]:
@@ -54,12 +67,25 @@ def to_outcomes(batch: pa.RecordBatch) -> list[Outcome]:
     return outcomes
 
 
+def _batches(outcomes: Iterable[Outcome]) -> Iterator[pa.RecordBatch]:
+    rows: list[Any] = []
+    size = 0
+    for outcome in outcomes:
+        if size >= _BATCH_BYTES:
+            yield pa.RecordBatch.from_pylist(rows, schema=SCORES)
+            rows, size = [], 0
+        rows.append(_to_row(outcome))
+        size += size_of(outcome)
+    yield pa.RecordBatch.from_pylist(rows, schema=SCORES)
+
+
 def _to_row(outcome: Outcome) -> Any:
     row = msgspec.structs.asdict(outcome) | msgspec.structs.asdict(outcome.identity)
     del row["others"]
     row["verdicts"] = [msgspec.structs.asdict(verdict) for verdict in outcome.verdicts]
     row["blame"] = outcome.blame and msgspec.structs.asdict(outcome.blame)
     row["mishaps"] = [msgspec.structs.asdict(mishap) for mishap in outcome.mishaps]
+    row["floored"] = outcome.floored
     row["reward"] = None if outcome.reward is None else float(outcome.reward)
     row["receipt"] = outcome.receipt and msgspec.structs.asdict(outcome.receipt)
     row.update({name: {key: float(value) for key, value in row[name].items()} for name in _NUMBERS})

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from rollout_farm.errors import Failure, StorageError, describe
 from rollout_farm.store.folder import RunFolder
-from rollout_farm.store.scores import write_outcomes
+from rollout_farm.store.scores import size_of, write_outcomes
 from rollout_farm.store.traces import TraceRow, receipt_of, to_row, write_traces
 from rollout_farm.trace.outcome import Identity, Outcome, Receipt, every_agent
 from rollout_farm.trace.trace import Trace
@@ -165,13 +165,8 @@ class ScoreSpool(_Spool[Outcome]):
 
     async def add(self, *outcomes: Outcome) -> None:
         """They go into one file, and so into one commit."""
-        await self._add(outcomes, sum(map(_size, every_agent(outcomes))))
+        await self._add(outcomes, sum(map(size_of, every_agent(outcomes))))
 
     async def _store(self, file: _File[Outcome]) -> None:
         await super()._store(file)
         await self._on_stored(file.name, file.rows)
-
-
-def _size(outcome: Outcome) -> int:
-    texts = (outcome.error or "", *outcome.logs.values(), *(verdict.reason for verdict in outcome.verdicts))
-    return 2048 + sum(map(len, texts))

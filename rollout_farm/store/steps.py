@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from rollout_farm.trace.outcome import Outcome, every_agent
+from rollout_farm.trace.outcome import Outcome, capped_floors, every_agent
 from rollout_farm.trace.trace import Stop
 
 
@@ -31,6 +31,7 @@ class PlannedTrace(msgspec.Struct, frozen=True):
     metrics: dict[str, float]
     stop: Stop | None
     samples: tuple[PlannedSample, ...]
+    floored: bool = False
 
 
 class StepPlan(msgspec.Struct, frozen=True):
@@ -130,7 +131,7 @@ def with_advantages(
     group: Sequence[Outcome], compute: Callable[[Sequence[Outcome]], list[float]]
 ) -> list[tuple[Outcome, float]]:
     """A group as `plan_step` takes it."""
-    members = every_agent(group)
+    members = capped_floors(every_agent(group))
     return list(zip(members, compute(members), strict=True))
 
 
@@ -158,6 +159,7 @@ def plan_step(step: int, groups: Sequence[Sequence[tuple[Outcome, float]]], rank
                     metrics={name: float(value) for name, value in outcome.metrics.items()},
                     stop=outcome.stop,
                     samples=(),
+                    floored=outcome.floored,
                 )
             )
 

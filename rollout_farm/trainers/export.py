@@ -14,7 +14,7 @@ import pyarrow as pa
 from rollout_farm.errors import ConfigError, counted
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.reader import Run
-from rollout_farm.trace.outcome import Outcome
+from rollout_farm.trace.outcome import Outcome, capped_floors
 from rollout_farm.trace.trace import Trace
 from rollout_farm.trainers import chat
 from rollout_farm.trainers.held_out import held_out_tasksets
@@ -69,7 +69,7 @@ class Export:
         if target.local and target.local.is_dir():
             raise ConfigError(f"--output {output} is a folder; name a file")
         folder = RunFolder(parent or "/")
-        if not overwrite and folder.open(name, sparse=True) is not None:
+        if not overwrite and folder.has(name):
             raise ConfigError(f"{target.uri} exists: choose another --output, or pass --overwrite")
         rows, schema = (self._sft(), _SFT) if self.format == "sft" else (self._pairs(), _PREFERENCE)
         rows = self._at_least_one(rows)
@@ -163,14 +163,16 @@ class Export:
 
 
 def _ranked_groups(outcomes: Iterable[Outcome]) -> list[list[Outcome]]:
-    """The best first. Of equal rewards, the shorter rollout is the better."""
+    """The best first. A floor comes after every grade, and of equal rewards the shorter rollout is the better."""
     groups = defaultdict(list)
     for outcome in outcomes:
         groups[outcome.identity.group_id, outcome.identity.role].append(outcome)
-    return [
-        sorted(group, key=lambda o: (-_reward(o), o.receipt.output_tokens if o.receipt else 0, o.identity.rollout_id))
-        for group in groups.values()
-    ]
+    return [sorted(capped_floors(group), key=_rank) for group in groups.values()]
+
+
+def _rank(outcome: Outcome) -> tuple[float, bool, int, str]:
+    tokens = outcome.receipt.output_tokens if outcome.receipt else 0
+    return -_reward(outcome), outcome.floored, tokens, outcome.identity.rollout_id
 
 
 def _reward(outcome: Outcome) -> float:

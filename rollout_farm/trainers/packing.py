@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rollout_farm.errors import ConfigError, StorageError
+from rollout_farm.errors import ConfigError
 from rollout_farm.store.reader import Run
-from rollout_farm.store.steps import RankSize, shard_path
+from rollout_farm.store.steps import RankSize
 from rollout_farm.trainers.sample import Sample
 
 Overlong = Literal["truncate", "drop", "error"]
@@ -27,14 +27,31 @@ _COLUMNS = ("sample_id", "loss_mask", "ce_weights", "image_order")
 _SIZES = msgspec.json.Decoder(list[RankSize])
 
 
+def check_overlong(overlong: Overlong) -> None:
+    if overlong not in get_args(Overlong):
+        raise ConfigError(f"overlong is 'error', 'truncate' or 'drop', not {overlong!r}")
+
+
+def tokens_kept(sample: Sample, mask: NDArray[np.bool_], limit: int, overlong: Overlong) -> int:
+    """How much of a sample's start a trainer gets, if it takes `limit` tokens. `mask` says which take loss."""
+    if len(mask) <= limit:
+        return len(mask)
+    if overlong == "error":
+        raise ConfigError(
+            f"sample {sample['sample_id']} has {len(mask)} tokens, which is over the trainer's limit of {limit}: raise "
+            "that or lower model.context_window, or choose to lose tokens with overlong='truncate' or 'drop'"
+        )
+    # A cut could part an image from its tokens.
+    return 0 if overlong == "drop" or sample.has("image_order") or not mask[:limit].any() else limit
+
+
 class Packing:
     """Its counts are of the whole step, and of what is left after `overlong` has been applied."""
 
     def __init__(self, run: Run, step: int, rank: int, max_tokens: int, overlong: Overlong) -> None:
         if type(max_tokens) is not int or max_tokens < 2:
             raise ConfigError(f"max_tokens is a whole number from 2, not {max_tokens!r}")
-        if overlong not in get_args(Overlong):
-            raise ConfigError(f"overlong is 'truncate', 'drop' or 'error', not {overlong!r}")
+        check_overlong(overlong)
         self._run, self._step, self._max_tokens, self._overlong = run, step, max_tokens, overlong
         self._rank, self._shard = rank, run.samples(step, rank)
         metadata = self._shard.schema.metadata
@@ -65,16 +82,7 @@ class Packing:
         return self._shard if rank == self._rank else self._run.samples(self._step, rank)
 
     def _masks(self, rank: int) -> pa.Table:
-        """From an object store it fetches a few columns, where the reader would download the shard."""
-        folder, path = self._run.folder, shard_path(self._step, rank)
-        if rank == self._rank or folder.local or (source := folder.open(path, sparse=True)) is None:
-            return self._read(rank).select(_COLUMNS)
-        try:
-            fields = list(map(pa.ipc.open_file(source).schema.get_field_index, _COLUMNS))
-            options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
-            return pa.ipc.open_file(source, options=options).read_all()
-        except (pa.ArrowException, OSError) as error:
-            raise StorageError(f"{folder.uri}/{path} is damaged: {error}") from error
+        return self._shard if rank == self._rank else self._run.samples(self._step, rank, _COLUMNS)
 
     def _keep_all(self, batch: pa.RecordBatch) -> list[int]:
         """How many tokens of each sample are kept."""
@@ -87,16 +95,8 @@ class Packing:
 
     def _keep(self, sample: Sample) -> int:
         mask = sample.array("loss_mask")
-        kept = min(len(mask), self._max_tokens)
+        kept = tokens_kept(sample, mask, self._max_tokens, self._overlong)
         if kept < len(mask):
-            if self._overlong == "error":
-                raise ConfigError(
-                    f"sample {sample['sample_id']} of step {self._step} has {len(mask)} tokens, which is over "
-                    f"max_tokens ({kept}): raise that, or lower model.context_window"
-                )
-            # A cut could part an image from its tokens.
-            if self._overlong == "drop" or sample.has("image_order") or not mask[:kept].any():
-                kept = 0
             self.truncated += bool(kept)
             self.dropped += not kept
             self.lost_loss_tokens += int(mask[kept:].sum())

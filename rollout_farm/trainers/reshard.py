@@ -1,18 +1,18 @@
 """Rebuilds a run's samples from its traces, into a new run that needs nothing from the old one."""
 
-import shutil
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from typing import Any
 
 from rollout_farm.config.sections import Shards
-from rollout_farm.errors import ConfigError, StorageError
+from rollout_farm.errors import ConfigError
 from rollout_farm.scoring.advantages import Advantages
 from rollout_farm.settings import Settings
+from rollout_farm.store.arrow_file import copy_file
 from rollout_farm.store.commits import Commit, Journal
 from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.labels import copy_labels
 from rollout_farm.store.manifest import read_manifest, shard_metadata, write_manifest, write_summary
 from rollout_farm.store.reader import Run
 from rollout_farm.store.samples import write_shard
@@ -57,9 +57,13 @@ def reshard(run: Run, output: RunFolder, layout: Layout) -> list[dict[str, Any]]
     scores = tuple(file for commit in commits for file in commit.scores)
     traces = tuple(dict.fromkeys(file for commit in commits for file in commit.traces))
     for file in (*scores, *traces):
-        _copy(run.folder, output, file)
+        copy_file(run.folder, output, file)
+    copy_labels(run.folder, output)
     journal, metadata = Journal(output), shard_metadata(manifest | {"config": config})
-    journal.append(scores=scores, traces=traces)
+    dropped = {id: fate for commit in commits for id, fate in commit.note.get("dropped", {}).items()}
+    for id in (id for plan in plans for id in plan.group_ids):
+        dropped.pop(id, None)  # It had too few scores for the old `min_group_size`.
+    journal.append(scores=scores, traces=traces, note={"dropped": dropped} if dropped else {})
     for plan in plans:
         journal.append(planned=(plan,))
         for rank in range(plan.ranks):
@@ -101,10 +105,3 @@ def _groups(run: Run, commits: Sequence[Commit]) -> Iterator[list[Outcome]]:
 def _plan(number: int, groups: list[list[Outcome]], layout: Layout) -> StepPlan:
     scored = [with_advantages(group, layout.advantages.compute) for group in groups]
     return plan_step(number, scored, layout.shards.ranks)
-
-
-def _copy(source: RunFolder, target: RunFolder, path: str) -> None:
-    if (file := source.open(path)) is None:
-        raise StorageError(f"{source.uri}/{path} is missing")
-    with closing(file), target.writing(path) as copy:
-        shutil.copyfileobj(file, copy)

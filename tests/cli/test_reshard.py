@@ -6,7 +6,9 @@ from typer.testing import CliRunner
 from rollout_farm.cli import app
 from rollout_farm.errors import ConfigError
 from rollout_farm.store.audit import audit
+from rollout_farm.store.commits import Journal
 from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.labels import Label, add_label, read_labels
 from rollout_farm.store.reader import open_run
 from rollout_farm.store.samples import delete_step
 from rollout_farm.trainers.feed import Feed
@@ -64,6 +66,20 @@ def test_only_whole_groups_that_were_not_dropped_are_sharded_by_their_last_attem
     new = reshard(farm.folder.uri, tmp_path / "new")
     assert column(new, "group_id") == ["retried"] * 4
     assert column(new, "advantage") == [-0.75, 0.25, 0.25, 0.25]
+
+
+def test_labels_and_dropped_groups_outlive_one_reshard_after_another(farm, tmp_path):
+    for name in ("kept", "stale", "equal"):
+        farm.group(name, [(one_turn(), 1.0)] * 4)
+    farm.group("few", [(one_turn(), 1.0), *[(None, None)] * 3])
+    farm.journal.append(note={"dropped": {"stale": "stale", "equal": "equal_rewards", "few": "too_few"}})
+    for grade in ("good", "hack"):
+        add_label(farm.folder, Label("kept-0.1.main", grade, "why"))
+    once = reshard(farm.folder.uri, tmp_path / "once")
+    twice = reshard(once.folder.uri, tmp_path / "twice", "shards.min_group_size=1")
+    assert [set(column(run, "group_id")) for run in (once, twice)] == [{"kept"}, {"kept", "few"}]
+    assert read_labels(twice.folder) == read_labels(farm.folder) != {}
+    assert next(Journal(twice.folder).read()).note == {"dropped": {"stale": "stale", "equal": "equal_rewards"}}
 
 
 def test_held_out_rollouts_are_never_sharded(tmp_path):

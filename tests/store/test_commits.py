@@ -1,8 +1,12 @@
 import pytest
 
 from rollout_farm.errors import RunError, StorageError
+from rollout_farm.store.audit import audit
 from rollout_farm.store.commits import Commit, Journal
 from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.lease import Lease
+from rollout_farm.store.manifest import write_summary
+from rollout_farm.store.reader import Run
 from rollout_farm.store.steps import StepPlan
 from tests.store.runs import RunBuilder, identity, three_branches
 
@@ -106,3 +110,75 @@ def test_a_lost_commit_is_not_taken_for_the_end(run_folder):
     run_folder.delete("commits/000000001.json")
     with pytest.raises(StorageError, match=r"000000001\.json is missing"):
         list(Journal(run_folder).read())
+
+
+def lose(folder, *numbers):
+    for number in numbers:
+        folder.delete(f"commits/{number:09}.json")
+
+
+@pytest.mark.parametrize("lost", [(1, 2), (0, 1, 2), range(1, 39)])
+def test_a_gap_of_any_length_is_an_error_for_every_reader(run_folder, lost):
+    run = RunBuilder(run_folder)
+    for _ in range(40):
+        run.journal.append()
+    lose(run_folder, *lost)
+    missing = f"{lost[0]:09}.json is missing"
+    for read in (lambda: list(Journal(run_folder).read()), Run(run_folder).traces, lambda: Run(run_folder).steps):
+        with pytest.raises(StorageError, match=missing):
+            read()
+    assert missing in audit(Run(run_folder)).problems[0]
+
+
+async def test_the_lease_proves_a_lost_end_even_after_another_driver_has_come_and_gone(run_folder):
+    journal, follower = Journal(run_folder), Journal(RunFolder(run_folder.uri))
+    async with Lease(run_folder):
+        journal.append()
+        assert len(list(follower.read())) == 1
+        for _ in range(3):
+            journal.append()
+    lose(run_folder, 1, 2, 3)
+    async with Lease(RunFolder(run_folder.uri)):
+        pass
+    for reader in (follower, Journal(run_folder)):
+        with pytest.raises(StorageError, match=r"000000001\.json is missing, though .* counts 4 commits"):
+            list(reader.read())
+
+
+def test_the_summary_proves_a_lost_end_where_there_is_no_lease(run_folder):
+    run = RunBuilder(run_folder)
+    run.shard(0, [run.store(identity("a"), three_branches())])
+    write_summary(run_folder, {"steps": [{"step": 0}]})
+    assert Run(run_folder).steps == [0]
+    lose(run_folder, 1, 2)
+    with pytest.raises(StorageError, match=r"000000001\.json is missing, though summary\.json has step 0"):
+        Run(run_folder).traces()
+
+
+async def test_polling_a_live_run_lists_its_commits_once(tmp_path):
+    listed = []
+
+    class Watched(RunFolder):
+        def list(self, prefix=""):
+            listed.append(prefix)
+            return super().list(prefix)
+
+    async with Lease(folder := RunFolder(tmp_path)):
+        writer, reader = Journal(folder), Journal(Watched(tmp_path))
+        for _ in range(5):
+            assert [writer.append()] == list(reader.read())
+            assert list(reader.read()) == []
+    assert listed.count("commits") == 1
+
+
+def test_a_journal_that_was_cut_or_begun_again_stops_its_driver_and_its_readers(run_folder):
+    writer, reader = Journal(run_folder), Journal(run_folder)
+    assert [writer.append(), writer.append()] == list(reader.read())
+    lose(run_folder, 0, 1)
+    with pytest.raises(StorageError, match=r"000000001\.json was deleted during the run"):
+        writer.append()
+    another = Journal(run_folder)
+    for _ in range(3):
+        another.append()
+    with pytest.raises(StorageError, match="deleted or replaced"):
+        list(reader.read())

@@ -12,7 +12,7 @@ from rollout_farm.store.manifest import read_manifest, read_summary, write_manif
 
 def test_files_are_put_replaced_listed_and_deleted(run_folder):
     assert run_folder.get("a/b") is None
-    assert run_folder.open("a/b") is run_folder.open("a/b", sparse=True) is None
+    assert run_folder.content("a/b") is run_folder.content("a/b", sparse=True) is None
     assert run_folder.list("a") == []
     for path in ("a/c/d", "a/b", "ab/e"):
         run_folder.put(path, b"old")
@@ -39,9 +39,9 @@ def test_a_large_file_appears_whole_or_not_at_all(run_folder):
     with run_folder.writing("big") as file:
         file.write(data)
         assert run_folder.list("") == []
-    assert run_folder.open("big").read() == data
-    source = run_folder.open("big", sparse=True)
-    assert [source.read_at(9, at) for at in (5, len(data) - 4)] == [data[5:14], data[-4:]]
+    assert run_folder.content("big").to_pybytes() == data
+    source = run_folder.content("big", sparse=True)
+    assert [bytes(source[at : at + 9]) for at in (5, len(data) - 9)] == [data[5:14], data[-9:]]
 
 
 def test_a_disk_that_takes_no_more_is_reported_and_keeps_the_old_file(tmp_path):
@@ -87,7 +87,7 @@ def test_manifest_and_summary_carry_the_format(run_folder):
 
 
 @pytest.mark.parametrize(
-    ("data", "problem"), [(b'{"format": 2}', "format 2.*upgrade"), (b"[]", "no format"), (b'{"for', "damaged")]
+    ("data", "problem"), [(b'{"format": 3}', "format 3.*upgrade"), (b"[]", "no format"), (b'{"for', "damaged")]
 )
 def test_a_manifest_that_we_cannot_read_is_refused(tmp_path, data, problem):
     (tmp_path / "run.json").write_bytes(data)

@@ -1,11 +1,13 @@
 import asyncio
+import pickle
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from rollout_farm.errors import RunError
+from rollout_farm.errors import RunError, StorageError
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.lease import Lease
 
@@ -44,3 +46,29 @@ async def test_one_of_two_drivers_takes_over_from_a_killed_one(tmp_path):
     results = await asyncio.gather(*(lease.__aenter__() for lease in leases), return_exceptions=True)
     assert {type(result) for result in results} == {Lease, RunError}
     await next(result for result in results if result in leases).__aexit__()
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+async def test_nothing_is_written_to_a_folder_that_was_deleted_or_replaced(run_folder, replaced):
+    plain = RunFolder(run_folder.uri)
+    async with Lease(run_folder, beat_seconds=3600):
+        actors = pickle.loads(pickle.dumps(run_folder))
+        actors.put("scores/a", b"")
+        for path in plain.list():
+            plain.delete(path)
+        if plain.local:
+            shutil.rmtree(plain.local)
+        if replaced:
+            async with Lease(plain):
+                plain.put("scores/b", b"")
+        before = plain.list()
+        for folder in (run_folder, actors):
+            for write in (folder.put, folder.create):
+                with pytest.raises(StorageError, match="was deleted or replaced"):
+                    write("scores/c", b"")
+            with pytest.raises(StorageError, match="was deleted or replaced"), folder.writing("scores/c"):
+                pass
+            with pytest.raises(StorageError, match="was deleted or replaced"):
+                folder.delete("scores/b")
+    assert plain.list() == before
+    assert not plain.local or plain.local.exists() == replaced

@@ -108,7 +108,7 @@ def test_plain_pyarrow_reads_a_file_in_which_a_repeated_image_is_stored_once(tmp
     trace = Trace.of(Message("user", (Text("look" * 100_000), image)), Message("tool", (image,)))
     write_traces(RunFolder(tmp_path), "a.arrow", [to_row(identity("a"), trace)])
     table = pa.ipc.open_file(tmp_path / "a.arrow").read_all()
-    assert table.schema.metadata[b"format"] == b"1"
+    assert table.schema.metadata[b"format"] == b"2"
     assert table["images"].to_pylist() == [[{"url": "data:image/png;base64,", "data": b"pixels"}]]
     assert [message["content"][-1]["image"] for message in table["messages"][0].as_py()] == [0, 0]
     assert (tmp_path / "a.arrow").stat().st_size < 40_000
@@ -128,6 +128,6 @@ def test_one_trace_is_read_without_the_rest_of_its_file(run_folder):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    write_file(RunFolder(tmp_path), "a.arrow", TRACES.with_metadata({"format": "2"}), [], compress=True)
-    with pytest.raises(StorageError, match=r"a\.arrow has format 2.*upgrade"):
+    write_file(RunFolder(tmp_path), "a.arrow", TRACES.with_metadata({"format": "3"}), [], compress=True)
+    with pytest.raises(StorageError, match=r"a\.arrow has format 3.*upgrade"):
         TraceFile(RunFolder(tmp_path), "a.arrow")
