@@ -14,8 +14,9 @@ import httpx
 import numpy as np
 
 from rollout_farm.errors import ConfigError, RunError, describe
-from rollout_farm.store.format import encode_record, read_record
+from rollout_farm.store.format import encode_checked, read_record
 from rollout_farm.trainers.feed import Feed
+from rollout_farm.trainers.packing import Overlong, check_overlong, tokens_kept
 from rollout_farm.trainers.sample import Sample, final_branch
 from rollout_farm.trainers.waiting import waiting
 
@@ -31,13 +32,20 @@ class Posted:
     unconfirmed: int = 0
     """Further groups, which were sent but got no answer."""
     left_out_tokens: int = 0
-    """Loss tokens in branches other than a rollout's final one, or beyond the trainer's `max_token_len`."""
+    """Loss tokens in branches other than a rollout's final one, or lost under `overlong`."""
 
 
 def post_groups(
-    feed: Feed, url: str, *, name: str = "rollout-farm", weight: float = 1.0, queued_batches: int = 3
+    feed: Feed,
+    url: str,
+    *,
+    name: str = "rollout-farm",
+    weight: float = 1.0,
+    queued_batches: int = 3,
+    overlong: Overlong = "error",
 ) -> Posted:
     """Run until the farm has no more steps. Called again with the same `name`, it goes on where it stopped."""
+    check_overlong(overlong)
     if queued_batches < 1:
         raise ConfigError(f"queued_batches is at least 1, not {queued_batches!r}")
     folder, path = feed.run.folder, f"atropos/{quote(name, safe='')}.json"
@@ -50,43 +58,53 @@ def post_groups(
             for step in feed.steps(sent["step"]):
                 first = sent["groups"] if step.number == sent["step"] else 0
                 for at, group in list(enumerate(step.groups(by="agent")))[first:]:
-                    body, left_out = _scored_data(group, size, server.max_tokens)
+                    body, left_out = _scored_data(group, size, server.max_tokens, overlong)
                     server.wait_for_room(queued_batches * server.batch_size // size)
-                    folder.put(path, encode_record({"step": step.number, "groups": at + 1}))
+                    folder.put(path, encode_checked({"step": step.number, "groups": at + 1}))
                     try:
                         confirmed = server.post(body)
                     except RunError:
-                        folder.put(path, encode_record({"step": step.number, "groups": at}))
+                        folder.put(path, encode_checked({"step": step.number, "groups": at}))
                         raise
                     posted.groups += confirmed
                     posted.unconfirmed += not confirmed
                     posted.left_out_tokens += left_out
-                folder.put(path, encode_record({"step": step.number + 1, "groups": 0}))
+                folder.put(path, encode_checked({"step": step.number + 1, "groups": 0}))
                 feed.release(step.number + 1)
         finally:
             server.disconnect()
     return posted
 
 
-def _scored_data(group: list[list[Sample]], size: int, max_tokens: int) -> tuple[dict[str, Any], int]:
+def _scored_data(
+    group: list[list[Sample]], size: int, max_tokens: int, overlong: Overlong
+) -> tuple[dict[str, Any], int]:
     """One sequence for each rollout, since Atropos's trainers take each sequence as a member of the baseline."""
     rows, left_out = [], 0
     for rollout in group:
         sample, whole_mask, elsewhere = final_branch(rollout)
         sample.refuse_images("Atropos")
-        ids, mask = sample.array("token_ids")[:max_tokens], whole_mask[:max_tokens]
-        left_out += elsewhere + int(whole_mask[max_tokens:].sum())
+        kept = tokens_kept(sample, whole_mask, max_tokens, overlong)
+        left_out += elsewhere + int(whole_mask[kept:].sum())
+        if not kept:
+            rows.append(_filler(sample["reward"]))
+            continue
+        ids, mask = sample.array("token_ids")[:kept], whole_mask[:kept]
         labels = np.where(mask, ids, _NO_LABEL)
-        logprobs = np.where(mask, sample.array("logprobs")[:max_tokens], _NO_LOGPROB)
+        logprobs = np.where(mask, sample.array("logprobs")[:kept], _NO_LOGPROB)
         advantages = np.where(mask, sample["advantage"], 0.0)
         rows.append((ids.tolist(), labels.tolist(), logprobs.tolist(), advantages.tolist(), sample["reward"]))
     # The server holds a short group back until others add up to a whole one. A filler with the mean moves no baseline.
     mean = statistics.mean(row[-1] for row in rows)
-    rows += [([0, 0], [_NO_LABEL] * 2, [_NO_LOGPROB] * 2, [0.0] * 2, mean)] * (size - len(rows))
+    rows += [_filler(mean)] * (size - len(rows))
     keys = ("tokens", "masks", "inference_logprobs", "advantages", "scores")
     body: dict[str, Any] = dict(zip(keys, zip(*rows, strict=True), strict=True))
     temperatures = [span["temperature"] for span in group[0][-1]["spans"] if span["temperature"]]
     return body | {"generation_params": {"temperature": temperatures[0] if temperatures else 1.0}}, left_out
+
+
+def _filler(score: float) -> tuple[Any, ...]:
+    return [0, 0], [_NO_LABEL] * 2, [_NO_LOGPROB] * 2, [0.0] * 2, score
 
 
 class _Server:

@@ -23,9 +23,10 @@ _log = logging.getLogger(__name__)
 
 
 def follow(
-    feed: Feed, output_dir: str | os.PathLike[str], seq_len: int, *, start: int = 0, overlong: Overlong = "truncate"
+    feed: Feed, output_dir: str | os.PathLike[str], seq_len: int, *, start: int = 0, overlong: Overlong = "error"
 ) -> None:
     """Run until the farm has no more steps. `start` is the step of the checkpoint that the trainer resumes from."""
+    _refuse_later_broadcasts(Path(output_dir), start)
     if start:
         _publish(feed, Path(output_dir), start)
     for step in feed.steps(start):
@@ -36,7 +37,7 @@ def follow(
     feed.wait_for_weights()
 
 
-def write_step(step: Step, output_dir: str | os.PathLike[str], seq_len: int, overlong: Overlong = "truncate") -> None:
+def write_step(step: Step, output_dir: str | os.PathLike[str], seq_len: int, overlong: Overlong = "error") -> None:
     """Write `rollouts/step_N/rank_R.bin` for every rank. Each file appears whole."""
     packing = Packing(step.run, step.number, 0, seq_len, overlong)
     if not packing.count:
@@ -84,6 +85,15 @@ def _micro_batch(collation: Collation, index: int) -> list[Any]:
 def _env_name(taskset: str) -> str:
     # prime-rl files the metrics of all environments under this name.
     return "all-taskset" if taskset == "all" else taskset
+
+
+def _refuse_later_broadcasts(output_dir: Path, start: int) -> None:
+    """They would be published as the weights of steps that have yet to be trained."""
+    for folder in (marker.parent for marker in sorted(output_dir.glob("broadcasts/step_*/STABLE"))):
+        if (number := folder.name.removeprefix("step_")).isdecimal() and int(number) > start:
+            raise ConfigError(
+                f"{folder} holds weights from after step {start}: delete it, or pass the trainer's step as `start`"
+            )
 
 
 def _publish(feed: Feed, output_dir: Path, version: int) -> None:

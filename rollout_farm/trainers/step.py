@@ -33,7 +33,7 @@ class Step:
         """This rank's shard, or without a rank the whole step."""
         return self.run.samples(self.number, self.rank)
 
-    def micro_batches(self, max_tokens: int, overlong: Overlong = "truncate") -> "MicroBatches":
+    def micro_batches(self, max_tokens: int, overlong: Overlong = "error") -> "MicroBatches":
         """A torch dataset of this rank's samples, packed into rows of up to `max_tokens`."""
         from rollout_farm.trainers.dataset import MicroBatches
 

@@ -9,6 +9,7 @@ from datasets import Dataset  # type: ignore[import-untyped]
 from transformers import TrainerCallback
 
 from rollout_farm.errors import ConfigError
+from rollout_farm.store.manifest import require_manifest
 from rollout_farm.trainers.feed import Feed
 from rollout_farm.trainers.sample import Sample, final_branch
 
@@ -17,14 +18,21 @@ _VERSIONS_KEPT = 3
 
 
 class TrlSource(TrainerCallback):  # type: ignore[misc]
-    """With `weights`, each step's weights are saved in that folder and published."""
+    """With `weights`, each step's weights are saved in that folder and published.
 
-    def __init__(self, feed: Feed, weights: str | os.PathLike[str] | None = None) -> None:
+    TRL takes every rollout as sampled by the weights that it is training. Older ones are refused, unless `off_policy`.
+    """
+
+    def __init__(self, feed: Feed, weights: str | os.PathLike[str] | None = None, *, off_policy: bool = False) -> None:
+        self._off_policy = off_policy
         self._feed, self._weights = feed, None if weights is None else Path(weights)
         self._trainer: Any = None
 
     def trainer_arguments(self) -> dict[str, Any]:
         """For `GRPOTrainer(model, args=..., **source.trainer_arguments())`."""
+        manifest = require_manifest(self._feed.run.folder)
+        if manifest.get("command") == "serve" and (allowed := manifest["config"]["serve"].get("max_staleness")):
+            self._refuse_stale(f"serve.max_staleness is {allowed}")
         # The farm chooses the tasks. TRL's prompts only say how many rows it wants.
         prompts = Dataset.from_dict({"prompt": [""] * self._feed.run.config["shards"]["groups_per_step"]})
         return {"train_dataset": prompts, "rollout_func": self.rollouts, "reward_funcs": farm, "callbacks": [self]}
@@ -41,6 +49,9 @@ class TrlSource(TrainerCallback):  # type: ignore[misc]
         groups = self._feed.step(number).groups(by="agent")
         if len(groups) > config["shards"]["groups_per_step"]:
             raise ConfigError(f"step {number} has several agents in a rollout, and TRL has room for one")
+        versions = [sample["policy_start"] for group in groups for rollout in group for sample in rollout]
+        if (oldest := min(set(versions) - {None}, default=number)) < number:
+            self._refuse_stale(f"step {number} has tokens from version {oldest} of the weights")
         places = [group[at] if at < len(group) else None for group in groups for at in range(size)]
         places += [None] * (len(prompts) * processes - len(places))
         first = trainer.accelerator.process_index * len(prompts)
@@ -61,6 +72,13 @@ class TrlSource(TrainerCallback):  # type: ignore[misc]
                 version, folder, kind="lora" if (folder / "adapter_config.json").exists() else "checkpoint"
             )
             shutil.rmtree(self._weights / f"version-{version - _VERSIONS_KEPT}", ignore_errors=True)
+
+    def _refuse_stale(self, finding: str) -> None:
+        if not self._off_policy:
+            raise ConfigError(
+                f"{finding}, but TRL does not correct for rollouts from older weights: use `serve` with "
+                "serve.max_staleness = 0, or accept the bias with TrlSource(..., off_policy=True)"
+            )
 
     def _check(self, trainer: Any, rows: int, config: dict[str, Any]) -> None:
         if not trainer.model.training:

@@ -113,10 +113,14 @@ def test_a_group_is_posted_again_only_if_it_surely_did_not_arrive(folder, url, t
     assert steps_of(take()) == [0, 1]
 
 
-def test_sequences_are_cut_to_the_trainers_limit_and_the_loss_is_counted(folder, url, trainer):
-    take = trainer(batch_size=2, max_token_len=5)
-    assert post_groups(with_steps(folder, 1), url).left_out_tokens == 1
-    assert [len(tokens) for tokens in take()[0]["tokens"]] == [5, 5]
+@pytest.mark.parametrize(("overlong", "lost", "lengths"), [("truncate", 1, [5, 5]), ("drop", 2, [2, 5])])
+def test_an_overlong_sequence_is_an_error_unless_the_trainer_chose(folder, url, trainer, overlong, lost, lengths):
+    take, feed = trainer(batch_size=2, max_token_len=5), with_steps(folder, 1)
+    with pytest.raises(ConfigError, match=r"has 6 tokens, which is over .* limit of 5"):
+        post_groups(feed, url)
+    assert post_groups(feed, url, overlong=overlong).left_out_tokens == lost
+    (group,) = take()
+    assert ([len(tokens) for tokens in group["tokens"]], group["scores"]) == (lengths, [1, 0])
 
 
 def test_a_trainer_that_is_absent_or_could_never_get_a_batch_is_named(folder, url, trainer):

@@ -76,7 +76,7 @@ def test_each_piece_is_the_start_of_its_sample_over_several_record_batches(folde
         columns.append([0 if sampled else -1 for sampled in row["sampled_mask"]])
         columns.append([np.float32(row["advantage"]) * loss for loss in row["loss_mask"]])
         expected.append(list(zip(*columns, strict=False))[:13])
-    for batch in (batch for rank in range(2) for batch in batches_of(folder, rank, 13)):
+    for batch in (batch for rank in range(2) for batch in batches_of(folder, rank, 13, overlong="truncate")):
         tokens = zip(*(batch.get(key, 0 * batch["logprobs"])[0].tolist() for key in keys), strict=True)
         found += [list(islice(tokens, length)) for length in batch["sequence_lengths"] if batch["loss_mask"].any()]
     assert sorted(found) == sorted(expected)
@@ -93,11 +93,11 @@ def test_an_overlong_sample_is_counted_on_every_rank(run_folder, overlong, max_t
     assert sum(int(batch["loss_mask"].sum()) for dataset in datasets for batch in dataset) == counts[2]
 
 
-def test_an_overlong_sample_can_be_an_error_on_every_rank(folder):
+def test_an_overlong_sample_is_by_default_an_error_on_every_rank(folder):
     Farm(folder, ranks=2).step([(one_turn(10), 1.0), (one_turn(2), 0.0)])
     for rank in range(2):
-        with pytest.raises(ConfigError, match="has 14 tokens, which is over max_tokens"):
-            batches_of(folder, rank, 8, overlong="error")
+        with pytest.raises(ConfigError, match=r"has 14 tokens, which is over .* limit of 8"):
+            batches_of(folder, rank, 8)
 
 
 def test_a_filler_has_the_signal_columns_and_no_weight(folder):
@@ -133,7 +133,7 @@ async def test_images_come_with_their_tokens_and_are_never_cut(rig):
     (batch,) = batches_of(made.output, max_tokens=4096)
     assert batch["images"] == [base64.b64decode(PIXEL)]
     assert batch["mm_token_type_ids"].any()
-    assert batches_of(made.output, max_tokens=batch["input_ids"].shape[1] - 1).dropped == 1
+    assert batches_of(made.output, max_tokens=batch["input_ids"].shape[1] - 1, overlong="truncate").dropped == 1
 
 
 def test_it_can_be_sent_to_a_loaders_worker(folder):

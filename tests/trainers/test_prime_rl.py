@@ -1,7 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
+import pytest
 
+from rollout_farm.errors import ConfigError
 from rollout_farm.store.signals import Signals
 from rollout_farm.trainers.feed import Feed
 from rollout_farm.trainers.prime_rl import follow, write_step
@@ -70,16 +72,30 @@ def test_a_broadcast_is_published_only_once_it_is_stable(folder, tmp_path):
     assert offers == [(1, "checkpoint", str(first)), (2, "lora", str(second))]
 
 
+def broadcast_of(output_dir, version):
+    (output_dir / "broadcasts" / f"step_{version}").mkdir(parents=True)
+    (output_dir / "broadcasts" / f"step_{version}" / "STABLE").touch()
+
+
+def test_an_overlong_sample_and_an_earlier_trainers_weights_are_refused(folder, tmp_path):
+    Farm(folder, steps=1).step()
+    with pytest.raises(ConfigError, match=r"has 6 tokens, which is over .* limit of 5"):
+        follow(Feed(folder.uri, None, timeout=0), tmp_path, 5)
+    broadcast_of(tmp_path, 1)
+    with pytest.raises(ConfigError, match="step_1 holds weights from after step 0"):
+        follow(Feed(folder.uri, None, timeout=0), tmp_path, 16)
+    assert not folder.list("weights") and not (tmp_path / "rollouts").exists()
+
+
 def test_a_resumed_trainers_first_broadcast_is_published_before_its_step_is_awaited(folder, tmp_path):
     farm = Farm(folder, steps=2)
     farm.step()
-    for version in (1, 2):
-        (tmp_path / "broadcasts" / f"step_{version}").mkdir(parents=True)
-        (tmp_path / "broadcasts" / f"step_{version}" / "STABLE").touch()
+    broadcast_of(tmp_path, 1)
 
     def sample_only_from_fresh_weights(offer):
         if offer.version == 1:
             farm.step()
+            broadcast_of(tmp_path, 2)
         return {"version": offer.version}
 
     with farm.answering(sample_only_from_fresh_weights):

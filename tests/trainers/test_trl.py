@@ -22,7 +22,7 @@ def trainer_for(model_folder, tmp_path, monkeypatch):
     # TRL reports the trainers that it starts, and reads this at import.
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
 
-    def make(folder, weights=None, **settings):
+    def make(folder, weights=None, off_policy=False, **settings):
         tokenizer = transformers.PreTrainedTokenizerFast(
             tokenizer_file=str(model_folder / "tokenizer.json"), eos_token="<|im_end|>", pad_token="<|im_end|>"
         )
@@ -32,7 +32,7 @@ def trainer_for(model_folder, tmp_path, monkeypatch):
         quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "bf16": False}
         defaults = {"num_generations": 4, "per_device_train_batch_size": 4, "max_steps": 1, "logging_steps": 1}
         args = trl.GRPOConfig(str(tmp_path / "trl"), learning_rate=1e-2, **quiet, **defaults | settings)
-        source = TrlSource(Feed(folder.uri, None), weights)
+        source = TrlSource(Feed(folder.uri, None), weights, off_policy=off_policy)
         return trl.GRPOTrainer(model, args=args, processing_class=tokenizer, **source.trainer_arguments())
 
     return make
@@ -58,7 +58,9 @@ async def test_real_trl_moves_towards_our_rewarded_rollouts_and_publishes_its_we
         await made.play()
     samples = made.run.samples(0).to_pylist()
     bad, good = (next(sample for sample in samples if sample["reward"] == reward) for reward in (0, 1))
-    trainer = trainer_for(made.output, tmp_path / "weights", gradient_accumulation_steps=2, max_steps=2)
+    trainer = trainer_for(
+        made.output, tmp_path / "weights", off_policy=True, gradient_accumulation_steps=2, max_steps=2
+    )
     before = mean_logprob(trainer.model, good) - mean_logprob(trainer.model, bad)
 
     farm = SimpleNamespace(folder=made.output, journal=made.journal, offers=[])
@@ -90,3 +92,14 @@ def test_settings_that_would_misread_the_rollouts_are_refused(folder, trainer_fo
     Farm(folder, group_size=4, groups_per_step=2).branching_step()
     with pytest.raises(ConfigError, match=words):
         trainer_for(folder, **{"gradient_accumulation_steps": 1 if settings else 2} | settings).train()
+
+
+def test_rollouts_from_older_weights_are_refused(folder, trainer_for):
+    Farm(folder, serve={"steps": None, "max_staleness": 1})
+    with pytest.raises(ConfigError, match=r"serve\.max_staleness is 1, but TRL"):
+        trainer_for(folder)
+    farm = Farm(folder, group_size=4, command="generate")
+    farm.step()
+    farm.step()
+    with pytest.raises(ConfigError, match="step 1 has tokens from version 0"):
+        trainer_for(folder, temperature=0.5, max_steps=2).train()
