@@ -8,7 +8,6 @@ from typing import Any
 from rollout_farm.view.query import Query, choice, page_of
 from rollout_farm.view.snapshot import Snapshot
 
-_Z = 1.96
 _SAME = 1e-9
 
 
@@ -28,7 +27,7 @@ def compare(a: Snapshot, b: Snapshot, query: Query) -> dict[str, Any]:
         kinds[choice(query, "show", kinds)], key=lambda row: (row["change"] is None, -abs(row["change"] or 0))
     )
     part, place = page_of(query, len(shown))
-    half = _Z * stdev(changes) / math.sqrt(len(changes)) if len(changes) > 1 else None
+    half = _half_interval(changes)
     return place | {
         "rows": shown[part],
         "counts": {kind: len(each) for kind, each in kinds.items()},
@@ -37,6 +36,15 @@ def compare(a: Snapshot, b: Snapshot, query: Query) -> dict[str, Any]:
         "interval": None if half is None else (fmean(changes) - half, fmean(changes) + half),
         "harnesses": [sorted(side.coded("harness").names) for side in (a, b)],
     }
+
+
+def _half_interval(changes: list[float]) -> float | None:
+    """Student's, at 95%. Changes that happen to be equal do not make their mean certain."""
+    if (freedom := len(changes) - 1) < 1 or (spread := stdev(changes)) <= _SAME:
+        return None
+    # From five degrees of freedom, Fisher's series is right to two decimals.
+    series = 1.96 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3
+    return {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}.get(freedom, series) * spread / math.sqrt(len(changes))
 
 
 def _tasks(snapshot: Snapshot, harness: str | None) -> dict[tuple[str, str], dict[str, Any]]:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from rollout_farm.store.arrow_file import ArrowFile
-from rollout_farm.store.scores import to_outcomes
+from rollout_farm.store.schemas import SCORES
+from rollout_farm.store.scores import score_batches, to_outcomes
 from rollout_farm.store.text import escape
 from rollout_farm.store.traces import TraceFile
 from rollout_farm.trace.branches import branches
@@ -16,10 +16,14 @@ from rollout_farm.trace.trace import Trace
 from rollout_farm.view.index import Index
 
 
-def outcome_of(index: Index, trace_id: str) -> Outcome:
-    """With its logs and its judges' reasons, from the one file that has them."""
-    file = ArrowFile(index.run.folder, index.snapshot.score_file(trace_id))
-    return next(each for batch in file for each in to_outcomes(batch) if escape(each.identity.trace_id) == trace_id)
+def outcome_of(index: Index, trace_id: str, logs: bool = False) -> Outcome:
+    """With its judges' reasons, from the one file that has them."""
+    columns = set(SCORES.names) - (set() if logs else {"logs"})
+    batches = score_batches(index.run.folder, index.snapshot.score_file(trace_id), columns)
+    rows = (
+        batch.take([at]) for batch in batches for at, id in enumerate(batch["trace_id"].to_pylist()) if id == trace_id
+    )
+    return to_outcomes(next(rows))[0]
 
 
 def trace_of(index: Index, outcome: Outcome) -> Trace | None:
@@ -34,7 +38,7 @@ def takes_label(outcome: Outcome) -> bool:
 
 
 def detail(index: Index, trace_id: str) -> dict[str, Any]:
-    snapshot, outcome = index.snapshot, outcome_of(index, trace_id)
+    snapshot, outcome = index.snapshot, outcome_of(index, trace_id, logs=True)
     who, trace = outcome.identity, trace_of(index, outcome)
     return {
         "outcome": outcome,

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from rollout_farm.errors import FarmError, StorageError
-from rollout_farm.store.arrow_file import ArrowFile
 from rollout_farm.store.commits import Commit, Journal
 from rollout_farm.store.labels import Label, read_labels
 from rollout_farm.store.manifest import read_manifest
 from rollout_farm.store.reader import Run
 from rollout_farm.store.schemas import SCORES
+from rollout_farm.store.scores import score_batches
 from rollout_farm.store.status import SILENCE_SECONDS, read_status
 from rollout_farm.view.snapshot import READ_COLUMNS, Snapshot, flatten
 
@@ -102,7 +102,7 @@ class Index:
 
     def _scores(self, commit: Commit) -> list[pa.RecordBatch]:
         """One batch for each file."""
-        files = (list(ArrowFile(self.run.folder, file, READ_COLUMNS)) for file in commit.scores)
+        files = (list(score_batches(self.run.folder, file, READ_COLUMNS)) for file in commit.scores)
         return [batches[0] if len(batches) == 1 else pa.concat_batches(batches) for batches in files]
 
     def _publish(self, commits: list[Commit], read: list[list[pa.RecordBatch]]) -> None:

@@ -6,9 +6,8 @@ from typing import Any
 
 from rollout_farm.judges.doubts import Docket, Doubt
 from rollout_farm.judges.review import agreement
-from rollout_farm.store.arrow_file import ArrowFile
 from rollout_farm.store.schemas import SCORES
-from rollout_farm.store.scores import to_outcomes
+from rollout_farm.store.scores import score_batches, to_outcomes
 from rollout_farm.trace.outcome import Outcome
 from rollout_farm.view.index import Index
 from rollout_farm.view.query import Query, page_of
@@ -56,7 +55,7 @@ class Queue:
         return self._files_read / len(files) if files else 1.0
 
     def _outcomes(self, file: str) -> list[Outcome]:
-        return [each for batch in ArrowFile(self._index.run.folder, file, _COLUMNS) for each in to_outcomes(batch)]
+        return [each for batch in score_batches(self._index.run.folder, file, _COLUMNS) for each in to_outcomes(batch)]
 
 
 def _row(doubt: Doubt) -> dict[str, Any]:

@@ -37,17 +37,18 @@ _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 
 @asynccontextmanager
 async def viewing(runs: Sequence[Run], port: int | None = None) -> AsyncIterator[str]:
-    """Yields the page's URL. The second run, if any, is compared with the first."""
+    """Yields the page's URL, which holds its token. The second run, if any, is compared with the first."""
     with _bound(port) as listener:
         api = _Api([Index(run) for run in runs])
         app = web.Application(middlewares=[guard.only_our_page])
         app.on_response_prepare.append(guard.add_headers)
+        app[guard.PAGE] = page = guard.secret_path()
         app.add_routes(
             [
-                web.get("/", _file),
-                web.get("/static/{name}", _file),
-                web.get("/api/{name}", api.get),
-                web.post("/api/label", api.post),
+                web.get(page, _file),
+                web.get(page + "static/{name}", _file),
+                web.get(page + "api/{name}", api.get),
+                web.post(page + "api/label", api.post),
             ]
         )
         await asyncio.gather(*(asyncio.to_thread(index.advance) for index in api.indexes))
@@ -58,7 +59,7 @@ async def viewing(runs: Sequence[Run], port: int | None = None) -> AsyncIterator
         ]
         try:
             await web.SockSite(runner, listener).start()
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}/"
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}{page}"
         finally:
             for follower in followers:
                 follower.cancel()

@@ -19,7 +19,7 @@ from rollout_farm.store.scores import write_outcomes
 from rollout_farm.store.steps import plan_step
 from rollout_farm.store.traces import receipt_of, to_row, write_traces
 from rollout_farm.trace.messages import Hosted, Image, Message, Text, Tool, ToolCall, Tools
-from rollout_farm.trace.outcome import Identity, Outcome, Verdict
+from rollout_farm.trace.outcome import Blame, Identity, Mishap, Outcome, Verdict
 from rollout_farm.trace.trace import Trace, VersionSpan
 from rollout_farm.view.index import Index
 from rollout_farm.view.server import viewing
@@ -106,6 +106,9 @@ def hostile_run(path, model_folder, reward=1.0):
         stop="done",
         timing={HOSTILE: 1.0},
         logs={HOSTILE: HOSTILE},
+        blame=Blame("agent", f"evidence {HOSTILE}"),
+        mishaps=(Mishap("tool_exception", f"cause {HOSTILE}", f"traceback {HOSTILE}", 3),),
+        node=HOSTILE,
         verdicts=(Verdict(HOSTILE, HOSTILE, HOSTILE, 0.0, f"because {HOSTILE}", 1),),
     )
     judge = Outcome(replace(who, trace_id="judge", agent=f"j{HOSTILE}"), "unscored", trainable=False, lead=False)

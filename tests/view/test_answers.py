@@ -178,7 +178,7 @@ def test_runs_are_compared_on_the_tasks_that_both_scored(mixed, tmp_path):
     shown = compare(mixed.index().snapshot, other.index().snapshot, {})
     assert [(row["task_id"], row["change"]) for row in shown["rows"]] == [("10", 0.75), ("9", -0.5), ("11", None)]
     assert (shown["means"], shown["change"]) == ([0.375, 0.5], 0.125)
-    assert shown["interval"] == pytest.approx((0.125 - 1.96 * 0.625, 0.125 + 1.96 * 0.625))
+    assert shown["interval"] == pytest.approx((0.125 - 12.706 * 0.625, 0.125 + 12.706 * 0.625))
 
 
 def test_a_trace_comes_with_its_other_attempts_and_its_group(mixed):
@@ -210,3 +210,12 @@ def test_pages_of_tokens_join_up_and_another_tokenizer_is_not_used(tmp_path, mod
     assert [text for number in "12" for text in tokens(index, query | {"page": number})["texts"]] == whole
     write_manifest(writer.folder, index.manifest | {"fingerprint": {"tokenizer": "another"}})
     assert tokens(writer.index(), query)["texts"] is None
+
+
+def test_a_long_log_comes_whole_with_its_own_trace(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollout_farm.store.scores._BATCH_BYTES", 1)
+    writer = Writer(tmp_path)
+    writer.commit([rollout(1, member, 1.0, logs={"tests": str(member) * 8_000_000}) for member in range(2)])
+    index = writer.index()
+    assert found(index) == ["1-0", "1-1"]
+    assert detail(index, "1-1.1.main")["outcome"].logs == {"tests": "1" * 8_000_000}

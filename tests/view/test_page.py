@@ -66,6 +66,8 @@ def test_a_trace_shows_its_branches_rewrites_judges_and_tokens(web_browser, tmp_
         expect(page.locator(".cause")).to_contain_text("a rule replaced a reply")
         expect(page.locator("article").nth(1).locator(".remark")).to_contain_text("because")
         expect(page.locator(".call dd")).to_have_text("ls\npwd")
+        for words in ("the agent", f"evidence {SHOWN}", "3 times", f"cause {SHOWN}", f"traceback {SHOWN}"):
+            expect(page.locator("aside")).to_contain_text(words)
         page.get_by_text("Before the rewrite").click()
         expect(page.locator("details[open]")).to_contain_text(f"rm {MARKUP}")
         page.locator("button.more").click()

@@ -35,6 +35,7 @@ export async function api(name, query = {}, body) {
     throw new Error("The viewer does not answer. Is `rollout-farm view` still running?");
   });
   if (response.ok) return response.json();
+  if (response.status === 403) throw new Error(`The viewer refused: ${await response.text()}.`);
   const reply = await response.json().catch(() => ({}));
   throw new Error(reply.error ?? `The viewer answered with status ${response.status}.`);
 }

@@ -32,6 +32,8 @@ export async function trace(query) {
       h(
         "aside",
         score(data),
+        blame(data),
+        mishaps(data),
         verdicts(data),
         data.takes_label && labelling(query.id, data.label, queue),
         kin(data),
@@ -80,6 +82,7 @@ function score({ outcome, step, dropped }) {
     receipt && ["Tokens", `${count(receipt.input_tokens)} read, ${count(receipt.output_tokens)} sampled`],
     versions.length > 0 && ["Policy version", versions.join(" to ")],
     step != null && ["Step", h("a", { href: link("rollouts", { step }) }, step)],
+    outcome.node && ["Node", outcome.node],
     dropped && ["Dropped", words(dropped)],
   ];
   const more = [
@@ -88,6 +91,24 @@ function score({ outcome, step, dropped }) {
     section("Time", timing, duration),
   ];
   return card("Reward", reward(outcome.reward), h("div.body", facts(pairs), more));
+}
+
+const BLAMED = { agent: "the agent", task: "the task or its grader", farm: "the farm, a node or a service" };
+
+function blame({ outcome }) {
+  const { on, evidence } = outcome.blame ?? {};
+  return outcome.blame && card("Blame", BLAMED[on] ?? on, h("div.body", text(evidence)));
+}
+
+function mishaps({ outcome }) {
+  const mishap = ({ kind, cause, traceback, count: times }) =>
+    h(
+      "div.verdict",
+      h("div.heading", h("b", words(kind)), times > 1 && h("span.quiet.end", `${count(times)} times`)),
+      text(cause),
+      traceback && folded("Traceback", text(traceback, "pre")),
+    );
+  return outcome.mishaps.length > 0 && card("Mishaps", null, h("div.body", outcome.mishaps.map(mishap)));
 }
 
 function verdicts({ outcome, trace: stored }) {
