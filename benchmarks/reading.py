@@ -2,12 +2,14 @@
 
 A step has 256 samples of 35 turns, or 2,048 of one, in 8 shards on a local disk. Every rank's share is read
 in turn. Bare pyarrow and numpy make the same seven tensors from a whole shard at once, which is checked; ours also
-reads the commits, packs micro-batches and agrees their number with all ranks. Each figure is the least CPU time.
+reads the commits, verifies the checksums, packs micro-batches and agrees their number with all ranks. Each figure is
+the least CPU time.
 """
 
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,7 @@ import torch
 
 from benchmarks.frame import Bench, Figure
 from rollout_farm import open_run
+from rollout_farm.store.checksums import CheckingReader
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.steps import shard_path
 from rollout_farm.store.traces import receipt_of, to_row, write_traces
@@ -35,17 +38,23 @@ def figures(bench: Bench) -> Iterator[Figure]:
         folder = bench.scratch / str(turns)
         _write_step(folder, 16 if bench.quick else samples, turns)
         tokens = _check_same(folder)
-        seconds = {read: [] for read in (_ours, _bare, _stored_columns)}
+        seconds = {read: [] for read in (_ours, _bare, _stored_columns, _unchecked)}
         for _ in range(1 if bench.quick else 9):
             for read, found in seconds.items():
                 found.append(_cpu_seconds(read, folder))
-        ours, bare, floor = (1000 * min(found) for found in seconds.values())
+        ours, bare, floor, unchecked = (1000 * min(found) for found in seconds.values())
         note = f"{tokens:,} tokens. The floor copies the ids, mask and logprobs, and works nothing out."
         yield Figure(name, "CPU ms", ours, bare, "bare pyarrow", floor, within=True, reach=2, aim=1.1, note=note)
+        yield Figure(f"{name}, checksums", "CPU ms", ours, unchecked, "ours without them", within=True, reach=1.2)
 
 
 def _ours(folder: Path, rank: int) -> Iterator[Tensors]:
     return iter(Step(open_run(folder), 0, rank).micro_batches(_MAX_TOKENS))
+
+
+def _unchecked(folder: Path, rank: int) -> Iterator[Tensors]:
+    with patch.object(CheckingReader, "_check", lambda *_: None):
+        return _ours(folder, rank)
 
 
 def _bare(folder: Path, rank: int) -> Iterator[Tensors]:

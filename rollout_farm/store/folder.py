@@ -127,6 +127,16 @@ class RunFolder:
 
         return None if (data := self.content(path)) is None else pa.BufferReader(data)
 
+    def move(self, path: str, to: str) -> None:
+        """In an object store it is a copy and then a deletion, without a download."""
+        self.check()
+        with self._reporting("move", path):
+            if self.local:
+                _make_folder((self.local / to).parent, never=self.local)
+                (self.local / path).replace(self.local / to)
+            else:
+                self._bucket.rename(path, to)
+
     def delete(self, path: str) -> None:
         self.check()
         with self._reporting("delete", path), suppress(FileNotFoundError):

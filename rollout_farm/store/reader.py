@@ -46,6 +46,8 @@ class Run:
         self._journal = Journal(folder)
         self._refreshing = threading.Lock()
         self._score_files: list[str] = []
+        self._run_again: set[str] = set()
+        """Scored attempts that a bug struck. They are not the last, even while no later one has ended."""
         self._planned_ranks: dict[int, int] = {}
         self._ranks: dict[int, int] = {}
         self._pruned_before = 0
@@ -139,6 +141,7 @@ class Run:
         with self._refreshing:
             for commit in self._journal.outlines():
                 self._score_files += commit.scores
+                self._run_again.update(commit.note.get("run_again", ()))
                 self._planned_ranks.update((plan.step, plan.ranks) for plan in commit.planned)
                 for step in commit.steps:
                     if step not in self._planned_ranks:
@@ -167,9 +170,9 @@ class Run:
         files = list(self._score_files)
         last: dict[str, int] = {}
         for file in files if attempts == "last" else ():
-            for batch in score_batches(self.folder, file, ("rollout_id", "attempt")):
-                for rollout, attempt in _attempts(batch):
-                    last[rollout] = max(attempt, last.get(rollout, attempt))
+            for batch in score_batches(self.folder, file, ("trace_id", "rollout_id", "attempt")):
+                for (rollout, attempt), trace_id in zip(_attempts(batch), _trace_ids(batch), strict=True):
+                    last[rollout] = max(attempt + (trace_id in self._run_again), last.get(rollout, attempt))
         for file in files:
             for batch in score_batches(self.folder, file, {*columns, "rollout_id", "attempt"}):
                 keep = [attempt == last.get(rollout, attempt) for rollout, attempt in _attempts(batch)]

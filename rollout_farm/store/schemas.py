@@ -75,7 +75,8 @@ SCORES = _schema(
     flagged=_FLAG,
     lead=_FLAG,
     blame=_struct(on=_TEXT, evidence=_TEXT),
-    mishaps=_records(kind=_TEXT, cause=_TEXT, traceback=_TEXT, count=_INT),
+    mishaps=_records(kind=_TEXT, cause=_TEXT, traceback=_TEXT, count=_INT, broken_tool=_TEXT),
+    tools_returned=pa.list_(_TEXT),
     floored=_FLAG,
     node=_TEXT,
 )

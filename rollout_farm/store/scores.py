@@ -13,6 +13,7 @@ from rollout_farm.store.text import escape, unescaped_rows
 from rollout_farm.trace.outcome import Identity, Outcome, every_agent
 
 _NUMBERS = ("rewards", "metrics", "timing")
+_SINCE_FORMAT_2 = {"mishaps": (), "tools_returned": (), "node": ""}
 _BATCH_BYTES = 16 * 2**20
 """Logs may be long, and a column of one batch cannot hold 2 GB of text."""
 
@@ -60,7 +61,7 @@ def to_outcomes(batch: pa.RecordBatch) -> list[Outcome]:
     for row in unescaped_rows(batch):
         row["identity"] = {name: row[name] for name in Identity.__struct_fields__}
         row.update({name: dict(row.get(name, ())) for name in (*_NUMBERS, "logs")})
-        row["mishaps"], row["node"] = row.get("mishaps") or (), row.get("node") or ""  # Format 1 has neither.
+        row.update({name: row.get(name) or empty for name, empty in _SINCE_FORMAT_2.items()})
         if receipt := row.get("receipt"):
             receipt["behaviour"] = dict(receipt.get("behaviour", ()))
         outcomes.append(msgspec.convert(row, Outcome))

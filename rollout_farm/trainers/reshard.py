@@ -60,10 +60,7 @@ def reshard(run: Run, output: RunFolder, layout: Layout) -> list[dict[str, Any]]
         copy_file(run.folder, output, file)
     copy_labels(run.folder, output)
     journal, metadata = Journal(output), shard_metadata(manifest | {"config": config})
-    dropped = {id: fate for commit in commits for id, fate in commit.note.get("dropped", {}).items()}
-    for id in (id for plan in plans for id in plan.group_ids):
-        dropped.pop(id, None)  # It had too few scores for the old `min_group_size`.
-    journal.append(scores=scores, traces=traces, note={"dropped": dropped} if dropped else {})
+    journal.append(scores=scores, traces=traces, note=_note(commits, plans))
     for plan in plans:
         journal.append(planned=(plan,))
         for rank in range(plan.ranks):
@@ -80,12 +77,13 @@ def reshard(run: Run, output: RunFolder, layout: Layout) -> list[dict[str, Any]]
 
 
 def _groups(run: Run, commits: Sequence[Commit]) -> Iterator[list[Outcome]]:
-    """Those of the old steps in their order, and then the other whole groups that `serve` did not drop."""
+    """Those of the old steps in their order, and then the other whole groups that were not dropped."""
     members: dict[str, dict[str, Outcome]] = defaultdict(dict)
-    held_out = held_out_tasksets(run)
+    held_out, run_again = held_out_tasksets(run), set(_run_again(commits))
     for file in (file for commit in commits for file in commit.scores):
         for outcome in read_outcomes(run.folder, file):
-            who = outcome.identity
+            if (who := outcome.identity).trace_id in run_again:
+                continue
             earlier = members[who.group_id].get(who.rollout_id)
             if who.taskset not in held_out and (earlier is None or earlier.identity.attempt <= who.attempt):
                 members[who.group_id][who.rollout_id] = outcome
@@ -100,6 +98,17 @@ def _groups(run: Run, commits: Sequence[Commit]) -> Iterator[list[Outcome]]:
     for group in members.values():
         if len(group) >= size:
             yield [outcome for _, outcome in sorted(group.items())]
+
+
+def _run_again(commits: Sequence[Commit]) -> list[str]:
+    return [id for commit in commits for id in commit.note.get("run_again", ())]
+
+
+def _note(commits: Sequence[Commit], plans: Sequence[StepPlan]) -> dict[str, Any]:
+    """What the old run left out stays out, but for groups that had too few scores for its `min_group_size`."""
+    taken = {id for plan in plans for id in plan.group_ids}
+    dropped = {id: fate for commit in commits for id, fate in commit.note.get("dropped", {}).items() if id not in taken}
+    return {key: value for key, value in {"dropped": dropped, "run_again": _run_again(commits)}.items() if value}
 
 
 def _plan(number: int, groups: list[list[Outcome]], layout: Layout) -> StepPlan:

@@ -82,6 +82,19 @@ def test_labels_and_dropped_groups_outlive_one_reshard_after_another(farm, tmp_p
     assert next(Journal(twice.folder).read()).note == {"dropped": {"stale": "stale", "equal": "equal_rewards"}}
 
 
+def test_an_attempt_that_is_to_run_again_is_neither_sharded_nor_the_last(farm, tmp_path):
+    for name in ("mended", "waiting"):
+        farm.group(name, [(one_turn(), 0.0)] * 4)
+    farm.journal.append(note={"run_again": ["mended-0.1.main", "waiting-0.1.main"]})
+    farm.store(identity("mended-0", attempt=2, group="mended"), one_turn(), 1.0)
+    new = reshard(farm.folder.uri, tmp_path / "new")
+    assert (column(new, "group_id"), column(new, "reward")) == (["mended"] * 4, [1, 0, 0, 0])
+    assert {outcome.identity.trace_id for outcome in new.outcomes() if outcome.identity.rollout_id.endswith("0")} == {
+        "mended-0.2.main"
+    }
+    assert audit(new).problems == []
+
+
 def test_held_out_rollouts_are_never_sharded(tmp_path):
     farm = Farm(RunFolder(tmp_path / "old"), group_size=1, held_out=[{"id": "arithmetic", "name": "sums"}])
     farm.group("g", [(one_turn(), 1.0)])

@@ -27,7 +27,7 @@ def test_a_floor_is_marked_and_never_beats_a_grade_in_a_step_or_an_export(tmp_pa
         "reward": 0.0,
         "floored": True,
         "blame": {"on": "agent", "evidence": "others are graded"},
-        "mishaps": [{"kind": "floor", "cause": "why", "traceback": "", "count": 1}],
+        "mishaps": [{"kind": "floor", "cause": "why", "traceback": "", "count": 1, "broken_tool": None}],
         "node": "n1",
     }
     samples = run.samples(columns=["reward", "floored"]).to_pydict()

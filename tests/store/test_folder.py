@@ -22,6 +22,8 @@ def test_files_are_put_replaced_listed_and_deleted(run_folder):
     run_folder.delete("a/b")
     run_folder.delete("a/b")
     assert run_folder.list("") == ["a/c/d", "ab/e"]
+    run_folder.move("ab/e", "f/g")
+    assert (run_folder.list(""), run_folder.get("f/g")) == (["a/c/d", "f/g"], b"old")
 
 
 def test_one_of_many_creators_wins(run_folder):
