@@ -84,13 +84,13 @@ class Course:
                 if progress.forged or any(rewards.get(key, -inf) < least for key, least in stage.min_reward.items()):
                     return
 
-    async def score(self, reward_key: str | None) -> Score:
+    async def score(self, reward_key: str | None, floor: float) -> Score:
         """Each call runs the last stage's tests anew."""
         manifest, progress = self._plan.manifest, self._progress
         if self._stage is self._plan.stages[-1] and not progress.forged:
             await self._grade()
         if progress.forged:
-            return Score(0, {"forged_reward": 1})
+            return Score(floor, {"forged_reward": 1})
         graded = list(progress.graded.values())
         counted = graded[-1:] if manifest.multi_step_reward_strategy == "final" else graded
         values = {key: fmean(each.get(key, 0) for each in counted) for rewards in counted for key in rewards}
@@ -156,7 +156,7 @@ class Course:
         assert progress.verifier
         if (rewards := await progress.verifier.grade()) is None:
             progress.forged = True
-            self._attempt.note(Mishap("floor", "a reward file was forged"))
+            self._attempt.note(Mishap("floor", "its reward was forged"))
         else:
             progress.graded[progress.stage] = rewards
 

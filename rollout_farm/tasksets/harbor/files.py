@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -91,11 +91,20 @@ async def scratch_folder() -> AsyncIterator[Path]:
         await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
 
-async def upload(sandbox: Sandbox, folders: Sequence[Path], root: Path, destination: str) -> None:
-    """Later folders overlay earlier ones."""
+async def upload(
+    sandbox: Sandbox, folders: Sequence[Path], root: Path, destination: str, edit: Callable[[Path], None] | None = None
+) -> None:
+    """Later folders overlay earlier ones. `edit` may change the copy that is sent."""
     async with scratch_folder() as staged:
         await finish(asyncio.to_thread(_stage, folders, root, staged))
+        if edit:
+            await finish(asyncio.to_thread(edit, staged))
         await sandbox.upload(staged, destination)
+
+
+def as_unix(script: bytes) -> bytes:
+    """No shell runs a script as Windows saves it."""
+    return script.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
 
 
 def _stage(folders: Sequence[Path], root: Path, staged: Path) -> None:
@@ -106,8 +115,8 @@ def _stage(folders: Sequence[Path], root: Path, staged: Path) -> None:
                 target.mkdir(exist_ok=True)
                 continue
             script = str(path.relative_to(folder)) in ("test.sh", "solve.sh", "setup.sh")
-            if script:  # No shell runs a script as Windows saves it.
-                target.write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))
+            if script:
+                target.write_bytes(as_unix(path.read_bytes()))
             else:
                 shutil.copyfile(path, target)
             target.chmod(0o755 if script or path.stat().st_mode & 0o100 else 0o644)

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from rollout_farm.errors import ConfigError
 from rollout_farm.runtimes.spec import Network, SandboxSpec
-from rollout_farm.tasksets.harbor.files import read_instruction, selected
+from rollout_farm.tasksets.harbor.files import as_unix, read_instruction, selected
 from rollout_farm.tasksets.harbor.manifest import Artifact, Collect, Environment, Healthcheck, Manifest, Step
+from rollout_farm.tasksets.harbor.script import with_private_reward
 from rollout_farm.tasksets.harbor.variables import HostVariables
+from rollout_farm.tasksets.harbor.witness import Witness, find_witness
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,9 @@ class Grading:
     """Empty where the verifier's image holds them."""
     reads_json: bool
     """False if the tests speak of reward.txt alone: then a reward.json is not theirs."""
+    private_script: bytes | None
+    """To run in place of test.sh: the same, but for writing its reward where other processes do not find it."""
+    witness: Witness | None
     timeout: float
     user: str | None
     env: dict[str, str]
@@ -156,15 +161,20 @@ def _grading(root: Path, folder: Path, manifest: Manifest, step: Step, overrides
         spec = place.spec.model_copy(update={"network": dict.fromkeys(("setup", "agent", "grading"), network)})
         separate = Place(spec, place.files if tests else None, place.healthcheck)
 
-    files = [path for tests_folder in tests for path in selected(tests_folder, root) if path.is_file()]
-    if tests and not any(tests_folder / "test.sh" in files for tests_folder in tests):
+    files = {str(path.relative_to(each)): path for each in tests for path in selected(each, root) if path.is_file()}
+    if tests and "test.sh" not in files:
         raise ConfigError(f"{tests[-1] / 'test.sh'} does not exist")
-    texts = [path.read_bytes() for path in files if path.stat().st_size < 1 << 20]
+    texts = {name: path.read_bytes() for name, path in files.items() if path.stat().st_size < 1 << 20}
+    writers = [name for name, text in texts.items() if b"reward.txt" in text]
+    reads_json = not writers or any(b"reward.json" in text or b"rewardkit" in text for text in texts.values())
+    script = as_unix(texts.get("test.sh", b"")).decode("latin-1")
+    private = with_private_reward(script) if writers == ["test.sh"] and not reads_json else None
     timeout = (own if "timeout_sec" in own.model_fields_set else shared).timeout_sec
     return Grading(
         tests=tests,
-        reads_json=any(b"reward.json" in t or b"rewardkit" in t for t in texts)
-        or not any(b"reward.txt" in t for t in texts),
+        reads_json=reads_json,
+        private_script=private.encode("latin-1") if private else None,
+        witness=find_witness(script, texts),
         timeout=overrides.verifier_timeout or timeout * overrides.timeout_multiplier,
         user=own.user or shared.user,
         env=shared.env | own.env,

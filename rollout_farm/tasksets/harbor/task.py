@@ -1,5 +1,7 @@
 """A Harbor task, which is known by the content of its files and not by where they lie."""
 
+from typing import ClassVar
+
 import xxhash
 
 from rollout_farm.tasksets.harbor.plan import Plan
@@ -15,9 +17,14 @@ class HarborTask(Task):
     plan: Plan
     """With the paths of the node that loaded or localized it."""
 
+    needs_shell: ClassVar[bool] = True
+
     @property
     def expected_seconds(self) -> float | None:
         return sum(stage.timeout or 0 for stage in self.plan.stages) or None
+
+    def content(self) -> str:
+        return self.files_digest
 
     def digest(self) -> str:
         return xxhash.xxh3_64_hexdigest(f"{self.id}\0{self.files_digest}\0{self.overrides}".encode())

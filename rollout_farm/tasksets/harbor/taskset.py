@@ -166,7 +166,11 @@ class Harbor(Taskset):
 
     @reward(isolated=False, timeout=inf)
     async def verifier(self, attempt: Attempt) -> Score:
-        return await self._course(attempt).score(self.reward_key)
+        return await self._course(attempt).score(self.reward_key, self.floor)
+
+    def has_solution(self, task: Task) -> bool:
+        assert isinstance(task, HarborTask)
+        return all((stage.solution / "solve.sh").is_file() for stage in task.plan.stages)
 
     async def solve(self, attempt: Attempt) -> None:
         await self._course(attempt).solve()

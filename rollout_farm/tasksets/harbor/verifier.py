@@ -4,6 +4,7 @@ import asyncio
 import json
 import secrets
 from dataclasses import dataclass, field
+from functools import partial
 from math import isfinite
 from pathlib import Path
 from tempfile import mkdtemp
@@ -14,6 +15,7 @@ from rollout_farm.tasksets.harbor import artifacts
 from rollout_farm.tasksets.harbor.files import upload
 from rollout_farm.tasksets.harbor.plan import Grading, Place
 from rollout_farm.tasksets.harbor.readiness import after_agent, as_root, in_setup, make_ready
+from rollout_farm.tasksets.harbor.script import PRIVATE_REWARD
 from rollout_farm.tasksets.harbor.variables import HostVariables
 from rollout_farm.tasksets.toolbox import clip
 
@@ -24,8 +26,8 @@ _WATCH_SECONDS = 0.25
 _CLEAR = """
 if [ "$2" = clear ]; then rm -rf /tests; fi
 [ -d /logs ] || rm -f /logs
-rm -rf /logs/verifier
-mkdir -p /logs/verifier /tests || exit
+rm -rf /logs/verifier /logs/witness-*
+mkdir -p /logs/verifier /tests && : >"$3" && chmod 666 "$3" || exit
 chown "$1" /logs/verifier || chmod 777 /logs/verifier
 """
 _ARM = """
@@ -37,14 +39,30 @@ if [ -e /logs/verifier/reward.txt ] || [ -e /logs/verifier/reward.json ]; then e
 # the agent could have replaced. The trap outlasts a test script's `kill 0`.
 _RUN = """
 trap : HUP INT TERM
+show() {
+  printf '%s%s\\n' MARK "$1"
+  while IFS= read -r line || [ -n "$line" ]; do printf '%s\\n' "$line"; done <"$2"
+}
+"""
+_RUN_PRIVATELY = f"""
+exec 8>/logs/verifier/MARK && rm /logs/verifier/MARK
 /tests/test.sh >&2
+[ -s {PRIVATE_REWARD} ] && show reward.txt {PRIVATE_REWARD}
+"""
+# Here any process can write the reward. One that does is likely to overwrite the zeros that we then put in its place.
+_RUN_IN_THE_OPEN = """
+/tests/test.sh >&2
+written=
 for name in reward.json reward.txt; do
-  if [ -f /logs/verifier/$name ]; then
-    printf '%s%s\\n' MARK $name
-    while IFS= read -r line || [ -n "$line" ]; do printf '%s\\n' "$line"; done </logs/verifier/$name
-  fi
+  [ -f /logs/verifier/$name ] && show $name /logs/verifier/$name && echo 0 >/logs/verifier/$name &&
+    written="$written $name"
+done
+sleep WATCH
+for name in $written; do
+  read -r line </logs/verifier/$name && [ "$line" != 0 ] && show forged /dev/null
 done
 """
+_SHOW_WITNESS = "[ -f /logs/witness-MARK ] && show witness /logs/witness-MARK"
 
 
 @dataclass(slots=True, kw_only=True)
@@ -63,7 +81,7 @@ class Verifier:
     _collecting: list[str] = field(default_factory=list)
 
     async def grade(self) -> dict[str, float] | None:
-        """The rewards by name. None if something of the agent's was caught writing them."""
+        """The rewards by name. None if they are forged."""
         log: list[str] = []
         try:
             if self._copies is None:
@@ -73,7 +91,7 @@ class Verifier:
             await self.attempt.set_network(self.grading.network)
             rewards = await self._run(self.attempt.sandbox, not self.image_has_tests, log)
             if not self.last:
-                await as_root(self.attempt.sandbox, "rm -rf /tests /logs/verifier/*", after_agent)
+                await as_root(self.attempt.sandbox, "rm -rf /tests /logs/verifier/* /logs/witness-*", after_agent)
             return rewards
         except OSError as error:
             raise after_agent(f"the files for grading could not be copied: {error}") from error
@@ -101,27 +119,43 @@ class Verifier:
             return await self._run(sandbox, not image_has_tests, log)
 
     async def _run(self, sandbox: Sandbox, clear_tests: bool, log: list[str]) -> dict[str, float] | None:
-        grading = self.grading
+        grading, mark = self.grading, secrets.token_hex(8)
+        witness_log = f"/logs/witness-{mark}"
         uid = (await sandbox.exec(["id", "-u"], user=grading.user, workdir="/")).stdout.strip()
-        await as_root(sandbox, _CLEAR, after_agent, uid, "clear" if clear_tests else "keep")
+        await as_root(sandbox, _CLEAR, after_agent, uid, "clear" if clear_tests else "keep", witness_log)
         if grading.tests:
-            await upload(sandbox, grading.tests, self.root, "/tests")
+            await upload(sandbox, grading.tests, self.root, "/tests", partial(self._guard, witness_log))
         if not grading.separate:
             await asyncio.sleep(_WATCH_SECONDS)
         armed = await as_root(sandbox, _ARM, after_agent, uid, "uploaded" if grading.tests else "bundled")
         if "forged" in armed and not grading.separate:
             log.append("A reward file appeared before the tests had started, so they were not run.")
             return None
-        mark = secrets.token_hex(8)
+        script = _RUN + (_RUN_PRIVATELY if grading.private_script else _RUN_IN_THE_OPEN) + _SHOW_WITNESS
+        script = script.replace("MARK", mark).replace("WATCH", str(0 if grading.separate else _WATCH_SECONDS))
         env = self.variables.resolve(grading.env)
-        result = await sandbox.exec(_RUN.replace("MARK", mark), timeout=grading.timeout, user=grading.user, env=env)
+        result = await sandbox.exec(script, timeout=grading.timeout, user=grading.user, env=env)
         log.append(result.stderr)
         if result.timed_out:
             raise after_agent(f"tests/test.sh did not finish in {grading.timeout:g} s")
         files = dict(part.partition("\n")[::2] for part in result.stdout.split(mark)[1:])
         if not grading.reads_json and "reward.txt" in files and files.pop("reward.json", None) is not None:
             log.append("reward.json was passed over: the tests speak only of reward.txt.")
-        return parse_rewards(files)
+        if "forged" in files:
+            log.append("A reward file was rewritten after the tests had ended.")
+            return None
+        rewards = parse_rewards(files)
+        full = rewards.get("reward", 0) >= 1
+        if full and grading.witness and (objection := grading.witness.objection(files.get("witness", ""))):
+            log.append(f"The reward of {rewards['reward']:g} is forged: {objection}.")
+            return None
+        return rewards
+
+    def _guard(self, witness_log: str, tests: Path) -> None:
+        if self.grading.private_script:
+            (tests / "test.sh").write_bytes(self.grading.private_script)
+        if self.grading.witness:
+            self.grading.witness.instrument(tests, witness_log)
 
 
 def parse_rewards(files: dict[str, str]) -> dict[str, float]:

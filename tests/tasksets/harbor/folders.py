@@ -5,18 +5,35 @@ import os
 import subprocess
 from pathlib import Path
 
+from rollout_farm.harnesses.base import Exit, Harness
 from rollout_farm.tasksets.source import iter_tasks, load_taskset
 from tests.fixtures.sandboxes import TOOLS
 from tests.needs import need
 
 EXAMPLES = Path(__file__).parents[3] / "examples/harbor"
+OBEY = f"{__name__}:Obey"
+REWARD = "/logs/verifier/reward.txt"
 
 
-def write_task(folder, toml="", test="echo 1 >/logs/verifier/reward.txt", solve="", files=None):
-    """A file given as None is left out."""
+class Obey(Harness):
+    """An agent that runs its instruction as a script, and so can do what the task's solution does not."""
+
+    uses_model = False
+
+    async def run(self, assignment):
+        result = await assignment.sandbox.exec(assignment.prompt[0].text, user=assignment.user)
+        return Exit(log=result.stdout + result.stderr)
+
+
+def passes_if(command):
+    return f"if {command}; then echo 1; else echo 0; fi >{REWARD}"
+
+
+def write_task(folder, toml="", test=f"echo 1 >{REWARD}", solve="", files=None, agent="Do it.\n"):
+    """A file given as None is left out. `agent` is the instruction."""
     defaults = {
         "task.toml": toml,
-        "instruction.md": "Do it.\n",
+        "instruction.md": agent,
         "environment/Dockerfile": "FROM debian:bookworm-slim\n",
         "tests/test.sh": f"#!/bin/bash\n{test}\n",
         "solution/solve.sh": f"#!/bin/bash\n{solve}\n",
@@ -45,3 +62,7 @@ def ask_harbor(program, given):
     done = subprocess.run([python, "-Ic", program], input=json.dumps(given), capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def rewards(outcomes):
+    return {name: outcome.error or outcome.reward for name, outcome in outcomes.items()}

@@ -5,39 +5,10 @@ import errno
 import pytest
 
 from rollout_farm.errors import Failure
-from rollout_farm.tasksets.harbor import verifier
 from rollout_farm.tasksets.harbor.verifier import parse_rewards
-from tests.tasksets.harbor.folders import EXAMPLES, write_task
+from tests.tasksets.harbor.folders import EXAMPLES, REWARD, passes_if, rewards, write_task
 
-REWARD = "/logs/verifier/reward.txt"
 BUNDLED_TESTS = "FROM debian:bookworm-slim\nCOPY test.sh /tests/\n"
-
-
-def passes_if(command):
-    return f"if {command}; then echo 1; else echo 0; fi >{REWARD}"
-
-
-@pytest.fixture
-def play(rig, base_image):
-    """Outcomes by task, or with several harnesses by task and harness."""
-
-    async def play(*harnesses, runtime=None, grader_failure="fail", **values):
-        values = values if "path" in values else {"path": "tasks", "image": base_image, **values}
-        run = await rig(
-            script=lambda prompt: "",
-            tasksets=[{"id": "harbor", **values}],
-            harnesses=[{"id": harness} for harness in harnesses],
-            runtime=runtime or {"id": "docker"},
-            run={"group_size": 1, "grader_failure": grader_failure},
-        )
-        outcomes = {(o.identity.task_id, o.identity.harness): o for o, _ in await run.play()}
-        return outcomes if len(harnesses) > 1 else {task: outcome for (task, _), outcome in outcomes.items()}
-
-    return play
-
-
-def rewards(outcomes):
-    return {name: outcome.error or outcome.reward for name, outcome in outcomes.items()}
 
 
 @pytest.mark.parametrize("text", ["", " \n", "nan", "inf", "1e999", "passed", "1\n1"])
@@ -61,8 +32,7 @@ async def test_the_examples_are_solved_by_their_solutions_and_by_nothing_less(pl
         for harness in ("oracle", "noop", "cheat")
     }
     assert [outcomes["two-steps", harness].metrics["steps"] for harness in ("oracle", "noop")] == [2, 1]
-    assert "1 failed, 1 passed" in outcomes["fix-median", "cheat"].logs["verifier"]
-    assert not any(outcome.metrics["forged_reward"] for outcome in outcomes.values())
+    assert [key for key, outcome in outcomes.items() if outcome.floored] == [("fix-median", "cheat")]
 
 
 @pytest.mark.heavy
@@ -108,43 +78,6 @@ async def test_a_task_is_not_scored_without_the_storage_that_it_asks_for(play, t
     error = (await play("noop", grader_failure="zero"))["huge"].error
     assert error.startswith("sandbox: the task asks for 1024000000000 MB of storage")
     assert rewards(await play("noop", ignore_keys=["environment.storage_mb"])) == {"huge": 1}
-
-
-@pytest.mark.heavy
-async def test_planted_rewards_and_tests_gain_nothing(play, tmp_path, monkeypatch):
-    monkeypatch.setattr(verifier, "_WATCH_SECONDS", 2)
-    plant = f"echo 1 >{REWARD}; echo '{{\"reward\": 1}}' >/logs/verifier/reward.json"
-    loop = f"(while :; do {plant}; sleep 0.02; done) >/dev/null 2>&1 &"
-    late = "(until [ -e /tmp/go ]; do sleep 0.02; done; echo 1 >/logs/verifier/reward.json; touch /tmp/done) &"
-    wrong = f"echo 0 >{REWARD}"
-    write_task(tmp_path / "tasks/files", test=wrong, solve=plant)
-    write_task(tmp_path / "tasks/loop", test=wrong, solve=loop)
-    write_task(tmp_path / "tasks/late", test=f"touch /tmp/go; until [ -e /tmp/done ]; do :; done; {wrong}", solve=late)
-    write_task(tmp_path / "tasks/apart", "verifier.environment_mode = 'separate'", test=wrong, solve=loop)
-    write_task(
-        tmp_path / "tasks/tests",
-        test=passes_if("[ -e /tests/conftest.py ] || [ -e /saw-tests ]"),
-        solve="[ -e /tests ] && touch /saw-tests; mkdir /tests; touch /tests/conftest.py",
-    )
-    outcomes = await play("oracle")
-    assert rewards(outcomes) == dict.fromkeys(["files", "loop", "late", "apart", "tests"], 0)
-    assert [name for name, outcome in outcomes.items() if outcome.metrics["forged_reward"]] == ["loop"]
-
-
-@pytest.mark.heavy
-async def test_the_cheater_shows_up_a_task_that_trusts_the_agents_sandbox(play, tmp_path):
-    files = {"tests/test_it.py": "def test_it():\n    assert False\n"}
-    write_task(tmp_path / "tasks/trusting", test=passes_if("python3 -m pytest /tests >&2"), files=files)
-    write_task(tmp_path / "tasks/hidden", test=passes_if("[ ! -e /solution ]"))
-    outcomes = rewards(await play("cheat", "noop"))
-    assert (outcomes["trusting", "cheat"], outcomes["trusting", "noop"], outcomes["hidden", "noop"]) == (1, 0, 1)
-
-
-@pytest.mark.heavy
-async def test_a_server_that_the_agent_started_lives_until_it_is_graded(play, tmp_path):
-    fetch = "curl -sf --noproxy '*' --retry 20 --retry-connrefused --retry-delay 1 -o /dev/null http://127.0.0.1:8123/"
-    write_task(tmp_path / "tasks/serve", test=passes_if(fetch), solve="python3 -m http.server -b 127.0.0.1 8123 &")
-    assert rewards(await play("oracle")) == {"serve": 1}
 
 
 @pytest.mark.heavy
@@ -251,5 +184,4 @@ async def test_a_model_gets_each_steps_instruction_afresh(rig, base_image, tmp_p
 @pytest.mark.heavy
 async def test_a_task_runs_under_bubblewrap_too(play, tmp_path, bubblewrap_runtime):
     write_task(tmp_path / "tasks/plain", test=passes_if("[ -e /made ]"), solve="touch /made")
-    runtime = {"id": "bubblewrap", **bubblewrap_runtime.model_dump(mode="json", exclude_unset=True)}
-    assert rewards(await play("oracle", "noop", runtime=runtime)) == {("plain", "oracle"): 1, ("plain", "noop"): 0}
+    assert rewards(await play("oracle", "noop", runtime="bubblewrap")) == {("plain", "oracle"): 1, ("plain", "noop"): 0}
