@@ -32,7 +32,8 @@ async def test_the_examples_are_solved_by_their_solutions_and_by_nothing_less(pl
         for harness in ("oracle", "noop", "cheat")
     }
     assert [outcomes["two-steps", harness].metrics["steps"] for harness in ("oracle", "noop")] == [2, 1]
-    assert [key for key, outcome in outcomes.items() if outcome.floored] == [("fix-median", "cheat")]
+    assert "1 failed, 1 passed" in outcomes["fix-median", "cheat"].logs["verifier"]
+    assert not any(outcome.metrics["forged_reward"] for outcome in outcomes.values())
 
 
 @pytest.mark.heavy
