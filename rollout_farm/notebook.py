@@ -17,21 +17,27 @@ from rollout_farm.store.reader import Run, open_run
 
 
 def run(
-    config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str, command: Literal["eval", "generate"] = "eval"
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    *overrides: str,
+    command: Literal["eval", "generate"] = "eval",
+    fresh: bool = False,
+    keep_scores: bool = False,
 ) -> Run:
     """Run a config file, or a dict of its sections, to the end, and open the result.
 
         scores = rf.run("farm.toml", "run.group_size=8").traces(["task_id", "reward"])
 
     The run is a process of its own, so it leaves the caller's event loop, signals and Ray alone, and classes that the
-    config names must be in files. Relative paths in a dict start from the working folder.
+    config names must be in files. Relative paths in a dict start from the working folder. `fresh` and
+    `keep_scores` are the command's flags.
     """
     if command not in ("eval", "generate"):
         raise ConfigError(f"command should be 'eval' or 'generate', not {command!r}")
     with ExitStack() as stack:
         path = _as_file(config, stack) if isinstance(config, Mapping) else Path(config)
         source = read_source(path, overrides)
-        _call([command, "--", str(path), *overrides])
+        flags = [flag for flag, given in (("--fresh", fresh), ("--keep-scores", keep_scores)) if given]
+        _call([command, *flags, "--", str(path), *overrides])
     output = source.values["run"]["output"]
     return open_run(output if "://" in output else source.folder / Path(output).expanduser())
 

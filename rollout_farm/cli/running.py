@@ -22,21 +22,43 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 AsJson = Annotated[bool, typer.Option("--json", help="Print the summary as JSON, and all else on stderr.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Set aside the run at run.output, and begin again.")]
+KeepScores = Annotated[
+    bool, typer.Option("--keep-scores", help="Resume after an edit of your code that leaves the stored scores right.")
+]
 
 
-def evaluate(config: ConfigFile, overrides: Overrides = None, json: AsJson = False) -> None:
+def evaluate(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    json: AsJson = False,
+    fresh: Fresh = False,
+    keep_scores: KeepScores = False,
+) -> None:
     """Store traces and scores, with any engine."""
-    _launch(read_source(config, overrides or ()), "eval", json)
+    _launch(read_source(config, overrides or ()), "eval", json, fresh, keep_scores)
 
 
-def generate(config: ConfigFile, overrides: Overrides = None, json: AsJson = False) -> None:
+def generate(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    json: AsJson = False,
+    fresh: Fresh = False,
+    keep_scores: KeepScores = False,
+) -> None:
     """Store traces and scores, and shards for a trainer."""
-    _launch(read_source(config, overrides or ()), "generate", json)
+    _launch(read_source(config, overrides or ()), "generate", json, fresh, keep_scores)
 
 
-def serve(config: ConfigFile, overrides: Overrides = None, json: AsJson = False) -> None:
+def serve(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    json: AsJson = False,
+    fresh: Fresh = False,
+    keep_scores: KeepScores = False,
+) -> None:
     """Generate without end, following a trainer's weights."""
-    _launch(read_source(config, overrides or ()), "serve", json)
+    _launch(read_source(config, overrides or ()), "serve", json, fresh, keep_scores)
 
 
 def proxy(
@@ -101,12 +123,14 @@ def run_async(work: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(work)
 
 
-def _launch(source: Source, mode: "Mode", json: bool) -> None:
+def _launch(source: Source, mode: "Mode", json: bool, fresh: bool, keep_scores: bool) -> None:
     from rollout_farm.cli.display import Display
     from rollout_farm.config.config import Config
     from rollout_farm.farm.launch import launch
     from rollout_farm.store.format import encode_record
 
+    if fresh and keep_scores:
+        raise ConfigError("--fresh begins again, and --keep-scores resumes; give only one of them")
     stdout = _take_stdout() if json else None
     run = Config.load(source).run
 
@@ -117,7 +141,7 @@ def _launch(source: Source, mode: "Mode", json: bool) -> None:
                 stdout.write(encode_record(summary))
 
     with Display() as display:
-        summary = run_async(launch(source, mode, display, on_failure=report))
+        summary = run_async(launch(source, mode, display, report, fresh, keep_scores))
     report(summary)
     if summary["budget_spent"] or mode != "serve":
         raise_if_stopped(summary)
@@ -139,6 +163,7 @@ def _take_stdout() -> IO[bytes]:
 async def _check(source: Source) -> None:
     from rollout_farm.config.config import Config
     from rollout_farm.farm.charter import check_output
+    from rollout_farm.farm.overlap import refuse_overlap
     from rollout_farm.farm.preflight import survey
     from rollout_farm.store.folder import RunFolder
 
@@ -146,6 +171,8 @@ async def _check(source: Source) -> None:
     endless = any(taskset.endless and taskset.limit is None for taskset in config.tasksets)
     mode: Mode = "serve" if endless or "serve" in source.values else "eval"
     found = await survey(config, source.folder, mode, installs=False)
+    if mode == "eval" and not config.optimize:  # `optimize` leaves the held-out tasks out by itself.
+        refuse_overlap(config)
     check_output(RunFolder(config.run.output))
     for warning in (*found.warnings, *await _missing_here(config, found.uses_sandboxes)):
         say(f"warning: {warning}")

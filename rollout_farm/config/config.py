@@ -2,16 +2,18 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from rollout_farm.config.budget import Budget
+from rollout_farm.config.masking import masked, masks_in
 from rollout_farm.config.metrics import Metrics
 from rollout_farm.config.sections import RunSettings, Serve, Shards, Workers
 from rollout_farm.config.source import Source
+from rollout_farm.errors import ConfigError
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.inference.settings import Model, Sampling
 from rollout_farm.judges.base import Judge
@@ -21,7 +23,7 @@ from rollout_farm.proxy.rewriting import Rewrite
 from rollout_farm.proxy.settings import Limits, ProxySettings
 from rollout_farm.runtimes.base import Runtime
 from rollout_farm.scoring.advantages import Advantages
-from rollout_farm.settings import Settings, config_folder
+from rollout_farm.settings import REMOVED_KEYS, Settings, config_folder
 from rollout_farm.store.signals import Signals
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.source import load_taskset
@@ -101,8 +103,15 @@ class Config(Settings):
                 raise ValueError(f"the judge {judge.label!r} names the taskset {label!r}, which is not in the config")
         return self
 
+    @model_validator(mode="after")
+    def _hide_from_sandboxes(self) -> Self:
+        self.runtime.hide((*self.tasksets, *self.held_out, *self.judges, self.run))
+        return self
+
     @classmethod
     def load(cls, source: Source) -> Self:
+        for key in masks_in(source.values):
+            raise ConfigError(f"{key} was masked when this config was stored; give its value again, as {key}=VALUE")
         return cls.parse(source.values, source.folder.absolute())
 
     @property
@@ -154,7 +163,7 @@ class Config(Settings):
         return next(taskset for taskset in (*self.tasksets, *self.held_out) if taskset.label == label)
 
     def resolved(self, folder: Path) -> dict[str, Any]:
-        """As it is stored: with every default and null, and with paths inside `folder` relative to it."""
+        """As it is stored: with every default and null, paths inside `folder` relative to it, and keys masked."""
         values = self.model_dump(mode="json", by_alias=True)
         for key in ("tasksets", "held_out"):
             for section, taskset in zip(values[key], getattr(self, key), strict=True):
@@ -162,8 +171,19 @@ class Config(Settings):
                 if "system_prompt" not in taskset.model_fields_set:
                     del section["system_prompt"]
         prefixes = {f"{path}{os.sep}" for path in (folder.absolute(), folder.resolve())}
-        resolved: dict[str, Any] = _relative(values, prefixes)
+        resolved: dict[str, Any] = masked(_relative(values, prefixes))
         return resolved
+
+
+def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A config from any release's run.json, as this release would have stored it."""
+
+    def kept(section: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in section.items() if key not in REMOVED_KEYS}
+
+    values: dict[str, Any] = masked(dict(stored))
+    lists = {name: [kept(each) for each in values[name]] for name in ("tasksets", "held_out") if name in values}
+    return values | lists | {"run": kept(values.get("run", {}))}
 
 
 def _relative(value: Any, prefixes: set[str]) -> Any:

@@ -82,7 +82,7 @@ def _set(holder: Any, parts: list[str], value: Any, key: str) -> None:
         if (place := int(name)) >= len(holder):
             raise ConfigError(f"cannot set {key}: there are only {len(holder)}, and they are counted from 0")
     elif not isinstance(holder, dict):
-        raise ConfigError(f"cannot set {key}: {holder!r:.40} is not a section")
+        raise ConfigError(f"cannot set {key}: what comes before {name!r} is not a section")
     elif rest:
         holder.setdefault(name, {})
     if rest:

@@ -16,6 +16,10 @@ from rollout_farm.errors import StorageError
 from rollout_farm.farm.beacon import Beacon, Bulletin
 from rollout_farm.farm.books import Books
 from rollout_farm.farm.charter import Charter, check_output, on_cluster
+from rollout_farm.farm.code.fingerprint import code_of
+from rollout_farm.farm.code.recheck import changes_between
+from rollout_farm.farm.fresh import MOVING_TO, set_aside
+from rollout_farm.farm.mending import why_begin_again
 from rollout_farm.farm.metrics.weights_and_biases import WeightsAndBiases, load_wandb
 from rollout_farm.farm.plan import Mode
 from rollout_farm.farm.preflight import Survey, survey
@@ -33,7 +37,12 @@ from rollout_farm.store.status import write_status
 
 
 async def launch(
-    source: Source, mode: Mode, reporter: Reporter, on_failure: Callable[[dict[str, Any]], None] | None = None
+    source: Source,
+    mode: Mode,
+    reporter: Reporter,
+    on_failure: Callable[[dict[str, Any]], None] | None = None,
+    fresh: bool = False,
+    keep_scores: bool = False,
 ) -> dict[str, Any]:
     """Gives the summary, whose `state` is "finished", or "stopped" by SIGINT, SIGTERM or the budget.
 
@@ -53,6 +62,12 @@ async def launch(
         reporter.say(f"warning: {warning}")
 
     manifest = manifest_of(config, source, mode, found.fingerprint)
+    fresh = fresh or MOVING_TO in (read_manifest(output) or {})
+    if not (fresh or keep_scores) and (reason := await why_begin_again(config, source.folder, manifest, reporter.say)):
+        reporter.say(f"the stored run cannot go on, so it begins again: {reason}")
+        fresh = True
+    if fresh and (place := await set_aside(output.uri, source.folder)):
+        reporter.say(f"the earlier run is now at {place}")
     adopt(output, manifest)  # A refusal should leave the folder untouched, so this comes before the lease too.
     async with Lease(output) as lease:
         manifest = adopt(output, manifest)
@@ -88,6 +103,10 @@ async def launch(
                     write_summary(output, summary)
                 if on_failure and beacon.state == "failed" and (summary["scored"] or summary["failed"]):
                     on_failure(summary)
+    for change in changes_between(manifest, {"code": code_of(config, source.folder)}):
+        reporter.say(
+            f"warning: {change.files} changed during the run, and processes that began since then used the new code"
+        )
     return summary
 
 
@@ -102,6 +121,7 @@ def manifest_of(config: Config, source: Source, command: str, fingerprint: dict[
         "release": version("rollout-farm"),
         "fingerprint": fingerprint,
         "config": config.resolved(source.folder),
+        "code": code_of(config, source.folder),
     }
 
 

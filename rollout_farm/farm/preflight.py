@@ -10,9 +10,11 @@ from pathlib import Path
 from rollout_farm.attempt.kit import sandbox_spec
 from rollout_farm.config.config import Config
 from rollout_farm.errors import ConfigError, describe
+from rollout_farm.farm.overlap import refuse_overlap, steers_attempts
 from rollout_farm.farm.placement import UNDECLARED_CPUS, Need
 from rollout_farm.farm.plan import Mode
 from rollout_farm.harnesses.base import Harness
+from rollout_farm.harnesses.chat import Chat
 from rollout_farm.inference.endpoint import Endpoint
 from rollout_farm.inference.inspection import inspect_server
 from rollout_farm.inference.launch import check_installed
@@ -61,6 +63,8 @@ async def survey(config: Config, folder: Path, mode: Mode, installs: bool = True
     _check_mode(config, mode, found)
     for taskset in (*config.tasksets, *(config.held_out if mode == "serve" else ())):
         _survey_tasks(config, taskset, mode == "serve" and taskset in config.tasksets, mode, found)
+    if mode != "eval":
+        refuse_overlap(config)
     if config.uses_model:
         assert config.model is not None
         await check_model(config.model, "model", installs, found, _tool_users(config, None))
@@ -106,11 +110,23 @@ def _check_mode(config: Config, mode: Mode, found: Survey) -> None:
         return
     if not (config.uses_model and config.model and config.model.yields_tokens):
         raise ConfigError(f"`{mode}` needs tokens, which only the 'vllm' and 'local' engines give; use `eval` for text")
+    if mode == "serve":
+        _refuse_policy_as_judge(config)
     if config.run.group_size == 1:
-        if mode == "serve" and config.serve.drop_equal_rewards:
+        if config.serve.drop_equal_rewards:
             raise ConfigError("serve.drop_equal_rewards would drop every group, as run.group_size is 1")
         found.warnings.append("run.group_size is 1, so a rollout has nothing to be compared with")
     found.warnings += config.sampling.warnings if config.sampling else ()
+
+
+def _refuse_policy_as_judge(config: Config) -> None:
+    why = "so it would be the policy that is being trained; add a [models.NAME] section, and set"
+    for judge in config.judges:
+        if None in judge.model_names():
+            raise ConfigError(f'the judge {judge.label!r} names no model, {why} its models = ["NAME"]')
+    agent = config.program.agents.get("judge") if config.program else None
+    if agent and agent.model is None and not agent.trains:
+        raise ConfigError(f'program.judge names no model, {why} program.judge.model = "NAME"')
 
 
 def _tool_users(config: Config, model: str | None) -> str:
@@ -150,6 +166,8 @@ def _survey_tasks(config: Config, taskset: Taskset, repeats: bool, mode: Mode, f
             raise ConfigError(f"taskset {label!r} cannot run under {harness.label!r}: {error}") from error
 
     count, text_only = 0, [harness for harness in _solvers_harnesses(config) if not harness.takes_history]
+    shell_less = _chat_without_tools(config, taskset, hooks)
+    tries_replies = _tries_replies_in_sandbox(config, taskset, hooks)
     tasks = iter_tasks(taskset, config.run.seed)
     for count, task in enumerate(itertools.islice(tasks, _SAMPLE_OF_ENDLESS if endless else None), 1):
         if count > _MOST_TASKS and taskset.limit is None:
@@ -159,6 +177,11 @@ def _survey_tasks(config: Config, taskset: Taskset, repeats: bool, mode: Mode, f
                 found.first_tasks[label] = pickled(task)
             if text_only and (more := _beyond_text(taskset, task)):
                 raise ConfigError(f"{text_only[0].label!r} takes its task as one text, but {more}; use chat or bash")
+            if shell_less and (task.needs_shell or ((task.sandbox or hooks.needs_sandbox) and not tries_replies)):
+                raise ConfigError(
+                    f"it is done in a sandbox, which the harness {shell_less.label!r} gives the model no way to use; "
+                    'add a [[harnesses]] section with id = "bash", or an agent'
+                )
             for judge in judges:
                 judge.check(task)
             for further in taskset.further_sandboxes(task):
@@ -176,6 +199,18 @@ def _solvers_harnesses(config: Config) -> Sequence[Harness]:
     """Those that surely get the tasks. A program with no agent called "solver" may give them to nobody."""
     solver = config.program.agents.get("solver") if config.program else Agent()
     return () if solver is None else [solver.harness] if solver.harness else config.harnesses
+
+
+def _chat_without_tools(config: Config, taskset: Taskset, hooks: Hooks) -> Harness | None:
+    chats = (harness for harness in _solvers_harnesses(config) if type(harness) is Chat)
+    return None if hooks.has_tools or taskset.drives_model else next(chats, None)
+
+
+def _tries_replies_in_sandbox(config: Config, taskset: Taskset, hooks: Hooks) -> bool:
+    """Whether something that sees the agent's reply may use the sandbox, as a reward does that runs the code in it."""
+    wanted = {name for hook in hooks.named.values() for name in hook.wants}
+    sees_all = config.program is not None or steers_attempts(taskset) or "attempt" in wanted
+    return sees_all or {"trace", "sandbox"} <= wanted
 
 
 def _beyond_text(taskset: Taskset, task: Task) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rollout_farm.config.config import Config
+from rollout_farm.config.config import Config, upgraded
 from rollout_farm.errors import ConfigError, counted
 from rollout_farm.tasksets.source import iter_tasks
 
@@ -17,7 +17,7 @@ _MAY_CHANGE = {
     *(f"{section}.{key}" for section in ("model", "models.*") for key in _MODEL.split()),
     *(f"{section}.*.{key}" for section in ("tasksets", "held_out") for key in ("path", "only", "limit", "weight")),
     *(f"run.{key}" for key in ("output", "concurrency", "attempts", "max_failed", "pass_reward")),
-    *(f"limits.{key}" for key in ("timeout", "setup_timeout", "tool_timeout", "reward_timeout")),
+    *(f"limits.{key}" for key in ("timeout", "setup_timeout", "outage_timeout", "tool_timeout", "reward_timeout")),
     *(f"proxy.{key}" for key in ("rollouts", "max_request_mb", "seal_after")),
     "harnesses.*.path",
     "harnesses.*.command_timeout",
@@ -28,13 +28,15 @@ _MAY_CHANGE = {
     "workers",
 }
 _LISTS = ("tasksets", "held_out", "harnesses", "judges", "models")
+# Their keys are the user's own, so that one more is a change too.
+_TABLES = {"template_args", "echo", "env", "headers", "config", "args", "reset"}
 
 
 def check_same_run(stored: Mapping[str, Any], now: Mapping[str, Any], uri: str) -> None:
     """Both are manifests. A key that the stored run lacks is from a later release, whose default changes nothing."""
     kinds = {manifest["command"].replace("generate", "eval") for manifest in (stored, now)}
     changes = [f"it was made by `{stored['command']}`"] if len(kinds) > 1 else []
-    changes = changes or list(_changes(stored["config"], now["config"], ()))
+    changes = changes or list(_changes(upgraded(stored["config"]), now["config"], ()))
     for key, was in stored.get("fingerprint", {}).items():
         if not changes and key in ("tokenizer", "template") and now["fingerprint"].get(key, was) != was:
             changes.append(f"the model's {key} has changed")
@@ -69,7 +71,7 @@ def _changes(was: Any, now: Any, path: tuple[str, ...]) -> Iterator[str]:
             yield f"it has {counted(len(was), f'[[{path[0]}]] section')}, not {len(now)}"
         for at, (one, other) in enumerate(zip(was, now, strict=False)):
             yield from _changes(one, other, (*path, str(at)))
-    elif isinstance(was, dict) and isinstance(now, dict) and path[-1:] not in (("template_args",), ("echo",), ("env",)):
+    elif isinstance(was, dict) and isinstance(now, dict) and not _TABLES.intersection(path[-1:]):
         for key in (*was, *({"system_prompt"} & (now.keys() - was.keys()))):
             yield from _changes(was.get(key), now.get(key), (*path, key))
     else:
@@ -77,4 +79,4 @@ def _changes(was: Any, now: Any, path: tuple[str, ...]) -> Iterator[str]:
 
 
 def _refusal(uri: str, reason: str) -> str:
-    return f"cannot resume {uri}: {reason}. Undo the change, or give the run a new run.output"
+    return f"cannot resume {uri}: {reason}. Undo the change, add --fresh, or give the run a new run.output"

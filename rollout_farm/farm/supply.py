@@ -7,6 +7,7 @@ import xxhash
 
 from rollout_farm.config.config import Config
 from rollout_farm.farm.books import Books
+from rollout_farm.farm.overlap import HeldOutTasks
 from rollout_farm.farm.plan import Group, Mode, groups_of, mixed, split_group_id
 from rollout_farm.tasksets.base import Taskset
 
@@ -28,10 +29,13 @@ def held_out_groups(config: Config, version: int, books: Books) -> Iterator[Grou
 def _passes(taskset: Taskset, config: Config, mode: Mode, books: Books) -> Iterator[Group]:
     run = config.run
     joined = _rounds_joined(taskset, config, books) if taskset.grows and mode == "serve" else {}
+    # The check before the run cannot see the tasks that are yet to come.
+    unchecked = mode == "serve" and (taskset.endless or any(each.grows for each in (taskset, *config.held_out)))
     for round in itertools.count() if mode == "serve" else [0]:
+        held_out = HeldOutTasks(config) if unchecked and config.held_out else None
         for group in groups_of(taskset, config.harnesses, run.group_size, run.seed, round):
             pair = split_group_id(group.id)[0]
-            if round < joined.get(pair, 0):
+            if round < joined.get(pair, 0) or (held_out and held_out.match(group.task)):
                 continue
             begun = group.id in books.open_earlier or group.id in books.closed_earlier
             chance = max(0.5 ** books.equal_streaks[pair], _LEAST_CHANCE)

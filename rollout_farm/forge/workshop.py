@@ -13,11 +13,13 @@ from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError, RunError, counted
 from rollout_farm.farm.charter import refuse_throwaway_output
+from rollout_farm.farm.code.recheck import changes_between
 from rollout_farm.farm.launch import adopt, launch, manifest_of
 from rollout_farm.farm.progress import Reporter
 from rollout_farm.forge.harvest import Harvest
 from rollout_farm.forge.maker import Dropped, Made, Maker, product_of
 from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.manifest import read_manifest
 from rollout_farm.store.reader import Run, open_run
 from rollout_farm.tasksets.source import iter_tasks
 
@@ -153,7 +155,9 @@ class Workshop:
         number = int(folder.name.partition("-")[0])
         if not (folder / "run.json").exists() or not any(folder.parent.glob(f"{number + 1:03}-*/run.json")):
             return False
-        adopt(RunFolder(folder), manifest_of(config, source, "eval", {}))
+        manifest = adopt(RunFolder(folder), manifest_of(config, source, "eval", {}))
+        if any(changes_between(read_manifest(RunFolder(folder)) or {}, manifest)):
+            return False
         run = open_run(folder)
         ran = {(outcome.identity.taskset, outcome.identity.task_digest) for outcome in run.outcomes()}
         due = {(each.label, task.digest()) for each in config.tasksets for task in iter_tasks(each, config.run.seed)}

@@ -1,6 +1,6 @@
 """One unit of work."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 import xxhash
@@ -37,10 +37,17 @@ class Task(Settings):
     """In place of the taskset's own. One in the config wins over both."""
     sandbox: SandboxSpec | None = None
 
+    needs_shell: ClassVar[bool] = False
+    """Set it where only what the agent does in the sandbox is graded, so that `chat` is refused."""
+
     @property
     def expected_seconds(self) -> float | None:
         """Roughly how long it takes, where that is known. Only the ratios within a taskset count for the order."""
         return None
+
+    def content(self) -> str:
+        """A digest that two copies of one task share, whatever their ids."""
+        return self.model_copy(update={"id": "-"}).digest()
 
     def digest(self) -> str:
         content = msgspec.json.encode(self.model_dump(warnings=False), enc_hook=str, order="deterministic")

@@ -11,11 +11,12 @@ from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError, StorageError
 from rollout_farm.farm.charter import Charter, check_output
 from rollout_farm.farm.launch import adopt, manifest_of
+from rollout_farm.farm.mending import refuse_changed_code
 from rollout_farm.farm.progress import Reporter
 from rollout_farm.farm.rescore.engines import check_models
 from rollout_farm.farm.rescore.job import Job
 from rollout_farm.farm.rescore.marking import Marker
-from rollout_farm.farm.rescore.order import config_to_store, source_for
+from rollout_farm.farm.rescore.order import config_to_store, left_out, source_for
 from rollout_farm.farm.rescore.results import Results
 from rollout_farm.farm.rescore.stock import Stock
 from rollout_farm.scoring.scorer import Scorer
@@ -36,6 +37,9 @@ async def rescore(
     with _explaining_paths(source.folder):
         config = Config.load(source)
     manifest = await asyncio.to_thread(_manifest, run, output, config, source)
+    await refuse_changed_code(config, source.folder, manifest, reporter.say)
+    for key in left_out(run, source):
+        reporter.say(f"warning: {key} was stored masked, and is left out; if scoring needs it, add {key}=VALUE")
     stock = await asyncio.to_thread(Stock, run, manifest.get("source_commits"))
     if not stock.groups:
         raise ConfigError(f"{run.folder.uri} holds no rollout yet")

@@ -2,10 +2,12 @@
 
 import copy
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from rollout_farm.config.config import Config
+from rollout_farm.config.config import Config, upgraded
+from rollout_farm.config.masking import masks_in, without_masked_entries
 from rollout_farm.config.source import Source, apply_override, read_source
 from rollout_farm.errors import ConfigError
 from rollout_farm.store.folder import RunFolder
@@ -23,7 +25,7 @@ _KEYS = {
 
 def source_for(run: Run, output: RunFolder, file: Path | None, overrides: Sequence[str]) -> Source:
     """A config that runs no agent. Its relative paths start from `file`'s folder, or else from the current one."""
-    stored = run.config
+    stored = without_masked_entries(upgraded(run.config))
     given = read_source(file) if file else Source({}, Path.cwd())
     values = {name: stored[name] for name in (*_SECTIONS, *_KEYS) if stored.get(name) is not None}
     values.pop("budget", None)
@@ -49,6 +51,21 @@ def source_for(run: Run, output: RunFolder, file: Path | None, overrides: Sequen
     return Source(values | {"harnesses": [{"id": "noop"}]}, given.folder)
 
 
+def left_out(run: Run, source: Source) -> list[str]:
+    """The masked variables and headers of the sections that score, unless they have been given again."""
+
+    def is_given(key: str) -> bool:
+        value: Any = source.values
+        for part in key.split("."):
+            value = (dict(zip(map(str, count()), value, strict=False)) if isinstance(value, list) else value or {}).get(
+                part
+            )
+        return value is not None
+
+    scoring = {name: section for name, section in upgraded(run.config).items() if name in _SECTIONS}
+    return [key for key in masks_in(scoring) if not is_given(key)]
+
+
 def config_to_store(stored: dict[str, Any], config: Config, folder: Path) -> dict[str, Any]:
     resolved = config.resolved(folder)
-    return stored | {name: resolved[name] for name in (*_SECTIONS, *_KEYS)}
+    return upgraded(stored) | {name: resolved[name] for name in (*_SECTIONS, *_KEYS)}

@@ -3,7 +3,7 @@
 import json
 import re
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, ClassVar
 
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.tasksets.rows import Row
@@ -27,6 +27,8 @@ class SweTask(Task):
     """SWE-bench lets a PASS_TO_PASS test be skipped. ScaleSWE does not."""
     evaluation: dict[str, str] | None
     """SWE-bench's own script, and how to read its log. Without it the tests are run with pytest."""
+
+    needs_shell: ClassVar[bool] = True
 
 
 def task_of(row: Row, image: str | None, sandbox: SandboxSpec) -> SweTask:

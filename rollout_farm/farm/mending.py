@@ -1,0 +1,64 @@
+"""What becomes of a stored run once its user has edited their code."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rollout_farm.config.config import Config
+from rollout_farm.errors import ConfigError
+from rollout_farm.farm.books import Books
+from rollout_farm.farm.code.recheck import changes_between, has_steps, why_scores_differ
+from rollout_farm.farm.resume import check_same_run, check_same_tasks
+from rollout_farm.store.commits import Journal
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.lease import Lease
+from rollout_farm.store.manifest import read_manifest
+from rollout_farm.store.reader import open_run
+
+_FEW_ROLLOUTS = 256
+
+
+async def why_begin_again(
+    config: Config, folder: Path, manifest: Mapping[str, Any], say: Callable[[str], None]
+) -> str | None:
+    """None if the run at `run.output` can go on under the code as it is. Where the user should choose, it raises."""
+    output = RunFolder(config.run.output)
+    stored = read_manifest(output) or {}
+    if not (changes := list(changes_between(stored, manifest))):
+        return None
+    async with Lease(output):
+        run, books = open_run(output.uri), Books(config, manifest["command"])
+        if not (outcomes := await asyncio.to_thread(list, run.outcomes())):
+            return None
+        check_same_run(stored, manifest, output.uri)
+        # The books also owe again the scored rollouts that a bug has struck.
+        await asyncio.to_thread(books.replay, output, Journal(output))
+        check_same_tasks(config, books.task_digests, output.uri)
+        earlier = (each for group in books.open_earlier.values() for each in group.values())
+        owed = {each.identity.attempt_id for each in earlier if each.status == "failed"}
+        kept = [each for each in outcomes if each.status != "failed" and each.identity.attempt_id not in owed]
+        if not (reason := await why_scores_differ(run, kept, changes, config, folder, say)):
+            return None
+
+    # Whoever mends code that raised wants a whole run, but should choose where that costs much or a trainer has begun.
+    struck = any(each.status != "failed" and each.identity.attempt_id in owed for each in outcomes)
+    raised = any(mishap.kind == "grader_exception" for each in outcomes for mishap in each.mishaps)
+    cheap = sum(each.lead for each in kept) <= max(_FEW_ROLLOUTS, len(owed))
+    if (struck or raised) and cheap and not (manifest["command"] == "serve" and has_steps(run)):
+        return reason
+    raise ConfigError(
+        f"cannot resume {output.uri}: {reason}. Undo the change; or add --fresh, to set the run aside and begin again; "
+        "or score its traces anew with `rollout-farm rescore`; or add --keep-scores, if the stored ones are still right"
+    )
+
+
+async def refuse_changed_code(
+    config: Config, folder: Path, manifest: Mapping[str, Any], say: Callable[[str], None]
+) -> None:
+    """For a `rescore` that resumes."""
+    if changes := list(changes_between(read_manifest(RunFolder(config.run.output)) or {}, manifest)):
+        run = open_run(config.run.output)
+        kept = await asyncio.to_thread(lambda: [each for each in run.outcomes() if each.status != "failed"])
+        if reason := await why_scores_differ(run, kept, changes, config, folder, say):
+            raise ConfigError(f"cannot resume {run.folder.uri}: {reason}. Undo the change, or name a new --output")
