@@ -31,6 +31,10 @@ _NO_TEXT = Text("")
 _KINDS = {str: "a string", int: "an integer", bool: "true or false", list: "a list", dict: "an object"}
 
 
+class Unsupported(ApiError):
+    """The request is well formed, but asks for what we cannot do."""
+
+
 def decode(raw: bytes | msgspec.Raw, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(raw, type=kind)
@@ -87,7 +91,7 @@ def inside(field: str) -> Iterator[None]:
     try:
         yield
     except ApiError as error:
-        raise ApiError(error.kind, f"{field}: {error.message}", field) from None
+        raise type(error)(error.kind, f"{field}: {error.message}", field) from None
 
 
 @contextmanager
@@ -103,7 +107,7 @@ def refuse(asked: Mapping[str, object]) -> None:
     """Refuses, by its name, the first feature whose value is true."""
     for name, value in asked.items():
         if value:
-            raise ApiError("invalid", f"`{name}` is not supported here; leave it out", name)
+            raise Unsupported("invalid", f"`{name}` is not supported here; leave it out", name)
 
 
 def require(messages: Sized, field: str) -> None:
@@ -134,7 +138,12 @@ def hosted(dialect: str, block: Json) -> Hosted:
 def function(spec: Any, schema_key: str = "parameters") -> Tool:
     if not (name := take(spec, "name", str)):
         raise ApiError("invalid", "a tool's `name` is empty")
-    return Tool(name, take(spec, "description", str, ""), shallow(take(spec, schema_key, dict, {})))
+    schema = shallow(take(spec, schema_key, dict, {}))
+    try:
+        msgspec.msgpack.encode(schema)  # A trace travels so.
+    except OverflowError:
+        raise ApiError("invalid", "a tool's schema holds an integer of more than 64 bits") from None
+    return Tool(name, take(spec, "description", str, ""), schema)
 
 
 def stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -1,10 +1,12 @@
 """Error bodies: the ones that harnesses recognise, and what a provider's mean."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from rollout_farm.dialects.reading import Json, decode
 from rollout_farm.errors import ApiError, ApiErrorKind
+from rollout_farm.trace.messages import Message
 
 STATUS: dict[ApiErrorKind, int] = {
     "invalid": 400,
@@ -37,7 +39,7 @@ _KINDS: dict[int, ApiErrorKind] = {
     400: "invalid",
     401: "unauthorized",
     402: "unauthorized",
-    403: "unauthorized",
+    403: "invalid",
     404: "not_found",
     405: "not_found",
     413: "too_large",
@@ -53,8 +55,24 @@ _OVERFLOW = re.compile(
 )
 # A failed response has a code for each thing that can be wrong with an image.
 _INVALID = re.compile(r"400|invalid_request_error|invalid_prompt|(\w{1,20}_)?image(_\w{1,30})?")
-# Anthropic reports an empty account, and Gemini a wrong key, with a 400.
-_ACCOUNT = re.compile(r"credit balance is too low|API key not valid|valid API key", re.IGNORECASE)
+# These come as a 400. Only the start of a message counts, as the rest may quote the agent.
+_ACCOUNT = re.compile(
+    r"Your credit balance is too low|You have reached your specified (workspace )?API usage limits"
+    r"|API key (not valid|expired)|Please pass a valid API key",
+    re.IGNORECASE,
+)
+_ACCOUNT_CODES = ("insufficient_quota", "billing_not_active", "billing_hard_limit_reached", "billing_error")
+_FILTER_CODES = ("content_filter", "content_policy_violation", "invalid_prompt", "data_inspection_failed")
+_GATEWAYS_FAULT = "Provider returned error"
+"""OpenRouter's message, under whatever status the provider behind it gave."""
+
+
+class Provoked(ApiError):
+    """There is evidence that the agent brought this refusal on itself."""
+
+
+class Forbidden(ApiError):
+    """A 403: either the key is not allowed, or a firewall dislikes the text."""
 
 
 def openai_error(error: ApiError) -> Json:
@@ -83,7 +101,9 @@ def read_refusal(status: int, body: bytes) -> ApiError:
     except ApiError:
         found = {}
     error = found.get("error") or found.get("detail") or found or body.decode(errors="replace")
-    return _classify(_KINDS.get(status, "unavailable"), error)
+    refusal = _classify(_KINDS.get(status, "unavailable"), error)
+    bare = status == 403 and refusal.kind == "invalid" and not isinstance(refusal, Provoked)
+    return Forbidden("invalid", refusal.message) if bare else refusal
 
 
 def read_error_event(error: Any) -> ApiError:
@@ -96,11 +116,24 @@ def read_error_event(error: Any) -> ApiError:
 def _classify(kind: ApiErrorKind, error: Any) -> ApiError:
     fields = error if isinstance(error, dict) else {}
     message = str(fields.get("message") or error or "no reason given")
-    if kind in ("invalid", "too_large", "unavailable") and _OVERFLOW.search(f"{fields.get('code')} {message}"):
+    code, param = fields.get("code"), fields.get("param")
+    param = param if isinstance(param, str) else None
+    details = found if isinstance(found := fields.get("metadata"), dict) else {}
+    from_gateway = message == _GATEWAYS_FAULT
+    if from_gateway and (behind := details.get("raw")):
+        message = f"{message}: {behind}"
+    if kind in ("invalid", "too_large", "unavailable") and _OVERFLOW.search(f"{code} {message}"):
         kind = "overflow"
-    elif kind == "invalid" and _ACCOUNT.search(message):
+    elif code in _ACCOUNT_CODES or fields.get("type") in _ACCOUNT_CODES or _ACCOUNT.match(message):
         kind = "unauthorized"
-    elif kind == "rate_limited" and fields.get("code") in ("insufficient_quota", "billing_not_active"):
-        kind = "unauthorized"  # OpenAI reports an empty account with a 429.
-    param = fields.get("param")
-    return ApiError(kind, message, param if isinstance(param, str) else None)
+    elif code in _FILTER_CODES or "flagged_input" in details:
+        return Provoked("invalid", message, param)
+    elif from_gateway and kind == "invalid":
+        kind = "unavailable"
+    return ApiError(kind, message, param)
+
+
+def require_answer(message: Message, reason: object, known: Collection[str]) -> None:
+    """An empty reply is the model's only if the provider says why it ended, in words that we know."""
+    if not (message.content or message.tool_calls or (isinstance(reason, str) and reason.lower() in known)):
+        raise ApiError("unavailable", f"the reply is empty, and ended for the unknown reason {reason!r:.60}")

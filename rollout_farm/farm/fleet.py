@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from rollout_farm.farm.charter import Charter
 from rollout_farm.farm.cluster import PlacementGroupSchedulingStrategy, RayError, brief, ray, result
 from rollout_farm.farm.nodes import Node
 from rollout_farm.farm.proxy_host import EngineAccess
+from rollout_farm.inference import retrying
 from rollout_farm.inference.inspection import inspect_server
 from rollout_farm.inference.launch import Stage
 from rollout_farm.inference.load import Load, read_load
@@ -23,6 +25,7 @@ from rollout_farm.inference.settings import Model
 from rollout_farm.inference.weights import Policy, Weights, policy_of, update_replica
 
 _FAILED_STARTS = 5
+_SECONDS_BETWEEN_LOOKS = 2
 _UNMETERED_SECONDS = 15
 """Between tries at a replica that has not told its load."""
 
@@ -56,6 +59,9 @@ class Fleet:
             self._adopt(each)
         self._gpus = 0
         self._window: int | None = None
+        self._may_be_cpu = False
+        self._left_at = time.monotonic()
+        """When a replica last went out of service."""
         self._serving: list[_Replica] = []
         self._behind: list[_Replica] = []
         """Restarted after weights came by NCCL, which cannot be sent again. They wait for a checkpoint."""
@@ -115,6 +121,8 @@ class Fleet:
 
     async def update(self, weights: Weights) -> str | None:
         """Move every replica to `weights`. If none takes them, the old ones stay, and the reason comes back."""
+        if refusal := self._refusal_of([weights]):
+            return refusal
         refusal = await self._update(weights)
         if refusal is None or weights.kind == "nccl":
             return refusal
@@ -124,6 +132,15 @@ class Fleet:
                 while not (self._serving or self._behind):  # noqa: ASYNC110
                     await asyncio.sleep(0.1)
         return await self._update(weights) if self._serving or self._behind else refusal
+
+    def _refusal_of(self, weights: Sequence[Weights]) -> str | None:
+        """Our own replicas keep calls with and without an adapter apart on a CPU. Nothing does on another's server."""
+        if self._model.base_url and self._may_be_cpu and any(each.kind == "lora" for each in weights):
+            return (
+                "vLLM on a CPU gives an adapter to calls that ask for none, so a server in base_url takes adapters "
+                "only if it runs on another device, with VLLM_SERVER_DEV_MODE=1 to say so; let the farm start vLLM"
+            )
+        return None
 
     async def _update(self, weights: Weights) -> str | None:
         async with self._updating:
@@ -153,22 +170,32 @@ class Fleet:
         return None
 
     async def _supervise(self, index: int, pending_timeout: float) -> None:
-        failed_starts = 0
+        failed_starts, said = 0, ""
         while True:
             launch = self._attached(index) if self._model.base_url else self._launched(index, pending_timeout)
             try:
                 async with launch as replica, self._admitted(replica):
-                    failed_starts = 0
+                    failed_starts, said = 0, ""
                     reason = await _first([replica.watch(), self._meter(replica.url), asyncio.shield(replica.spoilt)])
             except (FarmError, RayError) as error:
                 failed_starts, reason = failed_starts + 1, brief(error)
                 # What stops the first replica from starting is in the config, and will stop every other.
                 if self._window is None and isinstance(error, FarmError):
                     raise (error if isinstance(error, ConfigError) else RunError(reason)) from None
-                if failed_starts >= _FAILED_STARTS and not self._serving:
-                    raise RunError(f"no replica is left, and {failed_starts} restarts have failed: {reason}") from None
-            self._say(f"replica {index} is out of service, and will be started again: {reason}")
-            await asyncio.sleep(min(2**failed_starts - 1, 60))
+                if not self._serving and (last := self._given_up(failed_starts)):
+                    raise RunError(f"no replica is left, and {last}: {reason}") from None
+            if not self._model.base_url:
+                self._say(f"replica {index} is out of service, and will be started again: {reason}")
+            elif reason != said:
+                self._say(f"server {index} is out of service, and will be used again when it is back: {reason}")
+            said = reason
+            await asyncio.sleep(min(2**failed_starts - 1, _SECONDS_BETWEEN_LOOKS if self._model.base_url else 60))
+
+    def _given_up(self, failed_starts: int) -> str | None:
+        if not self._model.base_url:
+            return f"{failed_starts} restarts have failed" if failed_starts >= _FAILED_STARTS else None
+        patience = min(retrying.OUTAGE_SECONDS, self._model.timeout)
+        return f"none came back in {patience:g} s" if time.monotonic() - self._left_at >= patience else None
 
     async def _read_load(self, url: str) -> Load | None:
         return await read_load(url, self._api_key, self._http) if self._role == "policy" else None
@@ -184,9 +211,14 @@ class Fleet:
 
     @asynccontextmanager
     async def _admitted(self, replica: _Replica) -> AsyncIterator[None]:
-        window = (await inspect_server(replica.url, self._model, self._api_key, self._http)).context_window
+        server = await inspect_server(replica.url, self._model, self._api_key, self._http)
+        self._may_be_cpu |= server.may_be_cpu
         load = await self._read_load(replica.url)
         async with self._updating:
+            if all(weights.kind == "lora" for weights in self._weights):
+                server.refuse_trained(replica.url)
+            if refusal := self._refusal_of(self._weights):
+                raise ConfigError(refusal)
             if any(weights.kind == "nccl" for weights in self._weights):
                 self._say(f"replica {replica.index} missed weights sent by NCCL; it will serve after a checkpoint")
                 self._behind.append(replica)
@@ -194,12 +226,13 @@ class Fleet:
                 raise RunError(error)
             else:
                 self._serving.append(replica)
-        self._window = min(window, self._window or window)
+        self._window = min(server.context_window, self._window or server.context_window)
         self.loads |= {replica.url: load} if load else {}
         self._changed()
         try:
             yield
         finally:
+            self._left_at = time.monotonic()
             if not replica.spoilt.done():
                 replica.spoilt.set_result("it has gone")
             self._serving = [other for other in self._serving if other is not replica]

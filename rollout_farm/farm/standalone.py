@@ -93,7 +93,10 @@ async def _engine(model: Model, stack: AsyncExitStack, http: aiohttp.ClientSessi
         await replicas[0].ready()
         urls = (replicas[0].url,)
     if model.yields_tokens:
-        window = min([(await inspect_server(url, model, api_key, http)).context_window for url in urls])
+        servers = {url: await inspect_server(url, model, api_key, http) for url in urls}
+        for url, server in servers.items():
+            server.refuse_trained(url)
+        window = min(server.context_window for server in servers.values())
     answerer = answerer_for(model, api_key, window, http)
     if isinstance(answerer, Sampler):
         answerer.engine.set_replicas(urls)

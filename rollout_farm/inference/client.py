@@ -16,9 +16,11 @@ from rollout_farm.errors import ApiError, Failure, describe
 from rollout_farm.inference import wire
 from rollout_farm.inference.generation import Assembly, Generation, prompt_logprobs
 from rollout_farm.inference.inspection import takes_seeds
-from rollout_farm.inference.retrying import backoff
+from rollout_farm.inference.middleware.rollout_farm_middleware import ADAPTER_HEADER
+from rollout_farm.inference.retrying import OUTAGE_STATUSES, Outage, Tries, backoff
 from rollout_farm.inference.routing import Route, Router
 from rollout_farm.inference.settings import Model
+from rollout_farm.inference.throttle import HOLD_SECONDS, Throttle
 from rollout_farm.inference.weights import Policy
 from rollout_farm.trace.calls import SamplingParams
 from rollout_farm.trace.trace import TokenIds
@@ -35,6 +37,11 @@ _RESPONSE = msgspec.json.Decoder(wire.Response)
 class _Fault(Exception):
     """The replica failed this call, and another might not."""
 
+    def __init__(self, problem: str, status: int | None = 200) -> None:
+        super().__init__(problem)
+        self.status = status
+        """None if it did not answer."""
+
 
 class _Paused(Exception):
     pass
@@ -48,7 +55,7 @@ class _Busy(Exception):
 class _Call:
     route: Route
     speller: wire.Speller
-    faults: int = 0
+    tries: Tries
     awaiting: str = "a replica"
 
 
@@ -61,6 +68,7 @@ class TokenEngine:
         self._headers = {"Content-Type": "application/json", **wire.authorization(api_key)}
         self._router = Router()
         self._policy = Policy()
+        self._outage, self._throttle = Outage(), Throttle()
         self._has_replicas = asyncio.Event()
         self._takes_seeds: bool | None = True if model.engine == "local" else None
         self._in_flight: dict[str, set[asyncio.Timeout]] = {}
@@ -78,6 +86,10 @@ class TokenEngine:
 
     def set_policy(self, policy: Policy) -> None:
         self._policy = policy
+
+    def held_up_since(self, moment: float) -> bool:
+        """Whether an outage or a rate limit has delayed calls since then, by the monotonic clock."""
+        return self._outage.last_seen >= moment or self._throttle.holding
 
     async def takes_seeds(self) -> bool:
         """False, to be safe, until some replica has answered."""
@@ -171,7 +183,7 @@ class TokenEngine:
 
     @asynccontextmanager
     async def _bounded(self, route: Route, speller: wire.Speller | None = None) -> AsyncIterator[_Call]:
-        call = _Call(route, speller or wire.Speller())
+        call = _Call(route, speller or wire.Speller(), Tries(self._model.retries, self._outage))
         try:
             async with asyncio.timeout(self._model.timeout):
                 yield call
@@ -181,34 +193,45 @@ class TokenEngine:
 
     async def _send(self, call: _Call, build: Callable[[], wire.Request]) -> tuple[wire.Request, wire.Response, Policy]:
         while True:
-            while not self._router.replicas:
-                call.awaiting = "a replica, as none is running"
-                await self._has_replicas.wait()
-            policy, request = self._policy, build()
-            request.model = policy.adapter or self._model.name
-            request.cache_salt = f"policy-{policy.version}"
-            url = self._router.begin(call.route, time.monotonic())
-            call.awaiting = f"a reply from {url}"
-            try:
-                async with self._until_removed(url):
-                    return request, await self._post(url, call.speller.encode(request)), policy
-            except TimeoutError:
-                pass  # The replica was removed.
-            except _Paused:
-                call.awaiting = f"the end of a pause at {url}"
-                await asyncio.sleep(_PAUSE_POLL)
-            except _Busy:
-                call.awaiting = f"room in the queue at {url}"
-                self._router.fail(call.route, url, time.monotonic())
-                await asyncio.sleep(backoff(2))
-            except _Fault as fault:
-                call.faults += 1
-                self._router.fail(call.route, url, time.monotonic())
-                if call.faults > self._model.retries:
-                    raise Failure("engine", f"{url} {fault} (try {call.faults} of {call.faults})") from None
-                if not self._router.trusted(time.monotonic()):
-                    call.awaiting = f"another try, as {url} {fault}"
-                    await asyncio.sleep(backoff(call.faults))
+            async with self._throttle.place() as ticket:
+                while not self._router.replicas:
+                    call.awaiting = "a replica, as none is running"
+                    try:
+                        await self._has_replicas.wait()
+                    finally:
+                        self._outage.last_seen = time.monotonic()
+                policy, request = self._policy, build()
+                request.model = policy.adapter or self._model.name
+                request.cache_salt = f"policy-{policy.version}"
+                url = self._router.begin(call.route, time.monotonic())
+                call.awaiting, wait = f"a reply from {url}", 0.0
+                try:
+                    async with self._until_removed(url):
+                        response = await self._post(url, call.speller.encode(request), policy.adapter)
+                except TimeoutError:
+                    pass  # The replica was removed.
+                except _Paused:
+                    call.awaiting, wait = f"the end of a pause at {url}", _PAUSE_POLL
+                except _Busy:
+                    call.awaiting, wait = f"room in the queue at {url}", backoff(2)
+                    self._router.fail(call.route, url, time.monotonic())
+                except _Fault as fault:
+                    wait = self._wait_after(fault, call, url)
+                    if fault.status == 429:
+                        self._throttle.slow_down(ticket)
+                else:
+                    self._outage.end()
+                    self._throttle.speed_up()
+                    return request, response, policy
+                await asyncio.sleep(min(wait, HOLD_SECONDS))
+            await asyncio.sleep(max(wait - HOLD_SECONDS, 0))
+
+    def _wait_after(self, fault: _Fault, call: _Call, url: str) -> float:
+        self._router.fail(call.route, url, time.monotonic())
+        if (wait := call.tries.failed(outage=fault.status in (None, *OUTAGE_STATUSES))) is None:
+            raise Failure("engine", f"{url} {fault} (try {call.tries.count} of {call.tries.count})") from None
+        call.awaiting = f"another try, as {url} {fault}"
+        return 0 if self._router.trusted(time.monotonic()) else wait
 
     @asynccontextmanager
     async def _until_removed(self, url: str) -> AsyncIterator[None]:
@@ -221,29 +244,32 @@ class TokenEngine:
                 calls.discard(interrupt)
                 self._router.end(url)
 
-    async def _post(self, url: str, data: bytes) -> wire.Response:
+    async def _post(self, url: str, data: bytes, adapter: str | None) -> wire.Response:
+        headers = self._headers | {ADAPTER_HEADER: adapter} if adapter else self._headers
         try:
             try:
-                status, body = await self._exchange(url, data)
+                status, body = await self._exchange(url, data, headers)
             except (aiohttp.ServerDisconnectedError, ConnectionResetError):
                 # The server may have closed an idle connection just as we took it up, which is no fault.
-                status, body = await self._exchange(url, data)
+                status, body = await self._exchange(url, data, headers)
         except (aiohttp.ClientError, OSError) as error:
-            raise _Fault(f"did not answer: {describe(error)}") from None
+            raise _Fault(f"did not answer: {describe(error)}", None) from None
         if status == 200:
             return _parse(body)
         message = wire.error_message(body)
-        if status in (400, 413, 422):
+        if status == 413:
+            raise ApiError("too_large", message)
+        if status in (400, 422):
             raise ApiError("overflow" if any(each in message for each in _OVERFLOW_PHRASES) else "invalid", message)
         if status == 503 and "pause" in message.lower():
             raise _Paused
         if status == 503 and "try again later or on a different instance" in message:
             raise _Busy
-        raise _Fault(f"answered {status}: {message}")
+        raise _Fault(f"answered {status}: {message}", status)
 
-    async def _exchange(self, url: str, data: bytes) -> tuple[int, bytes]:
+    async def _exchange(self, url: str, data: bytes, headers: dict[str, str]) -> tuple[int, bytes]:
         async with self._http.post(
-            url + wire.GENERATE, data=data, headers=self._headers, timeout=_CONNECT_ONLY, allow_redirects=False
+            url + wire.GENERATE, data=data, headers=headers, timeout=_CONNECT_ONLY, allow_redirects=False
         ) as response:
             return response.status, await response.read()
 

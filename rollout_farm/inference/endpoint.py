@@ -1,16 +1,16 @@
 """The `endpoint` engine's client: any hosted API, called in its own dialect, whichever one the harness spoke.
 
-What the harness got wrong raises ApiError, for the harness to see. Anything else is a Failure of the engine.
+A refusal of the request itself raises ApiError. Anything else is a Failure of the engine or the account.
 No message holds the key.
 """
 
 import asyncio
-import math
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -18,17 +18,21 @@ import msgspec
 from msgspec.structs import replace
 
 from rollout_farm.dialects.base import Reply, Request, StreamReader, Upstream
-from rollout_farm.dialects.reading import Json, decode, provider_reply, take
+from rollout_farm.dialects.reading import Json, decode, take
 from rollout_farm.dialects.sse import EventSplitter
 from rollout_farm.dialects.translation import PLAIN_ID
 from rollout_farm.dialects.writing import new_id
 from rollout_farm.errors import ApiError, ConfigError, counted, describe
-from rollout_farm.inference.blame import CLIENTS_FAULT, Blame, overridden
-from rollout_farm.inference.retrying import backoff, retry_after, worth_retrying
+from rollout_farm.inference.estimate import estimate_tokens
+from rollout_farm.inference.provider_errors import ProviderErrors, is_refusal
+from rollout_farm.inference.retrying import OUTAGE_STATUSES, Outage, Tries, retry_after, worth_retrying
 from rollout_farm.inference.settings import Model
+from rollout_farm.inference.throttle import HOLD_SECONDS, Throttle
 from rollout_farm.plugins import load_plugin
 from rollout_farm.trace.calls import SamplingParams
-from rollout_farm.trace.messages import Message, Tools
+from rollout_farm.trace.messages import Message
+
+T = TypeVar("T")
 
 MAX_REPLY_BYTES = 256 << 20
 _CONNECT_SECONDS = 30.0
@@ -53,15 +57,15 @@ class Relay:
     answer: Answer
     tail: bytes
 
-    def __init__(self, chunks: AsyncIterator[bytes], reader: StreamReader, blame: Blame) -> None:
+    def __init__(self, chunks: AsyncIterator[bytes], reader: StreamReader, errors: ProviderErrors) -> None:
         self._chunks = chunks
         self._reader = reader
-        self._blame = blame
+        self._errors = errors
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         splitter = EventSplitter()
         held: list[bytes] = []
-        with self._blame.assigned():
+        with self._errors.sorted():
             try:
                 async for chunk in self._chunks:
                     if early := self._sort(splitter, chunk, held):
@@ -94,7 +98,12 @@ class Endpoint:
         self._count_path = self._upstream.count_path
         url = model.base_url[0]
         self._url = url if re.search(r"/v\d[^/]*(/|$)", urlsplit(url).path) else f"{url}/v1"
-        self._blame = Blame(self._url, api_key, model.timeout)
+        self._errors = ProviderErrors(self._url, api_key, model.timeout)
+        self._outage, self._throttle = Outage(), Throttle()
+
+    def held_up_since(self, moment: float) -> bool:
+        """Whether an outage or a rate limit has delayed calls since then, by the monotonic clock."""
+        return self._outage.last_seen >= moment or self._throttle.holding
 
     async def probe(self) -> None:
         """Raises ConfigError if the API is not there, or refuses the key. Spends no tokens."""
@@ -109,7 +118,7 @@ class Endpoint:
                 async with await self._send(path, body, {}, deadline) as response:
                     status = response.status
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise ConfigError(self._blame.clean(f"cannot reach {self._url}: {describe(error)}")) from None
+            raise ConfigError(self._errors.clean(f"cannot reach {self._url}: {describe(error)}")) from None
         if status in (401, 403):
             advice = "refused the key that api_key_env names" if self._api_key else "needs a key: set api_key_env"
             raise ConfigError(f"{self._url} {advice} (HTTP {status})")
@@ -133,10 +142,16 @@ class Endpoint:
                 return self._upstream.relay(replace(request, stream=False), self._model.name, sampling)
             return self._upstream.translate(request, messages, self._model.name, sampling)
 
-        with self._blame.assigned(overridden(request, sampling)):
-            _, body = await self._post(self._upstream.path, write, headers if same else {})
-            reply_id, reply = self._upstream.parse_reply(request, body)
-        return Answer(reply_id or None, reply, body) if same else Answer(None, _with_fresh_ids(reply, request.messages))
+        async def read(response: aiohttp.ClientResponse) -> tuple[bytes, str, Reply]:
+            body = await _whole(response)
+            return body, *self._upstream.parse_reply(request, body)
+
+        async with self._call(write, headers if same else {}, read) as (body, reply_id, reply):
+            return (
+                Answer(reply_id or None, reply, body)
+                if same
+                else Answer(None, _with_fresh_ids(reply, request.messages))
+            )
 
     @asynccontextmanager
     async def stream(
@@ -147,13 +162,14 @@ class Endpoint:
         def write() -> bytes:
             return self._upstream.relay(request, self._model.name, sampling)
 
-        with self._blame.assigned(overridden(request, sampling)):
-            response, _ = await self._post(self._upstream.path, write, headers, stream=True)
-        async with response:
-            yield Relay(_chunks(response), self._upstream.read_stream(request), self._blame)
+        async def read(response: aiohttp.ClientResponse) -> Relay:
+            return Relay(_chunks(response), self._upstream.read_stream(request), self._errors)
+
+        async with self._call(write, headers, read) as relay:
+            yield relay
 
     async def count_tokens(self, request: Request, headers: Mapping[str, str]) -> int:
-        """The provider's count, or `estimate_tokens` if it has no route for that."""
+        """The provider's count, or `estimate_tokens` if it gives none at the first try."""
         same = request.dialect == self._model.dialect
 
         def write() -> bytes:
@@ -163,60 +179,74 @@ class Endpoint:
             return msgspec.json.encode({key: fields[key] for key in self._upstream.count_fields if key in fields})
 
         if self._count_path:
-            with self._blame.assigned():
-                response, body = await self._post(self._count_path, write, headers if same else {}, accept=_NO_ROUTE)
-                if response.status not in _NO_ROUTE:
-                    with provider_reply():
-                        return take(decode(body, Json), "input_tokens", int)
-            self._count_path = None
+            deadline = time.monotonic() + min(_PROBE_SECONDS, self._model.timeout)
+            with suppress(ApiError, aiohttp.ClientError, TimeoutError):
+                async with await self._send(self._count_path, write(), headers if same else {}, deadline) as response:
+                    if response.status == 200:
+                        return take(decode(await _whole(response), Json), "input_tokens", int)
+                    if response.status in _NO_ROUTE:
+                        self._count_path = None
         return estimate_tokens(request.messages, request.tools)
 
-    async def _post(
+    @asynccontextmanager
+    async def _call(
         self,
-        path: str,
         write: Callable[[], bytes],
         headers: Mapping[str, str],
-        *,
-        stream: bool = False,
-        accept: Sequence[int] = (),
-    ) -> tuple[aiohttp.ClientResponse, bytes]:
-        """The first good response and its body. With `stream`, it is left open and unread."""
-        deadline = time.monotonic() + self._model.timeout
-        sent = write()
-        tries = 0
-        while True:
-            asked_wait = None
-            try:
-                response = await self._send(path, sent, headers, deadline)
-                if stream and response.status == 200:
-                    return response, b""
-                async with response:
-                    body = b"".join([chunk async for chunk in _chunks(response)])
-            except aiohttp.ClientError as error:
-                problem = describe(error)
-            else:
-                status = response.status
-                if status == 200 or status in accept:
-                    return response, body
-                refusal = self._upstream.parse_error(status, body)
-                if refusal.kind in CLIENTS_FAULT:
-                    self._upstream.adapt(refusal)
-                    if (adapted := write()) == sent:
-                        raise refusal
-                    sent = adapted
-                    continue
-                # The text of a 401 often quotes a part of the key.
-                problem = f"HTTP {status}: {'the key was refused' if status == 401 else refusal.message}"
-                if not worth_retrying(response, refusal):
-                    raise self._blame.failure(problem, retry=status >= 500)
-                asked_wait = retry_after(response.headers)
-            tries += 1
-            if tries > self._model.retries:
-                raise self._blame.failure(f"gave up after {counted(tries, 'try', 'tries')}: {problem}")
-            wait = asked_wait or backoff(tries)
-            if time.monotonic() + wait >= deadline:
-                raise self._blame.failure(f"waiting {wait:.1f} s to retry would pass model.timeout: {problem}")
-            await asyncio.sleep(wait)
+        read: Callable[[aiohttp.ClientResponse], Awaitable[T]],
+    ) -> AsyncIterator[T]:
+        """Yields what `read` makes of the first good response, which stays open and keeps its place meanwhile."""
+        deadline, tries = time.monotonic() + self._model.timeout, Tries(self._model.retries, self._outage)
+        async with AsyncExitStack() as held:
+            with self._errors.sorted():
+                sent = write()
+                while True:
+                    async with asyncio.timeout(deadline - time.monotonic()):
+                        ticket = await held.enter_async_context(self._throttle.place())
+                    response = None
+                    try:
+                        response = await self._send(self._upstream.path, sent, headers, deadline)
+                        await held.enter_async_context(response)
+                        if response.status != 200:
+                            raise self._upstream.parse_error(response.status, await _whole(response))
+                        result = await read(response)
+                        break
+                    except (ApiError, aiohttp.ClientError) as error:
+                        if isinstance(error, ApiError) and is_refusal(error):
+                            self._upstream.adapt(error)
+                            if (adapted := write()) == sent:
+                                raise
+                            sent, wait = adapted, 0.0
+                        else:
+                            wait = self._wait_after(error, response, tries, deadline)
+                    if response and response.status == 429:
+                        self._throttle.slow_down(ticket)
+                    await asyncio.sleep(min(wait, HOLD_SECONDS))
+                    await held.aclose()
+                    await asyncio.sleep(max(wait - HOLD_SECONDS, 0))
+            self._outage.end()
+            self._throttle.speed_up()
+            yield result
+
+    def _wait_after(
+        self, error: Exception, response: aiohttp.ClientResponse | None, tries: Tries, deadline: float
+    ) -> float:
+        """The seconds until the next try. Raises if there is to be none."""
+        problem, outage, asked_wait = describe(error), response is None, None
+        if response and isinstance(error, ApiError):
+            status = response.status
+            # The text of a 401 often quotes a part of the key.
+            problem = f"HTTP {status}: {'the key was refused' if status == 401 else error.message}"
+            if error.kind == "unauthorized":
+                raise ApiError(error.kind, problem)
+            if not worth_retrying(response):
+                raise self._errors.failure(problem, retry=status >= 500)
+            outage, asked_wait = status in OUTAGE_STATUSES, retry_after(response.headers)
+        if (wait := tries.failed(outage=outage, asked_wait=asked_wait)) is None:
+            raise self._errors.failure(f"gave up after {counted(tries.count, 'try', 'tries')}: {problem}")
+        if time.monotonic() + wait >= deadline:
+            raise self._errors.failure(f"waiting {wait:.1f} s to retry would pass model.timeout: {problem}")
+        return wait
 
     async def _send(
         self, path: str, body: bytes | None, relayed: Mapping[str, str], deadline: float
@@ -232,21 +262,16 @@ class Endpoint:
         )
 
 
-def estimate_tokens(messages: Sequence[Message], tools: Tools | None = None) -> int:
-    """A token for every four bytes of text, four more for each message, and a thousand for each image."""
-    size = len(msgspec.json.encode(tools.items)) if tools else 0
-    for message in messages:
-        calls = "".join(call.name + call.arguments for call in message.tool_calls)
-        size += len(f"{message.reasoning}{message.text}{calls}".encode())
-    return math.ceil(size / 4) + sum(4 + 1000 * len(message.images) for message in messages)
-
-
 async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     size = 0
     async for chunk in response.content.iter_any():
         if (size := size + len(chunk)) > MAX_REPLY_BYTES:
             raise ApiError("unavailable", f"the reply is larger than {MAX_REPLY_BYTES} bytes")
         yield chunk
+
+
+async def _whole(response: aiohttp.ClientResponse) -> bytes:
+    return b"".join([chunk async for chunk in _chunks(response)])
 
 
 def _with_fresh_ids(reply: Reply, history: Sequence[Message]) -> Reply:

@@ -20,6 +20,18 @@ class ServerInfo:
     context_window: int
     """The server's, or `model.context_window` if that is smaller."""
     warnings: tuple[str, ...] = ()
+    version: int = 0
+    """Of the weights that it holds."""
+    may_be_cpu: bool = False
+    """Whether it is a vLLM that does not say that it runs on another device."""
+
+    def refuse_trained(self, url: str) -> None:
+        """For a run that has no weights of its own to put in their place."""
+        if self.version:
+            raise ConfigError(
+                f"{url} still holds version {self.version} of some run's trained weights, not the model that it is "
+                "named for; restart it (to evaluate a checkpoint, serve its folder as model.name)"
+            )
 
 
 async def takes_seeds(url: str, api_key: str | None, http: aiohttp.ClientSession) -> bool:
@@ -66,11 +78,9 @@ async def inspect_server(url: str, model: Model, api_key: str | None, http: aioh
     warnings = [] if seeded else [f"{url} gets no seeds, as they can crash a vLLM that runs on a CPU"]
     if status != 200:
         warnings.append(f"{url} cannot take new weights; for that, start it with VLLM_SERVER_DEV_MODE=1")
-    if version:
-        warnings.append(f"{url} already holds version {version} of the weights, not those it started with")
     if model.context_window and model.context_window > window:
         warnings.append(f"model.context_window is {model.context_window}, but {url} takes only {window} tokens")
-    return ServerInfo(min(window, model.context_window or window), tuple(warnings))
+    return ServerInfo(min(window, model.context_window or window), tuple(warnings), version, not seeded)
 
 
 def _context_window(url: str, model: Model, status: int, body: bytes) -> int:

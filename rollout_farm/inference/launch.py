@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollout_farm.errors import ConfigError, RunError
+from rollout_farm.inference import middleware
 from rollout_farm.inference.settings import Model
 
 MAX_LORA_RANK = 64
@@ -73,6 +74,10 @@ def command(model: Model, host: str, port: int, stage: Stage | None) -> list[str
                 "--headless": stage.rank > 0,
             }
     words = [*program, model.name]
+    if model.engine == "vllm":
+        # The last is the outermost. Those in `model.args` are added to them.
+        for name in ["SeparateAdapters"] * model.lora + ["RequireKey"]:
+            words += ["--middleware", f"rollout_farm_middleware.{name}"]
     for flag, value in flags.items():
         if value is not None and value is not False and model.flag(flag) is None:
             words += [flag] if value is True else [flag, str(value)]
@@ -92,6 +97,8 @@ def environment(model: Model, host: str, api_key: str | None) -> dict[str, str]:
         if model.lora:
             ours["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     merged = {**os.environ, **ours, **model.env}
+    if model.engine == "vllm":
+        merged["PYTHONPATH"] = os.pathsep.join(filter(None, [merged.get("PYTHONPATH"), *middleware.__path__]))
     merged.pop("VLLM_API_KEY", None)
     return {**merged, "VLLM_API_KEY": api_key} if api_key else merged
 

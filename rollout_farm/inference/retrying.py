@@ -1,25 +1,73 @@
-"""Whether a failed call is sent again, and after how long."""
+"""Whether a failed call is sent again, and after how long.
+
+An outage says nothing about the call, so it is waited out. Any other fault gets `model.retries` more tries.
+"""
 
 import math
 import random
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 
 import aiohttp
 
-from rollout_farm.errors import ApiError
-
 FIRST_BACKOFF = 0.5
+OUTAGE_SECONDS = 600.0
+"""The longest that an outage is waited out."""
+OUTAGE_STATUSES = (408, 429, 502, 503, 504, 529)
 _MAX_BACKOFF = 30.0
+_QUIET_SECONDS = 120.0
 
 
-def worth_retrying(response: aiohttp.ClientResponse, refusal: ApiError) -> bool:
-    """By the rule of OpenAI's and Anthropic's SDKs, except that no wait fills an empty account."""
+class Outage:
+    """What all calls to one engine know together, so that each need not find out anew that it is gone for good."""
+
+    def __init__(self) -> None:
+        self.last_seen = -math.inf
+        """When a call was last turned away or found nobody, by the monotonic clock."""
+        self._began: float | None = None
+
+    def note(self) -> float:
+        """Gives the seconds since it began."""
+        now = time.monotonic()
+        if self._began is None or now - self.last_seen > _QUIET_SECONDS:
+            self._began = now
+        self.last_seen = now
+        return now - self._began
+
+    def end(self) -> None:
+        self._began = None
+
+
+@dataclass(slots=True)
+class Tries:
+    """Of one call."""
+
+    retries: int
+    outage: Outage
+    count: int = 0
+    _faults: int = 0
+    _waited: float = 0.0
+
+    def failed(self, *, outage: bool, asked_wait: float | None = None) -> float | None:
+        """The seconds to wait before the next try, or None if there is to be none."""
+        self.count += 1
+        wait = asked_wait or backoff(self.count)
+        if not outage:
+            self._faults += 1
+            return wait if self._faults <= self.retries else None
+        lasted = max(self.outage.note(), self._waited)
+        self._waited += wait
+        return wait if self.retries and lasted < OUTAGE_SECONDS else None
+
+
+def worth_retrying(response: aiohttp.ClientResponse) -> bool:
+    """For an error that is neither the request's nor the account's. A gateway may give one under 200, 400 or 422."""
     if (advice := response.headers.get("x-should-retry")) in ("true", "false"):
         return advice == "true"
-    return refusal.kind != "unauthorized" and (response.status >= 500 or response.status in (408, 409, 429))
+    return response.status >= 500 or response.status in (200, 400, 408, 409, 422, 429)
 
 
 def backoff(tries: int) -> float:

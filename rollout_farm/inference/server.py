@@ -130,7 +130,6 @@ class _Routes:
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            # Unlike vLLM, we guard the control routes too.
             if self.authorization and request.path not in ("/health", "/metrics"):
                 given = request.headers.get("Authorization", "").encode(errors="replace")
                 if not hmac.compare_digest(given, self.authorization.encode()):

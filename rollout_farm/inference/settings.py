@@ -38,7 +38,7 @@ class Model(Settings):
     timeout: PositiveFloat = 3600
     """Seconds that one call may take, retries included."""
     retries: int = Field(4, ge=0)
-    """How often a failed call is sent again."""
+    """How often a failed call is sent again. An outage is waited out for up to ten minutes, unless this is 0."""
 
     base_url: tuple[str, ...] = ()
     """The API of an `endpoint`; for `vllm`, one or more running servers to use in place of our own."""
@@ -75,7 +75,7 @@ class Model(Settings):
     args: tuple[str, ...] = ()
     """More flags for `vllm serve`."""
     env: dict[str, str] = {}
-    """More environment variables for a replica. They are stored with the run, so put no key here."""
+    """More environment variables for a replica. Their values are masked where the config is stored."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     max_batch: PositiveInt = 64
     """How many requests `local` decodes together."""

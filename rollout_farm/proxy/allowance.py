@@ -20,17 +20,21 @@ class Allowance:
         self._calls = 0
         # Not a count, as a call may turn out later to have been a side call.
         self._taken: list[Call] = []
-        self._idle = asyncio.Event()
+        self._finished = asyncio.Event()
+        self._reserved = 0
         self.tokens_left = max_tokens
         self.waiting = 0
         self._waited = self._waiting_since = 0.0
         self.last_active = time.monotonic()
 
-    async def exhausted(self, kind: CallKind) -> Stop | None:
-        """The limit that forbids another call. Those under way are within it, so they finish first."""
-        while (stop := self._reached(kind)) and self.waiting:
-            await self._idle.wait()
-        return stop
+    async def exhausted(self, kind: CallKind, tokens: int) -> Stop | None:
+        """The limit that forbids a call for up to `tokens`. Those under way finish first, where they may need these."""
+        while self.waiting and (self._reached(kind) or not self._can_spare(tokens)):
+            await self._finished.wait()
+        return self._reached(kind)
+
+    def _can_spare(self, tokens: int) -> bool:
+        return self.tokens_left is None or self._reserved + min(tokens, self.tokens_left) <= self.tokens_left
 
     def _reached(self, kind: CallKind) -> Stop | None:
         if self.tokens_left is not None and self.tokens_left <= 0:
@@ -51,14 +55,14 @@ class Allowance:
         return self._waited + (time.monotonic() - self._waiting_since if self.waiting else 0)
 
     @contextmanager
-    def call(self, call: Call) -> Iterator[None]:
-        """Holds a turn while the call is under way, so that concurrent calls cannot pass the limit together."""
+    def call(self, call: Call, tokens: int) -> Iterator[None]:
+        """Holds a turn and `tokens` while the call is under way, so that calls cannot pass a limit together."""
         if self.waiting >= MAX_CALLS_AT_ONCE:
             raise ApiError("rate_limited", f"a rollout may have {MAX_CALLS_AT_ONCE} calls under way at once")
         if not self.waiting:
             self._waiting_since = time.monotonic()
-            self._idle.clear()
         self.waiting += 1
+        self._reserved += tokens
         self._calls += 1
         self._taken.append(call)
         try:
@@ -68,7 +72,9 @@ class Allowance:
             raise
         finally:
             self.waiting -= 1
+            self._reserved -= tokens
             self.last_active = time.monotonic()
             if not self.waiting:
                 self._waited += self.last_active - self._waiting_since
-                self._idle.set()
+            self._finished.set()
+            self._finished.clear()

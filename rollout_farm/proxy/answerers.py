@@ -1,13 +1,20 @@
 """Chooses what answers a model's calls."""
 
+import asyncio
+import re
+
 import aiohttp
 
+from rollout_farm.errors import ConfigError
 from rollout_farm.inference.client import TokenEngine
 from rollout_farm.inference.endpoint import Endpoint
 from rollout_farm.inference.settings import Model
+from rollout_farm.proxy.controls import refusal_of_images
 from rollout_farm.proxy.relay import Relay
 from rollout_farm.proxy.sampler import Sampler
 from rollout_farm.tokens.base import Renderer
+
+_NO_IMAGES = re.compile(r"""--language.model.only|--limit.mm.per.prompt(\.| .*)image["']?[ =:]+0\b""")
 
 
 def renderer_for(model: Model) -> Renderer:
@@ -32,6 +39,23 @@ def answerer_for(
     assert context_window is not None
     window = min(context_window, model.context_window or context_window)
     return Sampler(model.name, renderer_for(model), TokenEngine(model, api_key, http), window, model.routed_experts)
+
+
+async def check_takes_images(model: Model, api_key: str | None, http: aiohttp.ClientSession) -> None:
+    """Raises ConfigError if it takes none. A server that is already running is asked with one small image."""
+    reason: object = None
+    if model.yields_tokens and not (await asyncio.to_thread(renderer_for, model)).supports_images:
+        reason = "its chat template has no place for them"
+    elif _NO_IMAGES.search(" ".join(model.args)):
+        reason = "its `args` allow none"
+    elif model.base_url:
+        impatient = model.model_copy(update={"retries": 0, "timeout": min(model.timeout, 60)})
+        answerer = await asyncio.to_thread(answerer_for, impatient, api_key, model.context_window or 4096, http)
+        if isinstance(answerer, Sampler):
+            answerer.engine.set_replicas(model.base_url)
+        reason = await refusal_of_images(answerer)
+    if reason:
+        raise ConfigError(f"{model.name} takes no images: {reason}")
 
 
 def http_session() -> aiohttp.ClientSession:

@@ -15,6 +15,9 @@ class NoModel:
     def relays(self, request: Request) -> bool:
         return False
 
+    def held_up_since(self, moment: float) -> bool:
+        return False
+
     async def answer(self, question: Question) -> NoReturn:
         raise ApiError("not_found", "this run has no model")
 

@@ -7,12 +7,13 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rollout_farm.errors import ApiError, Failure, FarmError
+from rollout_farm.errors import ApiError, Failure, FarmError, Unexplained
 from rollout_farm.inference.routing import Route
 from rollout_farm.inference.settings import Sampling
 from rollout_farm.inference.wire import root_url
 from rollout_farm.proxy.control import Address, Open, Opened, Peek, Seal, Sealed, Sighting, Steer, Stored, Watch
 from rollout_farm.proxy.control_server import Routes, control_routes
+from rollout_farm.proxy.controls import is_agents
 from rollout_farm.proxy.gate import Gate
 from rollout_farm.proxy.listening import listening
 from rollout_farm.proxy.recording import Recording, Terms
@@ -21,9 +22,10 @@ from rollout_farm.proxy.sampler import Sampler
 from rollout_farm.proxy.server import agent_routes, same_key
 from rollout_farm.proxy.turns import Answerer
 from rollout_farm.store.spool import TraceSpool
-from rollout_farm.trace.trace import Trace
+from rollout_farm.trace.secrets import Secrets
+from rollout_farm.trace.trace import Stop, Trace
 
-# An agent that crashes on hanging up after so many seconds has met its client's timeout, which is the engine's doing.
+# An agent that crashes on hanging up after so many seconds has met its client's timeout.
 _SHORTEST_CLIENT_TIMEOUT = 25
 
 
@@ -96,7 +98,9 @@ class Proxy:
         return Opened(recording.key, terms.answerer.name, terms.answerer.context_window, max_tokens, dialect)
 
     def _terms_for(self, order: Open) -> Terms:
-        terms = self._terms
+        terms = replace(self._terms, shares_key=order.shares_key)
+        if order.secrets:
+            terms = replace(terms, secrets=Secrets(order.secrets))
         if order.model is not None:
             if order.model not in self._others:
                 raise FarmError(f"models.{order.model} was not started, as no `model_names` or `Agent` names it")
@@ -130,8 +134,8 @@ class Proxy:
         slot = self._slot(order.trace_id)
         del self._slots[order.trace_id]
         recording, refusal = slot.recording, slot.recording.refusal
-        if order.stop == "crashed" and (waited := recording.gave_up_after) > _SHORTEST_CLIENT_TIMEOUT:
-            recording.fail(Failure("engine", f"the agent crashed after waiting {waited:.0f} s in vain for a reply"))
+        if cause := _cause_of_end(recording, order.stop):
+            recording.fail(cause)
         recording.end("context_full" if recording.overflowed and order.stop in ("done", "crashed") else order.stop)
         slot.gate.decide(True)
         if order.conversation:
@@ -148,8 +152,23 @@ class Proxy:
             waited=recording.allowance.waited,
             failure=(failure.component, failure.message, failure.retry) if failure else None,
             refusal=refusal.message if refusal else None,
+            unexplained=isinstance(failure, Unexplained),
         )
 
     async def _stored(self, order: Stored) -> bool:
         await self._spool.stored(order.file)
         return True
+
+
+def _cause_of_end(recording: Recording, stop: Stop) -> Failure | None:
+    """What of ours may have ended the agent. One that can call by hand could have staged it, and gains no null so."""
+    shares_key, waited, refusal = recording.terms.shares_key, recording.gave_up_after, recording.refusal
+    kind = Unexplained if shares_key else Failure
+    if stop == "crashed" and recording.gave_up_in_outage:
+        return Failure("engine", f"the agent crashed after waiting {waited:.0f} s for the end of an outage")
+    if stop == "crashed" and waited > _SHORTEST_CLIENT_TIMEOUT:
+        return kind("engine", f"the agent crashed after waiting {waited:.0f} s in vain for a reply")
+    ended_there = stop == "crashed" or (stop == "done" and not shares_key)
+    if refusal and ended_there and recording.trace.num_turns and not is_agents(refusal):
+        return kind("engine", f"the agent's last call was refused: {refusal}", retry=False)
+    return None

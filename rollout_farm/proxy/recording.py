@@ -11,11 +11,12 @@ import xxhash
 
 from rollout_farm.dialects.base import Dialect, Reply, Request
 from rollout_farm.dialects.writing import settled
-from rollout_farm.errors import ApiError, Failure, describe
+from rollout_farm.errors import ApiError, Failure, Unexplained, describe
 from rollout_farm.inference.routing import Route
 from rollout_farm.inference.settings import Sampling
 from rollout_farm.inference.wire import Speller
 from rollout_farm.proxy.allowance import Allowance
+from rollout_farm.proxy.controls import answer_with_controls
 from rollout_farm.proxy.hints import read_hint
 from rollout_farm.proxy.rewriting import Pins, Rules
 from rollout_farm.proxy.settings import ProxySettings
@@ -24,6 +25,7 @@ from rollout_farm.trace.calls import Call, CallKind, SamplingParams
 from rollout_farm.trace.graph import Graph, Position
 from rollout_farm.trace.messages import Message, Tools
 from rollout_farm.trace.outcome import Identity
+from rollout_farm.trace.secrets import Secrets
 from rollout_farm.trace.trace import Cause, Stop, Trace, token_digest
 
 _REPLAYABLE = 8
@@ -31,7 +33,7 @@ _REPLAYABLE = 8
 
 @dataclass(frozen=True, slots=True)
 class Terms:
-    """What holds for every trace of one model in a run."""
+    """What holds for a trace from its first call to its last."""
 
     answerer: Answerer
     settings: ProxySettings
@@ -41,6 +43,9 @@ class Terms:
     max_tokens: int | None
     supervised: bool = True
     """Whether a rollout of ours runs the agent. Then we chose its model's name, and an engine fault ends it."""
+    shares_key: bool = False
+    secrets: Secrets | None = None
+    """Both as in `Open`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +74,9 @@ class Recording:
         """Why the latest call was refused, if it was."""
         self.gave_up_after = 0.0
         """The seconds after which the agent hung up on the engine, if it has had no reply since."""
+        self.gave_up_in_outage = False
+        self.largest_request = 0
+        """In bytes, of those that were answered."""
         self._seed = seed
         self._numbers = itertools.count()
         self._named = False
@@ -112,14 +120,19 @@ class Recording:
         call = Call(request.dialect, hint.kind, SamplingParams(), time.time())
         try:
             question = self._question(request, headers, send, self._next_seed())
+            tokens = question.sampling.max_tokens or self.terms.answerer.safe_max_tokens
             self._sort_by_name(call, request.model)
-            await self._admit(question, call.kind)
-            with self.allowance.call(call):
+            await self._admit(question, call.kind, tokens)
+            if (left := self.allowance.tokens_left) is not None and left < tokens:
+                question = replace(question, sampling=msgspec.structs.replace(question.sampling, max_tokens=left))
+            with self.allowance.call(call, tokens):
                 answer = self._record(question, hint.thread, call, await self._ask(question, call))
-        except ApiError:
+        except ApiError as refusal:
+            self.note_refusal(refusal, call.kind)
             raise
         except Exception as error:
             raise self.fail(error) from error
+        self.largest_request = max(self.largest_request, len(request.body))
         self._latest[body] = replace(answer, tail=None)
         if len(self._latest) > _REPLAYABLE:
             del self._latest[next(iter(self._latest))]
@@ -130,9 +143,21 @@ class Recording:
         if node.excluded in (None, "undelivered"):
             node.excluded = None if delivered else "undelivered"
 
+    def note_refusal(self, refusal: ApiError, kind: CallKind) -> None:
+        if kind != "side" and not self.ended.is_set():
+            self.refusal = refusal
+
+    def masked(self, reply: Reply) -> Reply:
+        """The model may have guessed a secret, or been shown it in disguise."""
+        if not (secrets := self.terms.secrets) or (message := secrets.mask_message(reply.message)) is reply.message:
+            return reply
+        return msgspec.structs.replace(reply, message=message)
+
     def fail(self, error: Exception) -> ApiError:
-        """Own up to a fault of ours, so that what the agent makes of it is not scored. Gives what to tell the agent."""
-        failure = error if isinstance(error, Failure) else Failure("proxy", describe(error))
+        """End the trace, so that what the agent makes of this fault is not scored. Gives what to tell the agent."""
+        # Short of the machine's own trouble, it is on the agent's text that our code has raised.
+        kind = Failure if isinstance(error, OSError | MemoryError) else Unexplained
+        failure = error if isinstance(error, Failure) else kind("proxy", describe(error))
         if self.terms.supervised:
             self.end("failed", failure)
         return ApiError("unavailable", str(failure))
@@ -150,6 +175,8 @@ class Recording:
 
     def add_conversation(self, messages: list[Message]) -> None:
         """Record what a harness without a model was asked, and what it answered."""
+        if secrets := self.terms.secrets:
+            messages = [secrets.mask_message(message) for message in messages]
         self._graph.add_prompt(Position(Tools(), [], [], messages), None, None)
 
     def _sort_by_name(self, call: Call, model: str) -> None:
@@ -177,22 +204,20 @@ class Recording:
         messages = self._pins.apply(request.messages)
         edited = bool(self._pins.originals)
         sampling = terms.sampling.over(request.sampling) if terms.sampling else request.sampling
-        if (left := self.allowance.tokens_left) and 0 < left < (sampling.max_tokens or terms.answerer.safe_max_tokens):
-            sampling = msgspec.structs.replace(sampling, max_tokens=left)
         if seed is not None:
             sampling = msgspec.structs.replace(sampling, seed=seed)
         position = self._graph.locate(messages, request.tools)
         send = send if self.relays(request) else None
         return Question(request, headers, self.trace, position, sampling, self.route, self._speller, edited, send)
 
-    async def _admit(self, question: Question, kind: CallKind) -> None:
+    async def _admit(self, question: Question, kind: CallKind, tokens: int) -> None:
         if kind == "main" and not self.ended.is_set():
             new = question.position.new
             last_reply = max((at for at, message in enumerate(new) if message.role == "assistant"), default=-1)
             self._unanswered = new[last_reply + 1 :]
             if self.gate and self.trace.num_turns and await self.gate():
                 self.end("condition")
-        if stop := await self.allowance.exhausted(kind):
+        if stop := await self.allowance.exhausted(kind, tokens):
             self.end(stop)
         self._refuse_if_ended()
 
@@ -201,18 +226,21 @@ class Recording:
             raise ApiError("invalid", f"this rollout has ended ({self.trace.stop})")
 
     async def _ask(self, question: Question, call: Call) -> Turn:
+        terms, started = self.terms, time.monotonic()
         try:
-            turn = await self.terms.answerer.answer(question)
+            if terms.supervised:
+                turn = await answer_with_controls(terms.answerer, question, terms.shares_key)
+            else:
+                turn = await terms.answerer.answer(question)
         except asyncio.CancelledError:
             if call.kind != "side":
                 self.gave_up_after = time.time() - call.started
+                self.gave_up_in_outage = terms.answerer.held_up_since(started)
             raise
         except (ApiError, Failure) as error:
             if not self.ended.is_set():
                 call.sampling, call.seconds, call.error = question.sampling, time.time() - call.started, str(error)
                 self.trace.calls.append(call)
-                if isinstance(error, ApiError) and call.kind != "side":
-                    self.refusal = error
             raise
         # A reply that comes after the end would reach nobody, and may come after the seal.
         self._refuse_if_ended()
@@ -223,27 +251,31 @@ class Recording:
         delivered = self.terms.rules.reply(reply.message) if self.terms.rules.touch_replies else reply.message
         cause = self._cause(call.kind, thread)
         parent = graph.add_prompt(turn.position, turn.pieces, cause, self._pins.originals)
-        call.node = graph.add_reply(turn.position, parent, len(trace.calls), reply.message, turn.tokens, cause)
+        stored = self.masked(reply).message
+        tokens = turn.tokens if stored is reply.message else None
+        call.node = graph.add_reply(turn.position, parent, len(trace.calls), stored, tokens, cause)
         call.sampling, call.seconds = turn.sampling, time.time() - call.started
         call.finish, call.usage, call.prompt_digest = reply.finish, reply.usage, turn.prompt_digest
         call.malformed_calls = _malformed_calls(reply.message, request.tools)
-        if turn.tokens:
-            call.sampled_digest = token_digest([turn.tokens.ids[turn.tokens.body_start :]])
+        if tokens:
+            call.sampled_digest = token_digest([tokens.ids[tokens.body_start :]])
         trace.calls.append(call)
         trace.untrainable = trace.untrainable or turn.defect
         trace.nodes[call.node].excluded = "defective" if turn.defect else "side_call" if call.kind == "side" else None
         self.allowance.spend(reply.usage.output_tokens)
         self._cut_short |= reply.finish == "length" and self.allowance.tokens_left == 0
         if call.kind != "side":
-            self.refusal, self.gave_up_after = None, 0.0
+            self.refusal, self.gave_up_after, self.gave_up_in_outage = None, 0.0, False
         if call.kind == "main":
             self._unanswered = []
 
         if delivered is reply.message:
+            if tokens is not turn.tokens:  # They spell a secret. Its masked text gets tokens when a request repeats it.
+                graph.replace_reply(turn.position, stored)
             return Answer(reply, call.node, turn.id, turn.body, turn.tail)
-        graph.replace_reply(turn.position, delivered)
-        finish = settled(reply.finish, delivered)
-        return Answer(msgspec.structs.replace(reply, message=delivered, finish=finish), call.node)
+        rewritten = msgspec.structs.replace(reply, message=delivered, finish=settled(reply.finish, delivered))
+        graph.replace_reply(turn.position, self.masked(rewritten).message)
+        return Answer(rewritten, call.node)
 
     def _cause(self, kind: CallKind, thread: str) -> Cause | None:
         """Why this call begins a branch, should it begin one, as far as the harness has told us."""

@@ -1,13 +1,11 @@
 """Answers calls from a hosted API. Only text is recorded."""
 
-from contextlib import suppress
-
 import msgspec
 
 from rollout_farm.dialects.base import Request
 from rollout_farm.dialects.messages.upstream import DEFAULT_MAX_TOKENS
-from rollout_farm.errors import Failure
-from rollout_farm.inference.endpoint import Endpoint, estimate_tokens
+from rollout_farm.inference.endpoint import Endpoint
+from rollout_farm.inference.estimate import estimate_tokens
 from rollout_farm.inference.settings import Model
 from rollout_farm.proxy.turns import Question, Turn
 
@@ -23,6 +21,9 @@ class Relay:
 
     def relays(self, request: Request) -> bool:
         return request.stream and request.dialect == self._dialect
+
+    def held_up_since(self, moment: float) -> bool:
+        return self._endpoint.held_up_since(moment)
 
     async def answer(self, question: Question) -> Turn:
         request, position = question.request, question.position
@@ -40,6 +41,5 @@ class Relay:
     async def count(self, question: Question) -> int:
         position = question.position
         if not question.edited:  # The provider counts from the request's own body, which holds what a rule withheld.
-            with suppress(Failure):  # A count is not worth a rollout.
-                return await self._endpoint.count_tokens(question.request, question.headers)
+            return await self._endpoint.count_tokens(question.request, question.headers)
         return estimate_tokens([*position.history, *position.new], position.tools)

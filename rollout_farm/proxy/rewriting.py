@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import msgspec
 from pydantic import model_validator
 
-from rollout_farm.errors import ConfigError, Failure, describe
+from rollout_farm.errors import ConfigError, Unexplained, describe
 from rollout_farm.plugins import load_object
 from rollout_farm.settings import Settings
 from rollout_farm.trace.messages import Hosted, Message, Part, Text, ToolCall
@@ -104,7 +104,7 @@ class Rules:
                 if not isinstance(edited, str | Block | None):
                     raise TypeError(f"it returned {type(edited).__name__}, not a text, a Block or None")
             except Exception as error:
-                raise Failure("proxy", f"the rewrite {rewrite.function} failed: {describe(error)}") from error
+                raise Unexplained("proxy", f"the rewrite {rewrite.function} failed: {describe(error)}") from error
             if isinstance(edited, Block):
                 return edited
             text = text if edited is None else edited

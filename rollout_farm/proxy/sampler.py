@@ -53,6 +53,9 @@ class Sampler:
     def relays(self, request: Request) -> bool:
         return False
 
+    def held_up_since(self, moment: float) -> bool:
+        return self.engine.held_up_since(moment)
+
     async def count(self, question: Question) -> int:
         return (await self._prompt(question)).length
 

@@ -10,8 +10,13 @@ import msgspec
 from aiohttp import web
 
 from rollout_farm.dialects.base import Dialect, Reply, Request, StreamWriter
+from rollout_farm.dialects.reading import Unsupported
+from rollout_farm.dialects.refusals import Provoked
+from rollout_farm.dialects.writing import COMMENT
 from rollout_farm.errors import ApiError
 from rollout_farm.plugins import installed
+from rollout_farm.proxy.hints import read_hint
+from rollout_farm.proxy.masking import masked_body
 from rollout_farm.proxy.recording import Answer, Recording
 from rollout_farm.proxy.settings import ProxySettings
 from rollout_farm.trace.calls import Usage
@@ -21,6 +26,9 @@ Find = Callable[[str, str], Recording]
 """From the NAME in a URL and a key to the recording that they open. Raises ApiError."""
 Handler = Callable[[web.Request, type[Dialect], Recording], Awaitable[web.StreamResponse]]
 HEARTBEAT_SECONDS = 5.0
+_BEATS_TO_A_COMMENT = 12
+"""A relayed stream gets no events of ours. While its provider is silent, a comment now and then keeps it open."""
+_LARGEST_REQUEST = 256 << 20
 # The agent's clock stands still during a call, so a client that stops reading a relayed stream must not prolong one.
 _SECONDS_TO_READ = 300
 # With less than this unsent a write never waits, and a timer for each token would cost a tenth of relaying it.
@@ -41,10 +49,6 @@ def agent_routes(find: Find, settings: ProxySettings) -> web.Application:
             key = http.headers.get("x-api-key") or http.headers.get("x-goog-api-key") or bearer
             recording = find(http.match_info.get("name", ""), key)
             return await handler(http, dialect, recording)
-        except web.HTTPRequestEntityTooLarge:
-            error = ApiError("too_large", f"the request is over proxy.max_request_mb ({settings.max_request_mb:g})")
-        except web.RequestPayloadError:
-            error = ApiError("invalid", "the request's body cannot be decoded")
         except ApiError as refusal:
             error = refusal
         except ConnectionError:
@@ -71,18 +75,39 @@ def agent_routes(find: Find, settings: ProxySettings) -> web.Application:
 
 async def _complete(http: web.Request, kind: type[Dialect], recording: Recording) -> web.StreamResponse:
     dialect = recording.dialect(kind)
-    request = dialect.parse(await http.read())
+    try:
+        request = dialect.parse(await _body(http, recording))
+    except ApiError as refusal:
+        # No harness writes a malformed request, or one that grows by so much, unless the model has had a hand in it.
+        if isinstance(refusal, Unsupported) or not recording.terms.shares_key:
+            recording.note_refusal(refusal, read_hint(http.headers).kind)
+        raise
     if request.sampling.max_tokens == 0:
         return _empty_reply(dialect, request)
     if request.stream:
         return await _Stream(http, dialect, request, recording).run()
     answer = await recording.answer(request, http.headers, None)
     id = answer.id or dialect.new_id()
-    dialect.remember(request, id, answer.reply)
+    dialect.remember(request, id, recording.masked(answer.reply))
     body = answer.body or dialect.reply_body(request, id, answer.reply)
     response = web.Response(body=body, content_type="application/json")
     await _deliver(recording, answer, _finish(http, response))
     return response
+
+
+async def _body(http: web.Request, recording: Recording) -> bytes:
+    """A history is sent again with every call, so the limit is on what a request adds to it."""
+    step = http.client_max_size
+    limit = min(recording.largest_request + step, max(step, _LARGEST_REQUEST))
+    if limit > step and (http.content_length is None or http.content_length > step):
+        http = http.clone(client_max_size=limit)
+    try:
+        body = await http.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise ApiError("too_large", f"the request is over {limit:,} bytes (see proxy.max_request_mb)") from None
+    except web.RequestPayloadError:
+        raise ApiError("invalid", "the request's body cannot be decoded") from None
+    return masked_body(body, secrets) if (secrets := recording.terms.secrets) else body
 
 
 def _empty_reply(dialect: Dialect, request: Request) -> web.Response:
@@ -120,10 +145,7 @@ class _Stream:
         id = dialect.new_id()
         writer = dialect.stream(request, id)
         try:
-            if recording.relays(request):
-                answer = await recording.answer(request, self._http.headers, self._relay)
-            else:
-                answer = await self._answer_with_heartbeats(writer)
+            answer = await self._answer_with_heartbeats(writer)
         except ApiError as error:
             if not self._response.prepared:
                 raise
@@ -136,16 +158,20 @@ class _Stream:
             id, last = answer.id or id, answer.tail
         else:
             last = (b"" if self._response.prepared else writer.open()) + writer.reply(answer.reply)
-        dialect.remember(request, id, answer.reply)
+        dialect.remember(request, id, recording.masked(answer.reply))
         await _deliver(recording, answer, _finish(self._http, self._response, last))
         return self._response
 
     async def _answer_with_heartbeats(self, writer: StreamWriter) -> Answer:
-        recording = self._recording
-        answering = asyncio.create_task(recording.answer(self._request, self._http.headers, None))
+        recording, beats = self._recording, 0
+        relay = self._relay if recording.relays(self._request) else None
+        answering = asyncio.create_task(recording.answer(self._request, self._http.headers, relay))
         try:
             while not (await asyncio.wait([answering], timeout=HEARTBEAT_SECONDS))[0]:
-                await self._send(writer.heartbeat() if self._response.prepared else writer.open())
+                if not relay:
+                    await self._send(writer.heartbeat() if self._response.prepared else writer.open())
+                elif (beats := beats + 1) % _BEATS_TO_A_COMMENT == 0:
+                    await relay(COMMENT)
         except BaseException:
             if not answering.cancel() and not answering.cancelled() and not answering.exception():
                 recording.mark_delivered(answering.result(), False)
@@ -164,12 +190,12 @@ class _Stream:
             async with nullcontext() if at_once else asyncio.timeout(_SECONDS_TO_READ):
                 await self._send(events)
         except (ConnectionError, TimeoutError):
-            raise ApiError("invalid", "the client hung up, or stopped reading") from None
+            raise Provoked("invalid", "the client hung up, or stopped reading") from None
 
 
 async def _count(http: web.Request, kind: type[Dialect], recording: Recording) -> web.StreamResponse:
     dialect = recording.dialect(kind)
-    tokens = await recording.count(dialect.parse(await http.read()), http.headers)
+    tokens = await recording.count(dialect.parse(await _body(http, recording)), http.headers)
     return web.Response(body=dialect.count_body(tokens), content_type="application/json")
 
 

@@ -15,7 +15,7 @@ class ProxySettings(Settings):
     hosted_tools: tuple[str, ...] = ()
     """Provider-hosted tools that an `endpoint` may run, by the start of their type, such as "web_search"."""
     max_request_mb: PositiveFloat = 32
-    """A larger request gets a 413."""
+    """How much larger a request may be than the largest of its rollout so far. Beyond that it gets a 413."""
     seal_after: PositiveFloat = 300
     """For `rollout-farm proxy`: the idle seconds after which a trace is sealed."""
 

@@ -47,7 +47,7 @@ class Turn:
 
 
 class Answerer(Protocol):
-    """Raises ApiError where the request is at fault, and Failure where the engine is."""
+    """Raises ApiError where the request is refused, and Failure where the engine is at fault."""
 
     name: str
     context_window: int | None
@@ -56,6 +56,9 @@ class Answerer(Protocol):
 
     def relays(self, request: Request) -> bool:
         """Whether it passes on the provider's own stream."""
+
+    def held_up_since(self, moment: float) -> bool:
+        """Whether an outage or a rate limit has delayed calls since then, by the monotonic clock."""
 
     async def answer(self, question: Question) -> Turn: ...
 

@@ -83,7 +83,9 @@ async def test_scripted_text_is_tokenised_and_cut(start, tokenizer):
 async def test_no_sampling_field_is_left_to_the_models_own_defaults(start, monkeypatch):
     engine, _ = await start(lambda prompt: "")
     sent, exchange = [], engine._exchange
-    monkeypatch.setattr(engine, "_exchange", lambda url, data: sent.append(data) or exchange(url, data))
+    monkeypatch.setattr(
+        engine, "_exchange", lambda url, data, headers: sent.append(data) or exchange(url, data, headers)
+    )
     await ask(engine)
     for field in b'"temperature":1.0', b'"top_p":1.0', b'"top_k":0', b'"min_p":0.0', b'"repetition_penalty":1.0':
         assert field in sent[0]
@@ -103,7 +105,7 @@ async def test_a_doubtful_reply_has_a_defect_and_no_logprobs(start, say, defect)
 
 @pytest.mark.parametrize("value", [b"NaN", b"-Infinity", b"-9999.0", b"3.5"])
 async def test_a_logprob_that_is_no_logprob_is_a_defect(start, monkeypatch, value):
-    async def exchange(url, data):
+    async def exchange(url, data, headers):
         choice = b'{"token_ids":[5],"finish_reason":"stop","logprobs":{"content":[{"logprob":%s}]}}' % value
         return 200, b'{"choices":[%s]}' % choice
 
@@ -148,7 +150,7 @@ async def test_a_rollout_leaves_a_failing_replica_for_good(start):
     assert (len(broken.requests), len(sound.requests)) == (1, 3)
 
 
-@pytest.mark.parametrize("status", [500, 503])
+@pytest.mark.parametrize("status", [500, 404])
 async def test_retries_are_bounded(start, status):
     engine, server = await start(lambda prompt: Say("out of memory", status=status), retries=2)
     with pytest.raises(Failure, match=f"engine: .* answered {status}: out of memory"):
@@ -163,7 +165,15 @@ async def test_a_full_queue_costs_no_retry(start, end):
     assert list((await ask(engine)).ids) == [*WORDS, end]
 
 
-async def test_an_engine_that_is_gone_for_good_fails_the_call(start):
+@pytest.mark.parametrize("status", [429, 503])
+async def test_an_outage_costs_no_retry(start, end, status):
+    answers = iter([*[Say(status=status)] * 6, WORDS])
+    engine, _ = await start(lambda prompt: next(answers), retries=1)
+    assert list((await ask(engine)).ids) == [*WORDS, end]
+
+
+async def test_an_engine_that_is_gone_for_good_fails_the_call(start, monkeypatch):
+    monkeypatch.setattr(retrying, "OUTAGE_SECONDS", 0.05)
     (engine,) = await start()
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

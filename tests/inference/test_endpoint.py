@@ -13,7 +13,9 @@ from aiohttp.test_utils import RawTestServer
 
 from rollout_farm.errors import ApiError, ConfigError, Failure
 from rollout_farm.inference import endpoint as module
-from rollout_farm.inference.endpoint import Endpoint, estimate_tokens
+from rollout_farm.inference import retrying
+from rollout_farm.inference.endpoint import Endpoint
+from rollout_farm.inference.estimate import estimate_tokens
 from rollout_farm.inference.settings import Model
 from rollout_farm.testing.endpoint import ScriptedEndpoint
 from rollout_farm.trace.calls import SamplingParams
@@ -61,9 +63,10 @@ def waits(monkeypatch):
     noted = []
 
     async def sleep(seconds):
-        noted.append(seconds)
+        noted.extend([seconds] if seconds else [])
 
-    monkeypatch.setattr(module, "asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(module, "asyncio", SimpleNamespace(sleep=sleep, timeout=asyncio.timeout))
+    monkeypatch.setattr(module, "HOLD_SECONDS", 0)
     return noted
 
 
@@ -210,13 +213,13 @@ async def test_retries_wait_as_long_as_the_provider_asks_and_otherwise_back_off(
         streams(b"{", None),
         says(429, headers={"Retry-After": "7"}),
         says(429, headers={"Retry-After": "1", "retry-after-ms": "250"}),
-        says(503, headers={"Retry-After": formatdate(time.time() + 600, usegmt=True)}),
+        says(503, headers={"Retry-After": formatdate(time.time() + 300, usegmt=True)}),
         says(529, headers={"Retry-After": "nan"}),
         OK,
         retries=6,
     )
     assert (await complete(endpoint)).reply.message == CUT_MESSAGE
-    assert waits == [pytest.approx(wait, rel=0.25) for wait in (0.5, 1, 7, 0.25, 600, 16)] and waits[2:4] == [7, 0.25]
+    assert waits == [pytest.approx(wait, rel=0.25) for wait in (0.5, 1, 7, 0.25, 300, 16)] and waits[2:4] == [7, 0.25]
     assert all(request.body == seen[0].body for request in seen)
 
 
@@ -224,21 +227,15 @@ async def test_retries_wait_as_long_as_the_provider_asks_and_otherwise_back_off(
     ("reply", "tries", "retry", "words"),
     [
         (says(500, f"<html>\n{KEY}</html>"), 3, True, "gave up after 3 tries: HTTP 500"),
-        (says(429, {"error": {"message": "Slow down"}}), 3, True, "Slow down"),
         (says(429, headers={"Retry-After": "86400"}), 1, True, "would pass model.timeout"),
-        (says(401, {"error": {"message": f"Wrong key {KEY[:9]}***"}}), 1, False, "the key was refused"),
-        (says(403, {"error": f"Not for {KEY}"}), 1, False, "Not for [key]"),
         (says(404, {"detail": "No such model"}), 1, False, "No such model"),
         (says(307, headers={"Location": "/elsewhere"}), 1, False, "HTTP 307"),
-        (says(400, {"error": {"message": "Your credit balance is too low"}}), 1, False, "credit balance"),
-        (says(400, {"error": {"message": "Only 1", "param": "temperature"}}), 1, False, "the run's `temperature`"),
-        (says(400, {"error": {"message": "`temperature` may only be 1"}}), 1, False, "the run's `temperature`"),
-        (says(429, {"error": {"message": "No quota", "code": "insufficient_quota"}}), 1, False, "No quota"),
+        (says(400, {"error": {"message": "Provider returned error"}}), 3, True, "Provider returned error"),
         (says(500, "Leave it", {"x-should-retry": "false"}), 1, True, "Leave it"),
         (says(404, "Not yet", {"x-should-retry": "true"}), 3, True, "Not yet"),
-        (says(200, "<html>"), 1, True, "cannot be read"),
-        (says(200, {"error": {"message": "Upstream died"}}), 1, True, "Upstream died"),
-        (says(200, {"choices": [{"message": {}, "finish_reason": "abort"}]}), 1, True, "cut the reply short"),
+        (says(200, "<html>"), 3, True, "cannot be read"),
+        (says(200, {"error": {"message": "Upstream died"}}), 3, True, "Upstream died"),
+        (says(200, {"choices": [{"message": {}, "finish_reason": "abort"}]}), 3, True, "cut the reply short"),
     ],
 )
 async def test_the_engines_faults_are_failures_without_the_key(reply, tries, retry, words, provider, waits):
@@ -250,11 +247,91 @@ async def test_the_engines_faults_are_failures_without_the_key(reply, tries, ret
 
 
 @pytest.mark.parametrize(
+    ("status", "error"),
+    [
+        (401, {"message": f"Wrong key {KEY[:9]}***"}),
+        (402, {"message": f"Insufficient credits for {KEY}"}),
+        (400, {"message": "Your credit balance is too low"}),
+        (400, {"message": "You have reached your specified API usage limits."}),
+        (429, {"message": "No quota", "code": "insufficient_quota"}),
+    ],
+)
+async def test_a_spent_or_refused_account_is_not_tried_again(status, error, provider):
+    endpoint, seen = await provider(says(status, {"error": error}))
+    with pytest.raises(Failure) as caught:
+        await complete(endpoint)
+    assert (caught.value.component, caught.value.retry, len(seen)) == ("account", False, 1)
+    assert KEY[:9] not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "reply", "known"),
+    [
+        ("chat", lambda why: {"choices": [{"message": {"content": None}, "finish_reason": why}]}, "stop"),
+        ("messages", lambda why: {"content": [], "stop_reason": why}, "end_turn"),
+        (
+            "responses",
+            lambda why: {"output": [], "status": "incomplete", "incomplete_details": {"reason": why}},
+            "max_output_tokens",
+        ),
+    ],
+)
+async def test_an_empty_reply_is_the_models_only_if_it_ended_for_a_known_reason(dialect, reply, known, provider):
+    answers = [says(200, reply(why)) for why in ("network_error", None, known)]
+    endpoint, _ = await provider(*answers, dialect=dialect, retries=0)
+    for _ in range(2):
+        with pytest.raises(Failure, match="unknown reason"):
+            await complete(endpoint)
+    assert (await complete(endpoint)).reply.message.text == ""
+
+
+@pytest.mark.parametrize("status", [429, 503])
+async def test_an_outage_costs_no_retry_and_is_waited_out_only_so_long(status, provider, waits):
+    endpoint, _ = await provider(*[says(status)] * 9, OK, says(status), retries=1)
+    await complete(endpoint)
+    assert sum(waits) > 60
+    waits.clear()
+    with pytest.raises(Failure, match=f"gave up after .* HTTP {status}"):
+        await complete(endpoint)
+    assert sum(waits[:-1]) < retrying.OUTAGE_SECONDS <= sum(waits)
+
+
+async def test_under_a_rate_limit_fewer_calls_go_at_once_and_more_again_afterwards(provider, monkeypatch):
+    monkeypatch.setattr(retrying, "FIRST_BACKOFF", 0.002)
+    allowed, at_once, most, refused = 4, 0, 0, 0
+
+    async def limited(request):
+        nonlocal at_once, most, refused
+        if at_once >= allowed:
+            refused += 1
+            return web.Response(status=429)
+        at_once += 1
+        most = max(most, at_once)
+        await asyncio.sleep(0.02)
+        at_once -= 1
+        return await OK(request)
+
+    async def agent():
+        for _ in range(4):
+            await complete(endpoint)
+
+    endpoint, _ = await provider(limited, retries=1)
+    await asyncio.gather(*(agent() for _ in range(32)))
+    assert 0 < refused < 128 and endpoint._throttle.limit < 32
+    allowed = 32
+    await asyncio.gather(*(agent() for _ in range(32)))
+    assert most > 8 and endpoint._throttle.limit > 32
+
+
+@pytest.mark.parametrize(
     ("status", "error", "kind"),
     [
         (400, {"error": {"message": f"Bad tool, {KEY}"}}, "invalid"),
         (200, {"error": {"message": "Not a picture", "code": "invalid_base64_image"}}, "invalid"),
         (413, "Too large", "too_large"),
+        (403, {"error": f"Not for {KEY}"}, "invalid"),
+        (400, {"error": {"message": "No tool is named 'Your credit balance is too low'"}}, "invalid"),
+        (400, {"error": {"message": "Provider returned error", "metadata": {"raw": "prompt is too long"}}}, "overflow"),
         (400, {"error": {"message": "Too much", "code": "context_length_exceeded"}}, "overflow"),
         (400, {"error": {"message": "prompt is too long: 9 tokens > 8 maximum"}}, "overflow"),
         (400, {"object": "error", "message": "This model's maximum context length is 8 tokens."}, "overflow"),
@@ -262,7 +339,7 @@ async def test_the_engines_faults_are_failures_without_the_key(reply, tries, ret
         (500, {"error": {"message": "the request exceeds the available context size"}}, "overflow"),
     ],
 )
-async def test_the_harnesss_faults_go_back_to_it_at_once(status, error, kind, provider):
+async def test_a_refusal_of_the_request_is_not_retried(status, error, kind, provider):
     endpoint, seen = await provider(says(status, error))
     with pytest.raises(ApiError) as caught:
         await complete(endpoint)
@@ -277,7 +354,7 @@ async def test_a_provider_that_asks_for_no_wait_is_not_hammered(provider, waits)
 
 async def test_a_reply_that_anthropic_says_to_discard_gives_no_calls(provider):
     withdrawn = {**REPLIES["messages"], "stop_reason": "schema_enforcement_failed"}
-    endpoint, _ = await provider(says(200, withdrawn), dialect="messages")
+    endpoint, _ = await provider(says(200, withdrawn), dialect="messages", retries=0)
     with pytest.raises(Failure, match="withdrew the reply"):
         await complete(endpoint)
 
@@ -347,5 +424,5 @@ async def test_a_closed_port_fails_the_probe_and_the_call(connect, waits):
         endpoint = connect(f"http://127.0.0.1:{reserved.getsockname()[1]}")
         with pytest.raises(ConfigError, match=r"cannot reach http://127\.0\.0\.1"):
             await endpoint.probe()
-        with pytest.raises(Failure, match="gave up after 5 tries"):
+        with pytest.raises(Failure, match=r"gave up after \d\d tries"):
             await complete(endpoint)

@@ -1,6 +1,7 @@
 """One contract for `local` and for real vLLM, held to plain transformers."""
 
 import asyncio
+import itertools
 from array import array
 
 import pytest
@@ -33,7 +34,7 @@ def server(request):
 
 @pytest.fixture
 def engine(server, engine_http):
-    return client_of(server.url, server.model, engine_http)
+    return client_of(server.url, server.model, engine_http, server.key)
 
 
 @pytest.fixture
@@ -53,11 +54,11 @@ def changed(smollm, tmp_path_factory):
 
 
 async def test_our_replicas_pass_inspection(server, engine_http):
-    info = await inspect_server(server.url + "/v1", server.model, None, engine_http)
+    info = await inspect_server(server.url + "/v1", server.model, server.key, engine_http)
     assert info.context_window == (server.model.context_window or 8192)
     assert ["no seeds" in warning for warning in info.warnings] == [True] * (server.model.engine == "vllm")
     with pytest.raises(ConfigError, match="does not serve 'other'"):
-        await inspect_server(server.url, server.model.model_copy(update={"name": "other"}), None, engine_http)
+        await inspect_server(server.url, server.model.model_copy(update={"name": "other"}), server.key, engine_http)
 
 
 async def test_logprobs_are_those_of_the_distribution_that_was_sampled(engine, base, smollm, tolerance):
@@ -93,14 +94,14 @@ async def test_a_seed_repeats_a_reply(engine, smollm):
 
 @pytest.mark.parametrize("excess", [0, 50])
 async def test_the_engines_own_overflow_is_recognised(server, engine_http, excess):
-    engine = client_of(server.url, server.model.model_copy(update={"context_window": None}), engine_http)
+    engine = client_of(server.url, server.model.model_copy(update={"context_window": None}), engine_http, server.key)
     with pytest.raises(ApiError) as refused:
         await sample(engine, array("i", [100]) * ((server.model.context_window or 8192) + excess))
     assert refused.value.kind == "overflow"
 
 
 async def test_no_token_limit_means_the_rest_of_the_context(server, engine_http, smollm):
-    engine = client_of(server.url, server.model.model_copy(update={"context_window": None}), engine_http)
+    engine = client_of(server.url, server.model.model_copy(update={"context_window": None}), engine_http, server.key)
     assert (await sample(engine, chat(smollm, "What is the capital of France?"), temperature=0)).finish == "stop"
 
 
@@ -115,7 +116,7 @@ async def test_cancelling_a_call_frees_the_engine(server, engine, smollm, engine
         return await metric(server.url, "num_requests_running", engine_http) == count
 
     async def holds_its_prompt():
-        load = await read_load(server.url, None, engine_http)
+        load = await read_load(server.url, server.key, engine_http)
         return 40 <= load.used_tokens < load.cache_tokens / 2 and (load.running, load.waiting) == (1, 0)
 
     before = await metric(server.url, "generation_tokens_total", engine_http)
@@ -144,12 +145,12 @@ async def test_a_reload_in_the_middle_of_a_reply(server, engine, engine_http, sm
     call = asyncio.create_task(sample(engine, prompt, max_tokens=128, temperature=0.8, seed=3))
     await until(under_way)
     try:
-        await update_replica(server.url, weights, server.model, None, engine_http)
+        await update_replica(server.url, weights, server.model, server.key, engine_http)
         reply = await call
         # The client has not heard of the new version, so the cache's salt does not help here.
         later = await sample(engine, prompt, max_tokens=24, seed=4)
     finally:
-        await update_replica(server.url, Weights(0, "checkpoint", smollm), server.model, None, engine_http)
+        await update_replica(server.url, Weights(0, "checkpoint", smollm), server.model, server.key, engine_http)
 
     cut = reply.versions[0].end
     assert reply.versions == (VersionSpan(0, 0, cut), VersionSpan(3, cut, len(reply.ids)))
@@ -165,33 +166,42 @@ async def test_each_adapter_and_the_base_keep_their_own_logprobs(
     server, engine_http, smollm, base, tmp_path, tolerance
 ):
     prompt = chat(smollm, LONG_STORY)
-    engines, models = [client_of(server.url, server.model, engine_http)], [base]
+    engines, models = [client_of(server.url, server.model, engine_http, server.key)], [base]
     for version in 9001, 9002:
         models.append(reference.with_changes(base, reference.write_adapter(base, tmp_path / str(version), version)))
         weights = Weights(version, "lora", str(tmp_path / str(version)))
         check_weights(weights, server.model)
-        await update_replica(server.url, weights, server.model, None, engine_http)
-        engines.append(client_of(server.url, server.model, engine_http))
+        await update_replica(server.url, weights, server.model, server.key, engine_http)
+        engines.append(client_of(server.url, server.model, engine_http, server.key))
         engines[-1].set_policy(policy_of(weights))
 
-    # vLLM's CPU kernels give a request without an adapter the last one loaded, if it shares a batch with others.
-    batches = [engines[:1], engines[1:]] if server.model.engine == "vllm" else [engines]
-    replies = []
-    for batch in batches:
-        replies += await asyncio.gather(*(sample(engine, prompt, max_tokens=24, seed=5) for engine in batch))
+    replies = await asyncio.gather(*(sample(engine, prompt, max_tokens=24, seed=5) for engine in engines))
     assert [reply.versions[0].version for reply in replies] == [0, 9001, 9002]
     for reply, model in zip(replies, models, strict=True):
         assert mean_error(reply.logprobs, logprobs(model, prompt, reply.ids)) < tolerance
     assert mean_error(replies[2].logprobs, logprobs(models[1], prompt, replies[2].ids)) > 0.15
 
     # The next run against the same server counts its versions from the start again.
-    await update_replica(server.url, Weights(9001, "lora", str(tmp_path / "9002")), server.model, None, engine_http)
+    await update_replica(
+        server.url, Weights(9001, "lora", str(tmp_path / "9002")), server.model, server.key, engine_http
+    )
     again = await sample(engines[1], prompt, max_tokens=24, seed=5)
     assert mean_error(again.logprobs, logprobs(models[2], prompt, again.ids)) < tolerance
 
 
+async def test_vllm_obeys_nobody_without_its_key(vllm_smollm, engine_http):
+    url, key = vllm_smollm.url, {"Authorization": f"Bearer {vllm_smollm.key}"}
+    routes = (await (await engine_http.get(url + "/openapi.json", headers=key)).json())["paths"]
+    assert {"/pause", "/collective_rpc", "/update_weights", "/update_weight_version"} <= routes.keys()
+    for path, methods in routes.items():
+        for method, headers in itertools.product(methods, [{}, {"Authorization": "Bearer wrong"}]):
+            async with engine_http.request(method, url + path, headers=headers) as response:
+                assert response.status == (200 if path in ("/health", "/metrics") else 401), path
+    assert await (await engine_http.get(url + "/is_paused", headers=key)).json() == {"is_paused": False}
+
+
 async def test_vllm_holds_a_reply_to_a_schema(vllm_smollm, engine_http, smollm):
-    engine = client_of(vllm_smollm.url, vllm_smollm.model, engine_http)
+    engine = client_of(vllm_smollm.url, vllm_smollm.model, engine_http, vllm_smollm.key)
     schema = {"type": "string", "enum": ["teal", "mauve"]}
     sampling = SamplingParams(max_tokens=16)
     reply = await engine.generate(chat(smollm, STORY), sampling, Route("group"), stop_ids=(), schema=schema)

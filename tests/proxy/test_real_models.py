@@ -105,10 +105,10 @@ async def test_a_reload_of_real_vllm_in_the_middle_of_a_reply_gives_one_sample_w
     talking = asyncio.create_task(converse("messages", agent, ["Write a long story about a lighthouse."], stream=True))
     await until(under_way)
     try:
-        await update_replica(server.url, weights, server.model, None, farm.http)
+        await update_replica(server.url, weights, server.model, server.key, farm.http)
         await talking
     finally:
-        await update_replica(server.url, Weights(0, path=smollm), server.model, None, farm.http)
+        await update_replica(server.url, Weights(0, path=smollm), server.model, server.key, farm.http)
     await agent.seal()
 
     [sample] = farm.run.samples().to_pylist()

@@ -13,13 +13,14 @@ from rollout_farm.dialects.base import Reply, Request, StreamReader, Upstream
 from rollout_farm.dialects.chat.reply import write_call
 from rollout_farm.dialects.chat.request import NAME, read_message
 from rollout_farm.dialects.reading import Json, decode, provider_reply, take, token_count, usage_of
-from rollout_farm.dialects.refusals import read_error_event
+from rollout_farm.dialects.refusals import read_error_event, require_answer
 from rollout_farm.dialects.writing import settled
 from rollout_farm.errors import ApiError
 from rollout_farm.trace.calls import Finish, SamplingParams
 from rollout_farm.trace.messages import Image, Message, Part, Text
 
 _FINISH: dict[str, Finish] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
+_ENDINGS = {*_FINISH, "stop", "tool_calls", "eos", "eos_token", "end_turn", "stop_sequence", "malformed_function_call"}
 _CUT_SHORT = ("error", "abort", "insufficient_system_resource")
 _SYSTEM_FIRST = re.compile(r"system message must be at the beginning|roles must alternate|role 'system' after", re.I)
 
@@ -160,6 +161,7 @@ def _reply(completion: Json) -> tuple[str, Reply]:
         reply_id = take(completion, "id", str, "")
     if reason in _CUT_SHORT:
         raise ApiError("unavailable", f"the provider cut the reply short, with finish_reason {reason!r}")
+    require_answer(message, reason, _ENDINGS)
     finish = settled(_FINISH.get(reason, "refusal" if said.get("refusal") else "stop"), message)
     stop = choice.get("stop_reason")
     return reply_id, Reply(message, finish, usage, stop if isinstance(stop, str) else None)

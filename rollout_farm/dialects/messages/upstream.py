@@ -11,7 +11,7 @@ from rollout_farm.dialects.base import Reply, Request, StreamReader, Upstream
 from rollout_farm.dialects.messages.reply import assistant_blocks
 from rollout_farm.dialects.messages.request import NAME, Quirks, read_assistant
 from rollout_farm.dialects.reading import Json, decode, provider_reply, take, token_count
-from rollout_farm.dialects.refusals import read_error_event
+from rollout_farm.dialects.refusals import read_error_event, require_answer
 from rollout_farm.dialects.writing import inline_image, settled
 from rollout_farm.errors import ApiError
 from rollout_farm.trace.calls import Finish, SamplingParams, Usage
@@ -22,6 +22,7 @@ DEFAULT_MAX_TOKENS = 8192
 
 _MIN_THINKING = 1024
 _FINISH: dict[str, Finish] = {"max_tokens": "length", "model_context_window_exceeded": "length", "refusal": "refusal"}
+_ENDINGS = {*_FINISH, "end_turn", "stop_sequence", "tool_use", "pause_turn"}
 
 
 class MessagesUpstream(Upstream):
@@ -163,7 +164,9 @@ def _reply(whole: Json) -> tuple[str, Reply]:
         cached = token_count(counts, "cache_read_input_tokens")
         prompt = token_count(counts, "input_tokens") + token_count(counts, "cache_creation_input_tokens") + cached
         usage = Usage(prompt, token_count(counts, "output_tokens"), cached)
-        return take(whole, "id", str, ""), Reply(message, finish, usage, stop, paused=reason == "pause_turn")
+        reply_id = take(whole, "id", str, "")
+    require_answer(message, reason, _ENDINGS)
+    return reply_id, Reply(message, finish, usage, stop, paused=reason == "pause_turn")
 
 
 class _Reader(StreamReader):

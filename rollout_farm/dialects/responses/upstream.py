@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from rollout_farm.dialects import arguments, translation
 from rollout_farm.dialects.base import Reply, Request, StreamReader, Upstream
 from rollout_farm.dialects.reading import NULL, Json, decode, hosted, provider_reply, take, token_count, usage_of
-from rollout_farm.dialects.refusals import read_error_event
+from rollout_farm.dialects.refusals import read_error_event, require_answer
 from rollout_farm.dialects.responses.items import HOSTED_CONTENT, NAME, assistant_items, merge, read_item
 from rollout_farm.dialects.responses.request import Quirks
 from rollout_farm.dialects.responses.tools import Origin
@@ -23,6 +23,7 @@ from rollout_farm.errors import ApiError
 from rollout_farm.trace.calls import Finish, SamplingParams
 from rollout_farm.trace.messages import Hosted, Image, Message, Part, Text
 
+_ENDINGS = ("completed", "content_filter", "max_output_tokens", "max_tokens")
 _FEATURE_HEADERS = ("openai-beta", "x-codex-beta-features")
 
 
@@ -190,13 +191,16 @@ def _reply(response: Json) -> tuple[str, Reply]:
         labels = zip(pieces, (take(item, "phase", str, "") for item in output), strict=True)
         phases = {part.text: phase for piece, phase in labels if phase for part in piece.content if type(part) is Text}
         finish: Finish = "refusal" if any(map(_refuses, output)) else "stop"
+        reason = response.get("status")
         if status == "incomplete":
             reason = take(response, "incomplete_details", dict, {}).get("reason")
             finish = "refusal" if reason == "content_filter" else "length"
         counts = take(response, "usage", dict, {})
         cached = token_count(take(counts, "input_tokens_details", dict, {}), "cached_tokens")
         usage = usage_of(token_count(counts, "input_tokens"), token_count(counts, "output_tokens"), cached)
-        return take(response, "id", str, ""), Reply(message, settled(finish, message), usage, phases=phases)
+        reply_id = take(response, "id", str, "")
+    require_answer(message, reason, _ENDINGS)
+    return reply_id, Reply(message, settled(finish, message), usage, phases=phases)
 
 
 def _piece(item: Any) -> Message:

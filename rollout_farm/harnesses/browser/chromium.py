@@ -4,8 +4,8 @@ import json
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 
-from rollout_farm.errors import Failure
-from rollout_farm.harnesses.browser.devtools import DevTools, Gone, Refused
+from rollout_farm.errors import Failure, Unexplained
+from rollout_farm.harnesses.browser.devtools import EXITED, DevTools, Gone, Refused
 from rollout_farm.runtimes.base import Sandbox
 
 NAMES = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
@@ -100,7 +100,9 @@ async def running(
         raise Failure("harness", f"Chromium refused a command, and may be too old: {refusal}") from None
     except Gone as gone:
         log = (await sandbox.exec(["tail", "-c", "20000", f"{folder}/log"], user=user, timeout=_SECONDS)).stdout
-        raise Failure("harness", f"Chromium {gone}. {_last_words(log)}".strip()) from None
+        # A page that the model opens can crash or hang its tab, but not end the browser.
+        kind = Failure if str(gone) == EXITED else Unexplained
+        raise kind("harness", f"Chromium {gone}. {_last_words(log)}".strip()) from None
 
 
 def _last_words(log: str) -> str:

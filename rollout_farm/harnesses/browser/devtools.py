@@ -12,6 +12,7 @@ from rollout_farm.errors import ApiError, describe
 from rollout_farm.runtimes.base import Process
 
 SECONDS_TO_ANSWER = 120.0
+EXITED = "exited"
 _LARGEST_MESSAGE = 128 << 20
 
 
@@ -50,7 +51,7 @@ class DevTools:
                 await self._process.write(msgspec.json.encode(message) + b"\0")
                 await asyncio.wait([answer, self._reading], return_when=asyncio.FIRST_COMPLETED)
         except BrokenPipeError:
-            raise Gone("exited") from None
+            raise Gone(EXITED) from None
         except TimeoutError:
             raise Gone(f"did not answer {method} within {SECONDS_TO_ANSWER:g} s") from None
         finally:
@@ -85,7 +86,7 @@ class DevTools:
             return str(gone)
         except (ApiError, LookupError, TypeError) as error:
             return f"sent what cannot be read: {describe(error)}"
-        return "exited"
+        return EXITED
 
     def _receive(self, message: Json) -> None:
         if "method" in message:

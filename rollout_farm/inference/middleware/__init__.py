@@ -1,0 +1,1 @@
+"""Runs inside vLLM, which may belong to another environment. This folder is put on its PYTHONPATH."""
