@@ -8,6 +8,7 @@ solution installed. So nothing is put back, and a full reward counts only if the
 import ast
 import posixpath
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -108,7 +109,8 @@ def find_witness(script: str, texts: Mapping[str, bytes]) -> Witness | None:
     for call in pytest_calls(script):
         for file in (file for path in call.paths for file in texts if _collects(posixpath.normpath(path), file)):
             try:
-                module = ast.parse(texts[file])
+                with warnings.catch_warnings(action="ignore"):
+                    module = ast.parse(texts[file])
             except (SyntaxError, ValueError):
                 continue
             tests, excused = _tests(module)
