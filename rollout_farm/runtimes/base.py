@@ -8,7 +8,7 @@ Unexplained("sandbox") if what ran inside may have broken it, as by deleting the
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol
 
@@ -36,15 +36,25 @@ class Owner:
 
 
 @dataclass(frozen=True, slots=True)
+class Downloads:
+    """A sandbox's connections to one host: those that its policy allowed, and those that the config denied a grader."""
+
+    tries: int = 0
+    failures: int = 0
+    fault: str = ""
+    """The latest failure."""
+
+
+@dataclass(frozen=True, slots=True)
 class Evidence:
     """What a runtime has seen go wrong with one sandbox since it opened, each in a sentence."""
 
     outside: str | None = None
     """A fault that nothing inside could have caused, such as a dead daemon or a disk that a neighbour filled."""
     over_limit: str | None = None
-    """A limit of its own that it passed, such as that on its disk."""
-    failed_downloads: tuple[str, ...] = ()
-    """Oldest first: connections that its policy allowed, and that the other end or the way there failed."""
+    """A limit of its own that it passed, and that spoils its work for good, such as that on its disk."""
+    downloads: Mapping[str, Downloads] = field(default_factory=dict)
+    """By `host:port`."""
 
 
 class Process(Protocol):

@@ -4,14 +4,17 @@ import asyncio
 import errno
 import posixpath
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Protocol
 
-from rollout_farm.errors import Failure
+from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.runtimes.archives import copying_out, pack, unpack
+from rollout_farm.runtimes.base import Downloads, Evidence
 from rollout_farm.runtimes.channels import Sink
+from rollout_farm.runtimes.disk import DiskWatch
 from rollout_farm.runtimes.init import Init
 from rollout_farm.runtimes.jobs import KILLED, Job, job_line
 from rollout_farm.runtimes.output import Output
@@ -42,7 +45,7 @@ if [ -d "$1" ]; then cd "$1" && tar -cf - .; else cd "${1%/*}/" && tar -chf - --
 _MISSING, _NO_TAR = 44, 45
 
 
-class NoTar(Failure):
+class NoTar(Unexplained):
     pass
 
 
@@ -53,6 +56,8 @@ class Exits(Protocol):
 
     async def expose(self, url: str) -> str: ...
 
+    def downloads(self) -> Mapping[str, Downloads]: ...
+
 
 class Container(ShellSandbox):
     def __init__(self, workdir: str, env: dict[str, str], user: str, init: Init, exits: Exits) -> None:
@@ -61,6 +66,8 @@ class Container(ShellSandbox):
         self._init = init
         self._exits = exits
         self._ids = (0, 0)
+        self._found: Evidence | None = None
+        self.disk: DiskWatch | None = None
 
     async def prepare(self, spec: SandboxSpec) -> None:
         """Check the user, make the workdir, and let every user walk to the mounts, which may be under /root."""
@@ -77,7 +84,10 @@ class Container(ShellSandbox):
             try:
                 await self._script(_PREPARE, [self.workdir, *parents])
             except OSError as error:
-                raise Failure("sandbox", f"cannot make the workdir {error}", retry=False) from error
+                retry = bool((await self.evidence()).outside)
+                raise Failure("sandbox", f"cannot make the workdir {error}", retry) from error
+            except Unexplained as failure:  # Nothing of the agent's has run here yet.
+                raise Failure("sandbox", failure.message) from failure
 
     async def write_file(self, path: str, data: bytes | str, *, mode: int = 0o644) -> None:
         await self._script(_WRITE, [self._path(path), f"{mode:o}"], [data.encode() if isinstance(data, str) else data])
@@ -115,6 +125,40 @@ class Container(ShellSandbox):
     async def alive(self) -> bool:
         return await self._init.answers()
 
+    async def evidence(self) -> Evidence:
+        if self.disk:
+            await self.disk.check()
+            if self.disk.over_limit:  # All else follows from that, our own ending of the sandbox included.
+                self._found = Evidence(over_limit=self.disk.over_limit)
+            elif self.disk.outside:
+                self._note(Evidence(self.disk.outside))
+        if not self._found:
+            self._note(await self._find_fault())
+        return replace(self._found or Evidence(), downloads=self._exits.downloads())
+
+    def _note(self, found: Evidence | None) -> None:
+        """The first finding stands."""
+        self._found = self._found or found
+
+    async def _find_fault(self) -> Evidence | None:
+        """Look for a fault outside, or a limit passed. It is cheap while all is well, and never raises."""
+        return None
+
+    async def _run(
+        self,
+        line: bytes,
+        stdin: Iterable[bytes],
+        stdout: Sink,
+        stderr: Sink,
+        timeout: float | None,
+        user: str | None,
+        service: str = "main",
+    ) -> int | None:
+        code = await super()._run(line, stdin, stdout, stderr, timeout, user, service)
+        if self.disk:
+            self.disk.sample()
+        return code
+
     async def _kill(self, job: Job, service: str) -> None:
         if not await self._init.kill(job.mark):
             # The sandbox is gone, or else must go: a command that we cannot kill may not run on into grading.
@@ -145,12 +189,15 @@ class Container(ShellSandbox):
         line = job_line(["/bin/sh", "-c", _PRELUDE + script, "{}:{}".format(*self._ids), *arguments], {}, "/")
         code = await self._run(line, stdin, stdout or output.add, output.add, FILE_TIMEOUT, ROOT, service)
         if code in (None, KILLED):
-            raise Failure("sandbox", f"{path}: its transfer {'broke off' if code else f'took over {FILE_TIMEOUT} s'}")
+            what = "broke off" if code else f"took over {FILE_TIMEOUT} s"
+            raise await self._explain(Unexplained("sandbox", f"{path}: its transfer {what}"))
         if code == _MISSING:
             raise FileNotFoundError(errno.ENOENT, "No such file or directory", path)
         if code == _NO_TAR:
             raise NoTar("image", f"{path}: copying it takes tar, which the image lacks", retry=False)
         if code != 0:
+            if self.disk and (await self.evidence()).outside and self.disk.outside:
+                raise Failure("sandbox", f"{path}: {output.text().strip()}: {self.disk.outside}")
             raise OSError(f"{path}: {output.text().strip()}")
 
 

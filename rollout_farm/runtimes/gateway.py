@@ -14,7 +14,9 @@ from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from rollout_farm.errors import Failure, describe
-from rollout_farm.runtimes.policy import Address, Firewall, may_look_up
+from rollout_farm.runtimes.base import Downloads
+from rollout_farm.runtimes.downloads import Download, DownloadLog
+from rollout_farm.runtimes.policy import NO_ROUTE, Address, Firewall, is_withheld, may_look_up
 from rollout_farm.runtimes.spec import Network
 
 MAX_CONNECTIONS = 128
@@ -42,6 +44,10 @@ class Gateway:
         self._exposing = asyncio.Lock()
         self._connections: set[asyncio.Task[None]] = set()
         self._egress: dict[asyncio.Task[None], tuple[str, Address, int]] = {}
+        self._downloads = DownloadLog()
+
+    def downloads(self) -> dict[str, Downloads]:
+        return self._downloads.snapshot()
 
     async def start(self, local_names: Sequence[str]) -> dict[str, str]:
         """Start the proxy, and return the environment that leads programs to it."""
@@ -101,9 +107,14 @@ class Gateway:
     async def _proxy(self, reader: StreamReader, writer: StreamWriter) -> None:
         task = asyncio.current_task()
         assert task is not None
+        download = None
         try:
             host, port, request = await _read_request(reader)
-            upstream = await self._connect(host, port, task)
+            if host in self._local_names:
+                upstream = await self._connect_inside(host, port)
+            else:
+                download = Download(self._downloads, f"{host[:255]}:{port}", reader, request)
+                upstream = await self._connect(host, port, task, download)
         except _Refused as refusal:
             status, body = refusal.args[0], f"rollout-farm: {refusal.args[1]}\n".encode()
             head = f"HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nContent-Length: {len(body)}\r\nConnection: close"
@@ -113,25 +124,33 @@ class Gateway:
             writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
         else:
             upstream[1].write(request)
-        await _splice((reader, writer), upstream)
+        await _splice((reader, writer), upstream, download)
 
-    async def _connect(self, host: str, port: int, task: asyncio.Task[None]) -> tuple[StreamReader, StreamWriter]:
-        if host in self._local_names:
-            return await self._connect_inside(host, port)
-        status, reason = "403 Forbidden", f"the network policy is {self._network.mode!r}"
-        task.add_done_callback(lambda _: self._egress.pop(task, None))
+    async def _connect(
+        self, host: str, port: int, task: asyncio.Task[None], download: Download
+    ) -> tuple[StreamReader, StreamWriter]:
+        refusal, failure = f"the network policy is {self._network.mode!r}", None
+        task.add_done_callback(lambda _: (self._egress.pop(task, None), download.forget()))
+        try:
+            addresses = await resolve(host) if may_look_up(self._network, host) else []
+        except (OSError, ValueError) as error:
+            addresses, failure = [], f"it does not resolve: {describe(error)}"
         # We connect to the very address that was judged, so a second look-up cannot give another.
-        for address in await resolve(host) if may_look_up(self._network, host) else ():
+        for address in addresses:
             if objection := self._firewall.objection(self._network, host, address, port):
-                reason = objection if status.startswith("403") else reason
+                refusal, failure = objection, failure or (objection if objection == NO_ROUTE else None)
                 continue
+            download.begin()
             self._egress[task] = (host, address, port)
             try:
                 async with asyncio.timeout(CONNECT_TIMEOUT):
                     return await asyncio.open_connection(str(address), port)
             except OSError as error:
-                status, reason = "502 Bad Gateway", describe(error)
-        raise _Refused(status, f"no connection to {host}:{port}: {reason}")
+                failure = describe(error)
+        if failure or is_withheld(self._network, host):
+            download.fail(failure or f"the task allows it, but the config does not: {refusal}")
+        status = "502 Bad Gateway" if failure else "403 Forbidden"
+        raise _Refused(status, f"no connection to {host}:{port}: {failure or refusal}")
 
     async def _connect_inside(self, host: str, port: int) -> tuple[StreamReader, StreamWriter]:
         """Some clients, such as BusyBox's wget, do not read NO_PROXY."""
@@ -155,11 +174,8 @@ class Gateway:
 async def resolve(host: str) -> list[Address]:
     with suppress(ValueError):
         return [ip_address(host)]
-    try:
-        async with asyncio.timeout(CONNECT_TIMEOUT):
-            found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except (OSError, ValueError) as error:
-        raise _Refused("502 Bad Gateway", f"{host} does not resolve: {describe(error)}") from None
+    async with asyncio.timeout(CONNECT_TIMEOUT):
+        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return [ip_address(entry[4][0]) for entry in found]
 
 
@@ -189,19 +205,23 @@ async def _forward(target: tuple[str, int], reader: StreamReader, writer: Stream
     await _splice((reader, writer), upstream)
 
 
-async def _splice(client: tuple[StreamReader, StreamWriter], upstream: tuple[StreamReader, StreamWriter]) -> None:
-    async def copy(reader: StreamReader, writer: StreamWriter) -> None:
+async def _splice(
+    client: tuple[StreamReader, StreamWriter],
+    upstream: tuple[StreamReader, StreamWriter],
+    download: Download | None = None,
+) -> None:
+    async def copy(read: Callable[[int], Awaitable[bytes]], writer: StreamWriter) -> None:
         # uvloop raises RuntimeError for a write to a closed connection.
         with suppress(OSError, RuntimeError):
-            while data := await reader.read(1 << 16):
+            while data := await read(1 << 16):
                 writer.write(data)
                 await writer.drain()
         with suppress(OSError, RuntimeError):
             writer.write_eof()
 
-    sending = asyncio.create_task(copy(client[0], upstream[1]))
+    sending = asyncio.create_task(copy(client[0].read, upstream[1]))
     try:
-        await copy(upstream[0], client[1])
+        await copy(partial(download.read, upstream[0]) if download else upstream[0].read, client[1])
     finally:
         sending.cancel()
         upstream[1].transport.abort()

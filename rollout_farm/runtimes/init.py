@@ -33,6 +33,7 @@ end() {
   done
   kill -KILL $doomed
 }
+trap : HUP INT QUIT TERM
 until (
   while read -r mark; do
     bytes=$((mark * 1024))
@@ -54,12 +55,19 @@ class Init:
         self._news = asyncio.Event()
         self._turn = asyncio.Lock()
         self._output = Output(2000)
+        self.dismissed = False
+        """Whether we hung up on it while it was still there."""
         self._pump = asyncio.create_task(channel.pump(self._hear, self._output.add))
         self._pump.add_done_callback(lambda _: self._news.set())
 
     @property
     def complaint(self) -> str:
         return self._output.text().strip() or "its first process ended or does not answer"
+
+    @property
+    def lost(self) -> bool:
+        """Whether its stream has ended, and not by our doing."""
+        return self._pump.done() and not self.dismissed
 
     async def answers(self) -> bool:
         return await self.kill(0)
@@ -84,7 +92,7 @@ class Init:
         return False
 
     def close(self) -> None:
-        self._pump.cancel()
+        self.dismissed |= self._pump.cancel()
         self._channel.close()
 
     async def _hear(self, data: bytes) -> None:

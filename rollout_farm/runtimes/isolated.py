@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, field_valida
 
 from rollout_farm.errors import ConfigError
 from rollout_farm.runtimes.base import Runtime
-from rollout_farm.runtimes.policy import Firewall, intersect, parse_service
+from rollout_farm.runtimes.policy import Firewall, narrow, parse_service
 from rollout_farm.runtimes.spec import Network, Phase, SandboxSpec
 
 
@@ -18,13 +18,15 @@ class IsolatedRuntime(Runtime):
     images: dict[str, str] = Field(default_factory=dict)
     """Images to use in place of those that tasks name."""
     cpus: PositiveFloat | None = None
-    """For tasks that set none, as are `memory_mb` and `pids`."""
+    """For tasks that set none, as are `memory_mb`, `pids` and `disk_mb`."""
     memory_mb: PositiveInt | None = None
     """The limit on a sandbox's memory."""
     pids: PositiveInt | None = None
     """The limit on a sandbox's processes."""
+    disk_mb: PositiveInt | None = None
+    """The limit on what a sandbox writes."""
     ceilings: dict[Phase, Network] = Field(default_factory=dict, alias="network")
-    """The most that a sandbox may reach in a phase, whatever its task declares."""
+    """The most that a sandbox may reach in a phase, whatever its task declares. A private range named here is open."""
     deny: tuple[str, ...] = ()
     """Addresses and ranges that no policy reaches, such as the cluster's nodes."""
     reachable: tuple[str, ...] = ()
@@ -32,7 +34,7 @@ class IsolatedRuntime(Runtime):
     host: str | None = None
     """The socket of Docker or Podman, as `unix:///PATH`. By default DOCKER_HOST, or Docker's usual one."""
     build_network: str | None = None
-    """The engine's network for image builds, such as "host" or "none". By default its bridge."""
+    """A network of the engine's, such as "host", on which to build under no policy. By default, set-up's holds."""
 
     @field_validator("deny")
     @classmethod
@@ -57,8 +59,8 @@ class IsolatedRuntime(Runtime):
         image = spec.image or (None if spec.build or spec.compose else self.image)
         if not (image or spec.build or spec.compose):
             raise ConfigError(f"the task names no image, and the {self.id} runtime needs one: set runtime.image")
-        limits = {key: getattr(spec, key) or getattr(self, key) for key in ("cpus", "memory_mb", "pids")}
+        limits = {key: getattr(spec, key) or getattr(self, key) for key in ("cpus", "memory_mb", "pids", "disk_mb")}
         return spec.model_copy(update={"image": image and self.images.get(image, image), **limits})
 
     def tighten(self, phase: Phase, network: Network) -> Network:
-        return intersect(network, self.ceilings[phase]) if phase in self.ceilings else network
+        return narrow(network, self.ceilings.get(phase), phase)

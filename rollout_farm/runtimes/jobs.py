@@ -11,12 +11,13 @@ import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from rollout_farm.errors import Failure
+from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.runtimes.channels import Channel, Sink
 from rollout_farm.runtimes.output import Output
 
 START_TIMEOUT = 120
 KILLED = 137
+_NO_CODE = 999
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 # - Linux has not enforced the limit on resident memory since 2.4, yet every descendant inherits it and /proc shows it.
@@ -24,6 +25,7 @@ VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 # - When we stop listening, the second `cat` saves background children from SIGPIPE.
 # - Input that the command left unread is drained, or Podman would drop the connection with output still in it.
 # - The traps outlast the `kill 0` with which scripts clean up.
+# - `_rf_last` speaks for a relay that was killed or could not start. So unless a signal ends it, a shell sends a token.
 _WRAPPER = r"""
 _rf_newline='
 '
@@ -33,6 +35,8 @@ read -r _rf_mark _rf_token || exit
 ulimit -m "$_rf_mark" 2>/dev/null
 printf '\377%s000' "$_rf_token"
 IFS= read -r _rf_job || exit
+_rf_last() { trap '' PIPE; printf '\377%s999' "$_rf_token" >&2; printf '\377%s999' "$_rf_token"; exit 0; }
+trap _rf_last EXIT
 { {
   trap : HUP INT TERM
   (exec 2>&1 >&3 3>&-; eval "$_rf_job")
@@ -40,7 +44,7 @@ IFS= read -r _rf_job || exit
   printf '\377%s%03d' "$_rf_token" $_rf_code >&3
   printf '\377%s%03d' "$_rf_token" $_rf_code
 } 2>/dev/null | _rf_relay >&2 3>&-; } 3>&1 | _rf_relay
-_rf_relay >/dev/null
+trap '' HUP INT TERM; PATH=/usr/bin:/bin:$PATH; cat >/dev/null 2>&1
 """
 WRAPPER = ("/bin/sh", "-c", _WRAPPER)
 
@@ -80,6 +84,16 @@ class Job:
         self._stdout, self._stderr = (_Stream(self._token, self._complaint) for _ in range(2))
         self._pump = asyncio.create_task(self._listen())
 
+    @property
+    def is_over(self) -> bool:
+        """Whether its stream has ended."""
+        return self._pump.done()
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether its stream has ended with no token."""
+        return self.is_over and self._stdout.code is None
+
     async def start(self, line: bytes) -> None:
         # The line is sent only once the shell bears its mark, so no command runs that a kill could miss.
         with suppress(OSError):
@@ -91,15 +105,15 @@ class Job:
                     self._stdout.restart(self._sinks[0])
                     self._stderr.restart(self._sinks[1])
                     return await self.channel.write(line)
-        raise Failure("sandbox", f"a command could not start: {self._complaint.text().strip() or 'no answer'}")
+        raise Unexplained("sandbox", f"a command could not start: {self._complaint.text().strip() or 'no answer'}")
 
     async def wait(self) -> int | None:
-        """The exit code, once all output is delivered. None if the shell itself was killed. Raises what a sink did."""
+        """The exit code, once all output is delivered. None if it never came. Raises what a sink did."""
         await self._stdout.ended.wait()
         await self._stderr.ended.wait()
         if self._pump.done() and not self._pump.cancelled():
             self._pump.result()
-        return self._stdout.code
+        return None if self._stdout.code == _NO_CODE else self._stdout.code
 
     def close(self) -> None:
         self._pump.cancel()

@@ -4,7 +4,7 @@ import socket
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
-from rollout_farm.runtimes.spec import Network
+from rollout_farm.runtimes.spec import Network, Phase
 
 Address = IPv4Address | IPv6Address
 Range = IPv4Network | IPv6Network
@@ -12,6 +12,29 @@ Range = IPv4Network | IPv6Network
 # Most clouds serve metadata on a link-local address. These are those of Azure, Alibaba, Oracle, AWS and Google.
 _METADATA = tuple(map(ip_network, ("168.63.129.16", "100.100.100.200", "192.0.0.192", "fd00:ec2::/32", "fd20:ce::254")))
 _NAT64 = IPv6Network("64:ff9b::/96")
+NO_ROUTE = "this node has no route to it"
+
+
+class Policy(Network):
+    """What a task and the config both allow in a phase, and what the gateway must know of who said what."""
+
+    opened: tuple[str, ...] = ()
+    """The config's own allowlist. A private address is reached only if one of these ranges holds it."""
+    asked: Network | None = None
+    """During grading, what the task declared. To be refused a part of that is a failed download."""
+
+
+def narrow(declared: Network, ceiling: Network | None, phase: Phase) -> Network:
+    """As much of a task's policy as the config's `ceiling` allows."""
+    both = intersect(declared, ceiling) if ceiling else declared
+    opened, asked = ceiling.hosts if ceiling else (), declared if phase == "grading" else None
+    return Policy(mode=both.mode, hosts=both.hosts, opened=opened, asked=asked) if opened or asked else both
+
+
+def is_withheld(network: Network, host: str) -> bool:
+    """Whether a refusal of `host` denies a grader what its task asked for."""
+    asked = network.asked if isinstance(network, Policy) else None
+    return asked is not None and (asked.mode == "open" or any(_covers(entry, host) for entry in asked.hosts))
 
 
 def intersect(first: Network, second: Network) -> Network:
@@ -47,7 +70,7 @@ class Firewall:
     def objection(self, network: Network, host: str, address: Address, port: int) -> str | None:
         """Why a connection to `host`, which resolved to `address`, is refused."""
         address = _unwrap(address)
-        listed = [addresses for entry in network.hosts if (addresses := _range(entry)) and address in addresses]
+        listed = _holding(address, network.hosts)
         if network.mode != "open" and not listed and not any(_covers(entry, host) for entry in network.hosts):
             return f"the network policy is {network.mode!r}"
         if any(address in addresses and port == open_port for addresses, open_port in self.reachable):
@@ -57,9 +80,17 @@ class Firewall:
         if any(address in addresses for addresses in self.deny):
             return "it is in runtime.deny"
         # 0.0.0.0/0 is no way to ask for the private ranges.
-        if not address.is_global and not any(addresses.prefixlen >= 8 for addresses in listed):
-            return "it is a private address"
-        return "it is this node's own, or has no route" if _is_ours(address) else None
+        opened = _holding(address, network.opened if isinstance(network, Policy) else ())
+        if not address.is_global and not any(addresses.prefixlen >= 8 for addresses in opened):
+            return "it is a private address, which only runtime.reachable or an allowlist in runtime.network opens"
+        try:
+            return "it is this node's own" if _is_ours(address) else None
+        except OSError:
+            return NO_ROUTE
+
+
+def _holding(address: Address, entries: tuple[str, ...]) -> list[Range]:
+    return [addresses for entry in entries if (addresses := _range(entry)) and address in addresses]
 
 
 def _unwrap(address: Address) -> Address:
@@ -72,13 +103,10 @@ def _unwrap(address: Address) -> Address:
 def _is_ours(address: Address) -> bool:
     if address.is_loopback or address.is_unspecified:
         return True
-    try:
-        # Connecting a datagram socket sends nothing: it picks the route, whose source is the address if that is ours.
-        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
-            probe.connect((str(address), 9))
-            return ip_address(probe.getsockname()[0]) == address
-    except OSError:
-        return True  # There is no route, or no way to tell.
+    # Connecting a datagram socket sends nothing: it picks the route, whose source is the address if that is ours.
+    with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
+        probe.connect((str(address), 9))
+        return ip_address(probe.getsockname()[0]) == address
 
 
 def _range(entry: str) -> Range | None:

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 
-from rollout_farm.errors import Failure
+from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.runtimes.base import MAX_OUTPUT, Process, Result, Sandbox
 from rollout_farm.runtimes.channels import Channel, Sink
 from rollout_farm.runtimes.jobs import KILLED, WRAPPER, Job, job_line
@@ -25,6 +25,23 @@ class ShellSandbox(Sandbox):
     @abstractmethod
     async def _kill(self, job: Job, service: str) -> None:
         """End the job's shell and all its descendants, in bounded time."""
+
+    async def _check_stream(self, channel: Channel) -> None:
+        """A command's stream has ended too soon. Raise Failure unless its shell was killed."""
+
+    async def _explain(self, failure: Unexplained) -> Failure:
+        """A plain Failure in its place, if there is evidence that the fault lies outside."""
+        evidence = await self.evidence()
+        if evidence.over_limit:
+            return Unexplained("sandbox", f"{failure.message}: {evidence.over_limit}")
+        return Failure("sandbox", f"{failure.message}: {evidence.outside}") if evidence.outside else failure
+
+    @asynccontextmanager
+    async def _explaining(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except Unexplained as failure:
+            raise await self._explain(failure) from failure.__cause__
 
     async def exec(
         self,
@@ -67,13 +84,38 @@ class ShellSandbox(Sandbox):
         except ValueError as error:
             raise Failure("sandbox", str(error), retry=False) from None
         chunks: asyncio.Queue[bytes] = asyncio.Queue(64)
-        job = Job(await self._start(WRAPPER, user, "main"), chunks.put, Output(0).add)
+        async with self._explaining():
+            job = await self._launch(line, chunks.put, Output(0).add, user, "main")
+        process = _Spawned(job, chunks, asyncio.create_task(self._wait(job)))
         try:
-            await job.start(line)
-            yield _Spawned(job, chunks)
+            yield process
         finally:
-            job.close()
+            process.close()
             await finish(self._kill(job, "main"))
+
+    async def _launch(self, line: bytes, stdout: Sink, stderr: Sink, user: str | None, service: str) -> Job:
+        """No command runs before its shell has answered, so a stream that ends sooner can be tried again."""
+        for is_last in (False, True):
+            job = Job(await self._start(WRAPPER, user, service), stdout, stderr)
+            try:
+                await job.start(line)
+                break
+            except BaseException as error:
+                may_retry = isinstance(error, Unexplained) and job.is_over and not is_last
+                try:
+                    await finish(self._kill(job, service))
+                finally:
+                    job.close()
+                if not may_retry:
+                    raise
+        return job
+
+    async def _wait(self, job: Job) -> int:
+        """The exit code of a spawned command."""
+        code = await job.wait()
+        if job.is_cut:
+            await self._check_stream(job.channel)
+        return KILLED if code is None else code
 
     def _path(self, path: str) -> str:
         return posixpath.join(self.workdir, path)
@@ -96,25 +138,25 @@ class ShellSandbox(Sandbox):
         service: str = "main",
     ) -> int | None:
         """The exit code, or None after a timeout."""
-        job = Job(await self._start(WRAPPER, user, service), stdout, stderr)
-        feeding, code, timed_out = None, None, False
-        try:
-            await job.start(line)
-            feeding = asyncio.create_task(_feed(job.channel, stdin))
-            async with asyncio.timeout(timeout):
-                code = await job.wait()
-        except TimeoutError:
-            timed_out = True
-        finally:
-            if feeding:
-                feeding.cancel()
+        async with self._explaining():
+            job = await self._launch(line, stdout, stderr, user, service)
+            feeding, code, timed_out = asyncio.create_task(_feed(job.channel, stdin)), None, False
             try:
-                if code is None:
-                    await finish(self._kill(job, service))
+                async with asyncio.timeout(timeout):
+                    code = await job.wait()
+                if job.is_cut:
+                    await self._check_stream(job.channel)
+            except TimeoutError:
+                timed_out = True
             finally:
-                job.close()
-        if code is None and not await self.alive():
-            raise Failure("sandbox", "the sandbox ended while a command ran")
+                feeding.cancel()
+                try:
+                    if code is None:
+                        await finish(self._kill(job, service))
+                finally:
+                    job.close()
+            if code in (None, KILLED) and not await self.alive():
+                raise Unexplained("sandbox", "the sandbox ended while a command ran")
         return KILLED if code is None and not timed_out else code
 
 
@@ -126,10 +168,10 @@ async def _feed(channel: Channel, chunks: Iterable[bytes]) -> None:
 
 
 class _Spawned:
-    def __init__(self, job: Job, chunks: asyncio.Queue[bytes]) -> None:
+    def __init__(self, job: Job, chunks: asyncio.Queue[bytes], ended: asyncio.Task[int]) -> None:
         self._job = job
         self._chunks = chunks
-        self._ended = asyncio.create_task(job.wait())
+        self._ended = ended
         self._ended.add_done_callback(lambda _: chunks.put_nowait(b"") if chunks.empty() else None)
 
     async def write(self, data: bytes) -> None:
@@ -145,5 +187,10 @@ class _Spawned:
         return b"" if self._ended.done() and self._chunks.empty() else await self._chunks.get()
 
     async def wait(self) -> int:
-        code = await asyncio.shield(self._ended)
-        return KILLED if code is None else code
+        await asyncio.wait([self._ended])
+        return KILLED if self._ended.cancelled() else self._ended.result()
+
+    def close(self) -> None:
+        self._ended.cancel()
+        self._ended.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+        self._job.close()

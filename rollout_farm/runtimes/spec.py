@@ -44,9 +44,13 @@ class SandboxSpec(Settings):
     compose: Path | None = None
     """A compose file. Its service `main` is the sandbox, and the others are sidecars."""
     build_timeout: PositiveFloat = 600
+    build_policy: Network | None = None
+    """What a build may reach, if not what set-up may. Either way, `runtime.network.setup` is the most."""
     cpus: PositiveFloat | None = None
     memory_mb: PositiveInt | None = None
     pids: PositiveInt | None = None
+    disk_mb: PositiveInt | None = None
+    """The most that it may write, on top of its image and with its sidecars."""
     user: str | None = None
     """By default the image's, as is `workdir`."""
     workdir: str | None = None

@@ -27,7 +27,9 @@ heavy = pytest.mark.heavy
 
 def test_the_config_fills_in_what_a_task_leaves_open():
     runtime = Docker(image="default", images={"theirs": "ours"}, cpus=2, memory_mb=512)
-    assert runtime.resolve(SandboxSpec(cpus=1)) == SandboxSpec(image="default", cpus=1, memory_mb=512, pids=4096)
+    assert runtime.resolve(SandboxSpec(cpus=1)) == SandboxSpec(
+        image="default", cpus=1, memory_mb=512, pids=4096, disk_mb=10240
+    )
     assert runtime.resolve(SandboxSpec(image="theirs")).image == "ours"
     assert runtime.resolve(SandboxSpec(build="folder")).image is None
     with pytest.raises(ConfigError, match=r"set runtime\.image"):

@@ -30,8 +30,9 @@ def policy(text):
 )
 def test_the_config_can_only_tighten(task, config, expected):
     runtime = Docker(network={"agent": policy(config)})
-    assert runtime.network(SandboxSpec(network={"agent": policy(task)}), "agent") == policy(expected)
-    assert runtime.tighten("grading", policy(task)) == policy(task)
+    agent = runtime.network(SandboxSpec(network={"agent": policy(task)}), "agent")
+    assert (agent.mode, agent.hosts) == (policy(expected).mode, policy(expected).hosts)
+    assert runtime.tighten("setup", policy(task)) == policy(task)
 
 
 def test_by_default_only_the_agent_is_cut_off():
@@ -78,8 +79,9 @@ try:
         for a in 11.0.0.2 11.0.0.3 11.0.0.4 10.0.0.2 169.254.1.2; do {there} address add $a/24 dev far; done
         {there} link set far up''', shell=True, check=True)
     async with opened(runtime) as sandbox:
-        for hosts, address in json.loads(CASES):
-            await sandbox.set_network(Network(mode="allowlist" if hosts else "open", hosts=hosts))
+        for task, config, address in json.loads(CASES):
+            task, config = (Network(mode="allowlist" if hosts else "open", hosts=hosts) for hosts in (task, config))
+            await sandbox.set_network(runtime.model_copy(update={"ceilings": {"agent": config}}).tighten("agent", task))
             print((await sandbox.exec(["curl", "-so/dev/null", "-w%{http_code}", f"http://{address}/"])).stdout)
 finally:
     world.kill()
@@ -87,7 +89,7 @@ finally:
 
 
 @pytest.mark.heavy
-def test_no_policy_reaches_the_node_the_cluster_or_metadata(bubblewrap_runtime):
+def test_no_policy_reaches_the_node_the_cluster_or_metadata_and_no_task_a_private_range(bubblewrap_runtime):
     reached, refused = "501", "403"
     cases = [
         ([], "11.0.0.2", reached),
@@ -98,14 +100,22 @@ def test_no_policy_reaches_the_node_the_cluster_or_metadata(bubblewrap_runtime):
         ([], "[::ffff:11.0.0.4]", refused),
         ([], "10.0.0.2", refused),
         ([], "169.254.1.2", refused),
-        (["10.0.0.0/24"], "10.0.0.2", reached),
+        (["10.0.0.0/24"], "10.0.0.2", refused),
         (["10.0.0.0/24"], "11.0.0.2", refused),
         (["0.0.0.0/0"], "11.0.0.2", reached),
         (["0.0.0.0/0"], "10.0.0.2", refused),
         *(([address], address, refused) for address in ("11.0.0.1", "11.0.0.3", "11.0.0.4", "169.254.1.2")),
     ]
+    # The task's allowlist and the config's. Only the config's opens a private range.
+    cases = [(hosts, [], address, status) for hosts, address, status in cases] + [
+        ([], ["10.0.0.0/24"], "10.0.0.2", reached),
+        (["10.0.0.2"], ["10.0.0.0/24"], "10.0.0.2", reached),
+        (["10.0.0.3"], ["10.0.0.0/24"], "10.0.0.2", refused),
+        (["10.0.0.2"], ["0.0.0.0/0"], "10.0.0.2", refused),
+        *(([], [address], address, refused) for address in ("11.0.0.1", "11.0.0.3", "11.0.0.4")),
+    ]
     runtime = bubblewrap_runtime.model_copy(update={"deny": ("11.0.0.3",)})
-    body = f"CASES = {json.dumps([case[:2] for case in cases])!r}\n{WORLD}"
+    body = f"CASES = {json.dumps([case[:3] for case in cases])!r}\n{WORLD}"
     with worker(runtime, body, ["unshare", "--net"]) as process:
         statuses = process.stdout.read().split()
-    assert [(*case[:2], status) for case, status in zip(cases, statuses, strict=True)] == cases
+    assert [(*case[:3], status) for case, status in zip(cases, statuses, strict=True)] == cases

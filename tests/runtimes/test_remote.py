@@ -15,7 +15,7 @@ import pytest
 from rollout_farm.cli.running import clean
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
-from rollout_farm.errors import ConfigError, Failure
+from rollout_farm.errors import ConfigError, Failure, Unexplained
 from rollout_farm.farm.preflight import survey
 from rollout_farm.runtimes.remote import bundles
 from rollout_farm.runtimes.remote.modal import Modal
@@ -150,14 +150,21 @@ print(connection.makefile("rb").read() == data)
 
 async def test_a_sandbox_that_its_service_ends_is_a_failure_that_says_why(runtime, services, run):
     seconds = unique_seconds()
-    for lifetime, reason in ((3600, "its relay"), (0, "runtime.lifetime is 0 s")):
+    for lifetime, reason in ((3600, f"{runtime.id.title()} ended it"), (0, "runtime.lifetime is 0 s")):
         with pytest.raises(Failure, match=f"ended while a command ran: {reason}") as caught:
             async with opened(runtime.model_copy(update={"lifetime": lifetime}), run) as sandbox:
                 command = asyncio.create_task(sandbox.exec(["sleep", seconds]))
                 await eventually(lambda: sleepers(seconds))
                 services.end(services.boxes(run)[-1])
                 await command
-        assert caught.value.retry
+        assert caught.value.retry and type(caught.value) is Failure
+
+
+async def test_a_relay_that_is_killed_from_inside_is_not_the_services_fault(runtime, run):
+    async with opened(runtime, run) as sandbox:
+        with pytest.raises(Unexplained):
+            await sandbox.exec("pkill -9 -x rollout-farm; sleep 99")
+        assert (await sandbox.evidence()).outside is None
 
 
 async def test_an_image_that_is_missing_is_not_retried(runtime, run):
@@ -289,6 +296,7 @@ def test_clean_without_a_config_asks_no_service(monkeypatch, capsys):
     "keys",
     [
         {"pids": 100},
+        {"disk_mb": 100},
         {"deny": ["203.0.113.0/24"]},
         {"reachable": ["203.0.113.1:80"]},
         {"host": "unix:///socket"},

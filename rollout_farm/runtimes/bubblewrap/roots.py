@@ -12,8 +12,10 @@ import xxhash
 
 from rollout_farm.errors import ConfigError, Failure, describe
 from rollout_farm.runtimes.bubblewrap.layers import unpack_image
+from rollout_farm.runtimes.docker.builds import obtain
 from rollout_farm.runtimes.docker.engine import Engine
-from rollout_farm.runtimes.docker.images import PULL_TIMEOUT, Build, Image, obtain, pull_failure
+from rollout_farm.runtimes.docker.images import PULL_TIMEOUT, Build, Image, pull_failure
+from rollout_farm.runtimes.isolated import IsolatedRuntime
 from rollout_farm.runtimes.once import once
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.settings import cache_folder
@@ -28,19 +30,19 @@ _MOST_REMEMBERED = 1024
 _remembered: dict[tuple[str, str, str], tuple[Path, Image]] = {}
 
 
-async def find_root(spec: SandboxSpec, engine: Engine, run: str, build_network: str | None) -> tuple[Path, Image]:
+async def find_root(spec: SandboxSpec, engine: Engine, run: str, runtime: IsolatedRuntime) -> tuple[Path, Image]:
     """A worker asks the engine about a name once in a run, since asking takes as long as making the sandbox."""
     if spec.image is None or spec.image.startswith((FOLDER, ARCHIVE)):
-        return await _look_up(spec, engine, run, build_network)
+        return await _look_up(spec, engine, run, runtime)
     key = (spec.image, engine.host, run)
     if (found := _remembered.get(key)) is None or not found[0].is_dir():
-        found = _remembered[key] = await _look_up(spec, engine, run, build_network)
+        found = _remembered[key] = await _look_up(spec, engine, run, runtime)
         if len(_remembered) > _MOST_REMEMBERED:
             del _remembered[next(iter(_remembered))]
     return found
 
 
-async def _look_up(spec: SandboxSpec, engine: Engine, run: str, build_network: str | None) -> tuple[Path, Image]:
+async def _look_up(spec: SandboxSpec, engine: Engine, run: str, runtime: IsolatedRuntime) -> tuple[Path, Image]:
     name = spec.image or str(spec.build)
     if name.startswith((FOLDER, ARCHIVE)):
         path = Path(name.partition(":")[2])
@@ -53,7 +55,7 @@ async def _look_up(spec: SandboxSpec, engine: Engine, run: str, build_network: s
         if spec.image is None:
             raise Failure("image", f"building {name} takes an engine; none is at {engine.host}", retry=False)
         return await _unpacked(name, name, run, partial(_pull, name))
-    image = await obtain(engine, spec.image or Build(Path(name)), run, spec.build_timeout, build_network)
+    image = await obtain(engine, spec.image or Build(Path(name)), run, runtime, spec)
     return await _unpacked(name, image.id, run, partial(_save, engine, image.id))
 
 

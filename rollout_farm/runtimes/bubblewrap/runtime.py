@@ -81,7 +81,7 @@ class Bubblewrap(IsolatedRuntime):
 
     @asynccontextmanager
     async def open(self, spec: SandboxSpec, owner: Owner) -> AsyncIterator[Sandbox]:
-        root, image = await find_root(spec, Engine(self.host), owner.run, self.build_network)
+        root, image = await find_root(spec, Engine(self.host), owner.run, self)
         stack = AsyncExitStack()
         try:
             usher = await stack.enter_async_context(Usher.shared())

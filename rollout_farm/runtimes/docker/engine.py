@@ -128,6 +128,10 @@ def status(error: BaseException) -> int | None:
     return getattr(error.__cause__ if isinstance(error, Failure) else error, "status_code", None)
 
 
+def is_timeout(error: BaseException | None) -> bool:
+    return error is not None and (isinstance(error, TimeoutError) or is_timeout(error.__context__))
+
+
 @cache
 def _version(host: str) -> str:
     import docker

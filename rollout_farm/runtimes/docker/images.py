@@ -1,8 +1,6 @@
-"""Pulls or builds an image, unless the engine has it. A built image is named after the content of its folder."""
+"""Names, finds and pulls images. A built image is named after the content of its folder."""
 
-import asyncio
 import os
-import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -13,8 +11,7 @@ from typing import Any, Self
 import xxhash
 
 from rollout_farm.errors import Failure, describe
-from rollout_farm.runtimes.docker.engine import CALL_TIMEOUT, Client, Engine, explain, status
-from rollout_farm.runtimes.once import once
+from rollout_farm.runtimes.docker.engine import Client, explain, status
 
 PULL_TIMEOUT = 3600
 LOG_TAIL = 4000
@@ -27,6 +24,8 @@ class Build:
     dockerfile: str = "Dockerfile"
     args: Mapping[str, str] = field(default_factory=dict)
     target: str | None = None
+    text: str | None = None
+    """To build from, in place of the Dockerfile's own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,29 +42,7 @@ class Image:
         return cls(id, config.get("User") or "", config.get("WorkingDir") or "/", env, config.get("Healthcheck") or {})
 
 
-async def obtain(engine: Engine, source: str | Build, run: str, timeout: float, network: str | None = None) -> Image:
-    """`timeout` and `network` are those of a build."""
-    name = source if isinstance(source, str) else await asyncio.to_thread(_name, source)
-
-    def make() -> None:
-        with engine.client() as client:
-            if _inspect(client, name) is not None:
-                return
-            if isinstance(source, str):
-                _pull(client, name)
-            else:
-                _build(client, source, name, timeout, network)
-
-    image = await engine.call(lambda client: _inspect(client, name))
-    if image is None:
-        await once(f"{name} at {engine.host}", run, make)
-        image = await engine.call(lambda client: _inspect(client, name))
-    if image is None:
-        raise Failure("image", f"{name} was removed as soon as it was there")
-    return image
-
-
-def _inspect(client: Client, name: str) -> Image | None:
+def inspect(client: Client, name: str) -> Image | None:
     try:
         details = client.inspect_image(name)
     except OSError as error:
@@ -77,7 +54,7 @@ def _inspect(client: Client, name: str) -> Image | None:
     return Image.of(details["Id"], details.get("Config") or {})
 
 
-def _name(build: Build) -> str:
+def name_of(build: Build) -> str:
     if not (build.context / build.dockerfile).is_file():
         raise Failure("image", f"{build.context / build.dockerfile} does not exist", retry=False)
     digest = xxhash.xxh3_128(repr((build.dockerfile, sorted(build.args.items()), build.target)).encode())
@@ -95,8 +72,8 @@ def _name(build: Build) -> str:
     return f"localhost/rollout-farm:{digest.hexdigest()}"
 
 
-def _pull(client: Client, name: str) -> None:
-    _, problem = _follow(client, lambda: client.pull(name, stream=True, decode=True), PULL_TIMEOUT)
+def pull(client: Client, name: str, platform: str | None = None) -> None:
+    _, problem = follow(client, lambda: client.pull(name, stream=True, decode=True, platform=platform), PULL_TIMEOUT)
     if problem:
         raise pull_failure(name, problem)
 
@@ -105,29 +82,7 @@ def pull_failure(name: str, problem: str) -> Failure:
     return Failure("image", f"cannot pull {name}: {problem}", not any(word in problem.lower() for word in _HOPELESS))
 
 
-def _build(client: Client, build: Build, name: str, timeout: float, network: str | None) -> None:
-    def start() -> Any:
-        return client.build(
-            str(build.context),
-            name,
-            dockerfile=build.dockerfile,
-            buildargs=dict(build.args),
-            target=build.target,
-            network_mode=network,
-            timeout=timeout + CALL_TIMEOUT,
-            rm=True,
-            forcerm=True,
-            decode=True,
-        )
-
-    log, problem = _follow(client, start, timeout)
-    if problem:
-        log = re.sub(r"\x1b\[\d*m", "", log)
-        client.ping()  # An engine that went away is not the Dockerfile's fault.
-        raise Failure("image", f"{build.context} does not build: {problem}\n{log}".strip(), retry=False)
-
-
-def _follow(client: Client, start: Callable[[], Iterable[Mapping[str, Any]]], timeout: float) -> tuple[str, str | None]:
+def follow(client: Client, start: Callable[[], Iterable[Mapping[str, Any]]], timeout: float) -> tuple[str, str | None]:
     """The tail of the log, and what went wrong. Hanging up is what makes the engine stop the work."""
 
     def hang_up() -> None:

@@ -15,14 +15,17 @@ from rollout_farm.errors import Failure, describe
 from rollout_farm.runtimes import leases
 from rollout_farm.runtimes.base import Owner
 from rollout_farm.runtimes.channels import script
+from rollout_farm.runtimes.container import HOSTNAME, ROOT
 from rollout_farm.runtimes.docker.compose import Healthcheck, Service
 from rollout_farm.runtimes.docker.engine import MAKER_LABEL, RUN_LABEL, WORKER_LABEL, Client, Engine, status
 from rollout_farm.runtimes.docker.images import Image
+from rollout_farm.runtimes.init import INIT, Init
 from rollout_farm.runtimes.namespaces import receive_sockets, sockets_of
 from rollout_farm.runtimes.output import Output
 from rollout_farm.runtimes.shielding import finish
 
 SERVICE_LABEL = "rollout-farm.service"
+NO_HEALTHCHECK = {"Test": ["NONE"]}
 COMPLETION_TIMEOUT = 600
 REMOVAL_ATTEMPTS = 20
 EMPTY_IMAGE = "localhost/rollout-farm:empty"
@@ -37,24 +40,54 @@ class Project:
         self.containers: dict[str, str] = {}
         self._numbers = itertools.count()
         self._volumes: set[str] = set()
-        self._labels = {RUN_LABEL: owner.run, WORKER_LABEL: owner.worker, MAKER_LABEL: leases.maker()}
+        self.labels = {RUN_LABEL: owner.run, WORKER_LABEL: owner.worker, MAKER_LABEL: leases.maker()}
+        self.is_removed = False
+        self.process: Path | None = None
+        """The /proc folder of the first process of `main`, once `sockets` has found it among ours."""
+
+    @property
+    def sidecars(self) -> dict[str, str]:
+        return {service: name for service, name in self.containers.items() if service not in ("main", _SOCKET_MAKER)}
 
     async def create(self, service: str, config: Mapping[str, Any]) -> str:
         """`config` is the body of the engine's own request, since the SDK's keywords cover only part of it."""
         # Named and noted beforehand, so that it is removed even if we never hear that it was made.
         name = self.containers[service] = f"{self.name}-{next(self._numbers)}"
-        body = {**config, "Labels": {**self._labels, SERVICE_LABEL: service}}
+        body = {**config, "Labels": {**self.labels, SERVICE_LABEL: service}}
         await self.engine.call(lambda client: client.create_container_from_config(body, name))
         return name
+
+    async def start_main(self, image: str, host: Mapping[str, Any], stack: AsyncExitStack) -> Init:
+        """Start `main`, with loopback as its only network. `stack` hangs up on its first process."""
+        host = {**host, "NetworkMode": "none", "LogConfig": {"Type": "none"}, "Init": False}
+        # With StdinOnce, the container stops by itself when this process dies.
+        streams = dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True)
+        config = {"Image": image, "Entrypoint": INIT, "Cmd": [self.name], "User": ROOT, "WorkingDir": "/"}
+        name = await self.create(
+            "main", {**config, **streams, "Hostname": HOSTNAME, "Healthcheck": NO_HEALTHCHECK, "HostConfig": host}
+        )
+        wanted = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+        init = Init(await self.engine.attach(lambda client: client.attach_socket(name, wanted)))
+        stack.callback(init.close)
+        try:
+            await self.engine.call(lambda client: client.start(name))
+        except Failure as failure:
+            if status(failure) and "/bin/sh" in failure.message:
+                raise Failure("image", f"an image must have /bin/sh: {failure.message}", retry=False) from failure
+            raise
+        if not await init.answers():
+            raise Failure("sandbox", f"the container did not start: {init.complaint}")
+        return init
 
     async def volume(self, source: str) -> str:
         name = f"{self.name}-{source}"
         if name not in self._volumes:
             self._volumes.add(name)
-            await self.engine.call(lambda client: client.create_volume(name, labels=self._labels))
+            await self.engine.call(lambda client: client.create_volume(name, labels=self.labels))
         return name
 
     async def remove(self) -> None:
+        self.is_removed = True
         # Last in, first out: Podman keeps a container for as long as others use its network.
         async with AsyncExitStack() as removals:
             for name in self._volumes:
@@ -70,6 +103,7 @@ class Project:
             try:
                 # The engine's pids may not be ours. The first process has the project's name in its arguments.
                 if self.name.encode() in Path(f"/proc/self/fd/{process}/cmdline").read_bytes():
+                    self.process = Path(f"/proc/{pid}")
                     os.stat("ns/net", dir_fd=process)
                     return await sockets_of(process)
             finally:

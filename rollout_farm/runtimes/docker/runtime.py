@@ -9,29 +9,39 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from rollout_farm.errors import ConfigError, Failure
+from rollout_farm.errors import ConfigError
 from rollout_farm.runtimes import leases
 from rollout_farm.runtimes.base import Owner, Sandbox
 from rollout_farm.runtimes.container import HOSTNAME, ROOT
+from rollout_farm.runtimes.docker import storage
+from rollout_farm.runtimes.docker.builds import obtain
 from rollout_farm.runtimes.docker.compose import Service, read_compose
-from rollout_farm.runtimes.docker.engine import MAKER_LABEL, RUN_LABEL, Engine, status
-from rollout_farm.runtimes.docker.images import Build, Image, obtain
-from rollout_farm.runtimes.docker.project import SERVICE_LABEL, Project, bind, remove_container, remove_volume
+from rollout_farm.runtimes.docker.engine import MAKER_LABEL, RUN_LABEL, Engine
+from rollout_farm.runtimes.docker.images import Build, Image
+from rollout_farm.runtimes.docker.project import (
+    NO_HEALTHCHECK,
+    SERVICE_LABEL,
+    Project,
+    bind,
+    remove_container,
+    remove_volume,
+)
 from rollout_farm.runtimes.docker.sandbox import DockerSandbox
 from rollout_farm.runtimes.gateway import Gateway
-from rollout_farm.runtimes.init import INIT, Init
+from rollout_farm.runtimes.init import Init
 from rollout_farm.runtimes.isolated import IsolatedRuntime
 from rollout_farm.runtimes.shielding import finish
 from rollout_farm.runtimes.spec import SandboxSpec
 
 CPU_PERIOD = 100_000
-_NO_HEALTHCHECK = {"Test": ["NONE"]}
 
 
 class Docker(IsolatedRuntime):
     id: str = "docker"
     pids: PositiveInt | None = 4096
     """For tasks that set none."""
+    disk_mb: PositiveInt | None = 10240
+    """The limit on what a sandbox writes, for tasks that set none. A sandbox that passes it is ended."""
 
     def resolve(self, spec: SandboxSpec) -> SandboxSpec:
         resolved = super().resolve(spec)
@@ -45,7 +55,7 @@ class Docker(IsolatedRuntime):
     async def open(self, spec: SandboxSpec, owner: Owner) -> AsyncIterator[Sandbox]:
         project, services = Project(Engine(self.host), owner), _services(spec)
         images = {
-            name: await obtain(project.engine, source, owner.run, spec.build_timeout, self.build_network)
+            name: await obtain(project.engine, source, owner.run, self, spec)
             for name, source in self._sources(spec, services).items()
         }
         stack = AsyncExitStack()
@@ -101,6 +111,8 @@ class Docker(IsolatedRuntime):
         workdir = posixpath.join(image.workdir, spec.workdir or main.working_dir or image.workdir)
         user = spec.user or main.user or image.user or ROOT
         sandbox = DockerSandbox(workdir, main.environment | spec.env | proxy, user, init, gateway, project)
+        sandbox.disk = await storage.watch(project, spec.disk_mb)
+        stack.push_async_callback(sandbox.disk.close)
         await sandbox.prepare(spec)
 
         once_only = {
@@ -125,30 +137,9 @@ class Docker(IsolatedRuntime):
     ) -> Init:
         host = await _host_config(project, main, spec.cpus, spec.memory_mb, spec.pids)
         host["Mounts"] += [bind(str(path)) for path in dict.fromkeys(spec.mounts)]
-        host |= {
-            "NetworkMode": "none",
-            "ExtraHosts": [f"{name}:127.0.0.1" for name in dict.fromkeys(names)],
-            "LogConfig": {"Type": "none"},
-            "Init": False,
-        }
-        # With StdinOnce, the container stops by itself when this process dies.
-        streams = dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True)
-        config = {"Image": image.id, "Entrypoint": INIT, "Cmd": [project.name], "User": ROOT, "WorkingDir": "/"}
-        name = await project.create(
-            "main", {**config, **streams, "Hostname": HOSTNAME, "Healthcheck": _NO_HEALTHCHECK, "HostConfig": host}
-        )
-        wanted = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
-        init = Init(await project.engine.attach(lambda client: client.attach_socket(name, wanted)))
-        stack.callback(init.close)
-        try:
-            await project.engine.call(lambda client: client.start(name))
-        except Failure as failure:
-            if status(failure) and "/bin/sh" in failure.message:
-                raise Failure("image", f"an image must have /bin/sh: {failure.message}", retry=False) from failure
-            raise
-        if not await init.answers():
-            raise Failure("sandbox", f"the container did not start: {init.complaint}")
-        return init
+        host["ExtraHosts"] = [f"{name}:127.0.0.1" for name in dict.fromkeys(names)]
+        host["StorageOpt"] = await storage.quota(project, image.id, spec.disk_mb)
+        return await project.start_main(image.id, host, stack)
 
     async def _start_sidecar(
         self, project: Project, name: str, service: Service, image: Image, proxy: Mapping[str, str]
@@ -169,7 +160,7 @@ class Docker(IsolatedRuntime):
             "User": service.user or "",
             "WorkingDir": service.working_dir or "",
             "OpenStdin": service.stdin_open,
-            "Healthcheck": _NO_HEALTHCHECK,
+            "Healthcheck": NO_HEALTHCHECK,
             "HostConfig": host,
         }
         container = await project.create(name, config)

@@ -2,13 +2,16 @@
 
 import errno
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import IO
+from weakref import WeakKeyDictionary
 
-from rollout_farm.errors import Failure
+from rollout_farm.errors import Failure, Unexplained
+from rollout_farm.runtimes.base import Evidence
 from rollout_farm.runtimes.channels import Channel
 from rollout_farm.runtimes.container import ROOT, Container, NoTar
-from rollout_farm.runtimes.docker.engine import Client, status
+from rollout_farm.runtimes.docker.engine import Client, is_timeout, status
+from rollout_farm.runtimes.docker.faults import Faults, was_dropped
 from rollout_farm.runtimes.docker.project import Project
 from rollout_farm.runtimes.gateway import Gateway
 from rollout_farm.runtimes.init import INIT, Init
@@ -22,15 +25,50 @@ class DockerSandbox(Container):
         super().__init__(workdir, env, user, init, gateway)
         self._project = project
         self._engine = project.engine
+        self._faults = Faults(project)
+        self._commands: WeakKeyDictionary[Channel, str] = WeakKeyDictionary()
 
     async def _start(self, argv: Sequence[str], user: str | None, service: str) -> Channel:
         container = self._container(service)
         user = user or (self._user if service == "main" else "")
 
         def connect(client: Client) -> object:
-            return client.exec_start(client.exec_create(container, list(argv), stdin=True, user=user), socket=True)
+            made.append(client.exec_create(container, list(argv), stdin=True, user=user)["Id"])
+            return client.exec_start(made[0], socket=True)
 
-        return await self._engine.attach(connect)
+        made: list[str] = []
+        try:
+            channel = await self._engine.attach(connect)
+        except Failure as failure:
+            raise self._doubt(failure) from failure.__cause__
+        self._commands[channel] = made[0]
+        return channel
+
+    def _doubt(self, failure: Failure) -> Failure:
+        """An engine that refuses, or is slow, may have met what the agent did, as to /etc/passwd or by a fork bomb."""
+        if status(failure) or is_timeout(failure):
+            return Unexplained("sandbox", failure.message)
+        self._note(Evidence(f"the engine could not be reached ({failure.message})"))
+        return failure
+
+    async def _check_stream(self, channel: Channel) -> None:
+        dropped = False
+        with suppress(Failure):  # The sandbox is then gone too, which the caller finds.
+            dropped = await self._engine.call(lambda client: was_dropped(client, self._commands[channel]))
+        if dropped and await self.alive():
+            self._note(Evidence("the engine dropped the stream of a command"))
+            raise Failure("sandbox", "the engine dropped the stream of a command")
+
+    async def _explain(self, failure: Unexplained) -> Failure:
+        if not (self._found or self._init.lost or self._project.is_removed):
+            self._note(await self._faults.of_main(is_lost=False))
+        return await super()._explain(failure)
+
+    async def _find_fault(self) -> Evidence | None:
+        if self._init.lost:
+            return await self._faults.of_main(is_lost=True)
+        fault = None if self._init.dismissed else self._faults.of_memory() or await self._faults.of_sidecars()
+        return Evidence(fault) if fault else None
 
     async def _kill(self, job: Job, service: str) -> None:
         if service == "main":
@@ -38,14 +76,18 @@ class DockerSandbox(Container):
             return
         with closing(Init(await self._start(INIT, ROOT, service))) as killer:
             if not await killer.kill(job.mark):
-                raise Failure("sandbox", f"cannot end a command in the service {service!r}: {killer.complaint}")
+                raise Unexplained("sandbox", f"cannot end a command in the service {service!r}: {killer.complaint}")
 
     async def _extract(self, archive: IO[bytes], folder: str) -> None:
         try:
             await super()._extract(archive, folder)
         except NoTar:
             archive.seek(0)
-            await self._engine.call(lambda client: client.put_archive(self._container("main"), folder, archive))
+            try:
+                await self._engine.call(lambda client: client.put_archive(self._container("main"), folder, archive))
+            except Failure as failure:
+                async with self._explaining():
+                    raise self._doubt(failure) from failure.__cause__
 
     async def _archive(self, path: str, archive: IO[bytes], service: str, limit: int) -> None:
         def copy(client: Client) -> None:
@@ -65,7 +107,8 @@ class DockerSandbox(Container):
         except Failure as failure:
             if status(failure) == 404 and await self.alive():
                 raise FileNotFoundError(errno.ENOENT, "No such file or directory", path) from None
-            raise
+            async with self._explaining():
+                raise self._doubt(failure) from failure.__cause__
 
     def _container(self, service: str) -> str:
         if service not in self._project.containers:

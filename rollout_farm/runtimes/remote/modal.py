@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from pydantic import PositiveFloat
 
 from rollout_farm.errors import ConfigError, Failure, describe
+from rollout_farm.runtimes.base import Evidence
 from rollout_farm.runtimes.remote.pacing import take_turn
 from rollout_farm.runtimes.remote.relay import PATIENCE, Link
 from rollout_farm.runtimes.remote.runtime import Remote
@@ -129,6 +130,16 @@ class _Machine:
     async def set_network(self, network: Network) -> None:
         async with _calling("change the network policy"):
             await self._sandbox.set_outbound_policy.aio(_policy(network))
+
+    async def fault(self) -> Evidence | None:
+        async with _calling("tell what became of the sandbox"):
+            status = await self._sandbox.status.aio()
+        reason = status.termination_reason.value if status.termination_reason else None
+        if reason in ("memory_limit", "memory_thrashing"):
+            return Evidence(over_limit="Modal ended it at its memory limit")
+        if reason in (None, "exited", "failed", "security_policy", "unknown"):
+            return None
+        return Evidence(f"Modal ended it ({status.termination_reason_name})")
 
 
 @asynccontextmanager

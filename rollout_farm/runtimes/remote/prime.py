@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from pydantic import PositiveFloat
 
 from rollout_farm.errors import ConfigError, Failure, describe
-from rollout_farm.runtimes.base import Sandbox
+from rollout_farm.runtimes.base import Evidence, Sandbox
 from rollout_farm.runtimes.container import ROOT
 from rollout_farm.runtimes.remote.pacing import take_turn
 from rollout_farm.runtimes.remote.relay import Link
@@ -49,7 +49,7 @@ _clients: "dict[asyncio.AbstractEventLoop, _Client]" = {}
 class Prime(Remote):
     id: str = "prime"
     disk_gb: PositiveFloat | None = None
-    """The size of a sandbox's disk. By default the SDK's."""
+    """The size of a sandbox's disk, for tasks that set no `disk_mb`. By default the SDK's."""
 
     sdk, extra = "prime_sandboxes", "prime"
     credentials = "set PRIME_API_KEY, or run `prime login`"
@@ -130,7 +130,7 @@ class _Service:
             start_command=StartCommand(executable=IDLE[0], args=list(IDLE[1:])),
             cpu_cores=spec.cpus or 1,
             memory_gb=(spec.memory_mb or 1024) / 1024,
-            disk_size_gb=runtime.disk_gb,
+            disk_size_gb=spec.disk_mb / 1024 if spec.disk_mb else runtime.disk_gb,
             timeout_minutes=math.ceil(runtime.lifetime / 60),
             labels=[f"{key}={value}" for key, value in order.labels.items()],
             network_allowlist=None if order.network.mode == "open" else _hosts(order.network),
@@ -208,6 +208,15 @@ class _Machine:
             while not status.applied:
                 await asyncio.sleep(pause := min(2 * pause, 5))
                 status = await self._sdk.get_network(self.id)
+
+    async def fault(self) -> Evidence | None:
+        async with _calling("tell what became of the sandbox"):
+            sandbox = await self._sdk.get(self.id)
+        if sandbox.error_type == "OOM_KILLED":
+            return Evidence(over_limit="Prime ended it at its memory limit")
+        if sandbox.status == "RUNNING" or (sandbox.exit_code is not None and sandbox.status != "TIMEOUT"):
+            return None
+        return Evidence(f"Prime ended it ({sandbox.error_type or sandbox.status})")
 
 
 @asynccontextmanager

@@ -25,7 +25,7 @@ from functools import cache
 from pathlib import Path
 from typing import Protocol
 
-from rollout_farm.errors import Failure, describe
+from rollout_farm.errors import Failure, Unexplained, describe
 from rollout_farm.runtimes.channels import Sink
 from rollout_farm.runtimes.gateway import CONNECT_TIMEOUT, MAX_CONNECTIONS
 from rollout_farm.runtimes.output import Output
@@ -34,6 +34,7 @@ WINDOW = 1 << 20
 BATCH = 1 << 19
 TIMEOUT = 180
 HEARTBEAT = 30
+SETTLE = 5
 PATIENCE = 600
 """Seconds without a frame after which the far end takes us for dead, and exits."""
 
@@ -43,6 +44,10 @@ _LAUNCH = r"""
 perl=$(PATH=/usr/bin:$PATH; command -v perl) && exec "$perl" -e "$@"
 printf 'M\000\000\000\000\000\000\000\000'
 """
+
+
+class _Garbled(Exception):
+    """The far end broke the protocol."""
 
 
 class Link(Protocol):
@@ -125,6 +130,9 @@ class Relay:
     def __init__(self, link: Link) -> None:
         self.ending: str | None = None
         """Why it no longer works."""
+        self.link_failed = False
+        """Whether that was an error of the service's stream, and not something that the far end did."""
+        self.closed = False
         self._link = link
         self._numbers = itertools.count(1)
         self._streams: dict[int, Stream] = {}
@@ -142,14 +150,14 @@ class Relay:
         """The folder in which the service starts commands."""
         try:
             return (await self._answer(0)).decode(errors="replace") or "/"
-        except Failure:
+        except Unexplained as failure:
             if self._lacks_perl:
                 raise Failure("image", "a remote sandbox takes perl, which the image lacks", retry=False) from None
-            raise
+            raise Failure("sandbox", failure.message) from None
 
     def run(self, argv: Sequence[str], user: str) -> Stream:
         if self.ending:
-            raise Failure("sandbox", "the sandbox has ended")
+            raise Unexplained("sandbox", "the sandbox has ended")
         number = next(self._numbers)
         self._send(b"R", number, "\0".join([user.replace("\0", " "), *argv]).encode(errors="replace"))
         return self._add(number)
@@ -162,6 +170,7 @@ class Relay:
         return int(await self._answer(number))
 
     async def close(self) -> None:
+        self.closed = True
         self._end("it was closed")
         await asyncio.gather(*self._tasks, *self._connections, return_exceptions=True)
 
@@ -173,7 +182,7 @@ class Relay:
                     await self._news.wait()
         if number not in self._answers:
             self._end(f"its relay was silent for {TIMEOUT} s")
-            raise Failure("sandbox", "the sandbox does not answer")
+            raise Unexplained("sandbox", "the sandbox does not answer")
         return self._answers[number]
 
     def _add(self, number: int) -> Stream:
@@ -198,7 +207,12 @@ class Relay:
         try:
             await work()
             self._end(f"its relay has ended. {self._complaint.text()}".strip(". \n"))
+        except _Garbled as error:
+            self._end(f"its relay broke off ({error})")
         except Exception as error:
+            if work == self._write:  # A write also fails if the relay was killed. Then the reader ends first.
+                await asyncio.sleep(SETTLE)
+            self.link_failed = True
             self._end(f"its relay broke off ({describe(error)})")
 
     async def _write(self) -> None:
@@ -215,9 +229,15 @@ class Relay:
                     await self._link.write(batch)
 
     async def _read(self) -> None:
-        await self._link.pump(self._receive, self._complaint.add)
+        async def receive(data: bytes) -> None:
+            try:
+                self._receive(data)
+            except (ValueError, KeyError) as error:
+                raise _Garbled(describe(error)) from error
 
-    async def _receive(self, data: bytes) -> None:
+        await self._link.pump(receive, self._complaint.add)
+
+    def _receive(self, data: bytes) -> None:
         self._inbox += data
         while len(self._inbox) >= _HEADER.size:
             kind, number, size = _HEADER.unpack_from(self._inbox)

@@ -5,7 +5,7 @@ import importlib
 import posixpath
 import time
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, ClassVar, get_args
@@ -15,7 +15,7 @@ from pydantic import Field, PositiveFloat, ValidationInfo, field_validator
 
 from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.runtimes import leases
-from rollout_farm.runtimes.base import Owner, Sandbox
+from rollout_farm.runtimes.base import Evidence, Owner, Sandbox
 from rollout_farm.runtimes.container import ROOT
 from rollout_farm.runtimes.isolated import IsolatedRuntime
 from rollout_farm.runtimes.policy import intersect
@@ -31,6 +31,7 @@ PROBE_TIMEOUT = 30
 
 _REFUSED = {
     "pids": "the service cannot limit the number of processes",
+    "disk_mb": "the service sizes the disk; under prime, set runtime.disk_gb",
     "deny": "the service cannot keep a denied address out of every policy; use an allowlist in runtime.network",
     "reachable": "a remote sandbox has no way into this node's network",
     "host": "a remote sandbox takes no Docker engine",
@@ -118,18 +119,23 @@ class Remote(IsolatedRuntime):
             files={path: part for parts in copies.values() for path, part in parts.items()},
         )
         stack, relay, started = AsyncExitStack(), None, time.monotonic()
+
+        def expired() -> str | None:
+            return f"runtime.lifetime is {self.lifetime} s" if time.monotonic() - started >= self.lifetime else None
+
         try:
             service = await stack.enter_async_context(self.connect())
             machine = await stack.enter_async_context(service.create(order))
             relay = Relay(await machine.start(command()))
             stack.push_async_callback(relay.close)
-            yield await self._furnish(order, machine, relay, copies)
+            yield await self._furnish(order, machine, relay, copies, expired)
         except Failure as failure:
             if failure.component != "sandbox" or not (relay and relay.ending):
                 raise
-            expired = time.monotonic() - started >= self.lifetime
-            reason = f"runtime.lifetime is {self.lifetime} s" if expired else relay.ending
-            raise Failure("sandbox", f"{failure.message}: {reason}", failure.retry) from failure
+            reason = expired() or relay.ending
+            if reason in failure.message:
+                raise
+            raise type(failure)("sandbox", f"{failure.message}: {reason}", failure.retry) from failure
         finally:
             await finish(stack.aclose())
 
@@ -146,7 +152,12 @@ class Remote(IsolatedRuntime):
         return len(orphans)
 
     async def _furnish(
-        self, order: Order, machine: Machine, relay: Relay, copies: Mapping[Path, Iterable[str]]
+        self,
+        order: Order,
+        machine: Machine,
+        relay: Relay,
+        copies: Mapping[Path, Iterable[str]],
+        expired: Callable[[], str | None],
     ) -> Sandbox:
         in_force: Network | None = order.network
 
@@ -163,11 +174,22 @@ class Remote(IsolatedRuntime):
                     await self.after_tightening(sandbox)
                 in_force = policy
 
+        async def fault() -> Evidence | None:
+            """Root can kill or garble the relay, so its end alone shows nothing."""
+            if not relay.ending or relay.closed:
+                return None
+            if reason := expired():
+                return Evidence(reason)
+            try:
+                return await machine.fault() or (Evidence(relay.ending) if relay.link_failed else None)
+            except Failure as failure:
+                return Evidence(failure.message)
+
         spec = order.spec
         try:
             workdir = posixpath.join(start := await relay.greet(), spec.workdir or start)
             exits = RemoteExits(relay, self.public_url, enforce)
-            sandbox = RemoteSandbox(workdir, spec.env, spec.user or machine.user or ROOT, relay, exits)
+            sandbox = RemoteSandbox(workdir, spec.env, spec.user or machine.user or ROOT, relay, exits, fault)
             for folder, parts in copies.items():
                 await sandbox.unpack(folder, list(parts))
         except Failure as failure:
@@ -180,6 +202,7 @@ class Remote(IsolatedRuntime):
 
     def _policy(self, network: Network) -> Network:
         """What the service is to enforce: `network`, and the way to our proxy."""
+        network = Network(mode=network.mode, hosts=network.hosts)
         if self.public_url and network.mode != "open":
             network = Network(mode="allowlist", hosts=(*network.hosts, urlsplit(self.public_url).netloc))
         if objection := self.objection(network):

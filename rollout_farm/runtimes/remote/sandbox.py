@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from rollout_farm.errors import Failure
+from rollout_farm.runtimes.base import Downloads, Evidence
 from rollout_farm.runtimes.channels import Channel
 from rollout_farm.runtimes.container import ROOT, Container
 from rollout_farm.runtimes.init import INIT, Init
@@ -28,6 +29,9 @@ class RemoteExits:
         async with self._changing:
             await self._enforce(network)
 
+    def downloads(self) -> dict[str, Downloads]:
+        return {}  # They do not pass through this node.
+
     async def expose(self, url: str) -> str:
         parts = urlsplit(url)
         if parts.scheme != "http" or not parts.hostname:
@@ -43,9 +47,18 @@ class RemoteExits:
 
 
 class RemoteSandbox(Container):
-    def __init__(self, workdir: str, env: dict[str, str], user: str, relay: Relay, exits: RemoteExits) -> None:
+    def __init__(
+        self,
+        workdir: str,
+        env: dict[str, str],
+        user: str,
+        relay: Relay,
+        exits: RemoteExits,
+        fault: Callable[[], Awaitable[Evidence | None]],
+    ) -> None:
         super().__init__(workdir, env, user, Init(relay.run(INIT, ROOT)), exits)
         self._relay = relay
+        self._fault = fault
 
     async def unpack(self, folder: Path, parts: Sequence[str]) -> None:
         try:
@@ -60,6 +73,9 @@ class RemoteSandbox(Container):
             await self._script(_IS_MARKED, ["/proc/self/limits"])
         except OSError as error:
             raise Failure("sandbox", f"its commands could not be killed: no limit shows in {error}", False) from error
+
+    async def _find_fault(self) -> Evidence | None:
+        return await self._fault()
 
     async def _start(self, argv: Sequence[str], user: str | None, service: str) -> Channel:
         if service != "main":

@@ -8,6 +8,7 @@ from ipaddress import ip_network
 from pathlib import Path
 from typing import Protocol
 
+from rollout_farm.runtimes.base import Evidence
 from rollout_farm.runtimes.channels import Sink
 from rollout_farm.runtimes.remote.relay import Link
 from rollout_farm.runtimes.spec import Network, SandboxSpec
@@ -39,6 +40,9 @@ class Machine(Protocol):
 
     async def set_network(self, network: Network) -> None:
         """Returns once the policy holds."""
+
+    async def fault(self) -> Evidence | None:
+        """Why the service has ended the sandbox. None if it has not, or if its first process may have been killed."""
 
 
 class Service(Protocol):

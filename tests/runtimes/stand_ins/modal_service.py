@@ -146,6 +146,12 @@ class Control(partly(api_grpc.ModalClientBase)):
         return {"tags": [{"tag_name": key, "tag_value": value} for key, value in labels.items()]}
 
     @unary
+    async def SandboxGetStatus(self, request):
+        if BOXES[request.sandbox_id].running:
+            return {"status": {"state": "STATE_READY", "is_running": True}}
+        return {"status": {"state": "STATE_TERMINATED", "termination_reason": "TERMINATION_REASON_PREEMPTED"}}
+
+    @unary
     async def SandboxTerminateV2(self, request):
         await BOXES[request.sandbox_id].end()
 

@@ -82,6 +82,11 @@ async def get_policy(request, box):
     return {"policy": box.wanted, "generation": 2, "applied_generation": 2, "applied": True}
 
 
+@api("GET", "/{id}")
+async def get(request, box):
+    return described(box)
+
+
 @api("DELETE", "/{id}")
 async def delete(request, box):
     if not box.running:

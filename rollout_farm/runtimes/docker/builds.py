@@ -1,0 +1,196 @@
+"""Pulls or builds an image, unless the engine has it.
+
+A build's commands join the network of an idle container, which has loopback and our gateway, as a sandbox has.
+"""
+
+import asyncio
+import io
+import json
+import re
+import subprocess
+import tarfile
+import tempfile
+from collections.abc import Mapping
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import IO, Any
+
+from rollout_farm.errors import Failure, describe
+from rollout_farm.runtimes.base import Owner
+from rollout_farm.runtimes.docker.dockerfile import Dockerfile, Fetch, may_download
+from rollout_farm.runtimes.docker.engine import CALL_TIMEOUT, Client, Engine
+from rollout_farm.runtimes.docker.images import Build, Image, follow, inspect, name_of, pull
+from rollout_farm.runtimes.docker.project import Project
+from rollout_farm.runtimes.gateway import Gateway
+from rollout_farm.runtimes.isolated import IsolatedRuntime
+from rollout_farm.runtimes.once import once
+from rollout_farm.runtimes.spec import Network, SandboxSpec
+
+SHELL_IMAGE = "localhost/rollout-farm:shell"
+MAX_REDIRECTS = 10
+_REWRITTEN = ".rollout-farm.Dockerfile"
+
+
+async def obtain(engine: Engine, source: str | Build, run: str, runtime: IsolatedRuntime, spec: SandboxSpec) -> Image:
+    name = source if isinstance(source, str) else await asyncio.to_thread(name_of, source)
+
+    def make() -> None:
+        with engine.client() as client:
+            if inspect(client, name) is not None:
+                return
+            if isinstance(source, str):
+                pull(client, name)
+                return
+        if runtime.build_network:
+            _build(engine, source, name, spec.build_timeout, runtime.build_network)
+        else:  # A loop of its own, since the build goes on for others when the rollout that began it is cancelled.
+            asyncio.run(_build_under_policy(Project(engine, Owner(run, "build")), source, name, runtime, spec))
+
+    image = await engine.call(lambda client: inspect(client, name))
+    if image is None:
+        await once(f"{name} at {engine.host}", run, make)
+        image = await engine.call(lambda client: inspect(client, name))
+    if image is None:
+        raise Failure("image", f"{name} was removed as soon as it was there")
+    return image
+
+
+async def _build_under_policy(
+    project: Project, build: Build, name: str, runtime: IsolatedRuntime, spec: SandboxSpec
+) -> None:
+    engine = project.engine
+    policy = runtime.tighten("setup", spec.build_policy or spec.network.get("setup") or Network(mode="open"))
+    dockerfile = Dockerfile(build)
+    await asyncio.to_thread(_check_bases, engine, dockerfile.bases)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(project.remove)
+        await engine.call(_ensure_shell_image)
+        await project.start_main(SHELL_IMAGE, {}, stack)
+        gateway = Gateway(project.sockets, runtime.firewall, policy)
+        stack.push_async_callback(gateway.close)
+        proxy = await gateway.start([])
+        for fetch in dockerfile.fetches:
+            await _fetch(project, fetch, proxy["http_proxy"], spec.build_timeout)
+            stack.push_async_callback(engine.call, partial(_untag, fetch.image))
+        # Engines take the proxy variables as arguments that no Dockerfile declares, and keep them out of the image.
+        build = replace(build, args={**build.args, **proxy}, text=dockerfile.text)
+        network = await engine.call(partial(_network_of, project.containers["main"]))
+        await asyncio.to_thread(_build, engine, build, name, spec.build_timeout, *network)
+
+
+def _build(
+    engine: Engine, build: Build, name: str, timeout: float, network: str | None, query: Mapping[str, str] | None = None
+) -> None:
+    def start() -> Any:
+        with _context(build) as context:
+            return client.build(
+                fileobj=context,
+                custom_context=True,
+                tag=name,
+                dockerfile=build.dockerfile if build.text is None else _REWRITTEN,
+                buildargs=dict(build.args),
+                target=build.target,
+                network_mode=network,
+                timeout=timeout + CALL_TIMEOUT,
+                rm=True,
+                forcerm=True,
+                decode=True,
+                use_config_proxy="http_proxy" not in build.args,
+            )
+
+    with engine.client() as client:
+        client.params = dict(query or {})
+        log, problem = follow(client, start, timeout)
+        if problem:
+            log = re.sub(r"\x1b\[\d*m", "", log)
+            client.ping()  # An engine that went away is not the Dockerfile's fault.
+            raise Failure("image", f"{build.context} does not build: {problem}\n{log}".strip(), retry=False)
+
+
+def _context(build: Build) -> Any:
+    """A tar file. The SDK adds a rewritten Dockerfile to `.dockerignore`, which keeps it out of `COPY .`."""
+    from docker.utils import tar
+
+    ignore = build.context / ".dockerignore"
+    lines = map(str.strip, ignore.read_text().splitlines() if ignore.exists() else ())
+    dockerfile = (build.dockerfile, None) if build.text is None else (_REWRITTEN, build.text)
+    return tar(str(build.context), [line for line in lines if line and line[0] != "#"], dockerfile)
+
+
+def _network_of(container: str, client: Client) -> tuple[str | None, dict[str, str]]:
+    """The network mode and the further parameters with which a build joins a container. Podman ignores the mode."""
+    if "Podman" not in str(client.version().get("Components")):
+        return f"container:{container}", {}
+    path = f"/proc/{client.inspect_container(container)['State']['Pid']}/ns/net"
+    return None, {"nsoptions": json.dumps([{"Name": "user", "Host": True}, {"Name": "network", "Path": path}])}
+
+
+def _check_bases(engine: Engine, bases: Mapping[str, str | None]) -> None:
+    for name, platform in bases.items():
+        with engine.client() as client:
+            image = inspect(client, name)
+            if image is None or (platform and client.inspect_image(name)["Architecture"] not in platform.split("/")):
+                pull(client, name, platform)
+            triggers = (client.inspect_image(name).get("Config") or {}).get("OnBuild") or ()
+        if trigger := next(filter(may_download, triggers), None):
+            problem = f"{name} has 'ONBUILD {trigger}', by which the engine may download under no policy"
+            raise Failure("image", f"{problem}. If you trust the task, set runtime.build_network", retry=False)
+
+
+async def _fetch(project: Project, fetch: Fetch, proxy: str, timeout: float) -> None:
+    """Download through the gateway, and make an image of the file."""
+    import aiohttp
+
+    async with AsyncExitStack() as stack:
+        sockets: list[Any] = []
+        while len(sockets) <= MAX_REDIRECTS:
+            sockets += map(stack.enter_context, await project.sockets())
+        content, archive = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))  # noqa: SIM115
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(socket_factory=lambda _: sockets.pop()),
+            timeout=aiohttp.ClientTimeout(timeout),
+            auto_decompress=False,
+            skip_auto_headers=["Accept-Encoding"],
+        )
+        try:
+            async with session, session.get(fetch.url, proxy=proxy, max_redirects=MAX_REDIRECTS) as response:
+                if not response.ok:
+                    reason = (await response.content.read(300)).decode(errors="replace").strip()
+                    may_pass = response.status == 429 or response.status >= 500
+                    raise Failure("image", f"cannot ADD {fetch.url}: {response.status} {reason}", may_pass)
+                async for chunk in response.content.iter_any():
+                    content.write(chunk)
+        except (aiohttp.ClientError, OSError) as error:
+            is_refused = getattr(error, "status", None) == 403
+            raise Failure("image", f"cannot ADD {fetch.url}: {describe(error)}", not is_refused) from error
+        entry = tarfile.TarInfo(fetch.name)
+        entry.size, entry.mode = content.tell(), 0o600
+        content.seek(0)
+        with tarfile.open(fileobj=archive, mode="w") as tar:
+            tar.addfile(entry, content)
+        await project.engine.call(partial(_import, archive, fetch.image))
+
+
+def _ensure_shell_image(client: Client) -> None:
+    """This node's own shell with its libraries, since no other image is sure to be there."""
+    if inspect(client, SHELL_IMAGE) is None:
+        libraries = subprocess.run(["ldd", "/bin/sh"], capture_output=True, text=True).stdout
+        with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w", dereference=True) as tar:
+            for path in {"/bin/sh", *re.findall(r"/\S+", libraries)}:
+                tar.add(path)
+        _import(archive, SHELL_IMAGE, client)
+
+
+def _import(archive: IO[bytes], image: str, client: Client) -> None:
+    archive.seek(0)
+    # Tagged afterwards, since Podman's import ignores a tag.
+    made = json.loads(client.import_image_from_data(archive).splitlines()[-1])
+    if "error" in made:
+        raise Failure("sandbox", f"the engine cannot import {image}: {made['error']}")
+    client.tag(made["status"], *image.rsplit(":", 1), force=True)
+
+
+def _untag(image: str, client: Client) -> None:
+    with suppress(OSError):
+        client.remove_image(image, force=True)

@@ -1,0 +1,136 @@
+"""Rewrites a Dockerfile so that the engine downloads nothing for it but images.
+
+The engine itself fetches the URL of an `ADD`, from the node's network. So we fetch it, and the line becomes a `COPY`.
+Every other source gets `./` before it, which keeps it a path whatever the engine makes of its variables and quotes.
+"""
+
+import json
+import posixpath
+import re
+import shlex
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from rollout_farm.errors import Failure
+from rollout_farm.runtimes.docker.images import Build
+
+_INSTRUCTION = re.compile(r"\s*(ONBUILD\s+(?:--\S*\s+)*)?(\w+)\s+(.*)", re.IGNORECASE | re.DOTALL)
+_FLAGS = re.compile(r"""((?:--[\w-]+(?:=(?:[^\s"'\\]*|"[^\s"\\]*"))?\s+)*)(.*)""", re.DOTALL)
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::([-+])([^{}]*))?\})")
+_CONTINUED = re.compile(r"(?<!\\)\\[ \t]*\r*$")
+
+
+@dataclass(frozen=True, slots=True)
+class Fetch:
+    url: str
+    name: str
+    image: str
+    """The image that must hold the download, as `/name`."""
+
+
+class Dockerfile:
+    def __init__(self, build: Build) -> None:
+        self.fetches: list[Fetch] = []
+        self.bases: dict[str, str | None] = {}
+        """The images in `FROM` lines, each with its platform."""
+        self._build, self._path = build, build.context / build.dockerfile
+        self._variables: dict[str, str] = {}
+        self._globals = self._variables
+        self._stages = {"scratch"}
+        written = self._path.read_bytes().decode("utf-8-sig", "replace")
+        if re.search(r"(?im)^\s*#\s*escape\s*=\s*`", written):
+            raise self._refusal("its escape character is not the backslash")
+        text = "".join(self._rewrite(line) or lines for lines, line in _instructions(written))
+        self.text = text if text != written + "\n" else None
+        """None if nothing had to change."""
+
+    def _rewrite(self, line: str) -> str | None:
+        if not (match := _INSTRUCTION.fullmatch(line)):
+            return None
+        trigger, word, rest = match[1] or "", match[2].upper(), match[3].strip()
+        if word == "ADD":
+            return "".join(f"{trigger}{step}\n" for step in self._add(rest, may_fetch=not trigger))
+        if word == "FROM" and not trigger:
+            return self._from(rest)
+        if word in ("ARG", "ENV") and not trigger:
+            with suppress(ValueError, IndexError):
+                self._assign(word, shlex.split(rest))
+        return None
+
+    def _assign(self, word: str, entries: list[str]) -> None:
+        if word == "ENV" and "=" not in entries[0]:
+            entries = [f"{entries[0]}={' '.join(entries[1:])}"]
+        for name, has_value, value in (entry.partition("=") for entry in entries):
+            value = self._expand(value) if has_value else self._globals.get(name, "")
+            self._variables[name] = self._build.args.get(name, value) if word == "ARG" else value
+
+    def _from(self, rest: str) -> str | None:
+        self._variables = self._globals
+        flags, words = _split(rest)
+        name = self._expand(words[0]) if words else ""
+        if not re.fullmatch(r"\w[\w.:/@-]*", name):
+            raise self._refusal(f"we cannot tell the image of 'FROM {rest}'")
+        platform = self._expand(flags).partition("--platform=")[2].strip()
+        if name.lower() not in self._stages:
+            self.bases[name] = platform or None
+        self._stages.update(stage.lower() for stage in words[2:])
+        self._variables = {}
+        return None if name == words[0] else f"FROM {flags}{' '.join([name, *words[1:]])}\n"
+
+    def _add(self, rest: str, may_fetch: bool) -> Iterator[str]:
+        flags, words = _split(rest)
+        if len(words) < 2:
+            raise self._refusal(f"'ADD {rest}' lacks a source or a destination")
+        for source in words[:-1]:
+            if may_fetch and re.match("https?://", url := self._expand(source)):
+                name = posixpath.basename(unquote(re.split("[?#]", url)[0])).strip(".") or "download"
+                self.fetches.append(fetch := Fetch(url, name, f"localhost/rollout-farm:{uuid.uuid4().hex}"))
+                yield f"COPY --from={fetch.image} {flags}{json.dumps(['/*', words[-1]])}"
+            else:
+                yield f"ADD {flags}{json.dumps([f'./{source}', words[-1]])}"
+
+    def _expand(self, word: str) -> str:
+        def fill(match: re.Match[str]) -> str:
+            value = self._variables.get(match[1] or match[2], "")
+            return (value and match[4]) if match[3] == "+" else value or match[4] or ""
+
+        return _VARIABLE.sub(fill, re.sub("[\"']", "", word))
+
+    def _refusal(self, problem: str) -> Failure:
+        remedy = "Change that, or set runtime.build_network to build it under no policy"
+        return Failure("image", f"{self._path} cannot be held to a network policy: {problem}. {remedy}", retry=False)
+
+
+def may_download(trigger: str) -> bool:
+    """Whether an image's `ONBUILD` instruction is an `ADD` of what may not be a plain path."""
+    line = "".join(line for _, line in _instructions(trigger))
+    match = _INSTRUCTION.fullmatch(line)
+    if not match or match[2].upper() != "ADD":
+        return not match
+    return not all(re.fullmatch(r"[\w./*-]+", source) for source in _split(match[3].strip())[1][:-1])
+
+
+def _instructions(text: str) -> Iterator[tuple[str, str]]:
+    """Each instruction as it is written, and as one line."""
+    lines, joined = "", ""
+    for line in text.split("\n"):
+        lines += line + "\n"
+        if line.strip() and not line.lstrip().startswith("#"):
+            joined += _CONTINUED.sub("", line)
+            if not _CONTINUED.search(line):
+                yield lines, joined
+                lines, joined = "", ""
+    yield lines, joined
+
+
+def _split(rest: str) -> tuple[str, list[str]]:
+    """An instruction's flags, and its words."""
+    match = _FLAGS.fullmatch(rest)
+    assert match is not None
+    with suppress(ValueError, RecursionError):
+        if isinstance(words := json.loads(match[2]), list) and all(isinstance(word, str) for word in words):
+            return match[1], words
+    return match[1], match[2].split()
