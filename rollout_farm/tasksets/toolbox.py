@@ -12,10 +12,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
-from rollout_farm.errors import ConfigError, Failure, counted, describe
+from rollout_farm.errors import ConfigError, Failure, Unexplained, counted, describe
 from rollout_farm.tasksets.base import Attempt
+from rollout_farm.tasksets.tool_errors import mishap_of
 from rollout_farm.tasksets.tools import ToolSource
 from rollout_farm.trace.messages import Image, Message, Part, Text, Tool, ToolCall
+from rollout_farm.trace.outcome import Mishap
 
 if TYPE_CHECKING:
     from rollout_farm.tasksets.hooks import Hook
@@ -107,18 +109,24 @@ class FunctionToolbox:
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, e['loc'])) or 'arguments'}: {e['msg']}" for e in error.errors())
             return f"Error: bad arguments for {call.name}. {'; '.join(problems)}"
-        deadline = asyncio.timeout(self._timeout)
+        hook, deadline = function.hook, asyncio.timeout(self._timeout)
         try:
             async with deadline:
-                return await function.hook.call_off_loop(arguments | function.hook.arguments(self._attempt))
+                result = await hook.call_off_loop(arguments | hook.arguments(self._attempt))
         except Failure:
             raise
         except (Exception, SystemExit) as error:
-            if isinstance(error, OSError) and error.errno in _SHORTAGES:
-                raise Failure("worker", f"its node had no room for {call.name}: {describe(error)}") from error
             if deadline.expired():
-                return f"Error: {call.name} did not finish in {self._timeout:g} s."
+                late = f"did not finish in {self._timeout:g} s"
+                self._attempt.note(Mishap("tool_exception", f"{hook.title}: {late}", broken_tool=call.name))
+                return f"Error: {call.name} {late}."
+            self._attempt.note(mishap_of(error, hook.title, call.name, hook.function, arguments))
+            # The node may be short of room, or the agent may have asked for too much.
+            if isinstance(error, OSError) and error.errno in _SHORTAGES:
+                raise Unexplained("tool", f"{call.name} ran out of room: {describe(error)}") from error
             return f"Error: {describe(error)}"
+        self._attempt.tools_returned.add(call.name)
+        return result
 
     async def _from_source(self, source: ToolSource, call: ToolCall) -> object:
         try:
@@ -126,11 +134,14 @@ class FunctionToolbox:
         except (ValueError, RecursionError) as error:
             return f"Error: the arguments for {call.name} must be a JSON object. {error}"
         try:
-            return await source.call_tool(self._attempt, call.name, arguments)
+            result = await source.call_tool(self._attempt, call.name, arguments)
         except Failure:
             raise
         except Exception as error:
-            raise Failure("tool", f"{call.name} raised {describe(error)}") from error
+            self._attempt.note(mishap_of(error, f"tool {call.name}", call.name, source.call_tool, arguments))
+            raise Unexplained("tool", f"{call.name} raised {describe(error)}") from error
+        self._attempt.tools_returned.add(call.name)
+        return result
 
 
 def _parts(result: object) -> tuple[Part, ...]:

@@ -49,7 +49,12 @@ class Shop(Empty):
 
 
 def attempt(answer="1"):
-    return SimpleNamespace(task=rf.Task(id="t", prompt="", answer=answer), state={}, logs={})
+    return SimpleNamespace(task=rf.Task(id="t", prompt="", answer=answer), state={}, logs={}, **recorder())
+
+
+def recorder():
+    mishaps = []
+    return {"mishaps": mishaps, "note": mishaps.append, "tools_returned": set()}
 
 
 async def call(name, arguments):
@@ -96,8 +101,8 @@ async def test_results_are_bounded_and_may_hold_images():
     assert (await call("act", '{"how": "see"}')).content == (Text("look"), Image("data:image/png;base64,AA=="))
 
 
-@pytest.mark.parametrize(("how", "said"), [("die", "sandbox: gone"), ("run out", "worker: .*Too many open files")])
-async def test_a_failure_of_ours_is_not_shown_to_the_model(how, said):
+@pytest.mark.parametrize(("how", "said"), [("die", "sandbox: gone"), ("run out", "tool: act .*Too many open files")])
+async def test_a_failure_that_may_be_ours_is_not_shown_to_the_model(how, said):
     with pytest.raises(Failure, match=said):
         await call("act", f'{{"how": "{how}"}}')
 

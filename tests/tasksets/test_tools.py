@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 import rollout_farm as rf
-from rollout_farm.errors import Failure
+from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.tasksets.hooks import Hooks
 from rollout_farm.tasksets.tools import ToolSource
 from rollout_farm.trace.messages import Tool, ToolCall
+from tests.tasksets.test_hooks import recorder
 
 
 class Dealt(rf.Taskset, ToolSource):
@@ -27,7 +28,7 @@ class Dealt(rf.Taskset, ToolSource):
 
 
 def toolbox(name):
-    return Hooks(Dealt()).toolbox(SimpleNamespace(state={"name": name}))
+    return Hooks(Dealt()).toolbox(SimpleNamespace(state={"name": name}, **recorder()))
 
 
 async def test_they_stand_beside_the_tasksets_own():
@@ -44,8 +45,8 @@ async def test_arguments_that_are_no_json_object_go_back_to_the_model(arguments)
     assert "must be a JSON object" in (await toolbox("divide").call(ToolCall("a", "divide", arguments))).text
 
 
-async def test_an_exception_fails_the_attempt():
-    with pytest.raises(Failure, match="tool: divide raised ZeroDivisionError"):
+async def test_an_exception_may_be_the_agents_doing():
+    with pytest.raises(Unexplained, match="tool: divide raised ZeroDivisionError"):
         await toolbox("divide").call(ToolCall("a", "divide", '{"by": 0}'))
 
 
