@@ -2,12 +2,13 @@
 
 import asyncio
 import os
+import re
 import socket
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING
 
-from rollout_farm.errors import ConfigError, FarmError
+from rollout_farm.errors import ConfigError, Failure, FarmError, describe
 from rollout_farm.farm.charter import Charter
 from rollout_farm.farm.cluster import this_host, this_node
 
@@ -24,7 +25,7 @@ _PROBE_PAUSES = (1, 2)
 
 
 class Unfit(ConfigError):
-    """This node cannot make sandboxes, though another might."""
+    """This node cannot make sandboxes or install an agent, though another might."""
 
 
 class _Actor:
@@ -50,7 +51,11 @@ class SandboxActor(_Actor):
             await _probe(config.runtime)
             await config.runtime.reap(charter.run_id)
         http = await self._stack.enter_async_context(http_session())
-        made = await self._stack.enter_async_context(kits(config, charter.folder, Owner(charter.run_id, name), http))
+        installing = kits(config, charter.folder, Owner(charter.run_id, name), http)
+        try:
+            made = await self._stack.enter_async_context(installing)
+        except (ConfigError, Failure, OSError) as error:
+            raise Unfit(describe(error)) from None
         self._worker = Worker(made, charter.output)
         self._stack.push_async_callback(self._worker.close)
         await self._worker.probe(probe)
@@ -117,6 +122,7 @@ class InferenceActor(_Actor):
             return this_host(), listener.getsockname()[1]
 
     async def start(self, charter: Charter, role: str, api_key: str, stage: "Stage | None") -> str:
+        from rollout_farm.farm.logs import Log, secrets_of
         from rollout_farm.inference.launch import check_installed
         from rollout_farm.inference.replica import Replica
 
@@ -125,7 +131,9 @@ class InferenceActor(_Actor):
         check_installed(model)
         # Ray sets this to 1 for an actor that reserves no CPU, which would leave a model on one core.
         os.environ.pop("OMP_NUM_THREADS", None)
-        self._replica = await self._stack.enter_async_context(Replica(model, this_host(), api_key, stage))
+        name = re.sub(r"[^\w.-]", "_", f"replica-{role}-{this_host()}-{os.getpid()}")
+        log = self._stack.enter_context(Log(charter.output, name, secrets_of(config, charter.source.values)))
+        self._replica = await self._stack.enter_async_context(Replica(model, this_host(), api_key, stage, log.write))
         await self._replica.ready()
         return self._replica.url
 

@@ -9,7 +9,7 @@ import shutil
 import signal
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
@@ -33,6 +33,7 @@ if EMBEDDED := not os.environ.get("RAY_ADDRESS"):
 
 import ray as ray
 from ray._private.parameter import RayParams
+from ray._private.ray_logging import global_worker_stdstream_dispatcher
 from ray._private.services import ProcessInfo, start_ray_process
 from ray.exceptions import RayActorError, RayTaskError
 from ray.exceptions import RayError as RayError
@@ -73,6 +74,21 @@ def connected(metrics_port: int | None = None) -> Iterator[None]:
         stack.callback(ray.shutdown)
         _init(options, metrics_port)
         yield
+
+
+@contextmanager
+def actors_output(write: Callable[[str], None]) -> Iterator[None]:
+    """Give `write` what this job's actors print. Ray reads it from their files, so a crash loses none of it."""
+
+    def receive(batch: dict[str, Any]) -> None:
+        who = f"({batch.get('actor_name') or batch.get('task_name') or 'ray'} {batch['pid']} on {batch['ip']})"
+        write("\n".join(f"{who} {line}" for line in batch["lines"]))
+
+    global_worker_stdstream_dispatcher.add_handler(__name__, receive)
+    try:
+        yield
+    finally:
+        global_worker_stdstream_dispatcher.remove_handler(__name__)
 
 
 def _check_free(port: int) -> None:

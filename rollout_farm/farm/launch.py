@@ -4,7 +4,7 @@ import asyncio
 import signal
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
 from importlib.metadata import version
 from itertools import islice
@@ -19,6 +19,7 @@ from rollout_farm.farm.charter import Charter, check_output, on_cluster
 from rollout_farm.farm.code.fingerprint import code_of
 from rollout_farm.farm.code.recheck import changes_between
 from rollout_farm.farm.fresh import MOVING_TO, set_aside
+from rollout_farm.farm.logs import CommandLog, Log, secrets_of
 from rollout_farm.farm.mending import why_begin_again
 from rollout_farm.farm.metrics.weights_and_biases import WeightsAndBiases, load_wandb
 from rollout_farm.farm.plan import Mode
@@ -69,8 +70,10 @@ async def launch(
     if fresh and (place := await set_aside(output.uri, source.folder)):
         reporter.say(f"the earlier run is now at {place}")
     adopt(output, manifest)  # A refusal should leave the folder untouched, so this comes before the lease too.
-    async with Lease(output) as lease:
+    async with Lease(output) as lease, AsyncExitStack() as stack:
         manifest = adopt(output, manifest)
+        reporter = log = stack.enter_context(CommandLog(reporter, output, secrets_of(config, source.values)))
+        log.own.write("\n".join(f"warning: {warning}" for warning in found.warnings))
         books, journal = Books(config, mode), Journal(output)
         await asyncio.to_thread(books.replay, output, journal)
         if books.task_digests:
@@ -93,7 +96,7 @@ async def launch(
                 beacon.tell("W&B", WeightsAndBiases(project, name, manifest, books.summary(), sizes, reporter.say))
             beacon.wait_for("Ray to start")
             try:
-                finished = await _drive(config, mode, charter, found, books, schedule, journal, beacon)
+                finished = await _drive(config, mode, charter, found, books, schedule, journal, beacon, log.workers)
                 beacon.state = "finished" if finished else "stopped"
             finally:
                 for group in (*schedule.ledger.unfinished(), *(list(g.values()) for g in books.open_earlier.values())):
@@ -145,6 +148,7 @@ async def _drive(
     schedule: Schedule,
     journal: Journal,
     beacon: Beacon,
+    workers_log: Log,
 ) -> bool:
     supply = training_groups(config, mode, books)
     while mode != "serve" and not (schedule.ledger.ready or schedule.supply_ended or schedule.upcoming):
@@ -154,12 +158,14 @@ async def _drive(
     if schedule.done and mode != "serve":
         return True
 
+    from rollout_farm.farm.cluster import actors_output
     from rollout_farm.farm.driver import Driver
     from rollout_farm.farm.metrics.prometheus import Prometheus
 
     driver = Driver(config, mode, charter, found, books, schedule, journal, beacon)
     with (
         on_signals(driver.stop),
+        actors_output(workers_log.write),
         with_ray(config.metrics.port),
         beacon.telling("Ray's metrics", Prometheus(charter.output.uri)),
     ):
