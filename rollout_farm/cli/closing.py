@@ -7,6 +7,13 @@ from rollout_farm.cli.text import printable, say
 from rollout_farm.errors import RunError, counted
 
 _SHOWN_FAILURES = 5
+_MISHAPS = {
+    "tool_exception": ("tool exception", "tool exceptions"),
+    "crash": ("crash", "crashes"),
+    "cut_off": ("cut-off reply", "cut-off replies"),
+    "floor": ("floor", "floors"),
+    "grader_exception": ("grader exception", "grader exceptions"),
+}
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -24,18 +31,46 @@ def print_summary(summary: Mapping[str, Any], output: str) -> None:
     ks = list(summary["pass_at_k"])
     ks = list(dict.fromkeys(ks[:1] + ks[-1:]))
     headings = ["taskset", "harness", "planned", "scored", "failed", "mean reward (95%)", *(f"pass@{k}" for k in ks)]
-    print_table([*headings, "branches"], (_row(result, ks) for result in results))
+    kinds = [kind for kind, count in summary.get("mishaps", {}).items() if count]
+    headings += ["branches", *(_MISHAPS[kind][1] for kind in kinds)]
+    print_table(headings, ([*_row(result, ks), *(result["mishaps"][kind] for kind in kinds)] for result in results))
+    print_set_aside(summary)
     if any(row["fate"] != "trained" for row in summary.get("spending", ())):
         say("")
         keys = ("taskset", "fate", "rollouts", "output_tokens", "sandbox_seconds", "mean_output_tokens", "mean_reward")
         rows = ([_number(row[key]) for key in keys] for row in summary["spending"])
         print_table([key.replace("_", " ") for key in keys], rows)
     say("")
+    print_mishaps(summary)
     for remark in _remarks(summary):
         say(remark)
     if steps := summary.get("steps"):
         say(what_steps_hold(steps))
     say(f"the run is in {output}")
+
+
+def print_set_aside(summary: Mapping[str, Any]) -> None:
+    tasks = summary.get("set_aside", ())
+    for task in tasks[:_SHOWN_FAILURES]:
+        evidence = " ".join(task["evidence"].split())
+        say(f"set aside, and in no mean: {task['taskset']} {task['task_id']!r}: {evidence:.400}")
+    if len(tasks) > _SHOWN_FAILURES:
+        say("summary.json lists more tasks under set_aside")
+
+
+def print_mishaps(summary: Mapping[str, Any]) -> None:
+    """Of each kind: the count, the commonest causes, and the first traceback."""
+    from rollout_farm.farm.mishaps import indented
+
+    for kind, nouns in _MISHAPS.items():
+        if not (causes := [cause for cause in summary.get("mishap_causes", ()) if cause["kind"] == kind]):
+            continue
+        total = sum(results.get("mishaps", {}).get(kind, 0) for results in (summary, *summary.get("held_out", ())))
+        say(f"{counted(total, *nouns)}:")
+        for cause in sorted(causes, key=lambda cause: -cause["count"])[:_SHOWN_FAILURES]:
+            say(f"  {cause['count']:,} in {cause['taskset']}: {' '.join(cause['cause'].split())}")
+        if first := next((cause for cause in causes if cause["traceback"]), None):
+            say(f"  the first, on {first['taskset']} {first['task_id']!r}:\n{indented(first['traceback'])}")
 
 
 def what_steps_hold(steps: Sequence[Mapping[str, Any]]) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from rollout_farm.cli.arguments import RunPath
-from rollout_farm.cli.closing import print_summary, print_table
+from rollout_farm.cli.closing import print_mishaps, print_set_aside, print_summary, print_table
 from rollout_farm.cli.text import say
 from rollout_farm.errors import counted
 
@@ -45,6 +45,9 @@ def print_status(found: Mapping[str, Any], uri: str) -> None:
         keys = ("taskset", "task_id", "attempt", "component", "error")
         rows = ([failure[key] for key in keys] for failure in found["latest_failures"])
         print_table(("taskset", "task", "attempt", "component", "latest errors"), rows)
+    if live and summary:
+        print_set_aside(summary)
+        print_mishaps(summary)
     for news in found["news"] if live else ():
         say(f"said: {' '.join(news.split())}")
     if not live and summary and "results" in summary:

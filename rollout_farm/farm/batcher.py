@@ -33,8 +33,10 @@ class _Whole:
 
 
 class Batcher:
-    def __init__(self, shards: Shards, advantages: Advantages, serve: Serve | None, next_step: int = 0) -> None:
-        self.next_step = next_step
+    def __init__(
+        self, shards: Shards, advantages: Advantages, serve: Serve | None, drop_equal_rewards: bool, next_step: int = 0
+    ) -> None:
+        self.next_step, self._drop_equal_rewards = next_step, drop_equal_rewards
         self._shards, self._advantages, self._serve = shards, advantages, serve
         self.waiting: list[_Whole] = []
         self.open_versions: Counter[int] = Counter()
@@ -74,11 +76,9 @@ class Batcher:
     def add(self, outcomes: list[Outcome]) -> Drop | None:
         if not is_shardable(outcomes, self._shards.min_group_size):
             return "too_few"
-        deadline = math.inf
-        if self._serve:
-            if self._serve.drop_equal_rewards and has_equal_rewards(outcomes):
-                return "equal_rewards"
-            deadline = (oldest_version(outcomes) or 0) + self._serve.max_staleness
+        if self._drop_equal_rewards and has_equal_rewards(outcomes):
+            return "equal_rewards"
+        deadline = (oldest_version(outcomes) or 0) + self._serve.max_staleness if self._serve else math.inf
         self.waiting.append(_Whole(outcomes, deadline))
         self._deadlines[deadline] += 1
         return None

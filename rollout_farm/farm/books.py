@@ -1,10 +1,13 @@
 """All that a run knows of its own past. A resumed run rebuilds it by reading the same commits again."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from rollout_farm.config.config import Config
+from rollout_farm.farm.alarm import Alarm, symptoms
 from rollout_farm.farm.plan import Mode, split_group_id
 from rollout_farm.farm.purse import Purse
 from rollout_farm.farm.spending import Fate, Spending
@@ -23,6 +26,9 @@ class Books:
         self.held_out_labels = {taskset.label for taskset in config.held_out}
         self.tally = Tally(config.run.pass_reward, config.run.group_size)
         self.spending = Spending()
+        self.alarm = Alarm(config.run)
+        self.set_aside: dict[tuple[str, str], str] = {}
+        """By taskset and task: why `serve` draws it no more in this command."""
         self.purse = Purse(config.budget)
         self.budget_spent = False
         self.failed_attempts: Counter[str] = Counter()
@@ -45,7 +51,11 @@ class Books:
         self.task_digests: dict[tuple[str, str], str] = {}
 
     def replay(self, folder: RunFolder, journal: Journal) -> None:
+        """Rollouts that a likely bug has struck, and that no step holds, are then owed again, and a commit says so."""
         for commit in journal.read():
+            if again := commit.note.get("run_again"):
+                self.alarm.start_over(())
+                self._void(set(again))
             for file in commit.scores:
                 self._replay_outcomes(read_outcomes(folder, file))
             for id, fate in commit.note.get("dropped", {}).items():
@@ -53,6 +63,13 @@ class Books:
             for plan in commit.planned:
                 self.planned(plan, [self._close_earlier(id, "trained") for id in plan.group_ids])
             self.committed(commit)
+        if again := [outcome.identity.trace_id for outcome in self.alarm.start_over(self._scored_earlier())]:
+            journal.append(note={"run_again": again})
+            self._void(set(again))
+        self._close_finished(list(self.open_earlier))
+        self.alarm.failed_earlier = {
+            id for id, group in self.open_earlier.items() if any(each.status == "failed" for each in group.values())
+        }
 
     def attempted(self, outcome: Outcome) -> None:
         self.purse.pay(outcome)
@@ -70,6 +87,7 @@ class Books:
             results = self.held_out[round, identity.taskset]
             results.planned += len(group)
             results.add(group, self._run.pass_reward, len(group))
+            self.tally.mishaps.add(group)
             self.spending.closed(group, "held_out")
             return
         if self._mode == "serve":
@@ -117,12 +135,30 @@ class Books:
             self.attempted(outcome)
             self.task_digests[identity.taskset, identity.task_id] = identity.task_digest
             self.open_earlier.setdefault(identity.group_id, {})[identity.rollout_id] = outcome
-        for id, taskset in {each.identity.group_id: each.identity.taskset for each in outcomes}.items():
-            # A group that no step will take is closed once none of it can be run again.
-            held_out = taskset in self.held_out_labels
-            done = sum(member.status != "failed" for member in self.open_earlier[id].values())
+            if outcome.status != "failed":
+                self.alarm.observe(outcome)
+        ids = dict.fromkeys(outcome.identity.group_id for outcome in outcomes)
+        self._close_finished(id for id in ids if not any(map(symptoms, self.open_earlier[id].values())))
+
+    def _close_finished(self, ids: Iterable[str]) -> None:
+        """A group that no step will take is closed once none of it can be run again."""
+        for id in ids:
+            members = list(self.open_earlier[id].values())
+            held_out = members[0].identity.taskset in self.held_out_labels
+            done = sum(member.status != "failed" for member in members)
             if (held_out or self._mode == "eval") and done == (1 if held_out else self._run.group_size):
                 self._close_earlier(id, None)
+
+    def _scored_earlier(self) -> list[Outcome]:
+        return [each for group in self.open_earlier.values() for each in group.values() if each.status != "failed"]
+
+    def _void(self, trace_ids: Collection[str]) -> None:
+        for outcome in self._scored_earlier():
+            if (identity := outcome.identity).trace_id in trace_ids:
+                error = "harness: it was struck by what looks like a bug, and is to run again"
+                void = replace(outcome, status="failed", reward=None, error=error, component="harness")
+                self.open_earlier[identity.group_id][identity.rollout_id] = void
+                self.spending.failed(void)
 
     def _close_earlier(self, id: str, fate: Fate | None) -> list[Outcome]:
         self.closed_earlier.add(id)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from rollout_farm.config.config import Config
 from rollout_farm.errors import RunError
-from rollout_farm.farm.alarm import Alarm
 from rollout_farm.farm.batcher import Batcher, Drop
 from rollout_farm.farm.books import Books
 from rollout_farm.farm.forecast import Forecast
@@ -40,10 +39,11 @@ class Schedule:
         self.supply_ended = False
         self._config, self._books = config, books
         self._serve = config.serve if mode == "serve" else None
-        self._batcher = (
-            None if mode == "eval" else Batcher(config.shards, config.advantages, self._serve, len(books.steps))
-        )
-        self._alarm = Alarm(config.run)
+        terms = config.shards, config.advantages, self._serve, config.serve.drop_equal_rewards
+        self._batcher = None if mode == "eval" else Batcher(*terms, len(books.steps))
+        self._alarm = books.alarm
+        self._unbatched: list[list[Outcome]] = []
+        """Whole groups. One that a bug may have struck stays here, and others are begun that show whether it did."""
         self._forecast, self._sorted_after = Forecast(), 0
         self._training: dict[str, tuple[Group, int]] = {}
         """The open groups that are not held out, each with the version that it began under."""
@@ -57,11 +57,16 @@ class Schedule:
 
     @property
     def done(self) -> bool:
-        if self._books.unwritten or self._dropped:
+        if self._books.unwritten or self._dropped or not self._ended or self._alarm.worried(at_end=True):
             return False
+        return bool(self._serve) or not (self._unbatched or (self._batcher and self._batcher.waiting))
+
+    @property
+    def _ended(self) -> bool:
+        """Whether no more groups will begin."""
         if self._serve:
             return self._serve.steps is not None and len(self._books.steps) >= self._serve.steps
-        return self._drained and not (self._batcher and self._batcher.waiting)
+        return self._drained
 
     @property
     def _drained(self) -> bool:
@@ -70,6 +75,8 @@ class Schedule:
     def holding_for(self) -> str | None:
         """Why no more groups may begin, if that is so."""
         books = self._books
+        if self._alarm.worried():
+            return "the rollouts under way, as nearly all of the latest went wrong"
         if len(books.unwritten) >= _UNWRITTEN_STEPS:
             return "shards to be written"
         if self.ledger.owed >= self._busy + _UNCOMMITTED_ATTEMPTS:
@@ -110,6 +117,8 @@ class Schedule:
             self._sort_the_rest()
         while self.upcoming and len(self.ledger.ready) < room and not self.holding_for():
             group = self.upcoming.popleft()
+            if self._serve and (group.taskset, group.task.id) in self._books.set_aside:
+                continue
             earlier = self._books.open_earlier.pop(group.id, {}).values()
             began = oldest_version(earlier)
             version = self._books.version if began is None else began
@@ -151,6 +160,9 @@ class Schedule:
     def check(self, final: Iterable[Outcome]) -> None:
         for outcome in final:
             self._alarm.observe(outcome)
+        if self._alarm.worried(self._ended):
+            under_way = {(state.group.taskset, state.group.harness) for state in self.ledger.open.values()}
+            self._alarm.ring(under_way, self._ended)
         if self._drops_in_a_row >= max(_STEPS_OF_DROPS * self._config.shards.groups_per_step, 100):
             raise RunError(
                 f"the last {self._drops_in_a_row} groups were all dropped, so there is nothing to train on; "
@@ -159,6 +171,8 @@ class Schedule:
 
     def decide(self, now: float) -> Decisions:
         decisions = Decisions()
+        if self._batcher:
+            self._batch(self._batcher)
         while self._batcher and not (self._serve and len(self._books.steps) >= (self._serve.steps or float("inf"))):
             for group in self._batcher.expired():
                 self._drop(group, "stale")
@@ -178,19 +192,29 @@ class Schedule:
         if group is None:
             return
         self._books.whole(group)
+        for outcome in group if self._serve else ():
+            if outcome.blame and outcome.blame.on == "task":
+                self._books.set_aside[outcome.identity.taskset, outcome.identity.task_id] = outcome.blame.evidence
         if not (training := self._training.pop(group[0].identity.group_id, None)):
             return
         self._forecast.observe(training[0], group)
         if self._batcher:
             self._batcher.open_versions -= Counter([training[1]])
-            if drop := self._batcher.add(group):
+            self._unbatched.append(group)
+
+    def _batch(self, batcher: Batcher) -> None:
+        whole, self._unbatched = self._unbatched, []
+        for group in whole:
+            if self._alarm.suspects(group) and (self._alarm.worried(at_end=True) or not self._drained):
+                self._unbatched.append(group)
+            elif drop := batcher.add(group):
                 self._drop(group, drop)
             else:
                 self._drops_in_a_row = 0
 
     def _drop(self, group: list[Outcome], reason: Drop) -> None:
         self._books.spending.closed(group, reason)
-        # Outside `serve`, a group with too few scores stays open, so that the next command can complete it.
-        if self._serve:
+        # Outside `serve`, a group that lacks scores stays open, so that the next command can complete it.
+        if self._serve or (reason == "equal_rewards" and all(outcome.status != "failed" for outcome in group)):
             self._dropped[group[0].identity.group_id] = reason
-            self._drops_in_a_row += 1
+        self._drops_in_a_row += bool(self._serve)

@@ -13,7 +13,7 @@ _CUT_SHORT = ("max_turns", "max_tokens", "timeout", "context_full")
 
 
 class Spending:
-    """Each attempt is in one row. `truncated` rollouts were trained too, but had been stopped at a limit."""
+    """Each attempt is in one row. `truncated` rollouts were trained too, but met a limit or had a reply cut off."""
 
     def __init__(self) -> None:
         self._rows: defaultdict[tuple[str, str], defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -30,7 +30,7 @@ class Spending:
             elif fate == "trained" and not any(map(is_trainable, every_agent([outcome]))):
                 self._add("untrainable", outcome)
             else:
-                self._add("truncated" if fate == "trained" and outcome.stop in _CUT_SHORT else fate, outcome)
+                self._add("truncated" if fate == "trained" and _is_truncated(outcome) else fate, outcome)
 
     def _add(self, fate: str, outcome: Outcome) -> None:
         row = self._rows[outcome.identity.taskset, fate]
@@ -54,3 +54,9 @@ class Spending:
             }
             for (taskset, fate), row in sorted(self._rows.items())
         ]
+
+
+def _is_truncated(outcome: Outcome) -> bool:
+    return outcome.stop in _CUT_SHORT or any(
+        m.kind == "cut_off" for each in every_agent([outcome]) for m in each.mishaps
+    )

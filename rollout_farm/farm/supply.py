@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import xxhash
 
 from rollout_farm.config.config import Config
+from rollout_farm.errors import RunError
 from rollout_farm.farm.books import Books
 from rollout_farm.farm.overlap import HeldOutTasks
 from rollout_farm.farm.plan import Group, Mode, groups_of, mixed, split_group_id
@@ -33,7 +34,7 @@ def _passes(taskset: Taskset, config: Config, mode: Mode, books: Books) -> Itera
     unchecked = mode == "serve" and (taskset.endless or any(each.grows for each in (taskset, *config.held_out)))
     for round in itertools.count() if mode == "serve" else [0]:
         held_out = HeldOutTasks(config) if unchecked and config.held_out else None
-        for group in groups_of(taskset, config.harnesses, run.group_size, run.seed, round):
+        for group in _not_set_aside(groups_of(taskset, config.harnesses, run.group_size, run.seed, round), books):
             pair = split_group_id(group.id)[0]
             if round < joined.get(pair, 0) or (held_out and held_out.match(group.task)):
                 continue
@@ -49,6 +50,18 @@ def _rounds_joined(taskset: Taskset, config: Config, books: Books) -> dict[str, 
     begun = map(split_group_id, (*books.closed_earlier, *books.open_earlier))
     latest_first = sorted(((pair, round) for pair, round in begun if pair in pairs), key=lambda each: -each[1])
     return dict.fromkeys(pairs, latest_first[0][1]) | dict(latest_first) if latest_first else {}
+
+
+def _not_set_aside(groups: Iterator[Group], books: Books) -> Iterator[Group]:
+    any_left, broken = False, None
+    for group in groups:
+        if (key := (group.taskset, group.task.id)) in books.set_aside:
+            broken = key
+        else:
+            any_left = True
+            yield group
+    if broken and not any_left:
+        raise RunError(f"every task of {broken[0]} has been set aside; of {broken[1]!r}: {books.set_aside[broken]}")
 
 
 def _not_closed(groups: Iterator[Group], books: Books) -> Iterator[Group]:

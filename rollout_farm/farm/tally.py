@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollout_farm.farm.mishaps import KINDS, Mishaps
 from rollout_farm.trace.outcome import Outcome, every_agent
 
 _Z = 1.96
@@ -19,6 +20,7 @@ class Results:
     planned: int = 0
     counts: Counter[str] = field(default_factory=Counter)
     stops: Counter[str] = field(default_factory=Counter)
+    mishaps: Counter[str] = field(default_factory=Counter)
     behaviour: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     _sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     _passes: defaultdict[int, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0.0, 0.0]))
@@ -26,6 +28,8 @@ class Results:
     _within_unit: bool = True
 
     def add(self, outcomes: Sequence[Outcome], pass_reward: float, group_size: int) -> None:
+        for mishap in (mishap for outcome in every_agent(outcomes) for mishap in outcome.mishaps):
+            self.mishaps[mishap.kind] += mishap.count
         for outcome in outcomes:
             self.counts[outcome.status] += 1
             if outcome.status == "failed":
@@ -87,6 +91,7 @@ class Results:
             },
             "behaviour": {name: total / finished for name, total in sorted(self.behaviour.items())},
             "stops": dict(self.stops),
+            "mishaps": {kind: self.mishaps[kind] for kind in KINDS},
             "turns_per_rollout": counts["turns"] / finished if finished else None,
             "branches_per_rollout": counts["branches"] / finished if finished else None,
             "malformed_calls_per_turn": counts["malformed_calls"] / counts["turns"] if counts["turns"] else None,
@@ -103,6 +108,7 @@ def _observe(total_and_count: list[float], value: float) -> None:
 class Tally:
     def __init__(self, pass_reward: float, group_size: int) -> None:
         self.total = Results()
+        self.mishaps = Mishaps()
         self.components: Counter[str] = Counter()
         self._terms = (pass_reward, group_size)
         self._pairs: defaultdict[tuple[str, str], Results] = defaultdict(Results)
@@ -118,6 +124,7 @@ class Tally:
         identity = group[0].identity
         for results in (self.total, self._pairs[identity.taskset, identity.harness]):
             results.add(group, *self._terms)
+        self.mishaps.add(group)
         for outcome in every_agent(group):
             role, receipt = self._roles[outcome.identity.role], outcome.receipt
             role["traces"] += 1
@@ -147,5 +154,6 @@ class Tally:
                 for name, role in sorted(self._roles.items())
             },
             "failures": dict(self.components),
-            "failed_tasks": list(self._failed_tasks.values()),
+            "failed_tasks": [dict(task) for task in self._failed_tasks.values()],
+            **self.mishaps.as_dict(),
         }

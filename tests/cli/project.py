@@ -90,7 +90,7 @@ class Project:
 
     def finish(self, process, status=0):
         assert process.wait(500) == status, process.said()
-        assert "Traceback" not in process.said()
+        assert "\nTraceback" not in f"\n{process.said()}"  # Those of a user's code are indented.
         return process.said()
 
     def until(self, condition, process):

@@ -42,6 +42,9 @@ class Simulation:
         self.reward, self.seconds, self.train, self.stragglers = reward, seconds, train, []
         self.now, self.trained_at, self.running, self.started, self.plans, self.outcomes = 0, None, [], [], [], {}
 
+    def ended(self, job, outcome):
+        return outcome
+
     def run(self, until=10_000):
         while not self.schedule.done and self.now < until:
             self.tick()
@@ -78,7 +81,7 @@ class Simulation:
                 outcome = Outcome(job.identity, "failed", error="engine: down", component="engine", retry=True)
             else:
                 outcome = Outcome(job.identity, "scored", float(reward), timing=timing, receipt=receipt)
-            self.outcomes[job.identity.trace_id] = outcome
+            self.outcomes[job.identity.trace_id] = outcome = self.ended(job, outcome)
             heapq.heappush(self.running, (self.now + timing["total"], len(self.started), outcome))
 
     def trained(self):
@@ -226,6 +229,15 @@ def test_groups_with_equal_rewards_are_replaced_but_still_measured():
     summary = run.books.summary()
     assert summary["scored"] == 80 + run.fates()["equal_rewards"]
     assert summary["mean_reward"] == pytest.approx(40 / summary["scored"])
+
+
+def test_generate_drops_groups_with_equal_rewards_too_and_may_drop_them_all():
+    serve = {"drop_equal_rewards": True}
+    run = Simulation("generate", reward=lambda job: parity(job) * (member(job) % 2), serve=serve).run()
+    assert run.trained() and all(trace.advantage for _, _, trace in run.trained())
+    assert run.fates() == {"trained": len(run.trained()), "equal_rewards": 80 - len(run.trained())}
+    run = Simulation("generate", reward=lambda job: 0, tasksets=[{"id": "arithmetic", "count": 150}], serve=serve)
+    assert run.run().fates() == {"equal_rewards": 600}
 
 
 def test_a_run_that_drops_every_group_says_so():

@@ -12,6 +12,7 @@ from rollout_farm.farm.dispatch import Stage
 _METRICS: dict[str, tuple[type[Counter | Gauge], tuple[str, ...], str]] = {
     "planned": (Gauge, (), "Rollouts in the plan."),
     "rollouts": (Gauge, ("status",), "Rollouts of whole groups, by how their last attempt ended."),
+    "mishaps": (Gauge, ("kind",), "Tool exceptions, crashes, cut-off replies, floors and graders' exceptions."),
     "attempts": (Gauge, ("stage",), "Attempts that are queued or under way."),
     "mean_reward": (Gauge, ("taskset", "harness"), "The mean over the run so far."),
     "step_reward": (Gauge, (), "The mean of the latest step."),
@@ -55,6 +56,7 @@ def _readings(status: Mapping[str, Any], summary: Mapping[str, Any]) -> Iterator
     progress = status["progress"]
     yield "planned", (), progress["planned"]
     yield from (("rollouts", (end,), summary[end]) for end in ("scored", "failed", "unscored"))
+    yield from (("mishaps", (kind,), count) for kind, count in summary["mishaps"].items())
     yield from (("attempts", (stage,), progress["stages"].get(stage, 0)) for stage in get_args(Stage))
     yield from (("mean_reward", (row["taskset"], row["harness"]), row["mean_reward"]) for row in summary["results"])
     yield from (("step_reward", (), step["mean_reward"]) for step in summary.get("steps", [])[-1:])
