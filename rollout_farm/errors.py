@@ -49,6 +49,10 @@ class StorageError(RunError):
 class Failure(FarmError):
     """`retry` is false where another attempt would fail the same way, such as an image that does not build."""
 
+    cause = ""
+    """If it stands for an exception in the user's code: one line that is the same wherever that bug strikes."""
+    traceback = ""
+
     def __init__(self, component: Component, message: str, retry: bool = True) -> None:
         super().__init__(component, message, retry)
         self.component: Component = component

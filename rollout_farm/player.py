@@ -57,11 +57,11 @@ class Player:
         return await self.attempt.trace()
 
     async def solve(self, follow_up: FollowUp | None = None) -> None:
-        if isinstance(self.attempt.kit.taskset, NoWork):
+        if not self.attempt.solves:
             raise ConfigError(f"{self._name!r} has no task to solve; make it with `team.solver`")
         self._solving, self._follow_up = True, follow_up
         try:
-            with self._for_good(), self._unless_zero():
+            with self._for_good(), self._unless_ungraded():
                 await self._rollout.conduct()
         finally:
             self._solving, self._follow_up = False, None
@@ -80,7 +80,7 @@ class Player:
         return ""
 
     async def score(self) -> float | None:
-        with self._for_good(), self._unless_zero():
+        with self._for_good(), self._unless_ungraded():
             self._outcome = self._outcome or await self._rollout.score()
         # Another agent may be waiting for its place on a server. Trouble here takes nothing from the score.
         with suppress(Exception):
@@ -100,22 +100,30 @@ class Player:
                 self.attempt.workplace.share(host.attempt.workplace)
             await self._rollout.set_up(stack)
 
-    async def abandon(self) -> Failure | None:
+    async def abandon(self, failure: Failure) -> Failure | None:
         """Seal its trace if that is still open, and give the proxy's account of a fault."""
         if not self.attempt.sealed:  # Even one that was cancelled while the proxy opened it.
             with suppress(Failure):
-                await self.attempt.seal_trace("failed")
-        sealed = self.attempt.sealed
-        return Failure(*sealed.failure) if sealed and sealed.failure else None
+                await self._rollout.interrupt(failure)
+        return self.attempt.sealed.error if self.attempt.sealed else None
 
-    def outcome(self, failure: Failure | None) -> Outcome:
-        own = self._rollout.failed(failure) if failure else self._awarded()
+    def floor(self, failure: Failure) -> Outcome | None:
+        """For a failure of its whole team, if it is a solver or is being trained, and may have been the cause."""
+        return self._rollout.ungraded(failure) if self.attempt.solves or self.attempt.agent.trains else None
+
+    def outcome(self, failure: Failure | None, ungraded: bool) -> Outcome:
+        if failure is None:
+            own = self._awarded()
+        elif not ungraded:
+            own = self._rollout.failed(failure)
+        else:
+            own = self.floor(failure) or Outcome(self.attempt.identity, "unscored")
         return replace_fields(self._rollout.completed(own), lead=False)
 
     def _awarded(self) -> Outcome:
         outcome = self._outcome
         assert outcome is not None
-        for name, value, weight, verdict in self._awards:
+        for name, value, weight, verdict in () if outcome.floored else self._awards:
             outcome = replace_fields(
                 outcome,
                 status="scored",
@@ -137,11 +145,12 @@ class Player:
             raise
 
     @contextmanager
-    def _unless_zero(self) -> Iterator[None]:
+    def _unless_ungraded(self) -> Iterator[None]:
         try:
             yield
         except Failure as failure:
-            self._outcome = self._rollout.zero_for(failure)
+            # An agent that is no solver has no grader of its own, so its trouble is its team's.
+            self._outcome = self._rollout.ungraded(failure) if self.attempt.solves else None
             if self._outcome is None:
                 raise
 

@@ -1,22 +1,28 @@
 """One attempt of one rollout, from set-up to score. It needs a proxy and a runtime, but no Ray.
 
-What the agent did is scored. Anything else that goes wrong is a failure, which names its component and has no reward.
+What the agent did is scored, and a fault of ours is a failure with no reward. Where it could be either, the outcome is
+left in doubt for the review of its group: see `blame.py`.
 """
 
-import asyncio
+import socket
+from collections.abc import Iterator
 from contextlib import AsyncExitStack
+from functools import partial
 
 from msgspec.structs import replace
 
+from rollout_farm import blame
 from rollout_farm.attempt.kit import sandbox_spec
 from rollout_farm.attempt.live import LiveAttempt
-from rollout_farm.errors import Failure
+from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.judges.base import Case, judged
-from rollout_farm.tasksets.base import Taskset
-from rollout_farm.trace.outcome import Identity, Outcome, Status
+from rollout_farm.tasksets.toolbox import clip
+from rollout_farm.trace.outcome import Identity, Mishap, Outcome, Status
+from rollout_farm.trace.secrets import Secrets
 from rollout_farm.trace.trace import Stop, Trace
 
-_LOG_CHARACTERS = 16_000
+MAX_LOG_CHARACTERS = 8 << 20
+_NODE = socket.gethostname()
 
 
 class Rollout:
@@ -38,21 +44,22 @@ class Rollout:
                 outcome = await self.score()
         except Failure as failure:
             # A sandbox that resists removal takes nothing from a score that we already have.
-            outcome = outcome or self.zero_for(failure) or self.failed(failure)
+            outcome = outcome or self.ungraded(failure) or self.failed(failure)
         return self.completed(outcome)
 
     async def set_up(self, stack: AsyncExitStack) -> None:
         """Open the sandbox, let the taskset prepare it, and open the trace. `stack` closes what must be closed."""
         attempt, kit = self._attempt, self._kit
         async with self._stage("setup", "setup", kit.limits.setup_timeout):
-            if type(kit.taskset).localize is not Taskset.localize:
-                attempt.task = await asyncio.to_thread(kit.taskset.localize, attempt.task)
+            await attempt.localize()
             shared = attempt.workplace.sandbox is not None
-            if not shared and (spec := sandbox_spec(attempt.task, kit.hooks, kit.harness, kit.runtime, kit.program)):
+            program = kit.program if attempt.solves else None
+            if not shared and (spec := sandbox_spec(attempt.task, kit.hooks, kit.harness, kit.runtime, program)):
                 await attempt.workplace.open(spec, stack)
             await stack.enter_async_context(self._attending)
             await self._attending.enter_async_context(kit.taskset.attend(attempt))
-            await kit.hooks.setup(attempt)
+            with attempt.in_tasks_code():
+                await kit.hooks.setup(attempt)
         await attempt.open_trace()
 
     async def conduct(self) -> None:
@@ -65,8 +72,18 @@ class Rollout:
         except Failure as raised:
             failure = raised
         if failure := attempt.failure or failure:
-            await self._seal(attempt.stop if failure.component == "grader" and attempt.stop else "failed")
+            failure = blame.weighed(failure, await attempt.workplace.evidence(), attempt.workplace.exposed) or failure
+            await self.interrupt(failure)
             raise failure
+
+    async def interrupt(self, failure: Failure) -> None:
+        """Seal the trace after a failure. One that may yet get the floor must stay fit for training."""
+        attempt = self._attempt
+        stands = isinstance(failure, Unexplained) and attempt.began
+        if stands and (not self._owes_a_call() or (await attempt.trace()).num_turns):
+            await self._seal(attempt.stop if attempt.stop not in (None, "failed") else "crashed")
+        else:
+            await self._seal(attempt.stop if failure.component == "grader" and attempt.stop else "failed")
 
     async def score(self) -> Outcome:
         """Seal the trace, and apply the taskset's rewards and then the judges."""
@@ -74,52 +91,60 @@ class Rollout:
         trace = await self._seal(attempt.stop or "done")
         if kit.hooks.has_rewards or kit.hooks.of("metric"):
             async with self._stage("score", "grader"):
-                scores = await kit.scorer.score(kit.taskset, attempt, trace)
+                grade = partial(kit.scorer.score, kit.taskset, attempt, trace)
+                with attempt.in_tasks_code():
+                    scores = await attempt.grading("grader", grade, lambda scores: not kit.passes(scores.reward))
             status: Status = "unscored" if scores.reward is None else "scored"
             self._so_far = Outcome(self._identity, status, scores.reward, scores.rewards, scores.metrics)
+        in_doubt = kit.controls and kit.controls.doubts(attempt, self._so_far.reward)
         for judge in (judge for judge in kit.judges if not judge.ranks_groups):
             async with self._stage("judge", "judge"):
-                cases = [Case(attempt.task, trace)]
-                [self._so_far] = await judged(judge, [self._so_far], cases, attempt.consult, attempt.seed)
-        return self._so_far
+                rule = partial(
+                    judged, judge, [self._so_far], [Case(attempt.task, trace)], attempt.consult, attempt.seed
+                )
+                [self._so_far] = await attempt.grading("judge", rule, lambda _: False)
+        return blame.doubted(self._so_far) if in_doubt else self._so_far
 
     async def leave(self) -> None:
         """Give back early what the taskset attends, such as a place on a server."""
         await self._attending.aclose()
 
-    def zero_for(self, failure: Failure) -> Outcome | None:
-        """A score in place of a grader's failure, if `run.grader_failure` asks for that."""
-        attempt = self._attempt
-        # A taskset's `conduct` can also fail before the agent has done anything, and that earns no 0.
-        acted = attempt.sealed and (attempt.stop or attempt.sealed.trace.num_turns)
-        if not (failure.component == "grader" and self._kit.grader_failure_is_zero and acted):
+    def ungraded(self, failure: Failure) -> Outcome | None:
+        """The floor, pending a control, if the agent has acted and may have caused `failure`."""
+        attempt, kit = self._attempt, self._kit
+        acted = attempt.began and attempt.sealed and (attempt.sealed.trace.num_turns or not self._owes_a_call())
+        if not (isinstance(failure, Unexplained) and acted and (kit.reward_names or kit.program)):
             return None
-        attempt.logs["grader_failure"] = failure.message
-        return Outcome(self._identity, "scored", 0.0, metrics={"grader_failed": 1.0})
+        return blame.ungraded(self._so_far, failure, kit.taskset.floor, kit.reward_names)
 
     def failed(self, failure: Failure) -> Outcome:
-        return voided(self._so_far, failure)
+        return blame.voided(self._so_far, failure)
 
     def completed(self, outcome: Outcome) -> Outcome:
         """`outcome` with all else that is stored beside a score."""
         attempt, sealed = self._attempt, self._attempt.sealed
+        mask = Secrets(self._kit.taskset.secrets()).mask
+        mishaps = (*outcome.mishaps, *attempt.mishaps.values(), *(_cut_off(sealed.trace) if sealed else ()))
         return replace(
             outcome,
             stop=sealed.trace.stop if sealed else None,
             receipt=sealed.receipt if sealed else None,
             timing=self._stage.timing | ({"engine": sealed.waited} if sealed else {}),
-            logs={name: _clipped(log) for name, log in attempt.logs.items() if log},
-            mishaps=(*outcome.mishaps, *attempt.mishaps.values()),
+            logs={name: clip(mask(log), MAX_LOG_CHARACTERS) for name, log in attempt.logs.items() if log},
+            error=outcome.error and mask(outcome.error),
+            blame=outcome.blame and replace(outcome.blame, evidence=mask(outcome.blame.evidence)),
+            mishaps=tuple(replace(each, cause=mask(each.cause), traceback=mask(each.traceback)) for each in mishaps),
             tools_returned=tuple(sorted(attempt.tools_returned)),
             trainable=attempt.agent.trains,
+            node=_NODE,
             others=tuple(attempt.consultations.outcomes),
         )
 
     async def _seal(self, stop: Stop) -> Trace:
         """Close the trace, and raise what the proxy knows against scoring it."""
         sealed = await self._attempt.seal_trace(stop)
-        if sealed.failure:
-            raise Failure(*sealed.failure)
+        if failure := sealed.error:
+            raise failure
         if stop != "failed" and self._owes_a_call() and not sealed.trace.num_turns:
             if sealed.refusal:
                 raise Failure("harness", f"its first model call was refused: {sealed.refusal}", retry=False)
@@ -135,24 +160,10 @@ class Rollout:
         return self._kit.harness.uses_model
 
 
-def voided(outcome: Outcome, failure: Failure) -> Outcome:
-    """No agent of it has a reward. The parts that were worked out stay, so that a rescore can finish the job."""
-    return replace(
-        outcome,
-        status="failed",
-        reward=None,
-        flagged=False,
-        error=_clipped(str(failure)),
-        component=failure.component,
-        retry=failure.retry,
-        others=tuple(voided(other, failure) if other.status == "scored" else other for other in outcome.others),
-    )
+def _cut_off(trace: Trace) -> Iterator[Mishap]:
+    if count := sum(call.finish == "length" and call.kind != "side" for call in trace.calls):
+        yield Mishap("cut_off", "a reply reached its limit of tokens", count=count)
 
 
 def failed_outcome(identity: Identity, failure: Failure) -> Outcome:
-    return voided(Outcome(identity, "unscored"), failure)
-
-
-def _clipped(text: str) -> str:
-    half = _LOG_CHARACTERS // 2
-    return text if len(text) <= _LOG_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"
+    return replace(blame.voided(Outcome(identity, "unscored"), failure), node=_NODE)

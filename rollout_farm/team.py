@@ -9,10 +9,11 @@ from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace as replace_fields
 
+from rollout_farm import blame
 from rollout_farm.attempt.consulting import companion
 from rollout_farm.attempt.kit import Kit
 from rollout_farm.attempt.live import Hold, LiveAttempt
-from rollout_farm.errors import ConfigError, Failure, describe, first_of
+from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.player import NoWork, Player
 from rollout_farm.programs import base
 from rollout_farm.programs.base import Agent, Program
@@ -58,16 +59,19 @@ class Team:
                 scored = True
         except (Exception, SystemExit) as error:
             # A sandbox that resists removal takes nothing from a score that we already have.
-            failure = None if scored else _blame(first_of(error), program)
+            failure = None if scored else blame.of_exception("program", error, type(program).__name__)
         for player in self._players.values() if failure else ():
-            failure = await player.abandon() or failure
+            assert failure is not None
+            failure = await player.abandon(failure) or failure
         return self._outcome(failure, time.monotonic() - started)
 
     def _outcome(self, failure: Failure | None, seconds: float) -> Outcome:
         if failure and not self._players:
             return failed_outcome(self._identity, failure)
         players = sorted(self._players.values(), key=lambda player: player is not self.lead)
-        lead, *others = (replace_fields(row, others=()) for row in every_agent(p.outcome(failure) for p in players))
+        ungraded = bool(failure and players[0].floor(failure) and all(player.attempt.sealed for player in players))
+        rows = every_agent(player.outcome(failure, ungraded) for player in players)
+        lead, *others = (replace_fields(row, others=()) for row in rows)
         return replace_fields(lead, lead=True, others=tuple(others), timing=lead.timing | {"total": seconds})
 
     async def solver(self, name: str, agent: Agent, *, keep_sandbox: bool = False) -> Player:
@@ -77,7 +81,7 @@ class Team:
 
     async def join(self, name: str, agent: Agent, sandbox: SandboxSpec | base.Player | None = None) -> Player:
         spec, host = (sandbox, None) if isinstance(sandbox, SandboxSpec) else (None, cast(Player | None, sandbox))
-        kit = replace(self._kit, taskset=_NO_WORK, hooks=Hooks(_NO_WORK), judges=(), program=None)
+        kit = replace(self._kit, taskset=_NO_WORK, hooks=Hooks(_NO_WORK), judges=())
         return await self._add(name, agent, Task(id=self.task.id, prompt="", sandbox=spec), kit, host)
 
     async def at_once(self, *work: Coroutine[Any, Any, T]) -> Sequence[T]:
@@ -91,12 +95,7 @@ class Team:
         identity, seed = companion(self._identity, self._seed, name)
         kit = replace(kit, harness=agent.harness or kit.harness)
         player = self._players[name] = Player(LiveAttempt(identity, task, seed, kit, self._proxy, self._hold, agent))
+        player.attempt.solves = kit.taskset is not _NO_WORK
         self.lead = self.lead or player
         await player.begin(self._stack, host)
         return player
-
-
-def _blame(error: BaseException, program: Program) -> Failure:
-    if isinstance(error, Failure):
-        return error
-    return Failure("program", f"{type(program).__name__}: {describe(error)}", not isinstance(error, ConfigError))

@@ -103,6 +103,7 @@ async def test_the_token_limit_is_never_passed(play):
 async def test_a_last_reply_that_the_token_limit_cut_is_not_called_done(play):
     outcome, _ = await play(lambda prompt: "on and " * 99, limits={"max_tokens": 10})
     assert (outcome.status, outcome.stop) == ("scored", "max_tokens")
+    assert [(mishap.kind, mishap.count) for mishap in outcome.mishaps] == [("cut_off", 1)]
 
 
 AT_ONCE = "await asyncio.gather(*(ask(assignment, assignment.prompt, Tools()) for _ in range(3)))"
@@ -140,6 +141,7 @@ async def test_a_stop_condition_sees_the_latest_tool_result(play):
 async def test_an_agent_that_crashes_is_scored(play):
     outcome, _ = await play(lambda prompt: "Done.", harness=ASK + "return rf.Exit(crashed=True, log='segfault')")
     assert (outcome.reward, outcome.stop, outcome.logs["harness"]) == (1, "crashed", "segfault")
+    assert [(mishap.kind, mishap.cause) for mishap in outcome.mishaps] == [("crash", "Own: segfault")]
 
 
 async def test_a_context_that_overflows_is_scored(play):
@@ -208,8 +210,11 @@ async def test_an_engine_error_that_the_harness_swallows_is_still_a_failure(play
     swallowing = (
         ASK + "try:\n    await ask(assignment, [rf.Message.of('user', 'Fail.')], Tools())\nexcept Exception:\n    pass"
     )
-    script = lambda prompt: Say(status=500) if "Fail." in prompt.text else "Done."  # noqa: E731
-    assert blame((await play(script, harness=swallowing, model={"retries": 0}))[0]) == "engine"
+    replies = iter(["Done."])
+    assert (
+        blame((await play(lambda _: next(replies, Say(status=500)), harness=swallowing, model={"retries": 0}))[0])
+        == "engine"
+    )
 
 
 async def test_a_harness_that_never_calls_the_model_is_a_failure(play):
@@ -254,19 +259,9 @@ async def test_users_code_that_fails_is_blamed_by_stage(play, methods, component
     assert blame((await play(lambda prompt: "Done.", methods, limits=limits))[0]) == component
 
 
-async def test_a_grader_failure_counts_as_zero_only_by_choice(play):
-    methods = "@rf.reward(isolated=False)\ndef other(self):\n    raise ValueError('no data')"
-    outcome, _ = await play(lambda prompt: "Done.", methods, run={"grader_failure": "zero"})
-    assert (outcome.status, outcome.reward, outcome.metrics) == ("scored", 0, {"grader_failed": 1})
-    failed, _ = await play(
-        lambda prompt: Say(status=500), methods, run={"grader_failure": "zero"}, model={"retries": 0}
-    )
-    assert blame(failed) == "engine"
-
-
 async def test_a_taskset_that_fails_before_the_agent_runs_is_never_a_zero(play):
     unplayed = "async def conduct(self, attempt):\n    raise ValueError('no data')"
-    assert blame((await play(lambda prompt: "Done.", unplayed, run={"grader_failure": "zero"}))[0]) == "grader"
+    assert blame((await play(lambda prompt: "Done.", unplayed))[0]) == "grader"
 
 
 @pytest.mark.parametrize(
@@ -279,15 +274,13 @@ async def test_a_taskset_that_fails_before_the_agent_runs_is_never_a_zero(play):
 )
 async def test_a_failure_stands_whatever_the_taskset_makes_of_it(play, conduct):
     methods, harness = f"async def conduct(self, attempt):\n    {conduct}", ASK + "raise Failure('sandbox', 'it died')"
-    outcome, _ = await play(lambda prompt: "Done.", methods, harness, run={"grader_failure": "zero"})
+    outcome, _ = await play(lambda prompt: "Done.", methods, harness)
     assert (blame(outcome), outcome.error) == ("sandbox", "sandbox: it died")
 
 
 async def test_a_runtime_that_raises_after_the_agent_is_not_taken_for_the_grader(play):
     harness = ASK + "assignment.sandbox.alive = lambda: 1 / 0"
-    outcome, _ = await play(
-        lambda prompt: "Done.", "async def setup(self, sandbox): pass", harness, run={"grader_failure": "zero"}
-    )
+    outcome, _ = await play(lambda prompt: "Done.", "async def setup(self, sandbox): pass", harness)
     assert (blame(outcome), "ZeroDivisionError" in outcome.error) == ("sandbox", True)
 
 
@@ -316,6 +309,19 @@ async def test_each_rollout_and_turn_has_its_own_seed_and_a_run_repeats_them(pla
         await play(in_turn(FOREVER, "Done."), harness="bash", run={"group_size": 2, "seed": seed})
         seeds.append({asked.sampling.seed for asked in play.farm.engine.requests})
     assert (len(seeds[0]), seeds[0] == seeds[1], seeds[0] & seeds[2]) == (4, True, set())
+
+
+async def test_a_long_log_is_kept_up_to_its_limit(play, monkeypatch):
+    methods = """
+    @rf.metric(isolated=False)
+    def wordy(self, attempt):
+        attempt.logs["mine"] = "x" * 1_200_000
+        return 0
+    """
+    await play(lambda prompt: "Done.", methods)
+    assert [len(outcome.logs["mine"]) for outcome in play.farm.run.outcomes(logs=True)] == [1_200_000]
+    monkeypatch.setattr("rollout_farm.rollout.MAX_LOG_CHARACTERS", 200_000)
+    assert "[1,000,000 characters left out]" in (await play(lambda prompt: "Done.", methods))[0].logs["mine"]
 
 
 async def test_oracle_and_noop_need_no_model(play):

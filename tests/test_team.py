@@ -119,7 +119,7 @@ async def test_an_agent_judge_without_a_score_is_reminded_and_then_a_failure(rig
     script = inspecting(lambda _: "It is fine.")
     farm = await rig(script, tasksets=TABLE, harnesses=[{"id": "bash"}], program={"id": "agent-judge"})
     await farm.play()
-    assert {(o.status, o.component, o.reward) for o in farm.run.outcomes()} == {("failed", "judge", None)}
+    assert {(o.component, o.reward) for o in farm.run.outcomes() if o.lead} == {("judge", None)}
     assert rows(farm)["judge"][1].num_turns == 4
 
 

@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from rollout_farm import ranking
+from rollout_farm import review
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
-from rollout_farm.errors import ConfigError
+from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.farm.preflight import survey
 from rollout_farm.store.steps import has_equal_rewards, is_shardable
 from rollout_farm.trainers import verl
@@ -158,13 +158,14 @@ async def test_a_program_that_waits_for_a_stopped_agent_fails_and_does_not_hang(
     assert (lead.component, lead.retry) == ("program", False) and "has stopped (max_turns)" in lead.error
 
 
-async def test_a_trace_that_cannot_be_read_for_ranking_fails_every_rollout_of_its_group(rig, monkeypatch):
+async def test_a_trace_that_cannot_be_read_for_ranking_is_the_stores_fault_and_costs_no_rollout(rig, monkeypatch):
     def unreadable(*_):
         raise OSError("the store is away")
 
-    monkeypatch.setattr(ranking, "_trace", unreadable)
+    monkeypatch.setattr(review, "_read_trace", unreadable)
     farm = await rig(lambda _: "Hi", tasksets=TABLE, judges=[{"id": "ranking"}], run={"group_size": 2})
-    assert [(lead.status, lead.retry) for lead, _ in await farm.play()] == [("failed", True)] * 2
+    with pytest.raises(Failure, match="store: OSError: the store is away"):
+        await farm.play()
 
 
 async def test_best_of_n_with_nothing_to_choose_by_is_refused_before_the_run(tmp_path):

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 import msgspec
 import xxhash
 
-from rollout_farm.errors import Failure
 from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.proxy.control import Open, Seal
 from rollout_farm.trace.access import ModelAccess
@@ -49,8 +48,8 @@ class Consultations:
             outcome = Outcome(identity, "unscored", stop=sealed.trace.stop, timing=timing, receipt=sealed.receipt)
             self.outcomes.append(msgspec.structs.replace(outcome, trainable=False, lead=False))
             # The proxy knows the cause better than the client that it refused.
-            if sealed.failure and not is_cancelled():
-                raise Failure(*sealed.failure)
+            if (failure := sealed.error) and not is_cancelled():
+                raise failure
 
 
 def is_cancelled() -> bool:

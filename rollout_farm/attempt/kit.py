@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 import aiohttp
 
+from rollout_farm.attempt.black_box import BlackBox
+from rollout_farm.blame import Trial
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.judges.base import Judge
 from rollout_farm.programs.base import Program
@@ -15,6 +18,19 @@ from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.hooks import Hooks
 from rollout_farm.tasksets.task import Task
+
+if TYPE_CHECKING:
+    from rollout_farm.attempt.live import LiveAttempt
+
+
+class Controls(Protocol):
+    """See `controls.py`."""
+
+    def doubts(self, attempt: "LiveAttempt", reward: float | None) -> bool: ...
+
+    async def needed(self, attempt: "LiveAttempt", hosts: set[str]) -> set[str]: ...
+
+    async def solution(self, attempt: "LiveAttempt") -> Trial | None: ...
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,9 +44,19 @@ class Kit:
     limits: Limits
     http: aiohttp.ClientSession
     owner: Owner
-    grader_failure_is_zero: bool = False
+    black_box: BlackBox
+    controls: Controls | None
+    """None in the rollout of a control."""
+    pass_reward: float
     judges: tuple[Judge, ...] = ()
     program: Program | None = None
+
+    @property
+    def reward_names(self) -> list[str]:
+        return [*(hook.name for hook in self.hooks.of("reward")), *(j.label for j in self.judges if j.weight)]
+
+    def passes(self, reward: float | None) -> bool:
+        return reward is None or reward >= self.pass_reward
 
 
 def sandbox_spec(

@@ -1,5 +1,7 @@
 """One agent's attempt while it is under way: its sandbox, its trace, and the running of its harness."""
 
+import asyncio
+import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, contextmanager
 from typing import Any, TypeVar
@@ -7,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from rollout_farm.attempt.consulting import Consultations
+from rollout_farm.attempt.grading import Grading
 from rollout_farm.attempt.kit import Kit
 from rollout_farm.attempt.stages import Stages
 from rollout_farm.attempt.supervision import Supervisor, Work
@@ -18,14 +21,19 @@ from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.proxy.control import Open, Seal, Sealed
 from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.runtimes.spec import Network, SandboxSpec
+from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.source import system_prompt
 from rollout_farm.tasksets.task import McpServer, Task
+from rollout_farm.tasksets.tools import Toolbox
 from rollout_farm.trace.access import ModelAccess
-from rollout_farm.trace.messages import Message
+from rollout_farm.trace.messages import Message, ToolCall
 from rollout_farm.trace.outcome import Identity, Mishap
 from rollout_farm.trace.trace import Stop, Trace
 
 _DEFAULT_TIMEOUT = 3600
+_LAST_OUTPUT = 4000
+_ERROR = re.compile(r"^[\w.]*(Error|Exception)\b")
+_VARYING = re.compile(r"/[^\s'\"]+|\b[0-9a-f-]{8,}\b|\d{4,}")
 _LONE_AGENT = Agent()
 T = TypeVar("T")
 
@@ -47,23 +55,38 @@ class LiveAttempt:
         agent: Agent = _LONE_AGENT,
     ) -> None:
         self.identity, self.task, self.seed, self.kit, self.agent = identity, task, seed, kit, agent
+        self.given_task = task
+        """As the driver has it. `task` becomes this node's copy."""
         self.state: dict[str, Any] = {}
         self.logs: dict[str, str] = {}
         self.mishaps: dict[tuple[str, str], Mishap] = {}
         self.tools_returned: set[str] = set()
         self.stage, self.workplace = Stages(), Workplace(kit)
+        self.grading = Grading(self.workplace, kit.limits.outage_timeout, self._needed_hosts)
         self.consultations = Consultations(identity, seed, proxy, kit.owner.worker)
         self.converse: Callable[[Assignment, float | None], Awaitable[Stop]] = self.run_harness
         """What `run_agent` does with an assignment. An agent of a team may take several turns at it."""
+        self.solves = True
+        """False for an agent of a team that is not given the task."""
+        self.began = False
+        """Whether the agent has been started."""
         self.stop: Stop | None = None
         """How the agent's latest run ended."""
         self.failure: Failure | None = None
         """The first in any of its runs, even if the taskset caught it."""
         self.sealed: Sealed | None = None
-        self._proxy, self._hold = proxy, hold
+        self.proxy, self._hold = proxy, hold
         self._supervisor = Supervisor(proxy, identity.trace_id, self._should_stop if kit.hooks.has_stops else None)
         self._access: ModelAccess | None = None
         self._conversation: list[Message] = []
+
+    async def localize(self) -> None:
+        if type(self.kit.taskset).localize is not Taskset.localize:
+            self.task = await asyncio.to_thread(self.kit.taskset.localize, self.given_task)
+
+    def in_tasks_code(self) -> AbstractContextManager[None]:
+        """Around the taskset's own code, which could take the whole worker down."""
+        return self.kit.black_box.running(self.identity.trace_id)
 
     async def open_trace(self) -> None:
         agent, kit = self.agent, self.kit
@@ -76,11 +99,12 @@ class LiveAttempt:
             part="trained" if agent.trains else "untrained",
             sampling=agent.sampling.model_dump() if agent.sampling else None,
             secrets=dict(kit.taskset.secrets()),
+            shares_key=kit.taskset.drives_model or kit.harness.shares_key,
         )
-        self._access = self._proxy.access(self.identity.trace_id, await self._proxy.open(order))
+        self._access = self.proxy.access(self.identity.trace_id, await self.proxy.open(order))
 
     async def seal_trace(self, stop: Stop) -> Sealed:
-        self.sealed = await self._proxy.seal(Seal(self.identity.trace_id, stop, self._conversation))
+        self.sealed = await self.proxy.seal(Seal(self.identity.trace_id, stop, self._conversation))
         return self.sealed
 
     async def run_harness(self, assignment: Assignment, timeout: float | None) -> Stop:
@@ -93,8 +117,11 @@ class LiveAttempt:
                 async with self.stage("slot", "worker"):
                     await slot.enter_async_context(self._hold(self.identity.trace_id))
             async with self.stage("agent", "harness"):
+                self.began = True
                 self.stop, exit = await self._supervisor.run(work, seconds)
         self.logs["harness"] = self.logs.get("harness", "") + exit.log
+        if self.stop == "crashed":
+            self.note(Mishap("crash", f"{self.kit.harness.label}: {_last_words(exit.log)}", exit.log[-_LAST_OUTPUT:]))
         if exit.reply is not None:
             self._conversation += [*prompt, Message.of("assistant", exit.reply)]
         if self.stop == "failed":
@@ -105,6 +132,9 @@ class LiveAttempt:
         condition = await self.kit.scorer.should_stop(self.kit.taskset, self, trace)
         self.logs["stop"] = condition or ""
         return condition is not None
+
+    async def _needed_hosts(self, hosts: set[str]) -> set[str]:
+        return await self.kit.controls.needed(self, hosts) if self.kit.controls else set()
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:
@@ -132,7 +162,7 @@ class LiveAttempt:
             prompt=(Message.of("user", prompt),) if isinstance(prompt, str) else tuple(prompt),
             system_prompt=system_prompt(kit.taskset, self.task) if own_prompt is None else own_prompt or None,
             model=self.model,
-            toolbox=kit.hooks.toolbox(self, timeout=kit.limits.tool_timeout),
+            toolbox=_WatchedToolbox(kit.hooks.toolbox(self, timeout=kit.limits.tool_timeout), self),
             sandbox=self.workplace.sandbox,
             http=kit.http,
             user=user,
@@ -166,14 +196,18 @@ class LiveAttempt:
         return self.consultations.open(name, model)
 
     async def trace(self) -> Trace:
-        return self.sealed.trace if self.sealed else await self._proxy.peek(self.identity.trace_id)
+        return self.sealed.trace if self.sealed else await self.proxy.peek(self.identity.trace_id)
+
+    @property
+    def outage_timeout(self) -> float:
+        return self.kit.limits.outage_timeout
 
     def note(self, mishap: Mishap) -> None:
         first = self.mishaps.get(key := (mishap.kind, mishap.cause))
         self.mishaps[key] = msgspec.structs.replace(first, count=first.count + mishap.count) if first else mishap
 
     async def graded(self, grading: Callable[[], Awaitable[T]]) -> T:
-        return await grading()
+        return await self.grading("grader", grading, lambda _: True)
 
     def waiting(self) -> AbstractContextManager[None]:
         return self._supervisor.waiting()
@@ -192,4 +226,20 @@ class LiveAttempt:
         await self.workplace.close()
 
     def open_sandbox(self, spec: SandboxSpec) -> AbstractAsyncContextManager[Sandbox]:
-        return self.kit.runtime.open(self.kit.runtime.resolve(spec), self.kit.owner)
+        return self.workplace.another(spec)
+
+
+class _WatchedToolbox:
+    def __init__(self, toolbox: Toolbox, attempt: LiveAttempt) -> None:
+        self.tools, self._toolbox, self._attempt = toolbox.tools, toolbox, attempt
+
+    async def call(self, call: ToolCall) -> Message:
+        with self._attempt.in_tasks_code():
+            return await self._toolbox.call(call)
+
+
+def _last_words(log: str) -> str:
+    """The line that says why a program died, without what differs from one attempt to the next."""
+    lines = [line.strip() for line in log[-_LAST_OUTPUT:].splitlines() if line.strip()] or ["it left no word"]
+    line = next((line for line in reversed(lines) if _ERROR.search(line)), lines[-1])
+    return _VARYING.sub("...", line[:200])

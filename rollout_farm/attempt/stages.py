@@ -1,24 +1,23 @@
-"""Users' code and ours raise ordinary exceptions. The stage in which one is raised says who is to blame."""
+"""Users' code and ours raise ordinary exceptions. The stage in which one is raised says which component failed."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
-from rollout_farm.errors import Component, ConfigError, Failure, describe, first_of
+from rollout_farm import blame
+from rollout_farm.errors import Component, Failure
 
 
 @contextmanager
 def blaming(component: Component) -> Iterator[None]:
-    """Any exception that blames nobody else becomes a Failure of `component`."""
+    """Any exception that names no other component becomes a Failure of this one."""
     try:
         yield
     except Failure:
         raise
     except (Exception, SystemExit) as error:
-        if isinstance(cause := first_of(error), Failure):
-            raise cause from None
-        raise Failure(component, describe(cause), retry=not isinstance(cause, ConfigError)) from error
+        raise blame.of_exception(component, error) from error
 
 
 class Stages:

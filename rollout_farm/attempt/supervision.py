@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from rollout_farm.errors import Failure
+from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.harnesses.base import Exit
 from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.proxy.control import Sighting, Watch
@@ -65,8 +65,10 @@ class Supervisor:
             unfinished = [task for task in (agent, watcher) if task.cancel()]
             stuck = unfinished and (await asyncio.wait(unfinished, timeout=_SECONDS_TO_WIND_DOWN))[1]
         if stuck:
-            raise Failure("harness", f"it did not stop within {_SECONDS_TO_WIND_DOWN} s of being told to")
+            raise Unexplained("harness", f"it did not stop within {_SECONDS_TO_WIND_DOWN} s of being told to")
         if agent in unfinished or (self._halted and agent.cancelled()):
+            if not agent.cancelled() and isinstance(error := agent.exception(), Failure):
+                raise error  # As it wound down, it found that something of ours had failed it.
             last = agent.result() if not agent.cancelled() and not agent.exception() else Exit()
             return "condition" if self._halted else watcher.result(), Exit(log=last.log)
 

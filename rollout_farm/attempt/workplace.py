@@ -4,12 +4,15 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
+from rollout_farm import blame
 from rollout_farm.attempt.consulting import is_cancelled
 from rollout_farm.attempt.kit import Kit
 from rollout_farm.attempt.stages import blaming
-from rollout_farm.errors import Failure
-from rollout_farm.runtimes.base import Sandbox
+from rollout_farm.errors import Failure, Unexplained
+from rollout_farm.runtimes.base import Downloads, Evidence, Sandbox
 from rollout_farm.runtimes.spec import Network, SandboxSpec
+
+_NOTHING = Evidence()
 
 
 @dataclass(slots=True)
@@ -23,32 +26,85 @@ class Workplace:
     def __init__(self, kit: Kit) -> None:
         self.kept = False
         """Whether it outlasts a taskset's `close_sandbox`, for another agent to look at."""
+        self.used = False
+        """Whether the attempt has had any sandbox, be it only for grading."""
+        self.latest = _NOTHING
+        """What `evidence` last gave."""
         self._kit, self._closing = kit, AsyncExitStack()
         self._room: _Room | None = None
+        self._of_others: list[Evidence] = []
 
     @property
     def sandbox(self) -> Sandbox | None:
         return self._room.sandbox if self._room else None
+
+    @property
+    def exposed(self) -> bool:
+        """Whether the agent's commands ran on the node itself."""
+        return self.used and not self._kit.runtime.isolates
 
     async def open(self, spec: SandboxSpec, stack: AsyncExitStack) -> None:
         """It ends with `stack` at the latest."""
         await stack.enter_async_context(self._closing)
         spec = spec.model_copy(update={"mounts": spec.mounts + self._kit.mounts})
         self._room = _Room(await self._closing.enter_async_context(self._kit.runtime.open(spec, self._kit.owner)), spec)
+        self.used = True
 
     def share(self, host: "Workplace") -> None:
         if host._room is None:
             raise Failure("setup", "the agent whose sandbox it should share has none that is open", retry=False)
-        self._room = host._room
+        self._room, self.used = host._room, True
 
     async def close(self) -> None:
         if not self.kept:
+            await self.evidence()
             self._room = None
             await self._closing.aclose()
 
     @asynccontextmanager
+    async def another(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
+        """A sandbox that the agent never touched."""
+        runtime, self.used = self._kit.runtime, True
+        async with runtime.open(runtime.resolve(spec), self._kit.owner) as sandbox:
+            try:
+                yield sandbox
+            finally:
+                if not is_cancelled():
+                    self._of_others.append(await sandbox.evidence())
+
+    async def evidence(self) -> Evidence:
+        """Of the agent's own sandbox."""
+        if self._room:
+            self.latest = await self._room.sandbox.evidence()
+        return self.latest
+
+    async def begin_watch(self) -> Evidence:
+        self._of_others = []
+        return await self.evidence()
+
+    async def seen_since(self, before: Evidence) -> Evidence:
+        """In all the attempt's sandboxes, since `begin_watch` gave `before`."""
+        if not self.used:
+            return _NOTHING
+        own = await self.evidence()
+        downloads = {}
+        for host, now in own.downloads.items():
+            if now != (was := before.downloads.get(host, Downloads())):
+                downloads[host] = Downloads(now.tries - was.tries, now.failures - was.failures, now.fault)
+        for other in self._of_others:
+            downloads |= {
+                host: each for host, each in other.downloads.items() if each.failures or host not in downloads
+            }
+        every = (own, *self._of_others)
+        return Evidence(
+            outside=next((each.outside for each in every if each.outside), None),
+            over_limit=next((each.over_limit for each in every if each.over_limit), None),
+            downloads=downloads,
+        )
+
+    @asynccontextmanager
     async def occupied(self, network: Network | None) -> AsyncIterator[None]:
-        """For as long as an agent runs. Whatever the agent seemed to do, a sandbox that has died is to blame."""
+        """For as long as an agent runs. What befell its sandbox outweighs whatever the agent seemed to do."""
         if (room := self._room) is None:
             yield
             return
@@ -62,8 +118,12 @@ class Workplace:
         finally:
             room.agents_running -= 1
             with blaming("sandbox"):
-                if not is_cancelled() and not await room.sandbox.alive():
-                    raise Failure("sandbox", "it died while the agent ran")
+                if not is_cancelled():
+                    death = (
+                        None if await room.sandbox.alive() else Unexplained("sandbox", "it died while the agent ran")
+                    )
+                    if failure := blame.weighed(death, await room.sandbox.evidence()):
+                        raise failure
         if not room.agents_running:
             with blaming("sandbox"):
                 await room.sandbox.set_network(runtime.network(room.spec, "grading"))

@@ -1,7 +1,6 @@
 """The sections that the driver reads."""
 
 from pathlib import Path
-from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 
@@ -18,12 +17,9 @@ class RunSettings(Settings):
     seed: int = Field(0, ge=0, lt=2**63)
     """Of the task order and of each rollout's sampling."""
     attempts: PositiveInt = 3
-    """How often one command tries a rollout that fails through no fault of the agent's."""
+    """How often one command samples a rollout whose work is lost through no fault of the agent's."""
     max_failed: float = Field(0.1, ge=0, le=1)
     """The share of rollouts that may fail before the exit status is 1. At 0 the first stops the run; at 1 none."""
-    grader_failure: Literal["fail", "zero"] = "fail"
-    """With "zero", a rollout that cannot be graded scores 0 and has the metric `grader_failed`, so that breaking the
-    grader is no way out of a 0."""
     pass_reward: float = 1.0
     """The reward from which a rollout counts as a pass."""
 

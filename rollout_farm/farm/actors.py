@@ -93,6 +93,7 @@ class ProxyActor(_Actor):
         from rollout_farm.store.spool import Batching
 
         config = await asyncio.to_thread(charter.config)
+        self._run_id = charter.run_id
         batching = Batching(unwritten_bytes=int(config.workers.max_unwritten_mb * 2**20))
         # Its rollouts are on this same node, so it need not listen beyond it.
         host = hosted_proxy(config, charter.folder, charter.output, engines, "127.0.0.1", batching)
@@ -105,8 +106,13 @@ class ProxyActor(_Actor):
             self._heard = number
             self._host.update(engines)
 
-    async def drop(self, worker: str) -> None:
+    async def drop(self, worker: str) -> list[str]:
+        """Gives the traces whose tasks' code the dead worker was in."""
+        from rollout_farm.attempt.black_box import last_running
+        from rollout_farm.runtimes.base import Owner
+
         self._host.proxy.drop(worker)
+        return last_running(Owner(self._run_id, worker))
 
     async def report(self, seconds: float) -> str | None:
         """A storage fault, if there has been one."""

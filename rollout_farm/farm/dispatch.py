@@ -9,13 +9,15 @@ Only `agent` holds a slot. Set-up runs far enough ahead that a sandbox is waitin
 import itertools
 import math
 from collections import Counter, defaultdict, deque
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rollout_farm.config.config import Config
 from rollout_farm.farm.admission import Admission, Claim, Party
 from rollout_farm.farm.ledger import Job
 from rollout_farm.farm.placement import Changes, Need, Placement, Seat
+from rollout_farm.farm.quarantine import Quarantine
 
 Stage = Literal["queued", "setup", "waiting", "agent", "grading", "storing"]
 
@@ -68,6 +70,9 @@ class Dispatcher:
         self.attempts: dict[str, Placed] = {}
         """Those whose outcomes have not been heard."""
         self.queues: dict[Need, deque[Placed]] = {}
+        self.nodes: dict[str, str | None] = {}
+        """By the name that outcomes have for it."""
+        self._quarantine = Quarantine()
         self._parties: dict[str, Party] = {}
         self._numbers = itertools.count()
         self._setup_seconds, self._setups = 0.0, 0
@@ -102,10 +107,16 @@ class Dispatcher:
         party = self._parties.setdefault(job.group.id, Party(number))
         party.members += 1
         placed = self.attempts[id] = Placed(job, parcel, Claim(id, party), number)
-        queue = self.queues.setdefault(parcel.need, deque())
-        # The rest of its group is waiting for a ranking or a retry.
-        (queue.appendleft if job.to_rank or job.identity.attempt > 1 else queue.append)(placed)
+        self._enqueue(placed)
         self.stages["queued"] += 1
+
+    def _enqueue(self, placed: Placed) -> None:
+        job, parcel = placed.job, placed.parcel
+        if (lane := self._quarantine.lane(job.identity)) != parcel.need.lane:
+            parcel = placed.parcel = replace(parcel, need=replace(parcel.need, lane=lane))
+        queue = self.queues.setdefault(parcel.need, deque())
+        # The rest of its group is waiting for a review or a retry.
+        (queue.appendleft if job.review or job.identity.attempt > 1 else queue.append)(placed)
 
     def dispatch(self, now: float) -> dict[Seat, Errand]:
         """Place what there is room for, oldest first, and give out the slots that are free."""
@@ -114,7 +125,9 @@ class Dispatcher:
         while hopeful:
             need = min(hopeful, key=lambda need: hopeful[need][0].number)
             queue = hopeful[need]
-            if seats := self.placement.place(need, queue[0].parcel.image):
+            review = queue[0].job.review
+            node = self.nodes.get(review.node) if review and review.node else None
+            if seats := self.placement.place(need, queue[0].parcel.image, node):
                 placed = queue.popleft()
                 placed.seats, placed.placed_at = seats, now
                 errands[seats[0]].starts.append((placed, self._begin(placed)))
@@ -164,18 +177,32 @@ class Dispatcher:
             del self._parties[placed.job.group.id]
 
     def settle(self, id: str, now: float) -> None:
-        """Its outcome has been heard, or is lost."""
-        self.finish(id, now)
-        self.placement.settle(self.attempts.pop(id).seats, now)
-        self.stages["storing"] -= 1
+        """Its outcome has been heard."""
+        placed = self._remove(id, now)
+        self._quarantine.survived(placed.job.identity, placed.parcel.need.lane)
+
+    def lose(self, worker: Seat, running: Collection[str], now: float) -> list[Job]:
+        """The jobs that died with a worker. `running` are the traces whose tasks' own code it was in."""
+        jobs = [self._remove(job.identity.attempt_id, now).job for job in self.on(worker)]
+        self._quarantine.worker_died(worker.made_for.lane, [job.identity for job in jobs], running)
+        queued, self.queues = [placed for queue in self.queues.values() for placed in queue], {}
+        for placed in queued:
+            self._enqueue(placed)
+        return jobs
 
     def on(self, worker: Seat) -> list[Job]:
         placed = (each for each in self.attempts.values() if each.stage != "queued")
         return [each.job for each in placed if each.seats[0] is worker]
 
+    def _remove(self, id: str, now: float) -> Placed:
+        self.finish(id, now)
+        self.placement.settle((placed := self.attempts.pop(id)).seats, now)
+        self.stages["storing"] -= 1
+        return placed
+
     def _begin(self, placed: Placed) -> bool:
         """Where waiting to be asked would gain nothing, the slot goes with the order, which saves a round trip."""
-        if placed.job.to_rank:
+        if placed.job.review:
             self._enter(placed, "grading")
         elif placed.parcel.sets_up and not self._slot_each:
             self._enter(placed, "setup")

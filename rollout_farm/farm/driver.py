@@ -90,10 +90,12 @@ class Driver:
     def stored(self, file: str, outcomes: list[Outcome]) -> None:
         self._clerk.stored.append((file, outcomes))
 
-    def unranked(self, outcome: Outcome) -> None:
+    def held(self, outcome: Outcome) -> None:
         self._schedule.ledger.hold(outcome)
 
-    def lost(self, outcomes: list[Outcome]) -> None:
+    def lost(self, outcomes: list[Outcome], excused: bool) -> None:
+        for outcome in outcomes if excused else ():
+            self._schedule.ledger.excuse(outcome.identity)
         self._clerk.lost += outcomes
 
     def fail(self, error: BaseException) -> None:
@@ -236,6 +238,7 @@ class Driver:
         summarised = None
         while True:
             await asyncio.sleep(_SLOW_TICK)
+            await asyncio.to_thread(self._output.check)
             self._pools.see_nodes(await asyncio.to_thread(cluster.nodes))
             if (summary := self._books.summary()) != summarised:
                 await asyncio.to_thread(write_summary, self._output, (summarised := summary) | {"state": "running"})

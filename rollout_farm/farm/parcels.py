@@ -21,7 +21,8 @@ class Parcels:
     def of(self, job: Job) -> Parcel:
         if self._last is None or self._last[0] is not job.group:
             self._last = job.group, self._pack(job.group)
-        return Parcel(self._last[1].task) if job.to_rank else self._last[1]
+        needs_no_sandbox = job.review and job.review.node is None
+        return Parcel(self._last[1].task) if needs_no_sandbox else self._last[1]
 
     def _pack(self, group: Group) -> Parcel:
         config, (taskset, hooks) = self._config, self._tasksets[group.taskset]

@@ -23,6 +23,8 @@ _STUCK_SECONDS = 5
 _IMAGES = 50_000
 _NODES_TRIED = 8
 """Of those that have an image, the latest to get it."""
+_LANES = 8
+"""The most workers for tasks in quarantine. They reserve nothing, so that a full cluster has room for them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,8 @@ class Need:
 
     cpus: float = 0
     memory_mb: float = 0
+    lane: str = ""
+    """Of a task in quarantine, which gets a worker that hosts no other."""
 
     def within(self, room: "Need") -> bool:
         return self.cpus <= room.cpus + _ROUNDING and self.memory_mb <= room.memory_mb + _ROUNDING
@@ -58,7 +62,8 @@ class Seat:
     """Attempts whose trace and score may not be durable yet. The actor must stay until they are."""
 
     def fits(self, need: Need) -> bool:
-        return self.ready and self.running < self.slots and need.within(self.free)
+        has_room = self.running < self.slots and need.within(self.free)
+        return self.ready and has_room and need.lane == self.made_for.lane
 
 
 @dataclass(slots=True)
@@ -106,9 +111,9 @@ class Placement:
             (host.workers if seat.kind == "worker" else host.proxies).append(seat)
             self._gained_room(host)
 
-    def place(self, need: Need, image: str | None = None) -> tuple[Seat, Seat] | None:
-        seats = self._oldest(need)
-        if seats and image:
+    def place(self, need: Need, image: str | None = None, node: str | None = None) -> tuple[Seat, Seat] | None:
+        """Work that belongs on `node` goes there even if it is full, and what comes after makes up for that."""
+        if not (seats := self._on(node, need)) and (seats := self._oldest(need)) and image:
             seats = self._with_image(need, image, seats)
         if seats:
             seats[0].free = seats[0].free.plus(need, -1)
@@ -116,6 +121,12 @@ class Placement:
                 seat.running += 1
                 seat.unsettled += 1
         return seats
+
+    def _on(self, node: str | None, need: Need) -> tuple[Seat, Seat] | None:
+        if not (host := self._hosts.get(node)):
+            return None
+        worker = next((seat for seat in host.workers if seat.made_for.lane == need.lane), None)
+        return host.seats_for(need) or ((worker, host.proxies[0]) if worker and host.proxies else None)
 
     def _oldest(self, need: Need) -> tuple[Seat, Seat] | None:
         if need not in self._hopeful:
@@ -164,10 +175,14 @@ class Placement:
                 pool.remove(seat)
         if host and not (host.workers or host.proxies):
             del self._hosts[host.node]
+        for need in [need for need in self._hopeful if need.lane] if seat.made_for.lane else ():
+            for _, listed in self._hopeful.pop(need):
+                listed.listed_for.discard(need)
 
     def could_host(self, need: Need) -> bool:
         """Whether a running worker would have room for `need` once its present rollouts have ended."""
-        return any(seat.ready and need.within(self.capacity(seat.block)) for seat in self.workers)
+        usable = (seat for seat in self.workers if seat.ready and bool(seat.made_for.lane) == bool(need.lane))
+        return any(need.within(self.capacity(seat.block)) for seat in usable)
 
     def rebalance(self, demand: Mapping[Need, int], now: float) -> Changes:
         """Size both pools for the rollouts under way, and for the numbers of each shape that wait."""
@@ -177,10 +192,11 @@ class Placement:
             seat.made_for
             for seat in self.workers
             if seat.node is None and expected[seat] and now - seat.idle_since >= _STUCK_SECONDS
+            if not seat.made_for.lane
         }
         for seat in list(self.workers):
             # An idle block of the wrong shape may be all that stands between waiting work and its node.
-            lingers = now - seat.idle_since < self._settings.idle_seconds and not stuck
+            lingers = now - seat.idle_since < self._settings.idle_seconds and not (stuck or seat.made_for.lane)
             if not (seat.unsettled or expected[seat] or lingers):
                 changes.stop.append(seat)
                 self.remove(seat)
@@ -208,9 +224,12 @@ class Placement:
         for need, count in demand.items():
             # A pending block may stay so, and work of another shape must not wait for it.
             usable = [seat for seat in self.workers if seat.node or seat.made_for == need]
-            seats = iter(sorted(usable, key=_soonest))
+            seats = iter(sorted((seat for seat in usable if seat.made_for.lane == need.lane), key=_soonest))
             while count:
                 if (seat := next(seats, None)) is None:
+                    lanes = [each.made_for.lane for each in self.workers if each.made_for.lane] if need.lane else []
+                    if need.lane in lanes or len(lanes) >= _LANES:
+                        break
                     seat = self._new_worker(need, self.block_for(need), now)
                     changes.start.append(seat)
                     room[seat] = (seat.slots, seat.free)

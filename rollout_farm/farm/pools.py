@@ -1,13 +1,15 @@
 """The sandbox actors and proxies, as Ray actors. It carries out what `Dispatcher` decides, and reports what happens."""
 
 import asyncio
+import random
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, Protocol
 
+from rollout_farm.blame import voided
 from rollout_farm.config.config import Config
-from rollout_farm.errors import ConfigError, FarmError, RunError, StorageError, counted
+from rollout_farm.errors import ConfigError, Failure, FarmError, RunError, StorageError, counted
 from rollout_farm.farm import actors
 from rollout_farm.farm.charter import Charter
 from rollout_farm.farm.cluster import NODE_ID, RayError, brief, on_node, ray, result
@@ -25,6 +27,7 @@ _REPORT_SECONDS = 2
 _IDLE_REPORTS_PER_SECOND = 100
 _FAILED_STARTS = 10
 _CLOSE_SECONDS = 120
+_DROP_SECONDS = 5
 
 _Errand = tuple[list[Order], list[tuple[str, str]]]
 
@@ -32,10 +35,10 @@ _Errand = tuple[list[Order], list[tuple[str, str]]]
 class Listener(Protocol):
     def stored(self, file: str, outcomes: list[Outcome]) -> None: ...
 
-    def unranked(self, outcome: Outcome) -> None: ...
+    def held(self, outcome: Outcome) -> None: ...
 
-    def lost(self, outcomes: list[Outcome]) -> None:
-        """Attempts that ended with their actor, and that nobody has stored."""
+    def lost(self, outcomes: list[Outcome], excused: bool) -> None:
+        """Attempts that ended with their actor, and that nobody has stored. Excused, they use up no attempt."""
 
     def fail(self, error: BaseException) -> None: ...
 
@@ -123,7 +126,7 @@ class Pools:
 
     def _order(self, placed: Placed, asked: bool) -> Order:
         job = placed.job
-        return Order(job.identity, placed.parcel.task, job.seed, self._addresses[placed.seats[1]], job.to_rank, asked)
+        return Order(job.identity, placed.parcel.task, job.seed, self._addresses[placed.seats[1]], job.review, asked)
 
     def _bound_the_wait(self, now: float) -> None:
         starved = [need for need in self._dispatcher.queues if not self._placement.could_host(need)]
@@ -139,6 +142,9 @@ class Pools:
     def _create(self, seat: Seat) -> Any:
         if seat.kind == "proxy":
             return ray.remote(actors.ProxyActor).options(**on_node(str(seat.node))).remote()
+        if seat.made_for.lane and self.roster.suitable:
+            home = random.choice(self.used_nodes or self.roster.suitable)
+            return ray.remote(actors.SandboxActor).options(**on_node(home)).remote()
         unfit = ",".join(self.roster.unfit)
         selector = dict(self._settings.labels) | ({NODE_ID: f"!in({unfit})"} if unfit else {})
         block = {"num_cpus": seat.block.cpus, "memory": int(seat.block.memory_mb * 2**20) or None}
@@ -233,18 +239,21 @@ class Pools:
             (dispatcher.ask if wanted else dispatcher.release)(attempt_id, now)
         for attempt_id in report.finished:
             dispatcher.finish(attempt_id, now)
-        for outcome in report.unranked:
-            dispatcher.settle(outcome.identity.attempt_id, now)
-            self._listener.unranked(outcome)
+        for outcome in report.held:
+            # Of the rollouts in a review, only the first has a place.
+            if placed := dispatcher.attempts.get(outcome.identity.attempt_id):
+                if not placed.job.review:
+                    dispatcher.nodes[outcome.node] = placed.seats[0].node
+                dispatcher.settle(outcome.identity.attempt_id, now)
+            self._listener.held(outcome)
         for file, outcomes in report.stored:
             for outcome in outcomes:
-                # Of a ranked group, only the first has a place.
                 if outcome.identity.attempt_id in dispatcher.attempts:
                     dispatcher.settle(outcome.identity.attempt_id, now)
             self._listener.stored(file, outcomes)
         if report.error:
             self._listener.fail(StorageError(report.error))
-        if report.wants or report.finished or report.stored or report.unranked:
+        if report.wants or report.finished or report.stored or report.held:
             self._listener.wake()
 
     def _exclude(self, node: str, reason: str) -> None:
@@ -266,7 +275,7 @@ class Pools:
                 await result(handle.close.remote(), _CLOSE_SECONDS)
         ray.kill(handle)
         if death is not None:
-            self._mourn(seat, death)
+            await self._mourn(seat, death)
         if seat.kind == "worker" and seat.node and self._survey.uses_sandboxes and death:
             self._bereft.add(seat.node)
             await asyncio.sleep(1)  # A sandbox is reaped only once its maker's process is gone.
@@ -277,20 +286,27 @@ class Pools:
             reaping = ray.remote(actors.reap).options(**on_node(node, soft=True))
             await result(reaping.remote(self._charter), _CLOSE_SECONDS)
 
-    def _mourn(self, seat: Seat, death: str) -> None:
+    async def _mourn(self, seat: Seat, death: str) -> None:
         self._listener.say(f"{seat.id} has died, and its rollouts will run again: {death}")
         self._failed_starts += not seat.ready
         if self._failed_starts >= _FAILED_STARTS + len(self._lives):
             self._listener.fail(RunError(f"{self._failed_starts} actors in a row died while starting: {death}"))
         # A dead proxy's rollouts find out by themselves, and their workers report them.
-        lost = [job.identity for job in self._dispatcher.on(seat)]
-        for identity in lost:
-            self._dispatcher.settle(identity.attempt_id, time.monotonic())
-        for proxy in self._addresses if lost else ():
-            if proxy.node == seat.node:
-                self._handles[proxy].drop.remote(seat.id)
-        error = f"worker: its sandbox actor died: {death}"
-        self._listener.lost([Outcome(one, "failed", error=error, component="worker", retry=True) for one in lost])
+        if not self._dispatcher.on(seat):
+            return
+        drops = [self._handles[proxy].drop.remote(seat.id) for proxy in self._addresses if proxy.node == seat.node]
+        answers = await asyncio.gather(*(result(drop, _DROP_SECONDS) for drop in drops), return_exceptions=True)
+        running = {trace_id for answer in answers if isinstance(answer, list) for trace_id in answer}
+        alone = bool(seat.made_for.lane)
+        failure = Failure("worker", f"its sandbox actor died{' while it hosted this task alone' * alone}: {death}")
+        for job in self._dispatcher.lose(seat, running, time.monotonic()):
+            if job.review and job.review.may_be_lost:
+                for outcome in job.review.held:
+                    self._listener.held(outcome)
+                continue
+            lost = [each.identity for each in job.review.held] if job.review else [job.identity]
+            self._listener.lost([voided(Outcome(identity, "unscored"), failure) for identity in lost], not alone)
+        self._listener.wake()
 
     def _chore(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

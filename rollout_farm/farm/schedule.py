@@ -126,19 +126,23 @@ class Schedule:
             if self._batcher:
                 self._batcher.open_versions[version] += 1
             self._whole(self.ledger.admit(group, earlier))
+        if self.ledger.stalled and (self.holding_for() or (self.supply_ended and not self.upcoming)):
+            self.ledger.stop_waiting()
 
     def within_budget(self, room: int, under_way: int) -> int:
-        """`under_way` counts all that has left the ledger and is not committed. Rankings finish what is paid for."""
+        """`under_way` counts all that has left the ledger and is not committed. Reviews finish what is paid for."""
         ledger, books = self.ledger, self._books
-        if (allowed := books.purse.room(under_way, ledger.unranked)) is None:
+        if (allowed := books.purse.room(under_way, ledger.held)) is None:
             return room
-        if rankings := [job for job in ledger.ready if job.to_rank]:
-            for job in rankings:
+        if not (allowed or under_way):
+            ledger.stop_waiting()
+        if reviews := [job for job in ledger.ready if job.review]:
+            for job in reviews:
                 ledger.ready.remove(job)
-            ledger.ready.extendleft(rankings)
+            ledger.ready.extendleft(reviews)
         elif not (allowed or under_way or books.unwritten or self.done):
             books.budget_spent = True
-        return min(room, allowed + len(rankings))
+        return min(room, allowed + len(reviews))
 
     def evaluate(self, groups: Iterable[Group]) -> None:
         """Held-out groups go before all else, as the next weights wait for them."""

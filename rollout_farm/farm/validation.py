@@ -38,7 +38,7 @@ async def validate(source: Source, reporter: Reporter) -> Validation:
     values = {key: value for key, value in source.values.items() if key not in _LEFT_OUT}
     values["tasksets"] = [*values.get("tasksets", ()), *source.values.get("held_out", ())]
     values["harnesses"] = [{"id": name} for name in _HARNESSES]
-    values["run"] = values["run"] | {"output": output, "group_size": 1, "max_failed": 1, "grader_failure": "fail"}
+    values["run"] = values["run"] | {"output": output, "group_size": 1, "max_failed": 1}
     if (await launch(Source(values, source.folder), "eval", reporter))["state"] != "finished":
         raise RunError("stopped before every task was validated")
 

@@ -3,7 +3,7 @@
 import asyncio
 import pickle
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -11,14 +11,16 @@ from pathlib import Path
 import aiohttp
 import msgspec
 
+from rollout_farm.attempt.black_box import BlackBox
 from rollout_farm.attempt.kit import Kit, sandbox_spec
 from rollout_farm.config.config import Config
+from rollout_farm.controls import Controls
 from rollout_farm.errors import ConfigError, Failure, StorageError, describe
 from rollout_farm.farm.slot import Slot
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.proxy.control import Address
-from rollout_farm.ranking import awaits_ranking, rank
+from rollout_farm.review import Review, is_held, review
 from rollout_farm.rollout import failed_outcome
 from rollout_farm.runtimes.base import Owner
 from rollout_farm.runtimes.isolated import IsolatedRuntime
@@ -32,6 +34,8 @@ from rollout_farm.trace.outcome import Identity, Outcome, every_agent
 
 # Rollouts that end within this many seconds of each other share one report.
 _GATHER = 0.01
+_Result = tuple[list[Outcome], bool]
+"""Outcomes, and whether they are final."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +45,8 @@ class Order:
     """Pickled apart from the order, as its class may live in a file that only the worker's config loads."""
     seed: int
     proxy: Address
-    to_rank: tuple[Outcome, ...] = ()
-    """If there are any, the order is to rank them, under the identity of the first."""
+    review: Review | None = None
+    """In place of an attempt."""
     asked: bool = False
     """Whether the driver counts it as wanting its slot already."""
 
@@ -55,8 +59,8 @@ class Report:
     """The attempts that no longer hold a sandbox or a proxy slot."""
     stored: list[tuple[str, list[Outcome]]] = field(default_factory=list)
     """Durable score files, whose traces are durable too."""
-    unranked: list[Outcome] = field(default_factory=list)
-    """Their traces are durable, but their scores wait for the rest of their groups."""
+    held: list[Outcome] = field(default_factory=list)
+    """Their traces are durable, but their scores wait for a review."""
     error: str | None = None
     """A storage fault, which ends the run."""
     last: bool = False
@@ -70,7 +74,10 @@ async def kits(
     """A kit for each taskset and harness, by their labels, with every harness installed on this node."""
     mounts = {harness.label: await harness.install() for harness in config.harnesses}
     shared = [mount for harness in config.agents_harnesses for mount in await harness.install()]
-    async with Scorer(folder, config.limits.reward_timeout) as scorer:
+    controls = Controls()
+    async with AsyncExitStack() as stack:
+        scorer = await stack.enter_async_context(Scorer(folder, config.limits.reward_timeout))
+        black_box = stack.enter_context(closing(BlackBox(owner)))
         yield {
             (taskset.label, harness.label): Kit(
                 taskset=taskset,
@@ -82,7 +89,9 @@ async def kits(
                 limits=config.limits,
                 http=http,
                 owner=owner,
-                grader_failure_is_zero=config.run.grader_failure == "zero",
+                black_box=black_box,
+                controls=controls,
+                pass_reward=config.run.pass_reward,
                 judges=config.judges_of(taskset.label),
                 program=config.program,
             )
@@ -179,54 +188,58 @@ class Worker:
         assert me is not None
         kit = self._kit(order)
         try:
-            outcomes = await self._carry_out(order, kit, proxy)
+            result: _Result | Failure = await self._carry_out(order, kit, proxy)
         except (Exception, asyncio.CancelledError) as error:
             if me.cancelling():
                 raise
-            outcomes = [failed_outcome(identity, Failure("worker", describe(error)))]
+            result = error if isinstance(error, Failure) else Failure("worker", describe(error))
         self._slots.pop(identity.attempt_id).close()
         self._playing.discard(me)
         self._storing.add(me)
         self._report.finished.append(identity.attempt_id)
         self._news.set()
         try:
-            outcomes = await self._once_durable(outcomes, proxy)
-            if not order.to_rank and awaits_ranking(outcomes[0], kit):
-                self._report.unranked += outcomes
-                self._news.set()
-            else:
+            outcomes, final = await self._once_durable(order, result, proxy)
+            if final:
                 await self._scores.add(*outcomes)
+            else:
+                self._report.held += outcomes
+                self._news.set()
         except StorageError as error:
             self._report.error = str(error)
             self._news.set()
 
-    async def _carry_out(self, order: Order, kit: Kit, proxy: ProxyClient) -> list[Outcome]:
+    async def _carry_out(self, order: Order, kit: Kit, proxy: ProxyClient) -> _Result:
         task = pickle.loads(order.task)
-        if not order.to_rank:
-            hold = self._slots[order.identity.attempt_id].held
-            return [await play(order.identity, task, order.seed, kit, proxy, hold)]
-        return await rank(order.to_rank, task, order.seed, kit, proxy, self._output)
+        if order.review:
+            return await review(order.review, task, order.seed, kit, proxy, self._output)
+        outcome = await play(order.identity, task, order.seed, kit, proxy, self._slots[order.identity.attempt_id].held)
+        return [outcome], not is_held(outcome, kit)
 
     async def _on_stored(self, file: str, outcomes: list[Outcome]) -> None:
         self._report.stored.append((file, [slim(outcome) for outcome in outcomes]))
         self._news.set()
 
-    async def _once_durable(self, outcomes: list[Outcome], proxy: ProxyClient) -> list[Outcome]:
+    async def _once_durable(self, order: Order, result: _Result | Failure, proxy: ProxyClient) -> _Result:
         """A score without its trace is worth nothing, so it becomes a failure."""
-        # A storage fault is the run's and not the rollout's, so it must not use up an attempt.
-        if outcomes[0].component == "store" and outcomes[0].retry:
-            raise StorageError((outcomes[0].error or "").removeprefix("store: "))
+        outcomes = [] if isinstance(result, Failure) else result[0]
         try:
+            if isinstance(result, Failure):
+                raise result
+            if outcomes[0].component == "store" and outcomes[0].retry:
+                raise Failure("store", (outcomes[0].error or "").removeprefix("store: "))
             for file in {each.receipt.file for each in every_agent(outcomes) if each.receipt}:
                 await asyncio.shield(self._stored(file, proxy))
         except Failure as failure:
+            # A storage fault is the run's and not the rollout's, so it must not use up an attempt.
             if failure.component == "store":
                 raise StorageError(failure.message) from failure
+            if order.review and order.review.may_be_lost:
+                return list(order.review.held), False
             lost = Failure(failure.component, failure.message)
-            return [
-                msgspec.structs.replace(failed_outcome(each.identity, lost), timing=each.timing) for each in outcomes
-            ]
-        return outcomes
+            members = order.review.held if order.review else outcomes or [Outcome(order.identity, "unscored")]
+            return [msgspec.structs.replace(failed_outcome(m.identity, lost), timing=m.timing) for m in members], True
+        return result
 
     def _stored(self, file: str, proxy: ProxyClient) -> asyncio.Task[None]:
         """All the rollouts in a file share one request, which would otherwise hold a connection for each."""

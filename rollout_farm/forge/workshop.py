@@ -98,7 +98,7 @@ class Workshop:
             return []
         taskset = {"id": f"{maker.__module__}:{maker.__name__}", "name": name, "path": self.stage(items), **keys}
         ours = dict.fromkeys(_OF_THE_LEARNER) | {"tasksets": [taskset], "harnesses": [{"id": "noop"}]}
-        settings = {"group_size": 1, "grader_failure": "fail"} | sections.get("run", {})
+        settings = {"group_size": 1} | sections.get("run", {})
         run = await self.run(name, **ours | sections | {"run": settings})
         outcomes = {outcome.identity.task_id: outcome for outcome in run.outcomes(logs=True) if outcome.lead}
         made = []

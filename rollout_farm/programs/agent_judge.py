@@ -3,7 +3,7 @@
 import json
 import re
 
-from rollout_farm.errors import Failure
+from rollout_farm.errors import Unexplained
 from rollout_farm.harnesses.bash import Bash
 from rollout_farm.programs.base import Agent, Program, Team
 from rollout_farm.trace.outcome import Verdict
@@ -39,4 +39,4 @@ class AgentJudge(Program):
                 value = int(score[1]) / 10
                 verdict = Verdict("agent-judge", self.judge.model or "model", self.criteria, value, reply)
                 return solver.reward("agent-judge", value, weight=self.weight, verdict=verdict)
-        raise Failure("judge", f"the agent judge gave no score ({judge.stop}); it last said {reply[-200:]!r}")
+        raise Unexplained("judge", f"the agent judge gave no score ({judge.stop}); it last said {reply[-200:]!r}")

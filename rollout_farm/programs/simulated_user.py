@@ -4,7 +4,7 @@ import json
 
 from pydantic import PositiveInt
 
-from rollout_farm.errors import Failure
+from rollout_farm.errors import Unexplained
 from rollout_farm.harnesses.chat import Chat
 from rollout_farm.programs.base import Agent, Program, Team
 
@@ -36,8 +36,8 @@ class SimulatedUser(Program):
             heard = json.dumps(opening | {"assistant": reply}, ensure_ascii=False, default=str)
             said = (await user.say(heard if replies == 1 else reply or "(nothing)")).strip()
             if user.stop != "done" or not said:
-                # The solver must not be scored on a conversation that its partner could not hold.
-                raise Failure("program", f"the simulated user gave no reply ({user.stop})")
+                # The solver must not be graded on a conversation that its partner could not hold.
+                raise Unexplained("program", f"the simulated user gave no reply ({user.stop})")
             return None if said.endswith(DONE) else said
 
         await solver.solve(answer)

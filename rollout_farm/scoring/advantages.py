@@ -10,7 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from rollout_farm.errors import ConfigError, RunError, counted, describe
 from rollout_farm.plugins import load_object
 from rollout_farm.settings import Settings, config_folder
-from rollout_farm.trace.outcome import Outcome
+from rollout_farm.trace.outcome import Outcome, capped_floors
 
 
 def _mean(rewards: list[float]) -> list[float]:
@@ -26,6 +26,12 @@ def _scaled(rewards: list[float]) -> list[float]:
 
 def _leave_one_out(rewards: list[float]) -> list[float]:
     return [advantage * len(rewards) / max(len(rewards) - 1, 1) for advantage in _mean(rewards)]
+
+
+def _floors_last(values: list[float], members: list[Outcome]) -> list[float]:
+    pairs = list(zip(values, members, strict=True))
+    least = min((value for value, member in pairs if not member.floored), default=math.inf)
+    return [min(value, least) if member.floored else value for value, member in pairs]
 
 
 _ESTIMATORS: dict[str, Callable[[list[float]], list[float]]] = {
@@ -65,7 +71,9 @@ class Advantages(Settings):
         """One advantage for each outcome of a group. Agents of the same role are compared.
 
         An outcome without a score, or held back, is in no baseline. Its place holds 0.0, and it gives no sample.
+        One that got the floor is never ahead of one that was graded, whatever the estimator and the length penalty.
         """
+        outcomes = capped_floors(outcomes)
         by_role: dict[str, dict[int, float]] = {}
         for place, outcome in enumerate(outcomes):
             if outcome.competes and outcome.reward is not None:
@@ -76,16 +84,15 @@ class Advantages(Settings):
             if len({(member.identity.rollout_id, member.identity.agent) for member in members}) < len(members):
                 raise RunError(f"the group {members[0].identity.group_id} has two scores for one rollout")
             estimated = self._estimate(self._penalised(list(rewards.values()), members), members)
-            for place, advantage in zip(rewards, estimated, strict=True):
+            for place, advantage in zip(rewards, _floors_last(estimated, members), strict=True):
                 advantages[place] = advantage
         return advantages
 
     def _penalised(self, rewards: list[float], members: list[Outcome]) -> list[float]:
         lengths = [member.receipt.output_tokens if member.receipt else 0 for member in members]
         longest = max(*lengths, 1)
-        return [
-            reward - self.length_penalty * length / longest for reward, length in zip(rewards, lengths, strict=True)
-        ]
+        penalties = (self.length_penalty * length / longest for length in lengths)
+        return _floors_last([reward - penalty for reward, penalty in zip(rewards, penalties, strict=True)], members)
 
     def _estimate(self, rewards: list[float], members: list[Outcome]) -> list[float]:
         if self.estimator in _ESTIMATORS:

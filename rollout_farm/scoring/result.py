@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from math import isfinite
 from typing import Any
 
-from rollout_farm.errors import Failure, describe
+from rollout_farm import blame
+from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.tasksets.hooks import Hook, Score
 from rollout_farm.tasksets.toolbox import clip
 
@@ -20,13 +21,17 @@ class Result:
 
 
 def failed(hook: Hook, what: str, log: str = "") -> Result:
-    return Result(log=log, failure=Failure("grader", f"{hook.title} {what}"))
+    """In a way that the agent's work may have caused."""
+    return Result(log=log, failure=Unexplained("grader", f"{hook.title} {what}"))
+
+
+def not_run(hook: Hook, why: str, retry: bool) -> Result:
+    return Result(failure=Failure("grader", f"{hook.title} {why}", retry))
 
 
 def raised(hook: Hook, error: BaseException) -> Result:
-    if isinstance(error, Failure):
-        return Result(failure=error)
-    return failed(hook, f"raised {clip(describe(error), 2000)}", clip("".join(traceback.format_exception(error))))
+    log = "" if isinstance(error, Failure) else clip("".join(traceback.format_exception(error)))
+    return Result(log=log, failure=blame.of_exception("grader", error, hook.title))
 
 
 def returned(hook: Hook, result: Any) -> Result:
@@ -39,7 +44,9 @@ def returned(hook: Hook, result: Any) -> Result:
             return Result(_number(result.value), _numbers(result.metrics), clip(str(result.log)))
         return Result(_number(result))
     except Exception:
-        return failed(hook, f"returned {result!r:.200}, where only finite numbers will do")
+        wrong = Unexplained("grader", f"{hook.title} returned {result!r:.200}, where only finite numbers will do")
+        wrong.cause, wrong.traceback = f"{hook.title}: it returned no finite number", wrong.message
+        return Result(failure=wrong)
 
 
 def _number(value: Any) -> float:

@@ -10,12 +10,13 @@ from math import isfinite
 from pathlib import Path
 from typing import Any, Self
 
-from rollout_farm.errors import Failure, describe
+from rollout_farm.errors import Failure, Unexplained, describe
 from rollout_farm.scoring.channel import Recipe
-from rollout_farm.scoring.result import Result, failed, raised, returned
+from rollout_farm.scoring.result import Result, failed, not_run, raised, returned
 from rollout_farm.scoring.worker import Worker
 from rollout_farm.tasksets.base import Attempt, Taskset
 from rollout_farm.tasksets.hooks import Hook, Hooks
+from rollout_farm.trace.outcome import Mishap
 from rollout_farm.trace.trace import Trace
 
 
@@ -62,7 +63,7 @@ class Scorer:
                 rewards[hook.name] = result.value
                 total += hook.role.weight * result.value
         if not isfinite(total):
-            raise Failure("grader", f"the weighted sum of {rewards} is not finite")
+            raise Unexplained("grader", f"the weighted sum of {rewards} is not finite")
         return Scores(total if rewards else None, rewards, metrics)
 
     async def should_stop(self, taskset: Taskset, attempt: Attempt, trace: Trace) -> str | None:
@@ -88,8 +89,11 @@ class Scorer:
             result = await _call_here(hook, arguments, timeout)
         if result.log:
             attempt.logs[hook.name] = result.log
-        if result.failure:
-            raise result.failure
+        if (failure := result.failure) and hook.role.kind == "metric" and isinstance(failure, Unexplained):
+            # A metric is no part of the reward, so it must not cost the agent one.
+            attempt.note(Mishap("grader_exception", failure.cause or failure.message, failure.traceback))
+        elif failure:
+            raise failure
         return result
 
     async def _call_in_worker(self, recipe: Recipe, hook: Hook, arguments: dict[str, Any], timeout: float) -> Result:
@@ -99,7 +103,7 @@ class Scorer:
             try:
                 worker = self._idle.pop() if self._idle else Worker()
             except OSError as error:
-                return failed(hook, f"could not be given a process: {describe(error)}")
+                return not_run(hook, f"could not be given a process: {describe(error)}", retry=True)
             self._workers.add(worker)
             try:
                 return await worker.call(recipe, hook, arguments, timeout)

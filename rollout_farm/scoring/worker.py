@@ -13,7 +13,7 @@ from typing import Any
 from rollout_farm.errors import describe
 from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.scoring.channel import Call, Channel, Done, Recipe, SandboxCall, SandboxReply, Started, pack_state
-from rollout_farm.scoring.result import Result, failed
+from rollout_farm.scoring.result import Result, failed, not_run
 from rollout_farm.tasksets.hooks import Hook
 
 _LOAD_SECONDS = 300
@@ -58,7 +58,7 @@ class Worker:
             packed = None if state is None else pack_state(state)
             call = Call(recipe, hook.name, pickle.dumps(arguments), packed, sandbox.workdir if sandbox else None)
         except Exception as error:
-            return failed(hook, f"cannot be sent its task, which does not pickle: {describe(error)}")
+            return not_run(hook, f"cannot be sent its task, which does not pickle: {describe(error)}", retry=False)
         self._printed = b""
         try:
             done = await self._exchange(call, sandbox, timeout)

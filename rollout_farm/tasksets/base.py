@@ -73,6 +73,10 @@ class Attempt(Protocol):
 
     # The rest, like `network`, `mcp_servers` and `skills` above, serves the built-in tasksets and may change.
 
+    @property
+    def outage_timeout(self) -> float:
+        """How many seconds to wait for a service that is down."""
+
     def note(self, mishap: Mishap) -> None:
         """Store it with the score. Those of one kind and cause are added up."""
 

@@ -14,6 +14,7 @@ from rollout_farm.farm.dispatch import FIXED_SLOTS, Dispatcher, Parcel
 from rollout_farm.farm.ledger import Ledger
 from rollout_farm.farm.plan import Group
 from rollout_farm.inference.load import Load
+from rollout_farm.review import Review
 from rollout_farm.tasksets.task import Task
 
 
@@ -103,9 +104,9 @@ def test_an_attempt_that_ends_in_any_stage_leaves_nothing_behind():
     assert not any(seat.running or seat.unsettled for seat in dispatcher.placement.workers)
 
 
-def test_a_ranking_needs_no_slot():
+def test_a_review_needs_no_slot():
     stages = Stages(0, 10**6, 0).run(10)
     job = stages.job()
-    stages.dispatcher.take(replace(job, to_rank=("an outcome",)), Parcel(b""))
+    stages.dispatcher.take(replace(job, review=Review(("an outcome",))), Parcel(b""))
     stages.dispatcher.dispatch(stages.now)
     assert stages.dispatcher.attempts[job.identity.attempt_id].stage == "grading"

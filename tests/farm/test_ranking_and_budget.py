@@ -1,11 +1,15 @@
-"""The driver's side of a judge of whole groups, and of a budget."""
+"""The driver's side of reviews, and of a budget."""
+
+import dataclasses
 
 import pytest
 from msgspec.structs import replace
 
+from rollout_farm.blame import doubted, ungraded
 from rollout_farm.config.budget import Budget
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
+from rollout_farm.errors import Unexplained
 from rollout_farm.farm.books import Books
 from rollout_farm.farm.ledger import Ledger
 from rollout_farm.farm.plan import Group
@@ -46,23 +50,61 @@ def test_a_group_is_ranked_once_its_last_rollout_has_ended_for_good(ledger):
     ledger.hold(scored(b.identity))
     ledger.settle(failed(c.identity), 0)
     [retry] = take(ledger)
-    assert not retry.to_rank
+    assert not retry.review
     ledger.settle(failed(retry.identity, retry=False), 0)
     [ranking] = take(ledger)
-    assert [outcome.identity for outcome in ranking.to_rank] == [a.identity, b.identity]
-    *_, (_, whole) = (ledger.settle(outcome, 0) for outcome in ranking.to_rank)
+    assert [outcome.identity for outcome in ranking.review.held] == [a.identity, b.identity]
+    *_, (_, whole) = (ledger.settle(outcome, 0) for outcome in ranking.review.held)
     assert (len(whole), take(ledger), ledger.owed) == (3, [], 0)
 
 
-def test_a_ranking_that_is_lost_with_its_worker_is_made_again(ledger):
+def test_a_review_that_is_lost_is_ordered_again_a_few_times_and_nobody_is_sampled_again(ledger):
     for job in take(ledger):
         ledger.hold(scored(job.identity))
-    [ranking] = take(ledger)
-    ledger.settle(failed(ranking.identity), 0)
-    [retry] = take(ledger)
-    ledger.hold(scored(retry.identity))
-    [again] = take(ledger)
-    assert [outcome.identity.attempt for outcome in again.to_rank] == [2, 1, 1]
+    chances = []
+    while not chances or chances[-1]:
+        [job] = take(ledger)
+        chances.append(job.review.may_be_lost)
+        for outcome in job.review.held:
+            ledger.hold(outcome)
+    assert (chances, [outcome.identity.attempt for outcome in job.review.held]) == ([True] * 3 + [False], [1, 1, 1])
+
+
+def test_a_doubt_is_reviewed_as_soon_as_a_rollout_on_its_node_vouches_for_it_and_else_on_its_node():
+    ledger = Ledger(3, 0)
+    ledger.admit(GROUP)
+    a, b, c = (job.identity for job in take(ledger))
+    ledger.hold(doubted(replace(scored(a), node="here")))
+    assert take(ledger) == []
+    ledger.settle(replace(scored(b), node="here"), 0)
+    [early] = take(ledger)
+    assert (early.review.node, [outcome.identity for outcome in early.review.held]) == ("here", [a])
+    ledger.hold(doubted(replace(scored(c), node="there")))
+    assert take(ledger) == []
+    ledger.settle(replace(scored(a), node="here"), 0)
+    assert [job.review.node for job in take(ledger)] == ["there"]
+
+
+@pytest.mark.parametrize("ending", ["a rollout is graded", "nothing else will run", "many are like it"])
+def test_a_doubt_with_no_control_waits_for_the_first_graded_rollout(ending):
+    ledger, count = Ledger(3, 0), 22 if ending == "many are like it" else 1
+    for number in range(count):
+        ledger.admit(dataclasses.replace(GROUP, id=f"g{number}-0"))
+    for job in take(ledger):
+        ledger.hold(ungraded(scored(job.identity), Unexplained("grader", "it raised"), 0, []))
+    for job in take(ledger):
+        assert (job.review.stranger, job.review.last_chance) == (None, False)
+        for outcome in job.review.held:
+            ledger.hold(outcome)
+    if count == 1:
+        assert (take(ledger), ledger.stalled) == ([], True)
+    if ending == "a rollout is graded":
+        ledger.admit(GROUP)
+        ledger.settle(scored(take(ledger)[0].identity), 0)
+    elif ending == "nothing else will run":
+        ledger.stop_waiting()
+    reviews = [(job.review.stranger is not None, job.review.last_chance) for job in take(ledger)]
+    assert reviews == [(True, False) if ending == "a rollout is graded" else (False, True)] * count
 
 
 def test_a_resumed_run_ranks_a_broken_group_anew_and_leaves_a_whole_one(ledger):

@@ -63,9 +63,9 @@ class Broken(rf.Taskset):
     def by_text(self, task, trace):
         raise ValueError("oops")
 
-class Crashing(Old):
+class Picky(Broken):
     def by_text(self, task, trace):
-        raise ValueError("oops")
+        return {"Paris": 1}[trace.last_reply]
 
 class Mended(Broken):
     def by_text(self, task, trace):
@@ -177,17 +177,16 @@ async def test_a_judges_failure_keeps_the_tasksets_rewards_for_a_rescore(rig, ag
     assert rewards(await again(made.run)) == {"Paris": 3, "Paris, please": 4}
 
 
-async def test_a_zero_for_breaking_the_grader_stands_without_the_old_judges_part(rig, again, judge):
-    made = await rig(
-        script=policy("{city}", "Bonn"),
-        tasksets=[{"id": "tasks.py:Crashing"}],
-        models=models(judge, gpt="chat"),
-        judges=[{"id": "ranking", "models": "gpt"}],
-        run={"group_size": 2, "grader_failure": "zero"},
-    )
+async def test_a_reply_that_breaks_the_new_reward_gets_the_floor_until_that_is_mended(rig, again):
+    made = await rig(script=policy("{city}", "Bonn"), tasksets=[{"id": "tasks.py:Mended"}], run={"group_size": 2})
     await made.play()
-    assert rewards(made.run) == {"Paris": 1, "Bonn": 0}
-    assert rewards(await again(made.run, "tasksets.id=tasks.py:New", "judges=[]")) == {"Paris": 0, "Bonn": 0}
+    picky = await again(made.run, "tasksets.id=tasks.py:Picky")
+    assert [(each.reward, each.floored) for each in sorted(picky.outcomes(), key=lambda each: each.reward)] == [
+        (0, True),
+        (1, False),
+    ]
+    mended = await again(picky, "tasksets.id=tasks.py:Mended", output="mended")
+    assert [(each.reward, each.floored, each.blame) for each in mended.outcomes()] == [(1, False, None)] * 2
 
 
 async def test_a_team_keeps_all_its_traces_and_its_programs_rewards(rig, again, tmp_path):

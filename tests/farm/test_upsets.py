@@ -39,7 +39,7 @@ class Upsets:
     def live(self, job, asked):
         """Each `yield` is a wait."""
         id, dispatcher, ledger = job.identity.attempt_id, self.dispatcher, self.schedule.ledger
-        for _ in range(0 if job.to_rank else self.chance.randint(0, 2)):
+        for _ in range(0 if job.review else self.chance.randint(0, 2)):
             if not asked:
                 dispatcher.ask(id, self.now)
             while id not in self.granted and self.chance.random() > 0.01:
@@ -53,9 +53,11 @@ class Upsets:
         yield
         dispatcher.settle(id, self.now)
         if self.chance.random() < 0.1:
-            self.stored += [Outcome(each.identity, "failed", retry=True) for each in job.to_rank or [job]]
-        elif job.to_rank:
-            self.stored += [Outcome(each.identity, "scored", 2.0) for each in job.to_rank]
+            self.stored += [
+                Outcome(each.identity, "failed", retry=True) for each in (job.review.held if job.review else [job])
+            ]
+        elif job.review:
+            self.stored += [Outcome(each.identity, "scored", 2.0) for each in job.review.held]
         elif int(job.group.task.id) % 2:
             ledger.hold(Outcome(job.identity, "scored", 0.0))
         else:
@@ -72,10 +74,12 @@ class Upsets:
             dispatcher.admission.observe(url, load, 400, self.now)
         if chance.random() < 0.03 and dispatcher.placement.workers:
             dispatcher.placement.remove(dead := chance.choice(dispatcher.placement.workers))
-            for job in dispatcher.on(dead):
+            running = [job.identity.trace_id for job in dispatcher.on(dead)[:2]]
+            for job in dispatcher.lose(dead, running, self.now):
                 del self.lives[job.identity.attempt_id]
-                dispatcher.settle(job.identity.attempt_id, self.now)
-                self.stored.append(Outcome(job.identity, "failed", retry=True))
+                for outcome in job.review.held if job.review else ():
+                    self.schedule.ledger.hold(outcome)
+                self.stored += [] if job.review else [Outcome(job.identity, "failed", retry=True)]
 
     def turn(self):
         schedule, dispatcher = self.schedule, self.dispatcher

@@ -157,7 +157,7 @@ async def test_later_history_is_gone_and_earlier_tags_stay(base, docker_runtime,
 
 
 @pytest.mark.heavy
-async def test_what_the_patch_did_scores_zero_and_what_the_grader_did_fails(play, base):
+async def test_a_row_that_its_own_patch_does_not_resolve_has_no_reward(play, base):
     skipped = ["tests/test_calc.py::test_skipped"]
     rows = [
         scale_swe("skip", base, PASS_TO_PASS=skipped),
@@ -168,7 +168,7 @@ async def test_what_the_patch_did_scores_zero_and_what_the_grader_did_fails(play
     ]
     outcomes = {name: outcome for (name, _), outcome in (await play(rows, "oracle")).items()}
     assert {name: outcome.component or outcome.reward for name, outcome in outcomes.items()} == {
-        "skip": 0,
+        "skip": "grader",
         "skip-allowed": 1,
         "bad-pytest": "grader",
         "bad-tests": "grader",
@@ -195,25 +195,25 @@ class Wrecker(Saboteur):
 
 
 @pytest.mark.heavy
-async def test_a_patch_that_wrecks_the_sandbox_of_its_tests_is_a_failure_of_the_grader(play, base):
+async def test_a_patch_that_wrecks_the_sandbox_of_its_tests_scores_zero(play, base):
     [outcome] = (await play([scale_swe("sound", base)], f"{__name__}:Wrecker")).values()
-    assert outcome.component == "grader" and "no longer usable" in outcome.error
+    assert (outcome.reward, outcome.blame.on) == (0, "agent")
 
 
 @pytest.mark.heavy
 async def test_a_patch_that_ends_the_tests_scores_zero_unless_the_reference_ends_them_too(play, base):
     rows = [scale_swe("sound", base), scale_swe("killed", base, f2p_script="import os; os._exit(137)")]
     outcomes = await play(rows, f"{__name__}:Quitter")
-    assert [outcome.component or outcome.reward for outcome in outcomes.values()] == ["grader", 0]
+    assert [outcome.reward for outcome in outcomes.values()] == [None, 0]
 
 
 @pytest.mark.heavy
 async def test_a_patch_that_hangs_the_tests_scores_zero_unless_the_reference_hangs_them_too(play, base):
     rows = [scale_swe("sound", base), scale_swe("slow", base, f2p_script="import time; time.sleep(600)")]
     outcomes = await play(rows, f"{__name__}:Saboteur", test_timeout=8)
-    assert rewards(outcomes) == {
-        ("sound", "Saboteur"): 0,
-        ("slow", "Saboteur"): "grader: the tests did not finish in 8 s",
+    assert {task: (outcome.reward, outcome.blame.on) for (task, _), outcome in outcomes.items()} == {
+        "sound": (0, "agent"),
+        "slow": (None, "task"),
     }
 
 

@@ -16,8 +16,8 @@ from rollout_farm.store.reader import Run
 # All else says how the traces were made, and so stands.
 _SECTIONS = ("tasksets", "held_out", "judges", "models", "budget", "shards", "advantages")
 _KEYS = {
-    "run": ("concurrency", "attempts", "max_failed", "grader_failure", "pass_reward"),
-    "limits": ("reward_timeout",),
+    "run": ("concurrency", "attempts", "max_failed", "pass_reward"),
+    "limits": ("reward_timeout", "outage_timeout"),
     "workers": ("pending_timeout",),
     "model": ("base_url", "api_key_env", "replicas", "gpus", "labels", "timeout", "retries"),
 }

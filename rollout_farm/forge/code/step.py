@@ -103,7 +103,7 @@ async def _validated(shop: Workshop, harvest: Harvest, drafts: Path, ids: list[s
         "validate",
         tasksets=[{"id": "harbor", "path": str(drafts), "only": shop.stage({"id": id} for id in ids)}],
         harnesses=[{"id": name} for name in _DUE],
-        run={"group_size": 1, "grader_failure": "fail"},
+        run={"group_size": 1},
         **dict.fromkeys(("judges", "program", "rewrites", "sampling")),
     )
     tried: defaultdict[str, dict[str, Outcome]] = defaultdict(dict)

@@ -1,7 +1,7 @@
 """Grades a patch in a sandbox that the agent never touched.
 
-What goes wrong before the patch is applied is the grader's failure. After that it is the patch's doing, and scores 0,
-or else is `NoVerdict`.
+What goes wrong before the patch is applied is the grader's failure. Tests that hang or never run after that may be the
+patch's doing or the task's, and so are `Unexplained`.
 """
 
 import asyncio
@@ -12,9 +12,8 @@ from typing import Any
 
 import msgspec
 
-from rollout_farm.errors import Failure
+from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.runtimes.base import Result
-from rollout_farm.tasksets.aftermath import after_the_agent
 from rollout_farm.tasksets.hooks import Score
 from rollout_farm.tasksets.swe.instance import SweTask
 from rollout_farm.tasksets.swe.repository import Repository, script, tail
@@ -27,10 +26,6 @@ _SWEBENCH_SECONDS = 300
 _START_OF_TESTS = ">>>>> Start Test Output"
 _END_OF_TESTS = re.compile(r"^.*>>>>> End Test Output.*$", re.MULTILINE)
 _WITH_EXIT_CODE = r'exit_code=$?\n\g<0>\necho ">>>>> Test Exit Code: $exit_code"'
-
-
-class NoVerdict(Failure):
-    """The tests hung or never ran, which may be the patch's doing or the task's."""
 
 
 async def grade(repository: Repository, task: SweTask, patch: bytes, timeout: float, logs: dict[str, str]) -> Score:
@@ -60,7 +55,7 @@ async def _install_tests(repository: Repository, task: SweTask) -> None:
 def _record(result: Result, timeout: float, logs: dict[str, str]) -> None:
     logs["tests"] = clip(result.stdout)
     if result.timed_out:
-        raise NoVerdict("grader", f"the tests did not finish in {timeout:g} s")
+        raise Unexplained("grader", f"the tests did not finish in {timeout:g} s")
 
 
 async def _run_pytest(repository: Repository, task: SweTask, timeout: float, logs: dict[str, str]) -> set[str]:
@@ -69,11 +64,10 @@ async def _run_pytest(repository: Repository, task: SweTask, timeout: float, log
     result = await repository.run(f'{_PYTHON} "$@" 2>&1', runner, wanted, f"{wanted}.out", timeout=timeout)
     _record(result, timeout, logs)
     try:
-        async with after_the_agent(repository.sandbox):  # The patch's code has run here.
-            written = await repository.sandbox.read_file(f"{wanted}.out")
+        written = await repository.sandbox.read_file(f"{wanted}.out")
         outcomes = msgspec.json.decode(written, type=dict[str, set[str]])
     except (OSError, msgspec.DecodeError):
-        raise NoVerdict("grader", f"pytest could not start, or was cut short: {tail(result)}") from None
+        raise Unexplained("grader", f"pytest could not start, or was cut short: {tail(result)}") from None
     good = {"passed", "xfailed"} if task.skips_allowed else {"passed"}
     may_skip = set(task.pass_to_pass) - set(task.fail_to_pass) if task.skips_allowed else set()
     return {test for test, seen in outcomes.items() if seen <= (good | {"skipped"} if test in may_skip else good)}
@@ -86,10 +80,10 @@ async def _run_eval_script(repository: Repository, task: SweTask, timeout: float
     result = await repository.run('bash -uxo pipefail "$1" 2>&1', path, timeout=timeout, max_output=_MAX_LOG)
     _record(result, timeout, logs)
     if _START_OF_TESTS not in result.stdout:
-        raise NoVerdict("grader", f"the eval_script ended before its tests began: {tail(result)}")
+        raise Unexplained("grader", f"the eval_script ended before its tests began: {tail(result)}")
     report = await _ask_swebench({"row": row, "log": result.stdout})
     if report["never_ran"]:
-        raise NoVerdict("grader", f"the eval_script ran no tests: {report['never_ran']}")
+        raise Unexplained("grader", f"the eval_script ran no tests: {report['never_ran']}")
     return set(report["held"])
 
 
@@ -101,11 +95,11 @@ async def _ask_swebench(request: dict[str, Any]) -> Any:
     try:
         output, errors = await asyncio.wait_for(process.communicate(json.dumps(request).encode()), _SWEBENCH_SECONDS)
     except TimeoutError:
-        raise NoVerdict("grader", f"swebench did not read the log in {_SWEBENCH_SECONDS} seconds") from None
+        raise Unexplained("grader", f"swebench did not read the log in {_SWEBENCH_SECONDS} seconds") from None
     finally:
         if process.returncode is None:
             process.kill()
             await process.wait()
     if process.returncode:
-        raise Failure("grader", f"swebench failed: {errors.decode(errors='replace')[-500:]}", retry=False)
+        raise Unexplained("grader", f"swebench failed: {errors.decode(errors='replace')[-500:]}")
     return json.loads(output.splitlines()[-1])

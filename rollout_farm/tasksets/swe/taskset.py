@@ -6,15 +6,15 @@ from math import inf
 
 from pydantic import PositiveFloat, PositiveInt
 
-from rollout_farm.errors import Failure
+from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.runtimes.spec import SandboxSpec
-from rollout_farm.tasksets.aftermath import after_the_agent
 from rollout_farm.tasksets.base import Attempt
 from rollout_farm.tasksets.hooks import Score, metric, reward
 from rollout_farm.tasksets.rows import RowTaskset
-from rollout_farm.tasksets.swe.grading import NoVerdict, grade
+from rollout_farm.tasksets.swe.grading import grade
 from rollout_farm.tasksets.swe.instance import COLUMNS, SweTask, task_of
 from rollout_farm.tasksets.swe.repository import Repository, files_of_tests, script, tail
+from rollout_farm.tasksets.task import Task
 from rollout_farm.tasksets.toolbox import clip
 from rollout_farm.trace.trace import Trace
 
@@ -54,31 +54,17 @@ class Swe(RowTaskset):
 
     @reward(isolated=False, timeout=inf)
     async def resolved(self, attempt: Attempt) -> Score:
-        task = _task(attempt)
-        try:
-            async with after_the_agent(attempt.sandbox):
-                patch = await _repository(attempt).diff()
-        except OSError as error:
-            return Score(0, {"patch_applied": 0}, f"No patch could be taken from the repository: {error}")
-        attempt.logs["patch"] = clip(patch.decode(errors="replace"))
-        await attempt.close_sandbox()
-        try:
-            return await self._grade(attempt, patch, attempt.logs)
-        except NoVerdict as failure:
-            if not patch and not task.patch:
-                raise
-            # If the tests do reach a verdict on the reference patch, it was the agent's that hung or broke them.
-            await self._grade(attempt, None, {})
-            return Score(0, {"patch_applied": 1}, f"With this patch, unlike the reference, {failure.message}")
-
-    async def _grade(self, attempt: Attempt, patch: bytes | None, logs: dict[str, str]) -> Score:
-        """None stands for the row's own patch, if it has one."""
+        if "patch" not in attempt.state:  # It may be graded again, when the agent's sandbox is gone.
+            try:
+                attempt.state["patch"] = await _repository(attempt).diff()
+            except OSError as error:
+                return Score(0, {"patch_applied": 0}, f"No patch could be taken from the repository: {error}")
+            attempt.logs["patch"] = attempt.state["patch"].decode(errors="replace")
+            await attempt.close_sandbox()
         task = _task(attempt)
         async with attempt.open_sandbox(task.sandbox) as sandbox:
             repository = await Repository.prepare(sandbox, task, "grader")
-            if patch is None and task.patch and (result := await repository.apply_trusted(task.patch)).exit_code:
-                raise Failure("grader", f"the reference patch does not apply: {tail(result)}", retry=False)
-            return await grade(repository, task, patch or b"", self.test_timeout, logs)
+            return await grade(repository, task, attempt.state["patch"], self.test_timeout, attempt.logs)
 
     @metric(isolated=False)
     def searched_history(self, trace: Trace) -> bool:
@@ -87,11 +73,14 @@ class Swe(RowTaskset):
         texts = (text for reply in replies for text in (reply.text, *(call.arguments for call in reply.tool_calls)))
         return any(not _HARMLESS.match(found[0]) for text in texts for found in _HISTORY_SEARCH.finditer(text))
 
+    def has_solution(self, task: Task) -> bool:
+        return isinstance(task, SweTask) and bool(task.patch)
+
     async def solve(self, attempt: Attempt) -> None:
         if not (patch := _task(attempt).patch):
             raise Failure("harness", f"task {attempt.task.id!r} has no `patch` for the oracle", retry=False)
         if (result := await _repository(attempt).apply_trusted(patch)).exit_code:
-            raise Failure("harness", f"the reference patch does not apply: {tail(result)}", retry=False)
+            raise Unexplained("grader", f"the reference patch does not apply: {tail(result)}")
 
     async def cheat(self, attempt: Attempt) -> None:
         result = await _repository(attempt).run(script("cheat.sh"), *files_of_tests(_task(attempt)))
