@@ -1,6 +1,7 @@
 """Commands as plain processes of this node, in a private folder. It is no isolation."""
 
 import asyncio
+import errno
 import os
 import pwd
 import shutil
@@ -9,22 +10,25 @@ import tarfile
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
 import xxhash
 
-from rollout_farm.errors import ConfigError, Failure, describe
+from rollout_farm.errors import ConfigError, Failure, Unexplained, describe
 from rollout_farm.runtimes import leases
 from rollout_farm.runtimes.archives import copying_out, unpack
-from rollout_farm.runtimes.base import Owner, Runtime, Sandbox
+from rollout_farm.runtimes.base import Evidence, Owner, Runtime, Sandbox
 from rollout_farm.runtimes.channels import Channel, Script
+from rollout_farm.runtimes.disk import DiskWatch, space_taken
 from rollout_farm.runtimes.jobs import Job
 from rollout_farm.runtimes.shell import ShellSandbox
 from rollout_farm.runtimes.shielding import finish
 from rollout_farm.runtimes.spec import Network, SandboxSpec
 
 KILL_TIMEOUT = 30
+LEAST_DISK_MB = 1024
 PREFIX = "rollout-farm."
 
 
@@ -75,6 +79,9 @@ class _Folder(ShellSandbox):
         self._folder = folder
         self._keepers: set[Script] = set()
         self._closed = False
+        # With no limit, one that fills the disk could not be told from its victims.
+        disk_mb = spec.disk_mb or max(LEAST_DISK_MB, shutil.disk_usage(folder).free // 2 >> 20)
+        self._disk = DiskWatch(disk_mb, folder, partial(space_taken, [folder]), self._end_commands)
 
     async def write_file(self, path: str, data: bytes | str, *, mode: int = 0o644) -> None:
         def write(file: Path) -> None:
@@ -137,21 +144,34 @@ class _Folder(ShellSandbox):
     async def alive(self) -> bool:
         return not self._closed
 
+    async def evidence(self) -> Evidence:
+        # A keeper's death is none: the commands can kill it, and go on without it.
+        if not self._closed:
+            await self._disk.check()
+        return Evidence(self._disk.outside, self._disk.over_limit)
+
     async def close(self) -> None:
         self._closed = True
         try:
-            await _end(list(self._keepers))
+            await self._disk.close()
+            await self._end_commands()
         finally:
             await asyncio.to_thread(_remove, self._folder)
+
+    async def _end_commands(self) -> None:
+        await _end(list(self._keepers))
 
     async def _start(self, argv: Sequence[str], user: str | None, service: str) -> Channel:
         self._check(user, service)
         try:
             keeper = Script("keeper.py", argv, self._clean_environment())
         except OSError as error:
-            raise Failure("sandbox", f"a command could not start: {describe(error)}") from error
+            # Earlier commands may have used up the user's processes or memory.
+            kind = Unexplained if error.errno in (errno.EAGAIN, errno.ENOMEM) else Failure
+            raise kind("sandbox", f"a command could not start: {describe(error)}") from error
         self._keepers.add(keeper)
         keeper.ended.add_done_callback(lambda _: self._keepers.discard(keeper))
+        keeper.ended.add_done_callback(lambda _: self._disk.sample())
         return keeper
 
     async def _kill(self, job: Job, service: str) -> None:
@@ -178,7 +198,7 @@ async def _end(keepers: Sequence[Script]) -> None:
     for keeper in keepers:
         keeper.hang_up()
     if keepers and (await asyncio.wait([keeper.ended for keeper in keepers], timeout=KILL_TIMEOUT))[1]:
-        raise Failure("sandbox", f"a command's processes were still there {KILL_TIMEOUT} s after SIGKILL")
+        raise Unexplained("sandbox", f"a command's processes were still there {KILL_TIMEOUT} s after SIGKILL")
 
 
 def _login() -> str | None:

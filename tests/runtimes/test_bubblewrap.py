@@ -1,16 +1,28 @@
 import asyncio
+import platform
 import shutil
 import socket
+from contextlib import suppress
 
 import psutil
 import pytest
 
-from rollout_farm.errors import ConfigError, Failure
+from rollout_farm.errors import ConfigError, Failure, Unexplained
+from rollout_farm.runtimes.base import Evidence
 from rollout_farm.runtimes.bubblewrap import Bubblewrap
 from rollout_farm.runtimes.spec import SandboxSpec
-from tests.fixtures.sandboxes import TOOLS, program
+from tests.fixtures.sandboxes import BASE_IMAGE, TINY_IMAGE, TOOLS, program
 from tests.runtimes.registry import registry, shell_layer, write_oci_archive
-from tests.runtimes.sandboxing import AS_ORDINARY_USER, children, eventually, opened, worker
+from tests.runtimes.sandboxing import (
+    AS_ORDINARY_USER,
+    children,
+    eventually,
+    opened,
+    server,
+    sleepers,
+    unique_seconds,
+    worker,
+)
 
 
 @pytest.fixture
@@ -34,12 +46,6 @@ def daemonless(tmp_path, monkeypatch):
 def test_what_it_cannot_honour_is_refused_by_name(spec, message):
     with pytest.raises(ConfigError, match=message):
         Bubblewrap(image="debian").resolve(SandboxSpec(**spec))
-
-
-async def test_a_node_without_the_program_is_told_what_to_install(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(ConfigError, match="install the package 'bubblewrap'"):
-        await Bubblewrap().probe()
 
 
 async def test_an_archive_is_unpacked_once_for_all_its_sandboxes(daemonless, tmp_path):
@@ -155,3 +161,84 @@ async def test_a_workdir_that_cannot_be_made_is_not_retried(bubblewrap_runtime):
         async with opened(bubblewrap_runtime, workdir="/etc/passwd/a"):
             pass
     assert not caught.value.retry
+
+
+@pytest.mark.parametrize("image", [None, BASE_IMAGE])
+@pytest.mark.parametrize(
+    "fill",
+    [
+        *(f"cat /dev/zero >{path}" for path in ("/tmp/a", "/usr/share/a", "/dev/shm/a", "/etc/hosts")),
+        "cd /tmp; seq 9999 | xargs touch",
+    ],
+)
+async def test_a_sandbox_that_fills_its_disk_harms_no_other(bubblewrap_runtime, image, fill):
+    runtime = bubblewrap_runtime if image else Bubblewrap()
+    async with opened(runtime, disk_mb=4) as greedy, opened(runtime, disk_mb=4) as modest:
+        assert "No space left" in (await greedy.exec(fill)).stderr
+        assert "Read-only" in (await greedy.exec("touch /dev/a")).stderr
+        assert (await modest.exec("head -c 3000000 /dev/zero >/tmp/a")).exit_code == 0
+        evidence = await greedy.evidence()
+        assert "4 MB" in evidence.over_limit and not evidence.outside
+        assert await modest.evidence() == Evidence()
+
+
+async def test_with_no_limit_set_its_files_get_a_part_of_the_node_s_memory(bubblewrap_runtime):
+    async with opened(bubblewrap_runtime) as sandbox:
+        size = int((await sandbox.exec("df -B1 --output=size /tmp")).stdout.split()[1])
+    assert 0 < size <= psutil.virtual_memory().total / 8
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "rm /bin/sh",
+        "kill -9 -1",
+        "kill -9 $PPID",
+        "for signal in INT TERM KILL SEGV; do kill -$signal 1; done; kill -9 -1",
+        "prlimit --pid 1 --cpu=0; kill -9 -1",
+        "rm -rf /bin /etc /tmp",
+    ],
+)
+async def test_nothing_that_a_command_does_is_evidence_of_a_fault_outside(bubblewrap_runtime, command):
+    async with opened(bubblewrap_runtime, image=TINY_IMAGE if command.startswith("rm -rf") else None) as sandbox:
+        for line in (command, "ls"):
+            with suppress(Unexplained):
+                await sandbox.exec(line)
+        assert await sandbox.evidence() == Evidence()
+    assert await sandbox.evidence() == Evidence()
+
+
+async def test_the_first_process_and_the_user_s_key_rings_are_out_of_reach(bubblewrap_runtime):
+    keyctl = {"x86_64": 250, "aarch64": 219}[platform.machine()]
+    ask = f"import ctypes; print(ctypes.CDLL(None).syscall({keyctl}, 0, -4, 0))"  # For the user's ring's number.
+    async with opened(bubblewrap_runtime) as sandbox:
+        assert (await sandbox.exec(["python3", "-c", ask])).stdout == "-1\n"
+        assert "not permitted" in (await sandbox.exec("prlimit --pid 1 --cpu=0")).stderr
+        assert "denied" in (await sandbox.exec(": </proc/1/mem")).stderr
+        assert (await sandbox.exec("prlimit --pid $$ --cpu=99")).exit_code == 0
+
+
+@pytest.mark.parametrize("victim", ["our helper", "bwrap", "the first process"])
+async def test_a_sandbox_that_is_killed_from_outside_says_so(bubblewrap_runtime, victim):
+    async with opened(bubblewrap_runtime) as sandbox:
+        (bwrap,) = children("--as-pid-1", recursive=True)
+        seconds = unique_seconds()
+        running = asyncio.create_task(sandbox.exec(["sleep", seconds]))
+        await eventually(lambda: sleepers(seconds))
+        {"our helper": bwrap.parent(), "bwrap": bwrap, "the first process": bwrap.children()[0]}[victim].kill()
+        for command in (running, sandbox.exec("true")):
+            with pytest.raises(Failure, match="killed from outside") as caught:
+                await command
+            assert not isinstance(caught.value, Unexplained)
+    assert (await sandbox.evidence()).outside
+
+
+@pytest.mark.heavy
+async def test_a_build_reaches_only_what_the_set_up_policy_allows(bubblewrap_runtime, base_image, tmp_path):
+    async with server("127.0.0.2") as (port, requests):
+        runtime = bubblewrap_runtime.model_copy(update={"reachable": (f"127.0.0.2:{port}",)})
+        for mode, got in (("none", ""), ("open", "hello")):
+            (tmp_path / "Dockerfile").write_text(f"FROM {base_image}\nRUN curl -fs 127.0.0.2:{port}/{mode} >/got; :")
+            async with opened(runtime, build=tmp_path, network={"setup": {"mode": mode}}) as sandbox:
+                assert (await sandbox.exec("cat /got")).stdout == got
+    assert len(requests) == 1

@@ -1,4 +1,4 @@
-"""Sandboxes as namespaces over an unpacked image, with a throw-away overlay and no daemon."""
+"""Sandboxes as namespaces over an image or the node's system folders, with throw-away writes and no daemon."""
 
 from rollout_farm.runtimes.bubblewrap.runtime import Bubblewrap
 

@@ -12,6 +12,7 @@ import xxhash
 
 from rollout_farm.errors import ConfigError, Failure, describe
 from rollout_farm.runtimes.bubblewrap.layers import unpack_image
+from rollout_farm.runtimes.bubblewrap.runtime import ARCHIVE, FOLDER
 from rollout_farm.runtimes.docker.builds import obtain
 from rollout_farm.runtimes.docker.engine import Engine
 from rollout_farm.runtimes.docker.images import PULL_TIMEOUT, Build, Image, pull_failure
@@ -20,7 +21,6 @@ from rollout_farm.runtimes.once import once
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.settings import cache_folder
 
-FOLDER, ARCHIVE = "dir:", "archive:"
 FORMAT = 1
 
 Fetch = Callable[[Path], Path]

@@ -1,45 +1,33 @@
-"""The `bubblewrap` runtime. A sandbox lasts as long as its first process, which dies with its maker."""
+"""The `bubblewrap` runtime. Every config loads it, as the default, so it imports the rest only to open a sandbox."""
 
-import asyncio
-import json
-import os
-import posixpath
 import shutil
-import signal
-import tempfile
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import partial
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import ValidationInfo, field_validator
+from pydantic import PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from rollout_farm.errors import ConfigError, Failure, describe
-from rollout_farm.runtimes import leases
 from rollout_farm.runtimes.base import Owner, Sandbox
-from rollout_farm.runtimes.bubblewrap.roots import ARCHIVE, FOLDER, find_root
-from rollout_farm.runtimes.bubblewrap.usher import Entrant, Usher
-from rollout_farm.runtimes.channels import Channel, Child, output_of
-from rollout_farm.runtimes.container import HOSTNAME, ROOT, ROOT_NAMES, Container, mounts_parents
-from rollout_farm.runtimes.docker.engine import Engine
-from rollout_farm.runtimes.gateway import Gateway
-from rollout_farm.runtimes.init import INIT, Init
 from rollout_farm.runtimes.isolated import IsolatedRuntime
-from rollout_farm.runtimes.jobs import VARIABLE_NAME
-from rollout_farm.runtimes.shielding import finish
 from rollout_farm.runtimes.spec import SandboxSpec
-from rollout_farm.settings import beside_config
+from rollout_farm.settings import Settings, beside_config, config_folder
 
-TIMEOUT = 60
-PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_HOSTS = f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n".encode()
+FOLDER, ARCHIVE = "dir:", "archive:"
+_NO_PROGRAM = "the bubblewrap runtime needs the program bwrap on PATH"
+_UNISOLATED = 'or set runtime.id = "subprocess" to run commands as you, with your files and keys in their reach'
 
 
 class Bubblewrap(IsolatedRuntime):
     id: str = "bubblewrap"
-    limits: Literal["refuse", "ignore"] = "refuse"
-    """What to do about CPU, memory and pid limits, which bubblewrap cannot enforce."""
+    image: str | None = None
+    """The image of tasks that name none. By default they get the node's system folders."""
+    limits: Literal["refuse", "ignore"] | None = None
+    """About CPU, memory and pid limits, which bubblewrap cannot enforce. By default, refused if there is an image."""
+
+    _config_folder: Path = PrivateAttr()
+    _hidden: tuple[Settings, ...] = PrivateAttr(())
 
     @field_validator("image", "images")
     @classmethod
@@ -52,126 +40,78 @@ class Bubblewrap(IsolatedRuntime):
 
         return {name: anchor(image) for name, image in value.items()} if isinstance(value, dict) else anchor(value)
 
+    @model_validator(mode="after")
+    def _note_folder(self, info: ValidationInfo) -> Self:
+        self._config_folder = config_folder(info)
+        return self
+
+    def hide(self, sections: Iterable[Settings]) -> None:
+        self._hidden = tuple(sections)
+
     def resolve(self, spec: SandboxSpec) -> SandboxSpec:
         if spec.compose:
             raise ConfigError("the bubblewrap runtime cannot honour the task's 'compose'; set runtime.id to 'docker'")
-        spec = super().resolve(spec)
+        if has_image := bool(spec.image or spec.build or self.image):
+            spec = super().resolve(spec)
+        else:
+            self._check_mounts(spec)
+            spec = super().resolve(spec.model_copy(update={"image": "none"})).model_copy(update={"image": None})
         on_node = spec.image and spec.image.startswith((FOLDER, ARCHIVE))
         if on_node and spec.image not in (self.image, *self.images.values()):
             raise ConfigError(
                 f"the task's image {spec.image!r} is a path of the node's, which only the config may name"
             )
         for key in ("cpus", "memory_mb", "pids"):
-            if getattr(spec, key) and self.limits == "refuse":
+            if getattr(spec, key) and (self.limits == "refuse" if self.limits else has_image or getattr(self, key)):
                 raise ConfigError(
                     f"the bubblewrap runtime cannot enforce {key!r}; set runtime.limits to 'ignore' to go without"
                 )
         return spec
 
     async def probe(self) -> None:
-        with tempfile.TemporaryDirectory() as empty:
-            overlay = ["--ro-bind", "/", "/", "--overlay-src", empty, "--tmp-overlay", empty]
-            trial = [*_bwrap(), *overlay, "--proc", "/proc", "--dev", "/dev", "/bin/sh", "-c", "echo ok"]
-            output = await output_of(trial, TIMEOUT)
-        if output != "ok\n":
+        if not shutil.which("bwrap"):
+            raise ConfigError(f"{_NO_PROGRAM}: on Linux, install the package 'bubblewrap'; {_UNISOLATED}")
+        try:
+            async with self.open(SandboxSpec(), Owner("probe", "probe")) as sandbox:
+                await sandbox.exec(["true"])
+        except Failure as failure:
             raise ConfigError(
-                f"bubblewrap does not work on this node ({output.strip() or 'no answer'}). It takes version "
-                "0.11 or later, Linux 5.11 or later, and root or unprivileged user namespaces"
-            )
+                f"bubblewrap does not work on this node ({failure.message}). It takes Linux 5.11 or later, and root or "
+                f"unprivileged user namespaces, which most containers lack. Choose another runtime, {_UNISOLATED}"
+            ) from failure
 
     @asynccontextmanager
     async def open(self, spec: SandboxSpec, owner: Owner) -> AsyncIterator[Sandbox]:
-        root, image = await find_root(spec, Engine(self.host), owner.run, self)
-        stack = AsyncExitStack()
+        from rollout_farm.runtimes.bubblewrap import system
+        from rollout_farm.runtimes.bubblewrap.layout import Layout, show_image
+        from rollout_farm.runtimes.bubblewrap.roots import find_root
+        from rollout_farm.runtimes.bubblewrap.sandbox import open_sandbox
+        from rollout_farm.runtimes.docker.engine import Engine
+
+        if (program := shutil.which("bwrap")) is None:
+            raise Failure("sandbox", _NO_PROGRAM)
         try:
-            usher = await stack.enter_async_context(Usher.shared())
-            init, process = await _launch(root, spec, owner, stack)
-            gateway = Gateway(partial(usher.sockets, process), self.firewall, self.network(spec, "setup"))
-            stack.push_async_callback(gateway.close)
-            # A shell cannot pass on a name such as `log.level`.
-            inherited = {name: value for name, value in image.env.items() if VARIABLE_NAME.fullmatch(name)}
-            env = {"PATH": PATH, **inherited, **spec.env, **await gateway.start([HOSTNAME])}
-            workdir = posixpath.join(image.workdir, spec.workdir or image.workdir)
-            sandbox = _Sandbox(workdir, env, spec.user or image.user or ROOT, init, gateway, usher, process)
-            stack.push_async_callback(sandbox.close)
-            await sandbox.prepare(spec)
+            layout = Layout(spec.disk_mb)
+        except OSError as error:
+            raise Failure("sandbox", f"cannot use the cache folder: {describe(error)}") from error
+        if spec.image or spec.build:
+            root, image = await find_root(spec, Engine(self.host), owner.run, self)
+            show_image(layout, root, spec.mounts)
+        else:
+            self._check_mounts(spec)  # A harness's are added after `resolve`.
+            system.show_system(layout, spec.mounts, self._config_folder, self._hidden)
+            image = system.IMAGE
+        async with open_sandbox(program, self, layout, image, spec, owner) as sandbox:
             yield sandbox
-        finally:
-            await finish(stack.aclose())
 
     async def reap(self, run: str | None = None) -> int:
-        return 0  # The kernel ends a sandbox with its maker, and its overlay is in memory: nothing can be left.
+        return 0  # The kernel ends a sandbox with its maker, and its files are in memory: nothing can be left.
 
-
-class _Sandbox(Container):
-    def __init__(
-        self, workdir: str, env: dict[str, str], user: str, init: Init, gateway: Gateway, usher: Usher, process: int
-    ) -> None:
-        super().__init__(workdir, env, user, init, gateway)
-        self._usher = usher
-        self._process: int | None = process
-        self._entrants: set[Entrant] = set()
-
-    async def prepare(self, spec: SandboxSpec) -> None:
-        parents = mounts_parents(spec)
-        if self._user not in ROOT_NAMES or self._process is None:
-            await super().prepare(spec)
-        elif parents or self.workdir != "/":  # The same as the shell would do, in a fraction of the time.
-            await self._usher.prepare(self._process, self.workdir, parents)
-
-    async def close(self) -> None:
-        if self._process is not None:
-            with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._process, signal.SIGKILL)
-        self._process = None
-        if self._entrants:
-            await asyncio.wait([entrant.ended for entrant in self._entrants], timeout=TIMEOUT)
-
-    async def _start(self, argv: Sequence[str], user: str | None, service: str) -> Channel:
-        if service != "main":
-            raise Failure("sandbox", f"there is no service {service!r}", retry=False)
-        if self._process is None:
-            raise Failure("sandbox", "the sandbox is closed")
-        try:
-            entrant = await self._usher.run(self._process, user or self._user, argv)
-        except OSError as error:
-            raise Failure("sandbox", f"a command could not start: {describe(error)}") from error
-        self._entrants.add(entrant)
-        entrant.ended.add_done_callback(lambda _: self._entrants.discard(entrant))
-        return entrant
-
-
-def _bwrap() -> list[str]:
-    if (program := shutil.which("bwrap")) is None:
-        raise ConfigError("the bubblewrap runtime needs the program bwrap on PATH: install the package 'bubblewrap'")
-    # Root makes no user namespace, and so keeps all of the image's users.
-    user = [] if os.geteuid() == 0 else ["--unshare-user", "--uid", "0", "--gid", "0"]
-    namespaces = [f"--unshare-{kind}" for kind in ("ipc", "net", "pid", "uts")]
-    capabilities = ["--cap-drop", "ALL", "--cap-add", "CAP_KILL"]
-    return [program, *user, *namespaces, "--die-with-parent", "--as-pid-1", *capabilities]
-
-
-async def _launch(root: Path, spec: SandboxSpec, owner: Owner, stack: AsyncExitStack) -> tuple[Init, int]:
-    """The sandbox's first process, and its open /proc folder, which unlike a pid can never come to mean another."""
-    with tempfile.TemporaryFile(buffering=0) as hosts, tempfile.TemporaryFile(buffering=0) as info:
-        os.pwrite(hosts.fileno(), _HOSTS, 0)
-        options = ["--overlay-src", str(root), "--tmp-overlay", "/", "--proc", "/proc", "--dev", "/dev"]
-        options += ["--perms", "1777", "--tmpfs", "/dev/shm", "--hostname", HOSTNAME, "--chdir", "/"]
-        options += ["--perms", "644", "--bind-data", str(hosts.fileno()), "/etc/hosts", "--info-fd", str(info.fileno())]
-        options += [word for mount in spec.mounts for word in ("--ro-bind", str(mount), str(mount))]
-        label = f"rollout-farm run={owner.run} worker={owner.worker} maker={leases.maker()}"
-        try:
-            child = Child([*_bwrap(), *options, *INIT, label], {}, [hosts.fileno(), info.fileno()])
-        except (OSError, ConfigError) as error:
-            raise Failure("sandbox", f"bwrap did not start: {describe(error)}") from error
-        stack.push_async_callback(child.kill)
-        init = Init(child)
-        stack.callback(init.close)
-        if not await init.answers():
-            if "execvp /bin/sh" in init.complaint:
-                raise Failure("image", f"an image must have /bin/sh: {init.complaint}", retry=False)
-            raise Failure("sandbox", f"the sandbox did not start: {init.complaint}")
-        pid = json.loads(os.pread(info.fileno(), 4096, 0))["child-pid"]
-    process = os.open(f"/proc/{pid}", os.O_RDONLY)
-    stack.callback(os.close, process)
-    return init, process
+    def _check_mounts(self, spec: SandboxSpec) -> None:
+        for mount in spec.mounts:
+            for what, folder in (("the config's folder", self._config_folder), ("your home", Path.home())):
+                if folder.resolve().is_relative_to(mount.resolve()):
+                    raise ConfigError(
+                        f"mounting {mount} would show the agent {what}, with any answers and keys in it. Move what "
+                        f"it needs into a folder of its own and name that, {_UNISOLATED}"
+                    )

@@ -3,17 +3,20 @@
 import asyncio
 import marshal
 import os
+import signal
 import socket
 import subprocess
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from rollout_farm.errors import Failure, describe
+from rollout_farm.runtimes.bubblewrap.layout import Layout
+from rollout_farm.runtimes.bubblewrap.seccomp import RULES
 from rollout_farm.runtimes.channels import Descriptor, Pipes, exit_of, pipes, script
 
 TIMEOUT = 120
 
-Order = tuple[str | list[str], ...]
+Order = tuple[object, ...]
 _shared: dict[asyncio.AbstractEventLoop, "Usher"] = {}
 
 
@@ -22,11 +25,40 @@ class _Refused(OSError):
 
 
 class Entrant(Pipes):
-    """A channel to a program in a sandbox."""
+    """A channel to a program that the usher started. `ended` gives all that came on the lifeline."""
 
     def __init__(self, lifeline: int, stdin: int, stdout: int, stderr: int) -> None:
         super().__init__(stdin, stdout, stderr)
-        self.ended = asyncio.create_task(Descriptor(lifeline).until_hung_up())
+        self._lifeline = Descriptor(lifeline)
+        self.ended = asyncio.create_task(self._listen())
+
+    async def _listen(self) -> bytes:
+        heard = b""
+        try:
+            while data := await self._lifeline.read():
+                heard += data
+            return heard
+        finally:
+            self._lifeline.close()
+
+
+class Bwrap(Entrant):
+    """A channel to a sandbox's first process."""
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether bwrap, its parent or the first process has died of a signal that only the node can send them."""
+        if not self.ended.done():
+            return False
+        code = self.ended.result()
+        return not code or int(code) < 0 or int(code) == 128 + signal.SIGKILL
+
+    async def kill(self) -> None:
+        self.close()
+        if not self.ended.done():
+            with socket.socket(fileno=os.dup(self._lifeline.fd)) as lifeline:
+                lifeline.shutdown(socket.SHUT_WR)
+            await asyncio.wait([self.ended], timeout=TIMEOUT)
 
 
 class Usher:
@@ -54,10 +86,19 @@ class Usher:
                 del _shared[loop]
                 await usher._stop()
 
+    async def launch(self, layout: Layout, argv: Sequence[str], info: int) -> Bwrap:
+        """`argv` is bwrap's, and `info` the file for its `--info-fd`. Raises OSError."""
+        scratch = (str(layout.scratch), layout.tmpfs_options, layout.folders, layout.files, layout.overlays)
+        lifeline, far_end = socket.socketpair()
+        with lifeline, far_end:
+            with pipes(we_write=(True, False, False)) as (ours, theirs):
+                await self._ask(("launch", scratch, list(argv)), info, [far_end.fileno(), *theirs])
+            return Bwrap(lifeline.detach(), *ours)
+
     async def run(self, process: int, user: str, argv: Sequence[str]) -> Entrant:
         """Raises OSError."""
         with pipes(we_write=(False, True, False, False)) as (ours, theirs):
-            await self._ask(("run", user, list(argv)), process, theirs)
+            await self._ask(("run", user, list(argv), RULES), process, theirs)
         return Entrant(*ours)
 
     async def prepare(self, process: int, workdir: str, parents: Sequence[str]) -> None:

@@ -1,8 +1,9 @@
-"""usher.py DESK: forks into bubblewrap sandboxes on request, which is far quicker than starting Python each time.
+"""usher.py DESK: starts bubblewrap sandboxes and forks into them, which is far quicker than starting Python each time.
 
-A request is one packet on the socket DESK. Its first two descriptors are the open /proc folder of the sandbox's first
-process, and a lifeline that closes when the request is done. It holds the name of a function below and its arguments.
-`run` has the three standard streams as further descriptors. The others answer on the lifeline, which is then a socket.
+A request is one packet on the socket DESK, with the name of a function below and its arguments. Its first descriptor is
+the open /proc folder of the sandbox's first process, or for `launch` the file in which bwrap names that process. The
+second is a lifeline that closes when the request is done. `launch` and `run` have the three standard streams as further
+descriptors. All but `run` answer on the lifeline, which is then a socket.
 
 `nsenter` would not do: it runs the image's own program before any privilege is dropped. Nothing may be imported once we
 are inside, since it would come from the image.
@@ -15,7 +16,10 @@ import marshal
 import os
 import sys
 
-PR_SET_DUMPABLE, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 4, 24, 38
+PR_SET_DUMPABLE, PR_SET_SECCOMP, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 4, 22, 24, 38
+SECCOMP_MODE_FILTER = 2
+CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
+RECURSIVE_SLAVE = 16384 | 1 << 19  # MS_REC, MS_SLAVE
 REMOUNT_READ_ONLY = 32 | 4096 | 2 | 1  # MS_REMOUNT, MS_BIND, MS_NOSUID, MS_RDONLY
 SIGPIPE, SIGXFSZ = 13, 25
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, NET_BIND_SERVICE, AUDIT_WRITE: fewer than Docker gives.
@@ -52,8 +56,12 @@ def reap(options: int) -> None:
 
 
 def complain(error: Exception, descriptor: int) -> None:
+    tell(f"{error}\n".encode(errors="replace")[:2000], descriptor)
+
+
+def tell(message: bytes, descriptor: int) -> None:
     try:  # noqa: SIM105
-        os.write(descriptor, f"{error}\n".encode(errors="replace")[:2000])
+        os.write(descriptor, message)
     except OSError:
         pass
 
@@ -67,11 +75,67 @@ def serve(request: bytes, descriptors: list[int]) -> None:
             os.dup2(stream, number)
             os.close(stream)
         name, *arguments = marshal.loads(request)
-        {"run": run, "prepare": prepare, "send_sockets": send_sockets}[name](process, lifeline, *arguments)  # type: ignore[operator]
+        functions = {"launch": launch, "run": run, "prepare": prepare, "send_sockets": send_sockets}
+        functions[name](process, lifeline, *arguments)  # type: ignore[operator]
     except Exception as error:
         complain(error, 2 if streams else lifeline)
     finally:
         os._exit(0)
+
+
+def launch(info: int, lifeline: int, scratch: tuple[object, ...], argv: list[str]) -> None:
+    """Stays as bwrap's parent until the lifeline closes, or bwrap ends: it then writes bwrap's exit code there."""
+
+    def report(*_: object) -> None:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if pid:  # And not merely stopped.
+            tell(b"%d" % os.waitstatus_to_exitcode(status), lifeline)
+            os._exit(0)
+
+    unshare_mounts()
+    make_scratch(*scratch)  # type: ignore[arg-type]
+    os.set_inheritable(lifeline, False)
+    _signal.signal(_signal.SIGCHLD, report)
+    argv = [argv[0], "--info-fd", str(info), *argv[1:]]
+    bwrap = os.posix_spawn(argv[0], argv, {}, setsid=True, setsigdef=(SIGPIPE, SIGXFSZ))
+    os.closerange(0, 3)
+    try:
+        os.read(lifeline, 1)
+    finally:
+        os.kill(bwrap, _signal.SIGKILL)
+        while True:
+            libc.sleep(1)  # Until `report`.
+
+
+def unshare_mounts() -> None:
+    """Root makes no user namespace, and so keeps all of the image's users."""
+    uid, gid = os.geteuid(), os.getegid()
+    check(libc.unshare(CLONE_NEWNS | (CLONE_NEWUSER if uid else 0)), "cannot make a namespace")
+    for name, text in (("setgroups", "deny"), ("uid_map", f"0 {uid} 1"), ("gid_map", f"0 {gid} 1")) if uid else ():
+        with open(f"/proc/self/{name}", "wb") as file:  # noqa: PTH123
+            file.write(text.encode())
+    check(libc.mount(None, b"/", None, RECURSIVE_SLAVE, None), "cannot mount")
+
+
+def make_scratch(
+    path: str, options: str, folders: dict[str, int], files: dict[str, str], overlays: dict[str, str]
+) -> None:
+    """See `bubblewrap/layout.py`. bwrap's own overlays have no limit on their size, and take its version 0.11."""
+    os.umask(0o022)
+    check(libc.mount(b"tmpfs", os.fsencode(path), b"tmpfs", 0, options.encode()), "cannot mount a tmpfs")
+    os.chdir(path)
+    for name, mode in folders.items():
+        os.mkdir(name)  # noqa: PTH102
+        os.chmod(name, mode)  # noqa: PTH101
+    for name, text in files.items():
+        with open(name, "wb") as file:  # noqa: PTH123
+            file.write(text.encode())
+    for name, source in overlays.items():
+        for suffix in ("", ".upper", ".work"):
+            os.mkdir(name + suffix)  # noqa: PTH102
+        lower = os.open(source, os.O_PATH)  # Its name may have a comma.
+        layers = f"lowerdir=/proc/self/fd/{lower},upperdir={name}.upper,workdir={name}.work,userxattr"
+        check(libc.mount(b"overlay", name.encode(), b"overlay", 0, layers.encode()), f"cannot overlay {source}")
 
 
 def enter(process: int, kinds: list[str]) -> None:
@@ -111,7 +175,7 @@ def prepare(process: int, lifeline: int, workdir: str, parents: list[str]) -> No
     os.write(lifeline, b".")
 
 
-def run(process: int, lifeline: int, user: str, argv: list[str]) -> None:
+def run(process: int, lifeline: int, user: str, argv: list[str], rules: bytes) -> None:
     root = os.geteuid() == 0
     enter(process, ["net", "ipc", "uts", "pid", "mnt"])
     if os.fork():
@@ -121,6 +185,8 @@ def run(process: int, lifeline: int, user: str, argv: list[str]) -> None:
     os.close(lifeline)
     os.setsid()
     drop_capabilities()
+    program = (ctypes.c_size_t * 2)(len(rules) // 8, ctypes.cast(rules, ctypes.c_void_p).value)  # type: ignore[arg-type]
+    check(libc.prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, program, 0, 0), "cannot filter system calls")
     uid, gid, groups, home = look_up(user)
     if root:
         os.setgroups(groups)
@@ -163,9 +229,9 @@ def table(path: str, columns: int) -> list[list[str]]:
     return [row[:columns] for row in rows if len(row) >= columns]
 
 
-def check(result: int) -> None:
+def check(result: int, problem: str = "cannot enter the sandbox") -> None:
     if result:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise OSError(f"{problem}: {os.strerror(ctypes.get_errno())}")
 
 
 if __name__ == "__main__":

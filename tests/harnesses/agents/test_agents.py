@@ -115,14 +115,13 @@ async def test_without_a_container_it_uses_the_tasksets_tools_and_skills(agent, 
             return look_up(prompt) if callable(look_up) else look_up
         return agent.ending[0] if "plum is number 4711" in prompt.text else agent.shell("")
 
-    has_skills = agent.id != "mini-swe-agent"
+    has_skills, skills = agent.id != "mini-swe-agent", str(write_skill(tmp_path / "a", "knots"))
     run = await rig(
         script=script,
-        tasksets=chore(
-            ChoreWithTool, options={"skills": str(write_skill(tmp_path / "a", "knots"))} if has_skills else {}
-        ),
+        tasksets=chore(ChoreWithTool, spec={"mounts": [skills]}, options={"skills": skills} if has_skills else {}),
         harnesses=[{"id": agent.id, "skills": [str(write_skill(tmp_path / "b", "sails"))] if has_skills else []}],
         limits={"max_turns": 60},
+        runtime={},
     )
     _, trace = await play(run)
     assert len(trace.leaves) == 1

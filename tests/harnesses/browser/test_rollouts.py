@@ -65,7 +65,7 @@ def play(rig, chromium):
 
 
 async def test_right_clicks_score_above_wrong_ones_in_one_branch_of_exact_tokens(play):
-    played = await play(shopper(errs_for="Dana"), {"count": 2})
+    played = await play(shopper(errs_for="Dana"), {"count": 2}, runtime={})
     ends = [("Dana" in trace.conversation[1].text, outcome.reward, trace.last_reply) for outcome, trace in played]
     assert ends == [(True, 0, "Ordered."), (False, 1, "Ordered.")]
     samples = play.farm.run.samples().to_pylist()

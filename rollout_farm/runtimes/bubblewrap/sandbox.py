@@ -1,0 +1,140 @@
+"""One bubblewrap sandbox. It lasts as long as its first process, which dies with its maker."""
+
+import asyncio
+import json
+import os
+import posixpath
+import signal
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+
+from rollout_farm.errors import Failure, describe
+from rollout_farm.runtimes import leases
+from rollout_farm.runtimes.base import Evidence, Owner, Sandbox
+from rollout_farm.runtimes.bubblewrap.layout import Layout
+from rollout_farm.runtimes.bubblewrap.usher import Bwrap, Entrant, Usher
+from rollout_farm.runtimes.channels import Channel
+from rollout_farm.runtimes.container import HOSTNAME, ROOT, ROOT_NAMES, Container, mounts_parents
+from rollout_farm.runtimes.docker.images import Image
+from rollout_farm.runtimes.gateway import Gateway
+from rollout_farm.runtimes.init import INIT, Init
+from rollout_farm.runtimes.isolated import IsolatedRuntime
+from rollout_farm.runtimes.jobs import VARIABLE_NAME
+from rollout_farm.runtimes.shielding import finish
+from rollout_farm.runtimes.spec import SandboxSpec
+
+TIMEOUT = 60
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_OPTIONS = (
+    *(f"--unshare-{kind}" for kind in ("ipc", "net", "pid", "uts")),
+    *("--die-with-parent", "--as-pid-1", "--hostname", HOSTNAME, "--chdir", "/"),
+    # The first process never uses CAP_SYS_CHROOT. As commands lack it, they cannot trace that process or end it.
+    *("--cap-drop", "ALL", "--cap-add", "CAP_KILL", "--cap-add", "CAP_SYS_CHROOT"),
+)
+
+
+@asynccontextmanager
+async def open_sandbox(
+    program: str, runtime: IsolatedRuntime, layout: Layout, image: Image, spec: SandboxSpec, owner: Owner
+) -> AsyncIterator[Sandbox]:
+    """`program` is the path of bwrap."""
+    label = f"rollout-farm run={owner.run} worker={owner.worker} maker={leases.maker()}"
+    stack = AsyncExitStack()
+    try:
+        usher = await stack.enter_async_context(Usher.shared())
+        bwrap, init, process = await _launch(usher, layout, [program, *_OPTIONS, *layout.options, *INIT, label], stack)
+        gateway = Gateway(partial(usher.sockets, process), runtime.firewall, runtime.network(spec, "setup"))
+        stack.push_async_callback(gateway.close)
+        # A shell cannot pass on a name such as `log.level`.
+        inherited = {name: value for name, value in image.env.items() if VARIABLE_NAME.fullmatch(name)}
+        env = {"PATH": PATH, **inherited, **spec.env, **await gateway.start([HOSTNAME])}
+        workdir = posixpath.join(image.workdir, spec.workdir or image.workdir)
+        sandbox = _Sandbox(workdir, env, spec.user or image.user or ROOT, init, gateway, usher, bwrap, process)
+        stack.push_async_callback(sandbox.close)
+        await sandbox.prepare(spec)
+        yield sandbox
+    finally:
+        await finish(stack.aclose())
+
+
+class _Sandbox(Container):
+    def __init__(
+        self,
+        workdir: str,
+        env: dict[str, str],
+        user: str,
+        init: Init,
+        gateway: Gateway,
+        usher: Usher,
+        bwrap: Bwrap,
+        process: int,
+    ) -> None:
+        super().__init__(workdir, env, user, init, gateway)
+        self._usher = usher
+        self._bwrap = bwrap
+        self._process: int | None = process
+        self._entrants: set[Entrant] = set()
+
+    async def prepare(self, spec: SandboxSpec) -> None:
+        parents = mounts_parents(spec)
+        if self._user not in ROOT_NAMES or self._process is None:
+            await super().prepare(spec)
+        elif parents or self.workdir != "/":  # The same as the shell would do, in a fraction of the time.
+            await self._usher.prepare(self._process, self.workdir, parents)
+
+    async def close(self) -> None:
+        if self._process is not None:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._process, signal.SIGKILL)
+        self._process = None
+        if self._entrants:
+            await asyncio.wait([entrant.ended for entrant in self._entrants], timeout=TIMEOUT)
+
+    async def _find_fault(self) -> Evidence | None:
+        if self._process is None:
+            return None
+        try:
+            disk = os.statvfs(f"/proc/self/fd/{self._process}/root")
+        except OSError:  # It has ended, and bwrap is about to say how.
+            await asyncio.wait([self._bwrap.ended], timeout=TIMEOUT)
+            is_killed = self._process is not None and self._bwrap.was_killed
+            return Evidence(outside="it was killed from outside") if is_killed else None
+        # A command that failed for want of room has often removed a small file on its way out.
+        if disk.f_bavail <= min(256, disk.f_blocks // 100) or not disk.f_favail:
+            size_mb = disk.f_blocks * disk.f_frsize >> 20
+            return Evidence(over_limit=f"it filled its disk, which holds {size_mb:,} MB or {disk.f_files:,} files")
+        return None
+
+    async def _start(self, argv: Sequence[str], user: str | None, service: str) -> Channel:
+        if service != "main":
+            raise Failure("sandbox", f"there is no service {service!r}", retry=False)
+        if self._process is None:
+            raise Failure("sandbox", "the sandbox is closed")
+        try:
+            entrant = await self._usher.run(self._process, user or self._user, argv)
+        except OSError as error:
+            raise Failure("sandbox", f"a command could not start: {describe(error)}") from error
+        self._entrants.add(entrant)
+        entrant.ended.add_done_callback(lambda _: self._entrants.discard(entrant))
+        return entrant
+
+
+async def _launch(usher: Usher, layout: Layout, argv: list[str], stack: AsyncExitStack) -> tuple[Bwrap, Init, int]:
+    """The last is the first process's open /proc folder, which unlike a pid can never come to mean another."""
+    try:
+        with os.fdopen(os.memfd_create("bwrap"), "rb") as info:
+            bwrap = await usher.launch(layout, argv, info.fileno())
+            stack.push_async_callback(bwrap.kill)
+            init = Init(bwrap)
+            stack.callback(init.close)
+            if not await init.answers():
+                if "execvp /bin/sh" in init.complaint:
+                    raise Failure("image", f"an image must have /bin/sh: {init.complaint}", retry=False)
+                raise Failure("sandbox", f"the sandbox did not start: {init.complaint}")
+            pid = json.loads(os.pread(info.fileno(), 4096, 0))["child-pid"]
+        process = os.open(f"/proc/{pid}", os.O_RDONLY)
+    except OSError as error:
+        raise Failure("sandbox", f"the sandbox did not start: {describe(error)}") from error
+    stack.callback(os.close, process)
+    return bwrap, init, process
