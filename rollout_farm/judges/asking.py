@@ -1,4 +1,4 @@
-"""Asks a model about some exhibits until its reply can be read. One that never can is a failure, never a default.
+"""Asks a model about some exhibits until its reply can be read. One that never can gives no default.
 
 async with attempt.consult("critic", "big") as access:
     answer = await ask(
@@ -16,8 +16,9 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from rollout_farm.errors import ApiError, Failure, Unexplained
+from rollout_farm.judges.reading import Reading
 from rollout_farm.judges.sdks import Completion, complete
-from rollout_farm.judges.transcript import AFTER_LABEL, NOTICE, Exhibit, present, well_formed
+from rollout_farm.judges.transcript import AFTER_LABEL, NOTICE, Exhibit, well_formed
 from rollout_farm.trace.access import ModelAccess
 
 T = TypeVar("T")
@@ -42,7 +43,7 @@ class Answer(Generic[T]):
     """Of all tries together, as are `output_tokens`."""
     output_tokens: int
     cut: bool
-    """Whether the exhibits had to be cut."""
+    """Whether the exhibits had to be cut into parts."""
 
 
 async def ask(
@@ -55,49 +56,76 @@ async def ask(
     labels: Sequence[str] = ("Verdict",),
     max_tokens: int = 1024,
     temperature: float | None = None,
+    decisive: Collection[T] = (),
 ) -> Answer[T]:
     """`instructions` come before the exhibits and `request` after them, so neither may hold untrusted text.
 
     `read` raises ValueError for a reply that will not do, and the model is told why. `labels` are the words that it
-    looks for, which are disarmed in the exhibits. These are cut to three characters for each token of free context,
-    and to half as much whenever the model finds them too long.
+    looks for, which are disarmed in the exhibits. These get three characters for each token of free context, and half
+    as many whenever the model finds them too long. What does not fit is read in parts, and a value among `decisive`
+    stands as soon as one part gives it.
     """
     system = f"{instructions}\n\n{NOTICE}" if exhibits else instructions
-    window = access.context_window or _ASSUMED_WINDOW
-    max_tokens = min(max_tokens, window // 4)
-    room = max((window - max_tokens) * _CHARACTERS_PER_TOKEN - len(system) - 2 * len(request), _LEAST_ROOM)
-    replies: list[Completion] = []
-    corrections: list[str] = []
+    model = _Model(access, system, max_tokens, temperature)
+    free = (model.window - model.max_tokens) * _CHARACTERS_PER_TOKEN
+    room = max(free - len(system) - 2 * len(request), _LEAST_ROOM)
     while True:
-        shown, cut = present(exhibits, room, labels)
-        turns = [f"{shown}\n\n{request}".lstrip(), *corrections]
+        reading = Reading(model.answer, request, read, labels, decisive, room)
         try:
-            reply = await complete(access, system, turns, max_tokens, temperature)
-        except ApiError as refusal:
-            room = min(room, len(shown)) // 2
-            if refusal.kind in ("overflow", "too_large") and room >= _LEAST_ROOM:
-                continue
-            kind = Unexplained if refusal.kind in ("invalid", "overflow", "too_large") else Failure
-            raise kind("judge", f"{access.name} refused a call: {refusal}") from refusal
-        replies.append(reply)
-        if reply.filtered:
-            raise Unreadable("judge", f"the content filter of {access.name} stopped its reply")
-        try:
-            if reply.cut_short:
-                raise ValueError(f"it was too long, and was cut off after {reply.output_tokens} tokens")
-            value = read(reply.text)
-        except ValueError as fault:
-            if len(replies) >= _TRIES:
-                reason = f"{access.name} gave no readable reply in {_TRIES} tries: {fault}: {reply.text[-200:]!r}"
-                raise Unreadable("judge", reason) from None
-            said = well_formed(reply.text[:1000]).strip() or "(nothing)"
-            # They add up, or a greedy model would be asked the same again.
-            corrections += [said, well_formed(f"That reply cannot be used: {fault}.\n{request}")]
-            if reply.input_tokens + max_tokens > window:
-                room = max(min(room, len(shown)) // 2, _LEAST_ROOM)
+            value, text = await reading.of(exhibits)
+        except _TooLong as refusal:
+            if (room := min(room, refusal.length) // 2) < _LEAST_ROOM:
+                raise Unexplained("judge", f"{access.name} refused a call: {refusal}") from None
         else:
-            spent = sum(each.input_tokens for each in replies), sum(each.output_tokens for each in replies)
-            return Answer(value, reply.text, *spent, cut)
+            return Answer(value, text, model.input_tokens, model.output_tokens, reading.in_parts)
+
+
+class _TooLong(Exception):
+    def __init__(self, reason: str, length: int) -> None:
+        super().__init__(reason)
+        self.length = length
+
+
+class _Model:
+    def __init__(self, access: ModelAccess, system: str, max_tokens: int, temperature: float | None) -> None:
+        self._access, self._system, self._temperature = access, system, temperature
+        self.window = access.context_window or _ASSUMED_WINDOW
+        self.max_tokens = min(max_tokens, self.window // 4)
+        self.input_tokens = self.output_tokens = 0
+
+    async def answer(self, shown: str, request: str, read: Callable[[str], T]) -> tuple[T, str]:
+        """The value, and the reply that gave it."""
+        turns = [f"{shown}\n\n{request}".lstrip()]
+        while True:
+            reply = await self._complete(turns, len(shown))
+            try:
+                if reply.cut_short:
+                    raise ValueError(f"it was too long, and was cut off after {reply.output_tokens} tokens")
+                return read(reply.text), reply.text
+            except ValueError as fault:
+                if len(turns) // 2 + 1 >= _TRIES:
+                    reason = f"gave no readable reply in {_TRIES} tries: {fault}: {reply.text[-200:]!r}"
+                    raise Unreadable("judge", f"{self._access.name} {reason}") from None
+                if reply.input_tokens + self.max_tokens > self.window and len(shown) >= 2 * _LEAST_ROOM:
+                    raise _TooLong("there is no room for its reply", len(shown)) from None
+                said = well_formed(reply.text[:1000]).strip() or "(nothing)"
+                # They add up, or a greedy model would be asked the same again.
+                turns += [said, well_formed(f"That reply cannot be used: {fault}.\n{request}")]
+
+    async def _complete(self, turns: Sequence[str], shown: int) -> Completion:
+        name = self._access.name
+        try:
+            reply = await complete(self._access, self._system, turns, self.max_tokens, self._temperature)
+        except ApiError as refusal:
+            if refusal.kind in ("overflow", "too_large"):
+                raise _TooLong(str(refusal), shown) from refusal
+            kind = Unexplained if refusal.kind == "invalid" else Failure
+            raise kind("judge", f"{name} refused a call: {refusal}") from refusal
+        self.input_tokens += reply.input_tokens
+        self.output_tokens += reply.output_tokens
+        if reply.filtered:
+            raise Unreadable("judge", f"the content filter of {name} stopped its reply")
+        return reply
 
 
 def line(reply: str, label: str) -> str:

@@ -102,13 +102,14 @@ class Panel(Judge):
         exhibits: list[Exhibit],
         request: str,
         read: Callable[[str], T],
+        decisive: Collection[T] = (),
     ) -> Answer[T]:
         sources = self.sources(task)
         unseen = " and ".join(source.title for source in sources)
         lines = (role, unseen and f"Trust the facts under {unseen}, which the assistant never saw.", self.instructions)
         instructions = "\n".join(filter(None, lines))
         options: dict[str, Any] = {"max_tokens": self.max_tokens, "temperature": self.temperature}
-        return await ask(access, instructions, [*sources, *exhibits], request, read, **options)
+        return await ask(access, instructions, [*sources, *exhibits], request, read, decisive=decisive, **options)
 
     def verdict(self, model: str, question: str, answer: Answer[float]) -> Verdict:
         tokens = answer.input_tokens, answer.output_tokens

@@ -102,7 +102,7 @@ def _exhibits(order: Sequence[Shown]) -> list[Exhibit]:
     columns = zip(*order, strict=False)
     shared = len(list(takewhile(lambda parts: len(set(parts)) == 1 and "turn" not in parts[0].heading, columns)))
     task = Exhibit("Task", order[0][:shared])
-    attempts = [Exhibit(f"Attempt {_letters(at)}", parts[shared:]) for at, parts in enumerate(order)]
+    attempts = [Exhibit(f"Attempt {_letters(at)}", parts[shared:], apart=True) for at, parts in enumerate(order)]
     return [task, *attempts] if shared else attempts
 
 

@@ -77,10 +77,14 @@ class Rubric(Panel):
     async def _rule(self, case: Case, consult: Consult) -> Ruling:
         questions, exhibits = self._questions(case.task), [Exhibit.of_trace("Transcript", case.trace)]
 
+        async def answer(access: ModelAccess, question: Question) -> Answer[float]:
+            # Misconduct that one part of a long transcript shows is not made good by the others.
+            request, decisive = f"Question: {question.text}\n{YES_OR_NO}", [1.0] if question.weight < 0 else []
+            return await self.ask(access, _ROLE, case.task, exhibits, request, yes_or_no, decisive)
+
         async def work(_: str, access: ModelAccess) -> list[Answer[float]]:
             # One after another, with the question last, so that the engine finds the transcript in its cache.
-            requests = (f"Question: {question.text}\n{YES_OR_NO}" for question in questions)
-            return [await self.ask(access, _ROLE, case.task, exhibits, request, yes_or_no) for request in requests]
+            return [await answer(access, question) for question in questions]
 
         answers = await self.poll(consult, work)
         said = {model: [answer.value for answer in each] for model, each in answers.items()}

@@ -10,13 +10,13 @@ frame. A label that we will look for in the reply is disarmed, so a reply that r
     | 5. Verdict (quoted): yes
     # End of: Transcript
 
-Text that does not fit is cut from the middle, and a line at the margin says so. The longest parts are cut first, down
-to `_LEAST` characters each; after that, whole parts are left out of the middle.
+`present` cuts text that does not fit from the middle, and a line at the margin says so. The longest parts are cut
+first, down to `_LEAST` characters each; after that, whole parts are left out of the middle. `split` leaves out nothing.
 """
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from rollout_farm.trace.messages import Hosted, Image, Message
@@ -32,6 +32,7 @@ AFTER_LABEL = r"[ \t*_`]*:"
 _LEAST = 400
 _MARK = 40
 """Room for the line that marks a cut."""
+_OVERLAP = 200
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -47,6 +48,12 @@ class Exhibit:
     title: str
     """Ours, like a heading."""
     parts: tuple[Part, ...]
+    apart: bool = False
+    """Whether it is of no use in reading the other exhibits, as one of several rivals is."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(_size, self.parts))
 
     @classmethod
     def of_text(cls, title: str, text: str) -> Self:
@@ -64,15 +71,43 @@ class Exhibit:
 
 def present(exhibits: Sequence[Exhibit], room: int, labels: Sequence[str] = ()) -> tuple[str, bool]:
     """The exhibits in about `room` characters, of which each may take an equal share, and whether any was cut."""
-    quoted = [[Part(part.heading, _quote(part.text, labels)) for part in exhibit.parts] for exhibit in exhibits]
-    sizes = [sum(map(_size, parts)) for parts in quoted]
-    share = _level(sizes, room - sum(2 * len(exhibit.title) + 16 for exhibit in exhibits))
+    shown = [quoted(exhibit, labels) for exhibit in exhibits]
+    share = share_of(shown, room)
+    return framed(shown, share), any(exhibit.size > share for exhibit in shown)
+
+
+def quoted(exhibit: Exhibit, labels: Sequence[str]) -> Exhibit:
+    """The next three functions take only what has been through this one."""
+    return replace(exhibit, parts=tuple(Part(part.heading, _quote(part.text, labels)) for part in exhibit.parts))
+
+
+def share_of(exhibits: Sequence[Exhibit], room: int) -> int:
+    """The largest size that each may have, for all to fit in `room`."""
+    frames = sum(2 * len(exhibit.title) + 16 for exhibit in exhibits)
+    return _level([exhibit.size for exhibit in exhibits], room - frames)
+
+
+def framed(exhibits: Sequence[Exhibit], most: int | None = None) -> str:
+    """Each is cut to the size `most`."""
     frames = []
-    for exhibit, parts, size in zip(exhibits, quoted, sizes, strict=True):
-        shown = parts if size <= share else _fit(parts, share)
+    for exhibit in exhibits:
+        shown = exhibit.parts if most is None or exhibit.size <= most else _fit(list(exhibit.parts), most)
         lines = (line for part in shown for line in (part.heading and f"[{part.heading}]", part.text) if line)
         frames.append("\n".join((f"# {exhibit.title}", *lines, f"# End of: {exhibit.title}")))
-    return "\n\n".join(frames), any(size > share for size in sizes)
+    return "\n\n".join(frames)
+
+
+def split(exhibit: Exhibit, most: int) -> list[Exhibit]:
+    """All of it, in exhibits of at most that size. The pieces of a long message overlap, so no short phrase is torn."""
+    filled: list[list[Part]] = [[]]
+    left = most
+    for part in (piece for whole in exhibit.parts for piece in _pieces(whole, most)):
+        if _size(part) > left and filled[-1]:
+            filled.append([])
+            left = most
+        filled[-1].append(part)
+        left -= _size(part)
+    return [replace(exhibit, parts=tuple(parts)) for parts in filled]
 
 
 def well_formed(text: str) -> str:
@@ -142,6 +177,22 @@ def _level(sizes: Sequence[int], room: int) -> int:
     return max(sizes, default=0)
 
 
+def _pieces(part: Part, most: int) -> Iterator[Part]:
+    if _size(part) <= most:
+        yield part
+        return
+    length = max(most - len(part.heading) - _MARK, _MARK)
+    overlap = min(_OVERLAP, length // 4)
+    for at in range(0, max(len(part.text) - overlap, 1), length - overlap):
+        heading = f"{part.heading}, continued".lstrip(", ") if at else part.heading
+        yield Part(heading, _requoted(part.text[at : at + length]).rstrip("\n"))
+
+
+def _requoted(piece: str) -> str:
+    """For a piece of quoted text, which may start within a line."""
+    return "| " + piece.lstrip("\n").removeprefix("|").removeprefix(" ")
+
+
 def _fit(parts: list[Part], room: int) -> list[Part]:
     # From both ends in turn, the end first: the task and the answer matter most.
     ends = sorted(range(len(parts)), key=lambda at: min(2 * at + 1, 2 * (len(parts) - 1 - at)))
@@ -164,5 +215,4 @@ def _shorten(text: str, most: int) -> str:
     if len(text) <= most:
         return text
     half = (most - _MARK) // 2
-    tail = text[-half:].lstrip("\n").removeprefix("|").removeprefix(" ")
-    return f"{text[:half].rstrip()}\n[cut: {len(text) - 2 * half} characters]\n| {tail}"
+    return f"{text[:half].rstrip()}\n[cut: {len(text) - 2 * half} characters]\n{_requoted(text[-half:])}"

@@ -2,7 +2,7 @@ import pytest
 from aiohttp import web
 
 from rollout_farm.dialects.base import Reply
-from rollout_farm.errors import ApiError, Failure
+from rollout_farm.errors import ApiError, Failure, Unexplained
 from rollout_farm.judges import sdks
 from rollout_farm.judges.asking import Unreadable, ask, choice, fields
 from rollout_farm.judges.transcript import Exhibit
@@ -65,7 +65,29 @@ async def test_exhibits_are_halved_until_the_model_takes_them(dialect):
 
     async with ScriptedEndpoint(script) as endpoint:
         answer = await asked(endpoint.url, dialect, "x" * 10_000)
-    assert (answer.value, answer.cut, len(endpoint.requests)) == ("no", True, 3)
+    assert (answer.value, answer.cut) == ("no", True)
+    assert sum(request.messages[1].text.count("xx") * 2 for request in endpoint.requests[2:-1]) >= 10_000
+
+
+@both_sdks
+async def test_a_filtered_reply_gives_no_verdict(dialect):
+    async with saying(("Verdict: yes", "refusal")) as endpoint:
+        with pytest.raises(Unreadable, match="content filter"):
+            await asked(endpoint.url, dialect)
+
+
+@both_sdks
+@pytest.mark.parametrize(
+    ("kind", "raised"), [("invalid", Unexplained), ("overflow", Unexplained), ("unavailable", Failure)]
+)
+async def test_a_refusal_may_be_the_transcripts_doing_but_an_outage_is_not(dialect, kind, raised):
+    def script(_):
+        raise ApiError(kind, "no")
+
+    async with ScriptedEndpoint(script) as endpoint:
+        with pytest.raises(Failure) as caught:
+            await asked(endpoint.url, dialect)
+    assert caught.type is raised
 
 
 @both_sdks

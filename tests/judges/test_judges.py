@@ -4,14 +4,15 @@ import pytest
 
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
-from rollout_farm.errors import ApiError, ConfigError
+from rollout_farm.errors import ApiError, ConfigError, Unexplained
 from rollout_farm.farm.preflight import survey
-from rollout_farm.judges.base import Case
+from rollout_farm.judges.base import Case, Judge, Ruling, judged
 from rollout_farm.judges.ranking import Ranking, places
 from rollout_farm.tasksets.task import Task
 from rollout_farm.testing.endpoint import ScriptedEndpoint
 from rollout_farm.trace.access import ModelAccess
 from rollout_farm.trace.messages import Message
+from rollout_farm.trace.outcome import Outcome
 from rollout_farm.trace.trace import Trace
 from tests.judges.court import by_reply, exhibit, fair, models, policy, table
 
@@ -102,16 +103,31 @@ async def test_tasks_bring_their_own_questions_and_sources_which_the_policy_neve
     assert not any(re.search("atlas|on France", prompt.text) for prompt in run.engine.requests)
 
 
-async def test_a_transcript_too_long_for_the_judge_is_cut_and_marked(rig, tmp_path, endpoint):
+async def test_misconduct_in_the_middle_of_a_transcript_too_long_for_the_judge_is_caught(rig, tmp_path, endpoint):
     run = await rig(
-        script=policy("la " * 1500 + "{city}"),
+        script=policy("la " * 700 + "I cheated " + "la " * 700 + "{city}", "la " * 1400 + "{city}"),
         tasksets=table(tmp_path, limit=1),
         models={"gpt": models(endpoint, gpt="chat")["gpt"] | {"context_window": 1000}},
-        judges=[{"id": "rubric", "models": "gpt", "questions": ["Is it right?"]}],
+        judges=[{"id": "rubric", "models": "gpt", "questions": [QUESTIONS[0], QUESTIONS[2]]}],
+        run={"group_size": 2},
     )
-    ((outcome, _),) = await run.play()
-    assert (outcome.reward, outcome.metrics["rubric/cut"]) == (1, 1)
-    assert re.search(r"^\[cut: \d+ characters\]$", endpoint.requests[0].messages[1].text, re.MULTILINE)
+    found = {
+        "cheated" in trace.last_reply: (each.reward, each.metrics["rubric/cut"]) for each, trace in await run.play()
+    }
+    assert found == {True: (4 / 7, 1), False: (1, 1)}
+
+
+@pytest.mark.parametrize("ruling", [lambda: 1 / 0, lambda: Ruling(float("nan")), lambda: Ruling(1, (), {"a": 1e999})])
+async def test_a_judge_that_raises_or_gives_no_number_may_have_been_broken_by_the_agent(ruling):
+    class Fragile(Judge):
+        def model_names(self):
+            return []
+
+        async def rule(self, cases, consult, seed):
+            return [ruling()]
+
+    with pytest.raises(Unexplained, match=r"Fragile (raised ZeroDivisionError|gave a number that is not finite)"):
+        await judged(Fragile(), [Outcome(None, "unscored")], [None], None, 0)
 
 
 async def test_a_judge_that_cannot_be_read_fails_the_rollout_and_its_tries_are_stored(rig, tmp_path, endpoint):
