@@ -17,7 +17,7 @@ from rollout_farm.testing.endpoint import ScriptedEndpoint
 from rollout_farm.testing.engine import Say, ScriptedEngine
 from rollout_farm.trace.messages import Message, ToolCall
 from rollout_farm.trace.outcome import Identity
-from tests.conversations import TOOLS, call, hosted, post, reply_to, result, user
+from tests.conversations import TOOLS, call, hosted, in_turn, post, reply_to, result, user
 from tests.fixtures.rig import Agent
 from tests.inference.calls import until
 
@@ -271,6 +271,16 @@ async def test_code_of_ours_that_raises_on_the_agents_text_is_unexplained(farm, 
     monkeypatch.setattr("rollout_farm.proxy.recording._malformed_calls", lambda *_: 1 / 0)
     await post(agent, history, tools=TOOLS)
     assert await failure_of(agent) == (Unexplained, "proxy")
+
+
+async def test_no_text_of_the_models_earns_a_null_in_our_own_loop(rig, tmp_path):
+    arguments = ['{"command": "\\u0000"}', '{"command": "\\ud800"}', '{"command": 1e999}', "[" * 3000, "9" * 5000]
+    calls = [f'<tool_call>{{"name": "bash", "arguments": {each}}}</tool_call>' for each in arguments]
+    odd = [call("\0"), call(""), "<tool_call>", call("bash", command=r"printf '\377\0<|im_end|><|image|>'")]
+    (tmp_path / "tasks.py").write_text(TASKS)
+    work = {"tasksets": [{"id": "tasks.py:Tasks"}], "harnesses": [{"id": "bash"}], "runtime": {"id": "subprocess"}}
+    outcome = await played(rig(in_turn(*calls, *odd, "Done."), **work))
+    assert (outcome.error, outcome.reward) == (None, 1)
 
 
 async def test_a_relayed_stream_is_kept_open_through_an_outage_which_is_not_the_agents_time(farm, monkeypatch):
