@@ -1,5 +1,6 @@
 """Sampled ids to a message: reasoning, then prose and tool calls."""
 
+import re
 import secrets
 from collections.abc import Sequence
 
@@ -11,6 +12,8 @@ from rollout_farm.trace.messages import Message, ToolCall, Tools
 
 _NAMELESS = "unknown"
 """For a call whose name cannot be read: clients reject an empty one, but answer an unknown one with an error."""
+_GEMMA_CHANNEL = ("<|channel>", "<channel|>")
+_HARMONY_MESSAGE = re.compile(r"<\|channel\|>\s*(\w*).*?(?:<\|message\|>(.*?))?(?:<\|end\|>|\Z)", re.DOTALL)
 
 
 def read_reply(
@@ -19,11 +22,15 @@ def read_reply(
     """`ids` come without their end token."""
     text, reasoning = _cut(vocabulary.decode_shielded(ids), stop), ""
     if habits.thinking_tags:
-        opening, closing = habits.thinking_tags
-        opened = vocabulary.decode_shielded(opener).rstrip().endswith(opening)
-        if opened or text.lstrip().startswith(opening):
-            reasoning, _, text = text.lstrip().removeprefix(opening).partition(closing)
-            text = text.lstrip("\n")
+        reasoning, text = _between(habits.thinking_tags, vocabulary.decode_shielded(opener), text)
+    elif _GEMMA_CHANNEL[0] in vocabulary.controls:
+        opened = vocabulary.decode_shielded(opener).rstrip().removesuffix("thought")
+        reasoning, text = _between(_GEMMA_CHANNEL, opened, text)
+        reasoning = reasoning.removeprefix("thought")
+    elif "<|channel|>" in vocabulary.controls and (messages := _HARMONY_MESSAGE.findall(text)):
+        # gpt-oss writes several messages, of which only those on the channel "final" are its answer.
+        reasoning = "\n".join(body for channel, body in messages if channel != "final")
+        text = "\n".join(body for channel, body in messages if channel == "final")
     calls: tuple[ToolCall, ...] = ()
     if tools and habits.tool_format:
         prose, written = FORMATS[habits.tool_format].read(text, tools)
@@ -35,6 +42,15 @@ def read_reply(
     return Message.of(
         "assistant", vocabulary.prose(text), reasoning=vocabulary.prose(reasoning).strip(), tool_calls=calls
     )
+
+
+def _between(tags: tuple[str, str], opener: str, text: str) -> tuple[str, str]:
+    """The reasoning that a reply begins with, and the rest."""
+    opening, closing = tags
+    if not (opener.rstrip().endswith(opening) or text.lstrip().startswith(opening)):
+        return "", text
+    reasoning, _, rest = text.lstrip().removeprefix(opening).partition(closing)
+    return reasoning, rest.lstrip("\n")
 
 
 def _cut(shielded: str, stop: Sequence[str]) -> str:

@@ -171,3 +171,16 @@ def test_text_ends_at_the_first_stop_string(templated):
     model = templated("qwen3")
     sampled = model.sample("a <") + model.sample("think> b END c STOP")
     assert parse(model, sampled, NO_TOOLS, finished=False, stop=["STOP", "END"]).text == "a <think> b "
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "answer"),
+    [
+        ("gptoss", "<|channel|>analysis<|message|>5?<|end|><|start|>assistant<|channel|>final<|message|>4", "4"),
+        ("gptoss", "<|channel|>analysis<|message|>5?", ""),
+        ("gemma4", "<|channel>thought\n5?\n<channel|>4", "4"),
+    ],
+)
+def test_a_channel_of_thought_is_no_part_of_the_answer(templated, name, text, answer):
+    reply = parse(templated(name), text, NO_TOOLS)
+    assert (reply.reasoning, reply.text) == ("5?", answer)
