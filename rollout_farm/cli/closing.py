@@ -62,6 +62,7 @@ def print_mishaps(summary: Mapping[str, Any]) -> None:
     """Of each kind: the count, the commonest causes, and the first traceback."""
     from rollout_farm.farm.mishaps import indented
 
+    printed = {""}
     for kind, nouns in _MISHAPS.items():
         if not (causes := [cause for cause in summary.get("mishap_causes", ()) if cause["kind"] == kind]):
             continue
@@ -69,7 +70,9 @@ def print_mishaps(summary: Mapping[str, Any]) -> None:
         say(f"{counted(total, *nouns)}:")
         for cause in sorted(causes, key=lambda cause: -cause["count"])[:_SHOWN_FAILURES]:
             say(f"  {cause['count']:,} in {cause['taskset']}: {' '.join(cause['cause'].split())}")
-        if first := next((cause for cause in causes if cause["traceback"]), None):
+        # A floor has the traceback of the grader's exception that led to it.
+        if (first := next((each for each in causes if each["traceback"]), causes[0]))["traceback"] not in printed:
+            printed.add(first["traceback"])
             say(f"  the first, on {first['taskset']} {first['task_id']!r}:\n{indented(first['traceback'])}")
 
 

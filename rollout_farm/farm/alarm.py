@@ -22,10 +22,6 @@ Pair = tuple[str, str]
 """A taskset and a harness."""
 
 
-class Bug(RunError):
-    """One bug in the user's code seems to have struck nearly every rollout that it could."""
-
-
 class _Symptom(NamedTuple):
     cause: str
     tool: str | None = None
@@ -140,7 +136,7 @@ class Alarm:
         for pair, window in self._windows.items():
             for symptom in () if pair in under_way else window.likely(at_end):
                 example = window.examples[symptom]
-                raise Bug(
+                raise RunError(
                     f"{pair[0]} under {pair[1]}: {window.account(symptom)}, which looks like a bug: {example.cause}\n"
                     f"{indented(example.traceback)}\n"
                     "Mend it, and the same command runs them again. If it is the model's doing, set run.max_failed = 1"

@@ -3,7 +3,8 @@
 import os
 import time
 
-from rollout_farm.errors import ConfigError
+from rollout_farm.errors import ConfigError, Failure
+from rollout_farm.harnesses.bash import Bash
 from rollout_farm.runtimes.subprocess import Subprocess
 from rollout_farm.settings import ConfigPath
 from rollout_farm.store.folder import RunFolder
@@ -25,3 +26,14 @@ class Moody(Subprocess):
     async def probe(self):
         if (self.control / f"hold-docker-{os.environ.get('LOCAL_NODE')}").exists():
             raise ConfigError("Docker does not answer")
+
+
+class Fetched(Bash):
+    """A harness that has to be installed."""
+
+    control: ConfigPath
+
+    async def install(self):
+        if (self.control / f"hold-npm-{os.environ.get('LOCAL_NODE')}").exists():
+            raise Failure("harness", "`npm ci` failed: ECONNRESET")
+        return ()

@@ -4,7 +4,6 @@ import pytest
 from msgspec.structs import replace
 
 from rollout_farm.errors import RunError
-from rollout_farm.farm.alarm import Bug
 from rollout_farm.farm.schedule import Schedule
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.folder import RunFolder
@@ -80,14 +79,14 @@ def test_one_broken_taskset_among_several_gives_no_sample_and_stops_the_run(mode
         {"id": "arithmetic", "name": "bad", "count": 3, "weight": weight},
     ]
     run = Struck(mode, lambda job: job.group.taskset == "bad" and CRASH, tasksets=tasksets)
-    with pytest.raises(Bug, match="bad under chat: the agent crashed"):
+    with pytest.raises(RunError, match="bad under chat: the agent crashed"):
         run.run()
     assert {outcome.identity.taskset for _, outcome, _ in run.trained()} == {"sound"}
 
 
 def test_a_tool_that_only_some_rollouts_call_is_found_out_too():
     run = Struck("generate", lambda job: member(job) == 0 and TYPO, 100)
-    with pytest.raises(Bug, match="the tool 'buy' has never returned"):
+    with pytest.raises(RunError, match="the tool 'buy' has never returned"):
         run.run()
     assert not run.plans
 
@@ -146,7 +145,7 @@ def test_serve_draws_a_task_no_more_once_it_is_set_aside_and_the_summary_names_i
 @pytest.mark.parametrize("bug", [TYPO, CRASH], ids=["tool", "crash"])
 def test_a_resume_runs_the_struck_rollouts_again_and_never_shards_them(tmp_path, mode, bug):
     for _ in range(2):
-        with pytest.raises(Bug):
+        with pytest.raises(RunError, match="looks like a bug"):
             (run := Struck(mode, lambda job: bug, 8, tmp_path)).run()
         assert not run.plans
     interrupted = Struck(mode, lambda job: None, 8, tmp_path, run={"concurrency": 4}).run(until=2)
