@@ -71,7 +71,7 @@ def test_an_agent_that_always_crashes_stops_a_small_run_and_its_zeros_are_never_
     agent.with_name("its_helper.py").touch()
     project.run("generate")
     assert project.summary["stops"] == {"done": 4} and project.summary["mishaps"]["crash"] == 0
-    assert project.opened().samples(["stop"])["stop"].to_pylist() == ["done"] * 4
+    assert project.opened().samples(columns=["stop"])["stop"].to_pylist() == ["done"] * 4
     project.run("audit")
 
 

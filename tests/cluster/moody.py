@@ -1,4 +1,4 @@
-"""A runtime whose node misbehaves when the test says so, by a file in the folder `control`."""
+"""A runtime and a harness whose node misbehaves when the test says so, by a file in the folder `control`."""
 
 import os
 import time

@@ -101,13 +101,14 @@ def test_sandboxes_of_two_shapes_share_a_node_of_which_someone_else_holds_part(c
     run.check()
 
 
-def test_a_node_whose_runtime_was_down_is_used_once_it_is_back(moody):
-    run = moody(1, taskset={"cpus": [2]})
-    run.hold(0, "docker-b")
+@pytest.mark.parametrize(("part", "reason"), [("docker", "Docker does not answer"), ("npm", "`npm ci` failed")])
+def test_a_node_whose_runtime_or_installer_was_down_is_used_once_it_is_back(moody, part, reason):
+    run = moody(1, taskset={"cpus": [2]}, harnesses=[{"id": "moody.py:Fetched", "control": "../control"}])
+    run.hold(0, f"{part}-b")
     run.start()
-    run.until(lambda: "Docker does not answer" in run.log, "the node to be left out")
+    run.until(lambda: reason in run.log, "the node to be left out")
     assert {note["node"] for note in run.notes("attempts")} <= {"a"}
-    (run.control / "hold-docker-b").unlink()
+    (run.control / f"hold-{part}-b").unlink()
     run.until(lambda: {note["node"] for note in run.notes("attempts")} == {"a", "b"}, "the node to be used")
     run.release()
     run.wait()
