@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -35,7 +35,6 @@ _LAST_OUTPUT = 4000
 _ERROR = re.compile(r"^[\w.]*(Error|Exception)\b")
 _VARYING = re.compile(r"/[^\s'\"]+|\b[0-9a-f-]{8,}\b|\d{4,}")
 _LONE_AGENT = Agent()
-T = TypeVar("T")
 
 Hold = Callable[[str], AbstractAsyncContextManager[None]]
 """Waits for the attempt's inference slot, and keeps it while the agent of the given trace runs."""
@@ -206,8 +205,8 @@ class LiveAttempt:
         first = self.mishaps.get(key := (mishap.kind, mishap.cause))
         self.mishaps[key] = msgspec.structs.replace(first, count=first.count + mishap.count) if first else mishap
 
-    async def graded(self, grading: Callable[[], Awaitable[T]]) -> T:
-        return await self.grading("grader", grading, lambda _: True)
+    async def graded(self, grading: Callable[[], Awaitable[float | None]]) -> float | None:
+        return await self.grading("grader", grading, lambda reward: not self.kit.passes(reward))
 
     def waiting(self) -> AbstractContextManager[None]:
         return self._supervisor.waiting()

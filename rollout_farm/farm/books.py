@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rollout_farm.blame import is_graded
 from rollout_farm.config.config import Config
 from rollout_farm.farm.alarm import Alarm, symptoms
 from rollout_farm.farm.plan import Mode, split_group_id
@@ -29,6 +30,8 @@ class Books:
         self.alarm = Alarm(config.run)
         self.set_aside: dict[tuple[str, str], str] = {}
         """By taskset and task: why `serve` draws it no more in this command."""
+        self.graded: dict[tuple[str, str], Outcome] = {}
+        """The latest graded rollout of each taskset and harness."""
         self.purse = Purse(config.budget)
         self.budget_spent = False
         self.failed_attempts: Counter[str] = Counter()
@@ -73,6 +76,8 @@ class Books:
 
     def attempted(self, outcome: Outcome) -> None:
         self.purse.pay(outcome)
+        if is_graded(outcome):
+            self.graded[outcome.identity.taskset, outcome.identity.harness] = outcome
         if outcome.status == "failed":
             self.spending.failed(outcome)
             identity, component = outcome.identity, outcome.component or "worker"

@@ -35,6 +35,8 @@ class Decisions:
 class Schedule:
     def __init__(self, config: Config, mode: Mode, books: Books) -> None:
         self.ledger = Ledger(config.run.attempts, config.run.seed, config.ranked_tasksets)
+        for outcome in books.graded.values():
+            self.ledger.witness(outcome)
         self.upcoming: deque[Group] = deque()
         self.supply_ended = False
         self._config, self._books = config, books

@@ -122,11 +122,6 @@ class RunFolder:
             return Ranges(self, path) if sparse else pa.py_buffer(self._bucket.get(path).bytes())
         return None
 
-    def open(self, path: str) -> Any | None:
-        import pyarrow as pa
-
-        return None if (data := self.content(path)) is None else pa.BufferReader(data)
-
     def move(self, path: str, to: str) -> None:
         """In an object store it is a copy and then a deletion, without a download."""
         self.check()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol
 
 from pydantic import FiniteFloat, PositiveFloat, PositiveInt
 
@@ -16,8 +16,6 @@ from rollout_farm.trace.access import ModelAccess
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.outcome import Mishap
 from rollout_farm.trace.trace import Stop, Trace
-
-T = TypeVar("T")
 
 
 class Attempt(Protocol):
@@ -80,8 +78,8 @@ class Attempt(Protocol):
     def note(self, mishap: Mishap) -> None:
         """Store it with the score. Those of one kind and cause are added up."""
 
-    async def graded(self, grading: Callable[[], Awaitable[T]]) -> T:
-        """Grade a step that is not the last. As with a reward, `grading` is called again if it fails."""
+    async def graded(self, grading: Callable[[], Awaitable[float | None]]) -> float | None:
+        """Grade a step that is not the last. `grading` gives its reward, and is called again if it fails."""
 
     async def stopped(self) -> Stop | None:
         """The limit, if any, at which the proxy has begun to refuse the agent's calls."""

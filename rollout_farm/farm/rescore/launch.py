@@ -21,7 +21,7 @@ from rollout_farm.farm.rescore.results import Results
 from rollout_farm.farm.rescore.stock import Stock
 from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.store.folder import RunFolder
-from rollout_farm.store.labels import add_label, read_labels
+from rollout_farm.store.labels import copy_labels
 from rollout_farm.store.lease import Lease
 from rollout_farm.store.manifest import read_manifest, write_manifest, write_summary
 from rollout_farm.store.reader import Run
@@ -55,7 +55,7 @@ async def rescore(
         async with Lease(output):
             write_manifest(output, manifest := adopt(output, manifest))
             results, state = await asyncio.to_thread(Results, stock, output, config), "failed"
-            await asyncio.to_thread(_copy_labels, run.folder, output)
+            await asyncio.to_thread(copy_labels, run.folder, output)
             try:
                 if results.owed:
                     charter = Charter.issue(manifest["run_id"], source, output)
@@ -96,10 +96,3 @@ def _manifest(run: Run, output: RunFolder, config: Config, source: Source) -> di
         raise ConfigError(f"--output {output.uri} holds another run; name a new folder")
     # A live run has grown since, and the new one goes on with what it began on.
     return adopt(output, manifest) | {"source_commits": earlier.get("source_commits")}
-
-
-def _copy_labels(old: RunFolder, new: RunFolder) -> None:
-    there = read_labels(new)
-    for label in read_labels(old).values():
-        if label.trace_id not in there:
-            add_label(new, label)

@@ -1,14 +1,13 @@
 """The rollouts of the run that is scored again, by group, as they stood after some number of its commits."""
 
-import shutil
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing
 from functools import lru_cache
 from itertools import islice
 
 from rollout_farm.config.config import Config
-from rollout_farm.errors import ConfigError, StorageError
+from rollout_farm.errors import ConfigError
+from rollout_farm.store.arrow_file import copy_file
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.reader import Run
@@ -40,7 +39,7 @@ class Stock:
         self.groups = {id: [outcome for outcome, _ in each] for id, each in members.items() if each}
         """Each rollout's last attempt, without text. The groups of the old steps come first, in their order."""
         self._files = {outcome.identity.trace_id: file for each in members.values() for outcome, file in each}
-        self._read = lru_cache(32)(self._read_file)
+        self._read = lru_cache(4)(self._read_file)
 
     def whole(self, id: str) -> list[Outcome]:
         """A group with its logs and verdicts."""
@@ -50,10 +49,7 @@ class Stock:
         return {outcome.identity.trace_id: outcome for outcome in read_outcomes(self.run.folder, file, logs=True)}
 
     def copy(self, file: str, output: RunFolder) -> None:
-        if (source := self.run.folder.open(file)) is None:
-            raise StorageError(f"{self.run.folder.uri}/{file} is missing")
-        with closing(source), output.writing(file) as copy:
-            shutil.copyfileobj(source, copy)
+        copy_file(self.run.folder, output, file)
 
     def tasks(self, config: Config) -> dict[tuple[str, str], Task]:
         """By taskset and id. A task's answer and info may have changed, but not what the agent was asked."""
