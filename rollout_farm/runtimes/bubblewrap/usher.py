@@ -8,6 +8,7 @@ import socket
 import subprocess
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from rollout_farm.errors import Failure, describe
 from rollout_farm.runtimes.bubblewrap.layout import Layout
@@ -16,7 +17,7 @@ from rollout_farm.runtimes.channels import Descriptor, Pipes, exit_of, pipes, sc
 
 TIMEOUT = 120
 
-Order = tuple[object, ...]
+Order = tuple[Any, ...]
 _shared: dict[asyncio.AbstractEventLoop, "Usher"] = {}
 
 

@@ -185,7 +185,7 @@ def run(process: int, lifeline: int, user: str, argv: list[str], rules: bytes) -
     os.close(lifeline)
     os.setsid()
     drop_capabilities()
-    program = (ctypes.c_size_t * 2)(len(rules) // 8, ctypes.cast(rules, ctypes.c_void_p).value)  # type: ignore[arg-type]
+    program = (ctypes.c_size_t * 2)(len(rules) // 8, ctypes.cast(rules, ctypes.c_void_p).value or 0)  # type: ignore[arg-type]
     check(libc.prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, program, 0, 0), "cannot filter system calls")
     uid, gid, groups, home = look_up(user)
     if root:
