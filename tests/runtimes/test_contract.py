@@ -31,8 +31,10 @@ from tests.runtimes.sandboxing import (
 HEAVY = [pytest.param(name, marks=pytest.mark.heavy) for name in ("bubblewrap", "docker", "podman", "modal", "prime")]
 
 
-@pytest.fixture(params=["subprocess", *HEAVY])
+@pytest.fixture(params=["subprocess", pytest.param("default", marks=pytest.mark.heavy), *HEAVY])
 def runtime(request):
+    if request.param == "default":
+        return request.getfixturevalue("bubblewrap_runtime").model_copy(update={"image": None})
     return Subprocess() if request.param == "subprocess" else request.getfixturevalue(f"{request.param}_runtime")
 
 
