@@ -40,7 +40,7 @@ available_node_types:
         # It has NVIDIA's driver, Docker and the container toolkit.
         ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
         IamInstanceProfile: {Name: YOUR_NODE_PROFILE}
-        # With one hop, a task's Dockerfile cannot get the node's credentials while it is built.
+        # With one hop, no container on the engine's own network can get the node's credentials.
         MetadataOptions: {HttpTokens: required, HttpPutResponseHopLimit: 1}
         BlockDeviceMappings:
           - DeviceName: /dev/sda1

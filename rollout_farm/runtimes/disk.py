@@ -67,8 +67,8 @@ class DiskWatch:
             was_full, unmeasured = self._was_full and not self.outside, self._most_held
             if self.over_limit or not (is_due or was_full or unmeasured > self._limit):
                 return
-            held, self._measured_at = 0, time.monotonic()
-            with suppress(Failure, OSError):
+            held, self._measured_at = min(unmeasured, self._limit), time.monotonic()
+            with suppress(Failure, OSError):  # Then it is tried again soon.
                 held = await self._measure()
             # One that sits just under its limit is not measured again for every small write of its neighbours'.
             self._most_held += int(min(held, self._limit * 0.99)) - unmeasured

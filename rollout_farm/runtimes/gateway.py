@@ -130,7 +130,8 @@ class Gateway:
         self, host: str, port: int, task: asyncio.Task[None], download: Download
     ) -> tuple[StreamReader, StreamWriter]:
         refusal, failure = f"the network policy is {self._network.mode!r}", None
-        task.add_done_callback(lambda _: (self._egress.pop(task, None), download.forget()))
+        task.add_done_callback(lambda _: self._egress.pop(task, None))
+        task.add_done_callback(lambda _: download.forget())
         try:
             addresses = await resolve(host) if may_look_up(self._network, host) else []
         except (OSError, ValueError) as error:

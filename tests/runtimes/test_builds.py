@@ -75,6 +75,7 @@ async def test_a_policy_that_forbids_a_download_fails_the_build(docker_runtime, 
     ("line", "expected"),
     [
         ("RUN apk \\\n  add curl", None),
+        ("RUN python <<END\nfrom os import path\nEND", None),
         ("add a b /c/", 'ADD ["./a", "/c/"]\nADD ["./b", "/c/"]'),
         ('ADD --chown=1 ["a b", "/c"]', 'ADD --chown=1 ["./a b", "/c"]'),
         ("A\\\nDD $FROM_THE_IMAGE /c", 'ADD ["./$FROM_THE_IMAGE", "/c"]'),

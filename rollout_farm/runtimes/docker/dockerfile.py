@@ -68,9 +68,11 @@ class Dockerfile:
             self._variables[name] = self._build.args.get(name, value) if word == "ARG" else value
 
     def _from(self, rest: str) -> str | None:
-        self._variables = self._globals
         flags, words = _split(rest)
-        name = self._expand(words[0]) if words else ""
+        if not words or (len(words) > 1 and words[1].upper() != "AS"):
+            return None  # Python in a here-document, or an error that the engine will name.
+        self._variables = self._globals
+        name = self._expand(words[0])
         if not re.fullmatch(r"\w[\w.:/@-]*", name):
             raise self._refusal(f"we cannot tell the image of 'FROM {rest}'")
         platform = self._expand(flags).partition("--platform=")[2].strip()

@@ -63,6 +63,7 @@ class Project:
         # With StdinOnce, the container stops by itself when this process dies.
         streams = dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True)
         config = {"Image": image, "Entrypoint": INIT, "Cmd": [self.name], "User": ROOT, "WorkingDir": "/"}
+        config["StopSignal"] = "SIGKILL"  # It ignores all others, and an engine that shuts down would wait for it.
         name = await self.create(
             "main", {**config, **streams, "Hostname": HOSTNAME, "Healthcheck": NO_HEALTHCHECK, "HostConfig": host}
         )

@@ -62,9 +62,13 @@ class DockerSandbox(Container):
     async def _explain(self, failure: Unexplained) -> Failure:
         if not (self._found or self._init.lost or self._project.is_removed):
             self._note(await self._faults.of_main(is_lost=False))
+            if not self._found:
+                await self.alive()  # If it is just ending, this waits until we have heard.
         return await super()._explain(failure)
 
     async def _find_fault(self) -> Evidence | None:
+        if self._project.is_removed:
+            return None
         if self._init.lost:
             return await self._faults.of_main(is_lost=True)
         fault = None if self._init.dismissed else self._faults.of_memory() or await self._faults.of_sidecars()

@@ -58,7 +58,7 @@ async def _measure(project: Project) -> int:
         if project.process and all(layers):
             # A container's parent is the engine's own process, and sees its folders.
             engine_root = f"/proc/{psutil.Process(int(project.process.name)).ppid()}/root"
-            folders = [Path(engine_root + path) for path in (*layers, *volumes.values())]
+            folders = [Path(f"{engine_root}{path}") for path in (*layers, *volumes.values())]
             if all(os.access(folder, os.R_OK) for folder in folders):
                 hidden = await asyncio.to_thread(disk.deleted_but_open, project.process / "root/proc")
                 return hidden + await disk.space_taken(folders)
