@@ -13,6 +13,13 @@ _NUMBER = re.compile(
     r"(?P<exponent>[eE][-+]?[0-9]{1,3}(?![0-9]))?(?:/(?P<denominator>[0-9]+))?"
 )
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[0-9]+)\}\{([0-9]+)\}")
+_MIXED_FRACTION = re.compile(r"(?<![0-9.,])([0-9]{1,30}) ?\\[dt]?frac\{([0-9]{1,30})\}\{([0-9]{1,30})\}")
+_LATEX_GROUPING = re.compile(r"(?<=[0-9])(?:\{,\}|,\\!|\\,|[\u2009\u202f])(?=[0-9]{3})")
+_DASH_AS_MINUS = re.compile(r"\u2212|(?<![\w)])\u2013(?=[0-9])")
+_POWER_OF_UNIT = re.compile(r"(?<=[A-Za-z}])\^(?:[23]|\{[23]\})(?![0-9])")
+# What makes a number a part of something larger: the 10 of 2^{10}, the 2 of \sqrt{2}, the 3 of 3\pi.
+_BEFORE_A_PART = re.compile(r"(?:\^|\\sqrt|\u221a)[{(]?\Z")
+_AFTER_A_PART = re.compile(r" ?(?:\\pi\b|\u03c0|\\sqrt|\u221a)")
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,200}\}){0,200})\}")
 _MARKED = re.compile(r"####[ \t]*([-$€£0-9.,/]+)[ \t]*$", re.MULTILINE)
 _ZERO_DECIMALS = re.compile(r"(-?[0-9]+)\.0+")
@@ -36,13 +43,18 @@ def final_number(reply: str) -> Fraction | None:
 
     It is the last number in the last \\boxed{}, else that of the last "#### N" line, else the last one of all.
     """
-    text = _tidy(reply)
-    numbers = list(_NUMBER.finditer((_BOXED.findall(text) or _MARKED.findall(text) or [text])[-1]))
-    return _value(numbers[-1]) if numbers else None
+    text = _POWER_OF_UNIT.sub("", _tidy(reply))
+    text = (_BOXED.findall(text) or _MARKED.findall(text) or [text])[-1]
+    if not (numbers := list(_NUMBER.finditer(text))):
+        return None
+    start, end = numbers[-1].span()
+    is_part = _BEFORE_A_PART.search(text[max(start - 8, 0) : start]) or _AFTER_A_PART.match(text, end)
+    return None if is_part else _value(numbers[-1])
 
 
 def _tidy(text: str) -> str:
-    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace("\\$", "$").strip()
+    text = _LATEX_GROUPING.sub(",", _DASH_AS_MINUS.sub("-", text)).replace("{,}", ",").replace("\\$", "$").strip()
+    text = _MIXED_FRACTION.sub(lambda found: f"{int(found[1]) * int(found[3]) + int(found[2])}/{found[3]}", text)
     return _LATEX_FRACTION.sub(r"\1/\2", text)
 
 

@@ -165,6 +165,9 @@ def test_columns_can_be_named_and_a_prompt_can_be_a_chat(read):
         ("number", "1200", ["$1,200.00.", r"\boxed{1{,}200} in 3 days", "#### 1200\n5", "1.2e3"], ["1200 or 3", ""]),
         ("number", "7", ["10-7", "#### 1. Add\n7", "wait...7"], ["-7", "0.7", " ".join(map(str, range(99))), "7/0"]),
         ("number", "-0.5", ["-1/2", r"\boxed{-\frac{1}{2}}", "is \N{MINUS SIGN}.5"], ["0.5", "9" * 10**5, "1e999"]),
+        ("number", "1200", [r"\boxed{1,\!200}", r"1\,200", r"\boxed{1200 \text{ m}^2}", "1200 cm^{3}"], ["1, 200"]),
+        ("number", "2", ["2 m^3", r"\sqrt{4} = 2"], [r"\boxed{\sqrt{2}}", "5^2", r"\boxed{2\pi}", "9 m^2"]),
+        ("number", "3.5", [r"\boxed{3\frac{1}{2}}"], [r"-3\frac{1}{2}", "\N{EN DASH}3.5"]),
         ("number", "123456789012", ["123,456,789,012"], ["123456789013"]),
     ],
 )
