@@ -170,10 +170,10 @@ async def _check(source: Source) -> None:
     config = Config.load(source)
     endless = any(taskset.endless and taskset.limit is None for taskset in config.tasksets)
     mode: Mode = "serve" if endless or "serve" in source.values else "eval"
+    check_output(RunFolder(config.run.output))
     found = await survey(config, source.folder, mode, installs=False)
     if mode == "eval" and not config.optimize:  # `optimize` leaves the held-out tasks out by itself.
         refuse_overlap(config)
-    check_output(RunFolder(config.run.output))
     for warning in (*found.warnings, *await _missing_here(config, found.uses_sandboxes)):
         say(f"warning: {warning}")
     for label, count in found.tasks.items():

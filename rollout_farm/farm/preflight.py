@@ -1,8 +1,10 @@
 """Checks config, data and compatibility before Ray or a model starts."""
 
 import asyncio
+import inspect
 import itertools
 import pickle
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,9 +22,12 @@ from rollout_farm.inference.inspection import inspect_server
 from rollout_farm.inference.launch import check_installed
 from rollout_farm.inference.settings import Model
 from rollout_farm.programs.base import Agent
-from rollout_farm.proxy.answerers import http_session, renderer_for
+from rollout_farm.proxy.answerers import check_takes_images, http_session, renderer_for
 from rollout_farm.proxy.rewriting import Rules
 from rollout_farm.runtimes.spec import SandboxSpec
+from rollout_farm.store.exchange import read_offer
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.tasksets.answers import contains
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.hooks import Hooks
 from rollout_farm.tasksets.source import iter_tasks
@@ -42,6 +47,8 @@ class Survey:
     needs: dict[Need, str] = field(default_factory=dict)
     """Each size of sandbox, with a task that asks for it."""
     uses_sandboxes: bool = False
+    has_images: bool = False
+    """Whether a prompt has any, or a tool says that it returns them."""
     fingerprint: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -67,18 +74,30 @@ async def survey(config: Config, folder: Path, mode: Mode, installs: bool = True
         refuse_overlap(config)
     if config.uses_model:
         assert config.model is not None
-        await check_model(config.model, "model", installs, found, _tool_users(config, None))
+        resumes = mode == "serve" and bool(config.model.base_url and read_offer(RunFolder(config.run.output), 0))
+        tool_users, images = _tool_users(config, None), _gets_images(config, None, found)
+        await check_model(config.model, "model", installs, found, tool_users, images, resumes)
     policy = found.fingerprint
     for name, model in config.models.items():
         if f"models.{name}" in config.engines:
-            await check_model(model, f"models.{name}", installs, found, _tool_users(config, name))
+            tool_users, images = _tool_users(config, name), _gets_images(config, name, found)
+            await check_model(model, f"models.{name}", installs, found, tool_users, images)
         if name == config.signals.teacher and found.fingerprint.get("tokenizer") != policy.get("tokenizer"):
             raise ConfigError(f"the teacher {model.name} reads the student's token ids, so it needs its tokenizer")
     found.fingerprint = policy
     return found
 
 
-async def check_model(model: Model, where: str, installs: bool, found: Survey, tool_users: str = "") -> None:
+async def check_model(
+    model: Model,
+    where: str,
+    installs: bool,
+    found: Survey,
+    tool_users: str = "",
+    images: bool = False,
+    resumes: bool = False,
+) -> None:
+    """`resumes` says that the run has weights of its own, which a running server may therefore hold."""
     try:
         api_key = model.api_key()
         if model.yields_tokens:
@@ -93,7 +112,12 @@ async def check_model(model: Model, where: str, installs: bool, found: Survey, t
             if not model.yields_tokens:
                 await Endpoint(model, api_key, http).probe()
             for url in model.base_url if model.yields_tokens else ():
-                found.warnings += (await inspect_server(url, model, api_key, http)).warnings
+                server = await inspect_server(url, model, api_key, http)
+                found.warnings += server.warnings
+                if not resumes:
+                    server.refuse_trained(url)
+            if images:
+                await check_takes_images(model, api_key, http)
         if installs and not model.base_url:
             check_installed(model)
     except ConfigError as error:
@@ -129,13 +153,26 @@ def _refuse_policy_as_judge(config: Config) -> None:
         raise ConfigError(f'program.judge names no model, {why} program.judge.model = "NAME"')
 
 
-def _tool_users(config: Config, model: str | None) -> str:
-    agents = [
+def _agents_of(config: Config, model: str | None) -> list[Agent]:
+    return [
         agent for agent in (config.program.agents.values() if config.program else [Agent()]) if agent.model == model
     ]
-    harnesses = [harness for agent in agents for harness in ([agent.harness] if agent.harness else config.harnesses)]
-    users = [f"the harness {harness.label!r}" for harness in harnesses if harness.declares_tools]
-    if any(agent.harness is None for agent in agents):
+
+
+def _harnesses_of(config: Config, model: str | None) -> list[Harness]:
+    agents = _agents_of(config, model)
+    return [harness for agent in agents for harness in ([agent.harness] if agent.harness else config.harnesses)]
+
+
+def _gets_images(config: Config, model: str | None, found: Survey) -> bool:
+    solver = config.program.agents.get("solver") if config.program else Agent()
+    solves = solver is not None and solver.model == model and any(h.uses_model for h in _solvers_harnesses(config))
+    return (solves and found.has_images) or any(harness.shows_images for harness in _harnesses_of(config, model))
+
+
+def _tool_users(config: Config, model: str | None) -> str:
+    users = [f"the harness {harness.label!r}" for harness in _harnesses_of(config, model) if harness.declares_tools]
+    if any(agent.harness is None for agent in _agents_of(config, model)):
         tasksets = (*config.tasksets, *config.held_out)
         users += [f"the taskset {taskset.label!r}" for taskset in tasksets if Hooks(taskset).has_tools]
     return next(iter(users), "")
@@ -151,6 +188,8 @@ def _survey_tasks(config: Config, taskset: Taskset, repeats: bool, mode: Mode, f
     judges = config.judges_of(label)
     if mode != "eval" and not (hooks.has_rewards or config.program or any(judge.weight for judge in judges)):
         raise ConfigError(f"taskset {label!r} has no @reward method or judge, so nothing to train on; use `eval`")
+    if mode != "eval" and any(hook.function is contains for hook in hooks.of("reward")):
+        found.warnings.append(f"the reward 'contains' of {label!r} passes a list of guesses, which training will find")
     scores_singly = hooks.has_rewards or any(judge.weight and not judge.ranks_groups for judge in judges)
     if config.program and config.program.needs_scores and not scores_singly:
         raise ConfigError(f"{config.program.id} goes by rewards, but taskset {label!r} has no @reward method or judge")
@@ -166,6 +205,8 @@ def _survey_tasks(config: Config, taskset: Taskset, repeats: bool, mode: Mode, f
             raise ConfigError(f"taskset {label!r} cannot run under {harness.label!r}: {error}") from error
 
     count, text_only = 0, [harness for harness in _solvers_harnesses(config) if not harness.takes_history]
+    returned = (inspect.signature(hook.function).return_annotation for hook in hooks.of("tool"))
+    found.has_images |= any(re.search(r"\bImage\b", str(annotation)) for annotation in returned)
     shell_less = _chat_without_tools(config, taskset, hooks)
     tries_replies = _tries_replies_in_sandbox(config, taskset, hooks)
     tasks = iter_tasks(taskset, config.run.seed)
@@ -175,6 +216,7 @@ def _survey_tasks(config: Config, taskset: Taskset, repeats: bool, mode: Mode, f
         try:
             if count == 1:
                 found.first_tasks[label] = pickled(task)
+            found.has_images |= not isinstance(task.prompt, str) and any(message.images for message in task.prompt)
             if text_only and (more := _beyond_text(taskset, task)):
                 raise ConfigError(f"{text_only[0].label!r} takes its task as one text, but {more}; use chat or bash")
             if shell_less and (task.needs_shell or ((task.sandbox or hooks.needs_sandbox) and not tries_replies)):

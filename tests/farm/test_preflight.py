@@ -11,6 +11,9 @@ from rollout_farm.errors import ConfigError
 from rollout_farm.farm.books import Books
 from rollout_farm.farm.preflight import survey
 from rollout_farm.farm.supply import training_groups
+from rollout_farm.store.exchange import Offer, write_offer
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.testing.engine import Say, ScriptedEngine
 
 TASKS = """
 import itertools
@@ -39,6 +42,11 @@ class Endless(Guess):
 
     def tasks(self):
         return (rf.Task(id=str(n), prompt="Guess.", answer=str(n)) for n in itertools.count())
+
+class Camera(Guess):
+    @rf.tool
+    def look(self) -> rf.Image:
+        '''Take a picture.'''
 
 class Files(rf.Taskset):
     def tasks(self):
@@ -177,8 +185,38 @@ async def test_chat_is_refused_on_harbor_and_swe(check, tmp_path, pytestconfig):
         "image": "x",
         "problem_statement": "?",
         "FAIL_TO_PASS": ["a.py"],
+        "PASS_TO_PASS": [],
     }
     paths = {"harbor": str(pytestconfig.rootpath / "examples/harbor"), "swe": rows(tmp_path / "swe.jsonl", row)}
     for id, path in paths.items():
         with pytest.raises(ConfigError, match="the harness 'chat' gives the model no way"):
             await check("eval", tasksets=[{"id": id, "path": path}], runtime={"id": "docker"})
+
+
+async def test_a_server_that_holds_trained_weights_is_refused_unless_the_run_has_its_own(check, model_folder, tmp_path):
+    async with ScriptedEngine(model_folder, lambda prompt: "OK") as engine:
+        engine.label = "7"
+        model = {"name": str(model_folder), "engine": "vllm", "base_url": engine.url}
+        with pytest.raises(ConfigError, match="still holds version 7"):
+            await check(tasksets=[{"id": "arithmetic"}], model=model)
+        write_offer(RunFolder(tmp_path / "out"), Offer(7))
+        assert (await check(tasksets=[{"id": "arithmetic"}], model=model)).tasks
+
+
+async def test_images_are_refused_for_a_model_that_takes_none(check, model_folder, tmp_path):
+    def script(prompt):
+        return Say("At most 0 image(s)", 400) if prompt.request.content_parts else "OK"
+
+    message = {"role": "user", "content": [{"type": "image_url", "image_url": "data:,"}]}
+    pictures = {"id": "table", "path": rows(tmp_path / "a.jsonl", {"prompt": [message], "answer": "4"})}
+    async with ScriptedEngine(model_folder, script) as engine:
+        model = {"name": str(model_folder), "engine": "vllm", "base_url": engine.url}
+        assert (await check("eval", tasksets=[{"id": "arithmetic"}], model=model)).tasks
+        for taskset in (pictures, {"id": "tasks.py:Camera"}):
+            with pytest.raises(ConfigError, match="takes no images"):
+                await check("eval", tasksets=[taskset], model=model)
+
+
+async def test_training_on_contains_is_warned_of(check, tmp_path):
+    table = {"id": "table", "path": rows(tmp_path / "a.jsonl", {"prompt": "?", "answer": "4"}), "reward": "contains"}
+    assert ["list of guesses" in warning for warning in (await check(tasksets=[table])).warnings] == [True]
