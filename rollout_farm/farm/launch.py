@@ -106,10 +106,8 @@ async def launch(
                     write_summary(output, summary)
                 if on_failure and beacon.state == "failed" and (summary["scored"] or summary["failed"]):
                     on_failure(summary)
-    for change in changes_between(manifest, {"code": code_of(config, source.folder)}):
-        reporter.say(
-            f"warning: {change.files} changed during the run, and processes that began since then used the new code"
-        )
+        for change in changes_between(manifest, {"code": code_of(config, source.folder)}):
+            reporter.say(f"warning: {change.files} changed during the run, so some rollouts may have had the new code")
     return summary
 
 

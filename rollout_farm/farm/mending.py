@@ -15,6 +15,7 @@ from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.lease import Lease
 from rollout_farm.store.manifest import read_manifest
 from rollout_farm.store.reader import open_run
+from rollout_farm.trace.outcome import Outcome, every_agent
 
 _FEW_ROLLOUTS = 256
 
@@ -36,16 +37,15 @@ async def why_begin_again(
         await asyncio.to_thread(books.replay, output, Journal(output))
         check_same_tasks(config, books.task_digests, output.uri)
         earlier = (each for group in books.open_earlier.values() for each in group.values())
-        owed = {each.identity.attempt_id for each in earlier if each.status == "failed"}
+        owed = {each.identity.attempt_id: each for each in earlier if each.status == "failed"}
         kept = [each for each in outcomes if each.status != "failed" and each.identity.attempt_id not in owed]
         if not (reason := await why_scores_differ(run, kept, changes, config, folder, say)):
             return None
 
     # Whoever mends code that raised wants a whole run, but should choose where that costs much or a trainer has begun.
-    struck = any(each.status != "failed" and each.identity.attempt_id in owed for each in outcomes)
-    raised = any(mishap.kind == "grader_exception" for each in outcomes for mishap in each.mishaps)
+    mending = any(map(_shows_a_bug, owed.values())) or any(_has(each, "grader_exception") for each in kept)
     cheap = sum(each.lead for each in kept) <= max(_FEW_ROLLOUTS, len(owed))
-    if (struck or raised) and cheap and not (manifest["command"] == "serve" and has_steps(run)):
+    if mending and cheap and not (manifest["command"] == "serve" and has_steps(run)):
         return reason
     raise ConfigError(
         f"cannot resume {output.uri}: {reason}. Undo the change; or add --fresh, to set the run aside and begin again; "
@@ -62,3 +62,11 @@ async def refuse_changed_code(
         kept = await asyncio.to_thread(lambda: [each for each in run.outcomes() if each.status != "failed"])
         if reason := await why_scores_differ(run, kept, changes, config, folder, say):
             raise ConfigError(f"cannot resume {run.folder.uri}: {reason}. Undo the change, or name a new --output")
+
+
+def _shows_a_bug(failed: Outcome) -> bool:
+    return failed.component in ("grader", "judge") or _has(failed, "tool_exception", "crash", "grader_exception")
+
+
+def _has(outcome: Outcome, *kinds: str) -> bool:
+    return any(mishap.kind in kinds for each in every_agent([outcome]) for mishap in each.mishaps)

@@ -28,6 +28,10 @@ def monday():
 def tidy(text):
     return text.strip()
 
+class Errand(rf.Task):
+    def tip(self):
+        return 33
+
 class Base(rf.Taskset):
     def setup(self, state):
         """Fills the purse."""
@@ -38,12 +42,12 @@ class Shop(Base):
 
     def tasks(self):
         for n in range(3):
-            yield rf.Task(id=str(n), prompt="Buy.", answer="1")
+            yield Errand(id=str(n), prompt="Buy.", answer="1")
 
     @rf.tool
     def buy(self, task, item: str):
         """Buy an item."""
-        return self._till(prices.of(item)) + len(task.answer)
+        return self._till(prices.of(item)) + len(task.answer) + task.tip()
 
     def _till(self, price):
         return price + TAX
@@ -152,6 +156,7 @@ def manifest(folder, old="", new=""):
         ("TAX = 2", "TAX = 3", ("taskset Shop", "shop.py", False)),
         ("price + TAX", "price - TAX", ("taskset Shop", "shop.py", False)),
         ("Buy an item.", "Buy the cheapest item.", ("taskset Shop", "shop.py", False)),
+        ("return 33", "return 34", ("taskset Shop", "shop.py", False)),
         ("return 11", "return 12", ("taskset Shop", "shop.py", False)),
         ("PRICE = 5", "PRICE = 6", ("taskset Shop", "shop_lib/stock.py", False)),
         ('"harness"', "0", ("harness Mine", "parts.py", False)),

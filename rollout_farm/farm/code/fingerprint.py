@@ -4,6 +4,7 @@ Each file has two. `checkable` covers what only `tasks` and the hooks that take 
 change there, the stored run shows whether it matters. `acting` covers the rest, whose effects cannot be had again.
 """
 
+import ast
 import re
 import sys
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from rollout_farm.settings import Settings
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.hooks import Hook, Hooks
 
-_REFERENCE = re.compile(r"(.+\.py|\w+(?:\.\w+)*):(\w+)")
+_REFERENCE = re.compile(r"(.{1,200}\.py|\w+(?:\.\w+)*):(\w+)")
 _KEYS_OF_FUNCTIONS = ("reward", "function", "estimator")
 
 
@@ -65,6 +66,7 @@ def _fingerprint(part: object, entries: list[_Entry]) -> dict[str, Any]:
 
     first = [*entered - checkable, *code.run_on_import()]
     used = code.used_by([*first, *checkable], helpers)
+    first += filter(_is_task_class, used)  # Any hook may call a task's methods.
     # What nothing names may be called all the same: a method by a library, and anything by `getattr`.
     first += [each for each in code.all if each not in used] if is_dynamic(used) else list(helpers - used)
     acting = code.used_by(first, checkable | helpers)
@@ -74,6 +76,10 @@ def _fingerprint(part: object, entries: list[_Entry]) -> dict[str, Any]:
     }
     weights = {hook.name: hook.role.weight for hook in hooks.of("reward")} if hooks else {}
     return {"files": files, "weights": weights}
+
+
+def _is_task_class(each: Definition) -> bool:
+    return isinstance(each.node, ast.ClassDef) and any(ast.unparse(base).endswith("Task") for base in each.node.bases)
 
 
 def _entries(value: object, folder: Path, key: str = "") -> Iterator[_Entry]:

@@ -2,24 +2,25 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import isclose
 from pathlib import Path
 from typing import Any, cast
 
+from rollout_farm.attempt.consulting import Consultations
 from rollout_farm.config.config import Config
 from rollout_farm.errors import Failure, counted
-from rollout_farm.farm.code.fingerprint import checkable_hooks
+from rollout_farm.judges.base import Case
+from rollout_farm.regrading import Regrader
 from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.reader import Run
-from rollout_farm.tasksets.base import Attempt, Taskset
-from rollout_farm.tasksets.hooks import Hooks
 from rollout_farm.tasksets.source import iter_tasks
 from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.outcome import Outcome
 
 _AT_ONCE = 32
+_NO_JUDGES = cast(Consultations, None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,14 +29,6 @@ class Change:
     """Such as "taskset sums"."""
     files: str
     checkable: bool
-
-
-@dataclass(slots=True)
-class _Past:
-    """All that is left of an attempt."""
-
-    task: Task
-    logs: dict[str, str] = field(default_factory=dict)
 
 
 def changes_between(stored: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[Change]:
@@ -93,12 +86,10 @@ def _had_a_part(kind: str, label: str, outcome: Outcome) -> bool:
 
 class _Recheck:
     def __init__(self, run: Run, config: Config, label: str, scorer: Scorer) -> None:
-        self._run, self._config, self._scorer = run, config, scorer
-        self._taskset = config.taskset(label)
-        hooks = Hooks(self._taskset)
-        self._hooks = checkable_hooks(hooks)
-        others = [hook for hook in hooks.of("reward") if hook not in self._hooks]
-        self._is_whole_reward = not (others or config.judges_of(label) or config.program)
+        self._run, self._config, self._taskset = run, config, config.taskset(label)
+        self._regrader = Regrader(self._taskset, (), scorer, outage_timeout=0)
+        self._hooks = self._regrader.again
+        self._is_whole_reward = not (self._regrader.kept_rewards or config.judges_of(label) or config.program)
 
     async def first_difference(self, outcomes: Sequence[Outcome]) -> str | None:
         graded = list(filter(self._rests_on_hooks, outcomes))
@@ -121,7 +112,7 @@ class _Recheck:
         reach = 2 * len(wanted) + 100_000 if taskset.endless else None
         for at, task in enumerate(iter_tasks(taskset, self._config.run.seed) if wanted else ()):
             if task.id in wanted:
-                found[task.id] = taskset.localize(task) if type(taskset).localize is not Taskset.localize else task
+                found[task.id] = task
             if len(found) == len(wanted) or at == reach:
                 break
         return found
@@ -131,9 +122,11 @@ class _Recheck:
         if task is None or trace is None:
             return "nothing can be checked, as it is gone"
         try:
-            new = await self._scorer.score(self._taskset, cast(Attempt, _Past(task)), trace, only=self._hooks)
+            new = await self._regrader.graded(old, Case(task, trace), _NO_JUDGES)
         except Failure as failure:
-            return None if old.floored else f"it now fails: {failure.message:.300}"
+            return f"it cannot be checked now: {failure.message:.300}"
+        if new.floored:
+            return None if old.floored else f"it now fails: {new.blame and new.blame.evidence:.300}"
         if old.floored:
             same = self._is_whole_reward and isclose(new.reward or 0, old.reward or 0, abs_tol=1e-9)
             return None if same else "a rollout that has the floor would now get another reward"
