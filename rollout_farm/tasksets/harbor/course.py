@@ -12,7 +12,6 @@ from rollout_farm.tasksets.harbor.plan import Stage
 from rollout_farm.tasksets.harbor.readiness import (
     after_agent,
     as_root,
-    check_storage,
     in_setup,
     make_ready,
     output_of,
@@ -62,7 +61,6 @@ class Course:
         progress = self._progress
         attempt.logs["harbor"] = _notes(self._task)
         progress.image_has_tests = await make_ready(attempt.sandbox, plan.place, plan.folder, in_setup)
-        await check_storage(attempt.sandbox, environment.storage_mb)
         servers = [
             server.model_copy(update={"headers": self._variables.resolve(server.headers, embedded=True)})
             for server in environment.mcp_servers
@@ -151,14 +149,20 @@ class Course:
             image_has_tests=progress.image_has_tests,
         )
 
-    async def _grade(self) -> None:
+    async def _grade(self) -> float | None:
+        """The least of the stage's rewards, or None if they are forged."""
         progress = self._progress
         assert progress.verifier
         if (rewards := await progress.verifier.grade()) is None:
             progress.forged = True
             self._attempt.note(Mishap("floor", "its reward was forged"))
-        else:
-            progress.graded[progress.stage] = rewards
+            return None
+        progress.graded[progress.stage] = rewards
+        return min(rewards.values())
+
+
+def _is_watched(stage: Stage) -> bool:
+    return bool(stage.grading.witness and any(stage.grading.witness.required.values()))
 
 
 def _notes(task: HarborTask) -> str:
@@ -170,8 +174,8 @@ def _notes(task: HarborTask) -> str:
     notes.append("limits.timeout, if the config sets it, replaces the agent's.")
     if task.overrides:
         notes.append(f"Overridden by the config: {task.overrides}.")
-    if plan.manifest.environment.storage_mb:
-        notes.append("environment.storage_mb is checked against the free space, but is no quota.")
+    if not all(stage.grading.separate or _is_watched(stage) for stage in plan.stages):
+        notes.append("Its tests cannot all be watched, so an agent that is root may be able to rig their runner.")
     if any(stage.grading.artifacts and not stage.grading.separate for stage in plan.stages):
         notes.append("artifacts are not kept: they go only to a separate verifier.")
     return "\n".join(notes)

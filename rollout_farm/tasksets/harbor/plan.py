@@ -112,8 +112,10 @@ def _place(folder: Path, environment: Environment, image: str | None, overrides:
         build=folder if dockerfile and not image else None,
         compose=folder / "docker-compose.yaml" if compose else None,
         build_timeout=environment.build_timeout_sec * overrides.timeout_multiplier,
+        build_policy=Network(mode="open"),  # A task's `network_mode` is about its running sandbox.
         cpus=environment.cpus,
         memory_mb=environment.memory_mb,
+        disk_mb=environment.storage_mb or None,
         workdir=environment.workdir,
         env=environment.env,
     )

@@ -48,16 +48,6 @@ async def make_ready(sandbox: Sandbox, place: Place, root: Path, fault: Fault) -
     return has_tests
 
 
-async def check_storage(sandbox: Sandbox, megabytes: int | None) -> None:
-    """No runtime has a quota, but an agent that lacks the room it was promised must not be scored for that."""
-    if not megabytes:
-        return
-    columns = (await sandbox.exec(["df", "-Pk", "."], timeout=120)).stdout.partition("\n")[2].split()
-    if len(columns) > 3 and columns[3].isdecimal() and (free := int(columns[3]) // 1024) < megabytes:
-        advice = "make room, or add 'environment.storage_mb' to `ignore_keys`"
-        raise Failure("sandbox", f"the task asks for {megabytes} MB of storage, and {free} MB are free: {advice}")
-
-
 async def wait_until_healthy(sandbox: Sandbox, check: Healthcheck | None, user: str | None, fault: Fault) -> None:
     """As Docker does it: failures in the start period are not counted."""
     if check is None:

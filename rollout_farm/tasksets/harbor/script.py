@@ -12,18 +12,26 @@ _REDIRECT = re.compile(r"""(?<=>)[ \t]*(["']?)/logs/verifier/reward\.txt\1(?![\w
 _ZERO = r"""(?:echo|printf) ["']?0(?:\.0+)?(?![.\d])"""
 _SAYS_ONE = r"""(?:echo|printf) ["']?1(?:\.0+)?(?:\\n)?["']? ?(?:>.*(?i:reward).*)?"""
 _ONE = rf"(?:{_SAYS_ONE}|(?i:\w*(?:reward|score))=1(?:\.0+)?)$"
-_THEN_ONE = rf"\nthen\n(?:(?!(?:if|elif|else|fi)\b).*\n)*?{_ONE}"
+_PLAIN_LINES = r"(?:(?!(?:if|elif|else|fi)\b).*\n)*?"
+_THEN_ONE = rf"\nthen\n{_PLAIN_LINES}{_ONE}"
 _IS_ZERO = r"""\}?"? (?:-eq|==?) "?0"? \]"""
 # What follows a command whose success is the way to a reward of 1.
 _DECIDES = re.compile(
     rf"""\nif \[+ "?\$\?{_IS_ZERO}\]?{_THEN_ONE}"""
     rf"""|\n(\w+)=\$\?\n(?:(?!\1=).*\n)*?if (?!.*(?:\|\|| -o |!)).*\$\{{?\1{_IS_ZERO}.*{_THEN_ONE}"""
+    rf"""|\nif \[+ "?\$\?"? (?:-ne|!=) "?0"? \]+\nthen\n{_PLAIN_LINES}else\n{_PLAIN_LINES}{_ONE}"""
     rf"""|\n&&\n{_ONE}""",
     re.MULTILINE,
 )
 # Options of pytest that have no say in which tests run, or in what counts as a failure.
-_FLAG = re.compile(r"-[qvsxl]+|-r\w+|--(verbose|quiet|no-header|no-summary|disable-warnings|exitfirst|showlocals)")
-_WITH_VALUE = re.compile(r"--(ctrf|junit-?xml|tb|color|durations|timeout|maxfail|capture|rootdir)|-W")
+_FLAG = re.compile(
+    r"-[qvsxl]+|-r\w+|--(verbose|quiet|no-header|no-summary|disable-warnings|exitfirst|showlocals|noconftest"
+    r"|json-report|strict-markers)"
+)
+_WITH_VALUE = re.compile(
+    r"-W|--(ctrf|junit-?xml|json-report-file|tb|color|durations|timeout|maxfail|capture|rootdir|confcutdir|basetemp"
+    r"|import-mode|log-[\w-]+)"
+)
 
 
 @dataclass(frozen=True, slots=True)

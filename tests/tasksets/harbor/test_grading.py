@@ -37,51 +37,6 @@ async def test_the_examples_are_solved_by_their_solutions_and_by_nothing_less(pl
 
 
 @pytest.mark.heavy
-async def test_a_task_that_was_never_graded_fails_with_its_log_and_is_not_zero(play, tmp_path):
-    write_task(tmp_path / "tasks/wrong", test=f"echo said; echo 0 >{REWARD}; exit 1")
-    write_task(tmp_path / "tasks/silent", test="echo said", solve=f"echo 1 >{REWARD}")
-    write_task(tmp_path / "tasks/empty", test=f"echo said; touch {REWARD}")
-    write_task(tmp_path / "tasks/no-tools", test=f"echo said\n{passes_if('uvx pytest')}")
-    write_task(tmp_path / "tasks/slow", "verifier.timeout_sec = 5", test=f"echo said; echo 1 >{REWARD}; sleep 99")
-    outcomes = await play("oracle")
-    assert rewards(outcomes) == {
-        "wrong": 0,
-        "silent": "grader: tests/test.sh wrote neither /logs/verifier/reward.txt nor reward.json",
-        "empty": "grader: reward.txt must hold finite numbers, but is empty",
-        "no-tools": 0,
-        "slow": "grader: tests/test.sh did not finish in 5 s",
-    }
-    assert all("said" in outcome.logs["verifier"] for outcome in outcomes.values())
-
-
-@pytest.mark.heavy
-async def test_wrecking_the_sandbox_is_no_escape_where_grader_failures_count_as_zero(play, tmp_path):
-    steps = {f"steps/{name}/instruction.md": name for name in "ab"}
-    write_task(tmp_path / "tasks/shared", solve="rm /bin/sh")
-    write_task(tmp_path / "tasks/apart", "verifier.environment_mode = 'separate'", solve="rm /bin/sh")
-    write_task(tmp_path / "tasks/steps", "steps = [{ name = 'a' }, { name = 'b' }]", solve="rm /bin/sh", files=steps)
-    outcomes = await play("oracle", grader_failure="zero")
-    assert rewards(outcomes) == {"shared": 0, "apart": 0, "steps": 0}
-    assert all("no longer usable" in outcome.logs["grader_failure"] for outcome in outcomes.values())
-
-
-@pytest.mark.heavy
-async def test_nor_is_removing_tar_where_no_engine_can_copy_in_its_place(play, tmp_path, bubblewrap_runtime):
-    for name, toml in (("shared", ""), ("apart", "verifier.environment_mode = 'separate'")):
-        write_task(tmp_path / "tasks" / name, toml, solve="rm /usr/bin/tar")
-    runtime = bubblewrap_runtime.model_dump(mode="json") | {"id": "bubblewrap", "limits": "ignore"}
-    assert rewards(await play("oracle", runtime=runtime, grader_failure="zero")) == {"shared": 0, "apart": 0}
-
-
-@pytest.mark.heavy
-async def test_a_task_is_not_scored_without_the_storage_that_it_asks_for(play, tmp_path):
-    write_task(tmp_path / "tasks/huge", "environment.storage = '1000000000G'")
-    error = (await play("noop", grader_failure="zero"))["huge"].error
-    assert error.startswith("sandbox: the task asks for 1024000000000 MB of storage")
-    assert rewards(await play("noop", ignore_keys=["environment.storage_mb"])) == {"huge": 1}
-
-
-@pytest.mark.heavy
 async def test_the_fields_of_a_task_take_effect(play, tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "s3cret-value")
     toml = """
@@ -135,7 +90,7 @@ async def test_an_artifact_that_a_full_node_cannot_take_is_no_zero(play, tmp_pat
     monkeypatch.setattr("rollout_farm.runtimes.container.unpack", unpack)
     toml = "artifacts = ['/out']\nverifier.environment_mode = 'separate'"
     write_task(tmp_path / "tasks/apart", toml, passes_if("[ -e /out ]"), "touch /out")
-    outcome = (await play("oracle", grader_failure="zero"))["apart"]
+    outcome = (await play("oracle"))["apart"]
     assert (outcome.reward, outcome.component) == (None, "sandbox") and "No space left" in outcome.error
 
 

@@ -289,6 +289,12 @@ def test_tasks_come_from_a_git_repository(tmp_path, repository):
     assert (task.origin.commit, (local.plan.folder / "instruction.md").read_text()) == (repository, "old a")
 
 
+def test_the_values_of_host_env_are_the_tasksets_secrets(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY", "s3cret-value")
+    monkeypatch.setenv("FLAG", "1")
+    assert harbor(tmp_path, path=".", host_env=["KEY", "FLAG", "UNSET"]).secrets() == {"KEY": "s3cret-value"}
+
+
 def test_tasks_come_from_a_registry_on_disk_or_on_the_web(tmp_path, repository):
     task = {"name": "a", "git_url": str(tmp_path / "repo"), "path": "tasks/a"}
     datasets = [

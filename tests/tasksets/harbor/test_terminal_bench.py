@@ -11,9 +11,10 @@ from ipaddress import ip_address
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
+from aiohttp.test_utils import unused_port
 from uv import find_uv_bin
 
-from tests.tasksets.harbor.folders import write_task
+from tests.tasksets.harbor.folders import OBEY, write_task
 
 TASK = """
 version = "1.0"
@@ -34,7 +35,7 @@ apt-get -qq update
 apt-get install -qqy one two
 curl -LsSf MIRROR/install.sh | sh
 source $HOME/.local/bin/env
-UV_HTTP_RETRIES=1 uv tool run --no-python-downloads --default-index INDEX checker==1
+UV_HTTP_RETRIES=0 uv tool run --no-python-downloads --default-index INDEX checker==1
 if [ $? -eq 0 ]; then echo 1 >/logs/verifier/reward.txt; else echo 0 >/logs/verifier/reward.txt; fi
 """
 INSTALLER = """
@@ -70,7 +71,7 @@ def fill_mirror(folder, url):
 
 @pytest.mark.heavy
 async def test_tests_that_install_their_tools_are_graded_and_a_dead_index_is_no_zero(
-    rig, base_image, tmp_path, monkeypatch
+    play, base_image, tmp_path, monkeypatch
 ):
     async def resolve(host):
         return [ip_address("127.0.0.2")]
@@ -83,21 +84,12 @@ async def test_tests_that_install_their_tools_are_graded_and_a_dead_index_is_no_
         url = f"http://mirror.test:{server.port}"
         fill_mirror(mirror, url)
         test = TEST.replace("MIRROR", url)
-        write_task(tmp_path / "tasks/right", TASK, test.replace("INDEX", url), solve="touch /solved")
-        write_task(tmp_path / "tasks/wrong", TASK, test.replace("INDEX", url))
-        # The gateway refuses this port, as it is not in `reachable`.
-        write_task(tmp_path / "tasks/cut-off", TASK, test.replace("INDEX", "https://mirror.test:1"), "touch /solved")
-        runtime = {"images": {"someone/a-task:20251031": base_image}, "reachable": [f"127.0.0.2:{server.port}"]}
-        run = await rig(
-            script=lambda prompt: "",
-            tasksets=[{"id": "harbor", "path": "tasks"}],
-            harnesses=[{"id": "oracle"}],
-            runtime={"id": "docker", **runtime},
-            run={"group_size": 1},
-        )
-        outcomes = {outcome.identity.task_id: outcome for outcome, _ in await run.play()}
+        dead = f"http://mirror.test:{(port := unused_port())}"
+        for name, index, agent in (("right", url, "touch /solved"), ("wrong", url, ":"), ("cut-off", dead, ":")):
+            write_task(tmp_path / "tasks" / name, TASK, test.replace("INDEX", index), "touch /solved", agent=agent)
+        reachable = [f"127.0.0.2:{server.port}", f"127.0.0.2:{port}"]
+        keys = {"images": {"someone/a-task:20251031": base_image}, "reachable": reachable}
+        outcomes = await play(OBEY, path="tasks", runtime_keys=keys)
     logs = "\n".join(outcome.logs.get("verifier", "") for outcome in outcomes.values())
-    assert {name: outcome.reward for name, outcome in outcomes.items()} == {"right": 1, "wrong": 0, "cut-off": None}, (
-        logs
-    )
-    assert "the tests could not start" in outcomes["cut-off"].error
+    assert {name: each.reward for name, each in outcomes.items()} == {"right": 1, "wrong": 0, "cut-off": None}, logs
+    assert "a download that it needs failed" in outcomes["cut-off"].error

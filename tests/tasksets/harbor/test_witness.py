@@ -33,6 +33,7 @@ def required(script, files=FILES):
         (f"pytest /tests\nA=$?\nmake\nB=$?\nif [ $A -eq 0 ] && [ $B -eq 0 ]; then {ONE}; fi", MUST_PASS),
         (f"if pytest /tests; then reward=1; else reward=0; fi\necho $reward >{REWARD}", MUST_PASS),
         (f"set -o pipefail\npytest /tests | tee log\n{VERDICT}", MUST_PASS),
+        (f"pytest /tests\nif [ $? -ne 0 ]; then {ZERO}; else {ONE}; fi", MUST_PASS),
         # A reward of 1 need not mean that every test passed.
         (f"pytest /tests\npython3 count.py\n{VERDICT}", MUST_LOAD),
         (f"pytest /tests\nA=$?\nif [ $A -eq 0 ] || [ -e /ok ]; then {ONE}; fi", MUST_LOAD),
