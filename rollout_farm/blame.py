@@ -194,7 +194,7 @@ async def verdict(doubt: Outcome, peers: Peers, controls: Controls) -> Blame:
         return Blame("task", "the judge also fails on a plain answer to the task")
 
     # A solution runs under no harness, and is shown to no judge, so it says nothing of them.
-    if doubt.component in (None, "grader", "sandbox") and (trial := await controls.solution()):
+    if doubt.component in (None, "grader", "sandbox", "image") and (trial := await controls.solution()):
         if trial.result == "earns":
             return Blame("agent", trial.account)
         return Blame("farm" if trusted or trial.result == "unknown" else "task", trial.account)
