@@ -84,7 +84,7 @@ def _code(script: str) -> str:
 
 def _statements(script: str) -> list[str]:
     """One for each command, `then`, `else`, `&&` and `||`. The condition of an `if` stays whole."""
-    statements = []
+    statements: list[str] = []
     for part in re.split(r"[;\n]", _code(script)):
         part = " ".join(part.split())
         statements += [part] if part.startswith("if ") else re.split(r"(^then\b|^else\b|&&|\|\|)", part)

@@ -289,6 +289,12 @@ def test_tasks_come_from_a_git_repository(tmp_path, repository):
     assert (task.origin.commit, (local.plan.folder / "instruction.md").read_text()) == (repository, "old a")
 
 
+def test_a_task_without_a_network_is_still_built_with_one(tmp_path):
+    write_task(tmp_path / "task", "environment.network_mode = 'no-network'")
+    [task] = tasks_in(tmp_path, path="task")
+    assert (task.sandbox.build_policy.mode, task.sandbox.network["setup"].mode) == ("open", "none")
+
+
 def test_the_values_of_host_env_are_the_tasksets_secrets(tmp_path, monkeypatch):
     monkeypatch.setenv("KEY", "s3cret-value")
     monkeypatch.setenv("FLAG", "1")
