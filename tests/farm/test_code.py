@@ -100,6 +100,7 @@ def estimate(rewards, outcomes):
 def marked(task, trace):
     return "marked"
 """,
+    "policy.txt": "Refunds take a week.",
     "agent/main.py": "import agent_steps\nif __name__ == '__main__':\n    agent_steps.go('first')\n",
     "agent/agent_steps.py": "def go(name):\n    return 'step'\n",
 }
@@ -109,7 +110,7 @@ SECTIONS = {
         {"id": "parts.py:Mine"},
         {"id": "command", "path": "agent", "command": 'python3 "$ROLLOUT_FARM_PATH"/main.py'},
     ],
-    "judges": [{"id": "parts.py:Fair"}],
+    "judges": [{"id": "parts.py:Fair"}, {"id": "rubric", "questions": ["True?"], "source_file": "policy.txt"}],
     "program": {"id": "parts.py:Pair"},
     "rewrites": [{"on": "tool_call", "function": "parts.py:rewrite"}],
     "advantages": {"estimator": "parts.py:estimate"},
@@ -161,6 +162,7 @@ def manifest(folder, old="", new=""):
         ("PRICE = 5", "PRICE = 6", ("taskset Shop", "shop_lib/stock.py", False)),
         ('"harness"', "0", ("harness Mine", "parts.py", False)),
         ('"judge"', "0", ("judge Fair", "parts.py", False)),
+        ("a week", "a day", ("judge rubric", "policy.txt", False)),
         ('"program"', "0", ("program", "parts.py", False)),
         ('"rewritten"', "0", ("rewrites", "parts.py", False)),
         ('"estimate"', "0", ("advantages", "parts.py", False)),

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import xxhash
+
 from rollout_farm.config.config import Config
 from rollout_farm.farm.code.definitions import Definition, Definitions, is_dynamic
 from rollout_farm.farm.code.modules import Module, find_modules, with_imports
@@ -19,7 +21,7 @@ from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.hooks import Hook, Hooks
 
 _REFERENCE = re.compile(r"(.{1,200}\.py|\w+(?:\.\w+)*):(\w+)")
-_KEYS_OF_FUNCTIONS = ("reward", "function", "estimator")
+_KEYS_OF_CODE = ("id", "reward", "function", "estimator")
 
 
 class _Entry(NamedTuple):
@@ -39,10 +41,16 @@ def code_of(config: Config, folder: Path) -> dict[str, Any]:
         "advantages": config.advantages,
     }
     entries = {name: list(_entries(part, folder.absolute())) for name, part in parts.items()}
-    return {name: _fingerprint(parts[name], found) for name, found in entries.items() if found}
+    code = {name: _fingerprint(parts[name], found) for name, found in entries.items() if found}
+    for judge in config.judges:
+        # What a judge is told is as much a part of it as its code.
+        if isinstance(file := getattr(judge, "source_file", None), Path) and file.is_file():
+            files = code.setdefault(f"judge {judge.label}", {"files": {}, "weights": {}})["files"]
+            files[file.name] = {"acting": xxhash.xxh3_64_hexdigest(file.read_bytes()), "checkable": ""}
+    return code
 
 
-def checkable_hooks(hooks: Hooks) -> list[Hook]:
+def _checkable_hooks(hooks: Hooks) -> list[Hook]:
     return [hook for hook in (*hooks.of("reward"), *hooks.of("metric")) if set(hook.wants) <= {"task", "trace"}]
 
 
@@ -58,7 +66,7 @@ def _fingerprint(part: object, entries: list[_Entry]) -> dict[str, Any]:
     checkable: set[Definition] = set()
     helpers: set[Definition] = set()
     if hooks:
-        names = {hook.name for hook in checkable_hooks(hooks)}
+        names = {hook.name for hook in _checkable_hooks(hooks)}
         checkable = {each for each in methods if each.name in (*names, "tasks")}
         checkable |= {each for each in entered if each.name in names}
         ours = {name for cls in type(part).__mro__ if not _file_of(cls) for name in vars(cls)}
@@ -87,7 +95,7 @@ def _entries(value: object, folder: Path, key: str = "") -> Iterator[_Entry]:
         yield from (_Entry(module, cls.__name__) for cls in type(value).__mro__ if (module := _file_of(cls)))
         yield from map(_Entry, _programs(value, folder))
         for name, item in value:
-            yield from _entries(item, folder, name) if name != "id" else ()
+            yield from _entries(item, folder, name)
     elif isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _entries(item, folder, key)
@@ -95,7 +103,7 @@ def _entries(value: object, folder: Path, key: str = "") -> Iterator[_Entry]:
         source, name = found.groups()
         if source.endswith(".py"):
             yield from (_Entry(module, name) for module in _script(folder / source))
-        elif key in _KEYS_OF_FUNCTIONS:
+        elif key in _KEYS_OF_CODE:
             yield from (_Entry(module, name) for module in find_modules(source)[-1:])
 
 
@@ -121,4 +129,4 @@ def _programs(section: Settings, folder: Path) -> Iterator[Module]:
 
 def _script(path: Path) -> Iterator[Module]:
     if path.is_file():
-        yield Module(path.name, path)
+        yield Module(path.resolve().name, path.resolve())

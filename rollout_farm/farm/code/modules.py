@@ -35,7 +35,7 @@ def find_modules(dotted: str, beside: Path | None = None) -> list[Module]:
     except (ImportError, ValueError):
         spec = None
     places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
-    roots = [Path(place).parent for place in places if place] + ([beside] if beside else [])
+    roots = [Path(place).parent.resolve() for place in places if place] + ([beside] if beside else [])
     stems = ["/".join(parts[:length]) for length in range(1, len(parts) + 1)]
     names = [name for stem in stems for name in (f"{stem}/__init__.py", f"{stem}.py")]
     found = ([Module(name, root / name) for name in names if (root / name).is_file()] for root in roots)
