@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 
 from rollout_farm.errors import Failure
-from rollout_farm.harnesses.agents.launcher import Job, Launch, mcp_json
+from rollout_farm.harnesses.agents.launcher import Job, Launch, last_event, mcp_json
+from rollout_farm.harnesses.agents.mcp_checks import SECONDS_TO_START
 from rollout_farm.harnesses.agents.packaged import PackagedAgent, Version, overlay
 from rollout_farm.harnesses.agents.packages import Packages
 
@@ -53,6 +54,12 @@ class ClaudeCode(PackagedAgent):
         if failed := re.search(r'"name":("[^"]*"),"status":"failed"', stdout.partition("\n")[0]):
             raise Failure("harness", f"Claude Code could not connect to the MCP server {failed[1]}")
 
+    def last_words(self, stdout: str) -> str:
+        match last_event(stdout):
+            case {"type": "result", "result": str(words)} | {"type": "result", "errors": [*_, str(words)]}:
+                return words
+        return ""
+
     def _program(self) -> str:
         return self.find("node_modules/@anthropic-ai/claude-code-*/claude", "bin/claude", "claude")
 
@@ -85,7 +92,7 @@ class ClaudeCode(PackagedAgent):
             "CLAUDE_STREAM_IDLE_TIMEOUT_MS": self.idle_ms,
             "CLAUDE_STREAM_FIRST_BYTE_TIMEOUT_MS": self.idle_ms,
             "CLAUDE_ASYNC_AGENT_STALL_TIMEOUT_MS": self.idle_ms,
-            "MCP_TIMEOUT": 120_000,  # It goes on without a server that takes longer to start.
+            "MCP_TIMEOUT": 1000 * SECONDS_TO_START,  # It goes on without a server that takes longer to start.
             "MCP_TOOL_TIMEOUT": self.idle_ms,
         }
         return {name: str(value) for name, value in variables.items() if value is not None}

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollout_farm.errors import ConfigError, Failure
-from rollout_farm.harnesses.agents.launcher import Job, Launch
+from rollout_farm.harnesses.agents.launcher import Job, Launch, last_event
+from rollout_farm.harnesses.agents.mcp_checks import SECONDS_TO_START
 from rollout_farm.harnesses.agents.packaged import PackagedAgent, Version, overlay
 from rollout_farm.harnesses.agents.packages import Packages
 from rollout_farm.runtimes.base import Runtime
@@ -99,6 +100,12 @@ class Codex(PackagedAgent):
             stdin=job.prompt,
         )
 
+    def last_words(self, stdout: str) -> str:
+        match last_event(stdout):
+            case {"type": "turn.failed", "error": {"message": str(words)}}:
+                return words
+        return ""
+
     def _program(self) -> str:
         return self.find("node_modules/@openai/codex*/vendor/*/*/codex", "bin/codex", "codex")
 
@@ -106,7 +113,7 @@ class Codex(PackagedAgent):
         if server.transport == "sse":
             problem = f"Codex cannot reach the MCP server {server.name!r} over sse: use streamable-http or stdio"
             raise Failure("harness", problem, retry=False)
-        waits = {"required": True, "startup_timeout_sec": 120, "tool_timeout_sec": self.idle_timeout}
+        waits = {"required": True, "startup_timeout_sec": SECONDS_TO_START, "tool_timeout_sec": self.idle_timeout}
         if server.transport == "stdio":
             return {"command": server.command, "args": server.args, **waits}
         return {"url": server.url, "http_headers": server.headers, **waits}

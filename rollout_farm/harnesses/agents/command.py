@@ -1,6 +1,9 @@
 """Any program that takes a base URL. All that it needs comes in its environment, in files and on stdin."""
 
 import json
+import os
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +38,14 @@ class Command(Launcher):
         return (*([self.path.resolve()] if self.path else []), *await super().install())
 
     async def probe(self, sandbox: Sandbox) -> None:
+        for word in self._words():
+            is_file = word.startswith("/") and os.path.isfile(word)  # noqa: PTH113
+            if is_file and (await sandbox.exec(["test", "-e", word], timeout=120)).exit_code != 0:
+                raise ConfigError(
+                    f"harness {self.label!r} names {word}, which the sandbox does not see: put the program in a folder "
+                    'of its own, name that in `path`, and run "$ROLLOUT_FARM_PATH/..."; or, to run it unisolated, set '
+                    'runtime.id = "subprocess"'
+                )
         # A relative path may be made by the task's set-up, and a shell line cannot be judged without running it.
         program = self.command[0]
         if isinstance(self.command, str) or ("/" in program and not program.startswith("/")):
@@ -42,6 +53,12 @@ class Command(Launcher):
         look = ["sh", "-c", 'command -v "$1"', "sh", program]
         if (await sandbox.exec(look, env=self.env, timeout=120)).exit_code != 0:
             raise ConfigError(f"harness {self.label!r} cannot run in this image, which has no {program!r}")
+
+    def _words(self) -> Sequence[str]:
+        try:
+            return shlex.split(self.command) if isinstance(self.command, str) else self.command
+        except ValueError:
+            return ()
 
     def launch(self, job: Job) -> Launch:
         model = job.model

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from rollout_farm.harnesses.agents.launcher import Job, Launch, mcp_json
+from rollout_farm.harnesses.agents.mcp_checks import SECONDS_TO_START
 from rollout_farm.harnesses.agents.packaged import PackagedAgent, Version, overlay
 from rollout_farm.harnesses.agents.packages import Packages
 
@@ -48,7 +49,7 @@ class KimiCode(PackagedAgent):
             # It compacts when less than this is free. Its default of 50,000 makes a small window compact at every turn.
             "loop_control": {"reserved_context_size": min(window // 4, 50_000)},
             "tools": {"disabled": [*self.disabled_tools, *(() if self.background_tasks else _BACKGROUND_TOOLS)]},
-            "mcp": {"tool_timeout_ms": self.idle_ms},
+            "mcp": {"startup_timeout_ms": 1000 * SECONDS_TO_START, "tool_timeout_ms": self.idle_ms},
             "telemetry": False,
         }
         files = {

@@ -1,15 +1,18 @@
 """What it takes to run any program as a harness: a folder of its own in the sandbox, its files, and the launch."""
 
 import asyncio
+import json
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from pydantic import Field
 
-from rollout_farm.errors import ConfigError, Failure
+from rollout_farm.errors import ConfigError, Failure, Unexplained
+from rollout_farm.harnesses.agents.mcp_checks import check_servers
 from rollout_farm.harnesses.base import Assignment, Exit, Harness
 from rollout_farm.runtimes.base import Result, Sandbox
 from rollout_farm.settings import ConfigPath
@@ -21,6 +24,8 @@ from rollout_farm.trace.messages import Message
 TOOLS_SERVER = "task"
 """The name under which an agent sees the taskset's Python tools."""
 _LOG_BYTES = 8000
+_entered: WeakValueDictionary[int, Sandbox] = WeakValueDictionary()
+"""The sandboxes in which a program has run, and so may have left a trap for its next step."""
 
 # Agents print their folder's path in their prompts, so the name is not random: rollouts then share a cached prefix.
 # Codex leaves out apply_patch if its home is in the temporary folder, so that comes last.
@@ -82,6 +87,10 @@ class Launcher(Harness):
     def vet(self, stdout: str) -> None:
         """Raise Failure if its output shows that it went to work without something that we owed it."""
 
+    def last_words(self, stdout: str) -> str:
+        """Why it gave up, for a program that says so among its events and not on stderr."""
+        return ""
+
     def check_folders(self, key: str, *folders: Path | None) -> None:
         for folder in folders:
             if folder is not None and not folder.is_dir():
@@ -91,16 +100,26 @@ class Launcher(Harness):
         return tuple(folder.resolve() for folder in self.skills)
 
     async def run(self, assignment: Assignment) -> Exit:
+        sandbox, key, env = assignment.sandbox, assignment.model.key, {**assignment.env, **self.env}
+        assert sandbox is not None
+        await check_servers(assignment, env, started=False)
+        is_first, _entered[id(sandbox)] = id(sandbox) not in _entered, sandbox
         try:
             result = await self._execute(assignment)
         except asyncio.CancelledError as cancellation:
             # The program is dead by now, and what it had printed is the best clue to why it met a limit.
-            return Exit(log=_log(getattr(cancellation, "__notes__", ()), assignment.model.key))
-        self.vet(result.stdout)
-        log = _log((result.stdout, result.stderr), assignment.model.key)
-        if result.exit_code != 0:
-            return Exit(crashed=True, log=f"{log}\n{self.label} exited with status {result.exit_code}".lstrip())
-        return Exit(log=log)
+            exit = Exit(log=_log(getattr(cancellation, "__notes__", ()), key))
+        else:
+            if is_first:
+                self.vet(result.stdout)
+            exit = Exit(log=_log((result.stdout, result.stderr), key))
+            if result.exit_code != 0:
+                ending = f"{self.label} exited with status {result.exit_code}"
+                exit = Exit(
+                    crashed=True, log=_log((ending, result.stdout, result.stderr, self.last_words(result.stdout)), key)
+                )
+        await check_servers(assignment, env, started=True)
+        return exit
 
     async def _execute(self, assignment: Assignment) -> Result:
         sandbox, user = assignment.sandbox, assignment.user
@@ -157,14 +176,23 @@ def mcp_json(servers: Sequence[McpServer], kind_key: str = "type") -> dict[str, 
     return {"mcpServers": entries}
 
 
+def last_event(stdout: str) -> object:
+    """Of a program that prints a line of JSON for each."""
+    try:
+        return json.loads(stdout.strip().rpartition("\n")[2])
+    except (ValueError, RecursionError):
+        return None
+
+
 def _log(streams: Sequence[str], key: str) -> str:
-    log = "\n".join(stream[-_LOG_BYTES:].strip() for stream in streams).strip()
-    return log.replace(key, "[key]") if key else log
+    masked = (stream.replace(key, "[key]") if key else stream for stream in streams)
+    return "\n".join(filter(None, (stream[-_LOG_BYTES:].strip() for stream in masked)))
 
 
 async def _shell(sandbox: Sandbox, user: str | None, script: str, *arguments: str, stdin: str = "") -> Result:
     command = ["sh", "-c", script, "sh", *arguments]
     result = await sandbox.exec(command, user=user, stdin=stdin.encode(errors="replace"), timeout=120)
     if result.exit_code != 0:
-        raise Failure("harness", f"could not put the agent's files in the sandbox: {result.stderr.strip()[-500:]}")
+        # An agent that has been here may have filled the disk, or taken away its own home.
+        raise Unexplained("harness", f"could not put the agent's files in the sandbox: {result.stderr.strip()[-500:]}")
     return result

@@ -160,13 +160,15 @@ async def test_it_starts_the_tasks_own_mcp_server_and_leaves_out_disabled_tools(
 
 
 @heavy
-@only("codex", "claude-code")
-async def test_an_mcp_server_that_does_not_start_is_a_failure_and_not_a_reward(agent, rig):
-    servers = [{"name": "broken", "transport": "stdio", "command": "false"}]
-    run = await rig(script=lambda prompt: "Done.", tasksets=chore(servers=servers), harnesses=[{"id": agent.id}])
+@only("codex")
+async def test_the_log_of_an_agent_that_gave_up_ends_with_its_reason(agent, rig):
+    run = await rig(
+        script=lambda prompt: "word " * 50, tasksets=chore(), harnesses=[{"id": agent.id}], sampling={"max_tokens": 5}
+    )
     ((outcome, _),) = await run.play()
-    assert (outcome.reward, outcome.component) == (None, "harness")
-    assert "broken" in outcome.error + outcome.logs.get("harness", "")
+    first, *_, last = outcome.logs["harness"].splitlines()
+    assert (outcome.stop, first) == ("crashed", "codex exited with status 1")
+    assert "max_output_tokens" in last and not last.startswith("{")
 
 
 @heavy

@@ -58,7 +58,7 @@ async def test_a_side_call_is_recorded_but_takes_no_loss(start):
 
 async def test_a_program_that_gives_up_is_scored_and_its_log_has_no_key(start):
     outcome, _ = await play(await start([sys.executable, "-c", PROGRAM, "crash"]), stop="crashed")
-    assert outcome.logs["harness"] == "gave up, with the key [key]\ncommand exited with status 1"
+    assert outcome.logs["harness"] == "command exited with status 1\ngave up, with the key [key]"
 
 
 async def test_a_program_that_is_stopped_at_a_limit_gives_its_log(start):
@@ -82,6 +82,14 @@ async def test_a_missing_program_is_named_by_the_probe_which_opens_no_folder_of_
         with pytest.raises(ConfigError, match="has no 'no-such-agent'"):
             await Command(command=("no-such-agent", "--go"), path=folder).probe(sandbox)
     assert folder.parent.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.heavy
+async def test_a_file_of_the_node_that_the_sandbox_does_not_see_is_named_by_the_probe(docker_runtime):
+    async with docker_runtime.open(docker_runtime.resolve(SandboxSpec()), Owner("test", "test")) as sandbox:
+        await Command(command="/bin/sh -c 'echo >/nowhere'").probe(sandbox)
+        with pytest.raises(ConfigError, match=r"test_command\.py, which the sandbox does not see"):
+            await Command(command=f"python3 {__file__}").probe(sandbox)
 
 
 def test_a_tasksets_tools_are_refused_unless_the_program_reads_the_mcp_file():

@@ -54,6 +54,17 @@ async def test_a_failed_install_gives_the_installers_words_and_leaves_nothing(tm
     assert not harness.folder.exists()
 
 
+async def test_an_install_that_failed_once_works_the_next_time_from_the_list(tmp_path, monkeypatch):
+    works = 'echo "$@" >asked; mkdir bin; touch bin/codex'
+    program(tmp_path / "bin/npm", f"[ -e {tmp_path}/tried ] || {{ touch {tmp_path}/tried half; exit 1; }}; {works}")
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:/usr/bin:/bin")
+    with pytest.raises(Failure, match="ci` failed"):
+        await Codex().install()
+    (folder,) = await Codex().install()
+    assert (folder / "asked").read_text().endswith(" ci\n") and not (folder / "half").exists()
+    assert (folder / "package-lock.json").read_text() == (Codex().packages.pins / "package-lock.json").read_text()
+
+
 async def test_a_node_without_npm_is_told_so(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(ConfigError, match="needs npm on this node"):

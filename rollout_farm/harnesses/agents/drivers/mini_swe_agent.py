@@ -8,7 +8,7 @@ import sys
 from unittest import mock
 
 
-def main() -> int:
+def main() -> str | int:
     order = json.load(sys.stdin)
     shell_variables = dict(os.environ)
     os.environ.update(
@@ -35,8 +35,7 @@ def main() -> int:
         config["agent"]["system_template"] = own + "{{ system_prompt }}"
     agent = DefaultAgent(get_model(config=config["model"]), Shell(**config["environment"]), **config["agent"])
     status = agent.run(order["task"], system_prompt=order["system_prompt"]).get("exit_status")
-    print(status)
-    return 0 if status == "Submitted" else 1
+    return 0 if status == "Submitted" else f"It gave up with {status}."
 
 
 if __name__ == "__main__":
