@@ -160,6 +160,19 @@ async def test_a_world_that_dies_is_a_failure_and_no_reward(rig, bank, runtime):
     assert (outcome.reward, outcome.component) == (None, "environment") and "gone" in outcome.error
 
 
+@pytest.mark.heavy
+async def test_a_call_that_ends_a_world_that_works_for_others_gets_the_floor(rig, bank, runtime):
+    code = BANK.replace('print("chatter")', "arguments['account'] == 'ann' or __import__('os')._exit(127)")
+    calls = [tool_call("balance", account=account) for account in ("ann", "eve")]
+    tasksets = bank({"prompt": "Go", "end_state": {}}, code=code)
+
+    def script(prompt):
+        return "Done." if "<tool_response>" in prompt.text else calls.pop()
+
+    run = await rig(script, tasksets=tasksets, runtime=runtime, run={"group_size": 2})
+    assert sorted((outcome.reward, outcome.floored) for outcome, _ in await run.play()) == [(0, True), (1, False)]
+
+
 @pytest.mark.parametrize(
     ("row", "why"),
     [

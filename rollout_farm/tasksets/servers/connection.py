@@ -1,7 +1,8 @@
-"""HTTP to an environment's server. Whatever goes wrong there is a `Failure`, and a full server is waited for."""
+"""HTTP to an environment's server. What goes wrong is a `Failure`, and a server that is full or away is waited for."""
 
 import asyncio
 import random
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import msgspec
 
 from rollout_farm.errors import Failure, describe
 from rollout_farm.runtimes.shielding import finish
+from rollout_farm.tasksets.servers.throttle import Throttle, throttle_of
 from rollout_farm.tasksets.toolbox import clip
 
 T = TypeVar("T")
@@ -26,11 +28,20 @@ _LONGEST_PAUSE = 30
 _lines: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Lock] = WeakValueDictionary()
 
 
+class Lost(Failure):
+    """The server, or its session, is gone or out of reach. Any other failure in an action may be the agent's doing."""
+
+
+class Full(Lost):
+    """It had no room for as long as we waited."""
+
+
 class Busy(Exception):
     """The server did nothing, and wants to be asked again."""
 
-    def __init__(self, reason: str, retry_after: str | None = None) -> None:
+    def __init__(self, reason: str, retry_after: str | None = None, too_many: bool = False) -> None:
         super().__init__(reason)
+        self.too_many = too_many
         self.seconds: float | None = None
         with suppress(ValueError):
             self.seconds = min(_LONGEST_PAUSE, max(0.05, float(retry_after or "")))
@@ -59,6 +70,7 @@ class Connection:
         secrets: Iterable[str],
         request_timeout: float,
         capacity_timeout: float,
+        outage_timeout: float = 0,
         waiting: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self.url = url
@@ -66,7 +78,12 @@ class Connection:
         self._secrets = sorted(secrets, key=len, reverse=True)
         self._request_timeout = request_timeout
         self._capacity_timeout = capacity_timeout
+        self._outage_timeout = outage_timeout
         self._waiting = waiting
+        self._throttle = throttle_of(url)
+        self._away_since: float | None = None
+        self.has_session = False
+        """From then on, a call that may have arrived is never sent again."""
 
     async def __aenter__(self) -> Self:
         self.http = aiohttp.ClientSession(
@@ -85,13 +102,30 @@ class Connection:
             text = text.replace(secret, "[secret]")
         return text
 
-    def failure(self, what: str, retry: bool = True) -> Failure:
-        return Failure("environment", clip(self.blanked(f"{self.url} {what}"), 2000), retry)
+    def hurry(self) -> None:
+        """Wait for no outage, and behind nobody, from now on."""
+        self._outage_timeout, self._throttle = 0, Throttle()
+
+    def failure(self, what: str, retry: bool = True, kind: type[Failure] = Failure) -> Failure:
+        return kind("environment", clip(self.blanked(f"{self.url} {what}"), 2000), retry)
+
+    def lost(self, what: str) -> Failure:
+        return self.failure(what, kind=Lost)
+
+    def away(self, what: str) -> Exception:
+        """For a call that did not reach the server, and so can be made again."""
+        self._away_since = self._away_since or time.monotonic()
+        if time.monotonic() - self._away_since < self._outage_timeout:
+            return Busy(what)
+        waited = f" for {self._outage_timeout:g} s (limits.outage_timeout)" if self._outage_timeout else ""
+        return self.lost(f"{what}{waited}")
 
     def refusal(self, answer: Answer) -> Failure:
         if answer.status in (401, 403):
-            return self.failure(f"refused {answer.request} with {answer.status}; see api_key_env", retry=False)
-        return self.failure(f"answered {answer.request} with {answer.status}: {answer.text}", answer.status != 422)
+            kind = Lost if answer.status == 401 else Failure
+            return self.failure(f"refused {answer.request} with {answer.status}; see api_key_env", False, kind)
+        what = f"answered {answer.request} with {answer.status}: {answer.text}"
+        return self.lost(what) if answer.status == 502 else self.failure(what, answer.status != 422)
 
     def read(self, data: object, shape: type[T], request: str) -> T:
         """`data`, which is JSON text or its value, as `shape`."""
@@ -130,9 +164,16 @@ class Connection:
             headers={"content-type": "application/json", **self.headers, **(headers or {})},
             allow_redirects=False,  # Keys would follow.
         ) as response:
-            if response.status in (429, 503):
-                raise Busy(f"{response.status} for {path}", response.headers.get("retry-after"))
+            self.vet(response.status, path, response.headers.get("retry-after"))
             yield response
+
+    def vet(self, status: int, path: str, retry_after: str | None) -> None:
+        """Raises `Busy` if the status says to ask again."""
+        if status == 502 and not self.has_session:
+            raise self.away(f"answered {path} with 502")
+        self._away_since = None
+        if status in (429, 503):
+            raise Busy(f"{status} for {path}", retry_after, too_many=status == 429)
 
     async def chunks(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
         size = 0
@@ -147,14 +188,36 @@ class Connection:
         try:
             async with deadline:
                 yield
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise self.away(f"did not answer {request}: {describe(error)}") from error
         except (aiohttp.ClientError, OSError) as error:
-            late = f" in {self._request_timeout:g} s (request_timeout)"
-            reason = late if deadline.expired() else f": {describe(error)}"
-            raise self.failure(f"did not answer {request}{reason}") from error
+            if deadline.expired():
+                late = f"did not answer {request} in {self._request_timeout:g} s (request_timeout)"
+                raise self.failure(late) from error
+            raise self.lost(f"did not answer {request}: {describe(error)}") from error
 
-    async def patiently(self, knock: Callable[[], Awaitable[T]], line: asyncio.Lock | None = None) -> T:
+    async def patiently(self, knock: Callable[[], Awaitable[T]]) -> T:
+        """Call `knock` until it is not `Busy`, among as many calls of this process as the server bears."""
+        throttle, slowed = self._throttle, False
+
+        async def throttled() -> T:
+            nonlocal slowed
+            async with throttle.slot(self._waiting):
+                try:
+                    answer = await knock()
+                except Busy as busy:
+                    if busy.too_many and not slowed:  # Once, or one call that is always refused would slow all.
+                        slowed = True
+                        throttle.narrow()
+                    raise
+            throttle.widen()
+            return answer
+
+        return await self._in_line(throttled, asyncio.Lock())
+
+    async def _in_line(self, knock: Callable[[], Awaitable[T]], line: asyncio.Lock) -> T:
         """Call `knock` until it is not `Busy`. Of all who share a `line`, only the first in it knocks."""
-        loop, line = asyncio.get_running_loop(), line or asyncio.Lock()
+        loop = asyncio.get_running_loop()
         deadline, pause, first = loop.time() + self._capacity_timeout, 0.05, False
         busy = Busy("others are waiting for it", "0") if line.locked() else None
 
@@ -174,7 +237,7 @@ class Connection:
                                 await asyncio.sleep(busy.seconds or pause * random.uniform(0.5, 1.5))
                     except TimeoutError:
                         bound = f"{self._capacity_timeout:g} s (capacity_timeout)"
-                        raise self.failure(f"was still full or starting after {bound}: {busy}") from None
+                        raise self.failure(f"was still full or starting after {bound}: {busy}", kind=Full) from None
                 # Refusals are quick. A slow answer is a session being made, which must not hold up the line.
                 timer = loop.call_later(1, leave)
                 try:
@@ -192,7 +255,7 @@ class Connection:
         Without a line, the rollout that replaces a finished one would always take its place from those who wait.
         """
         line = _lines.setdefault((asyncio.get_running_loop(), self.url), asyncio.Lock())
-        return await self.patiently(lambda: _seen_through(knock()), line)
+        return await self._in_line(lambda: _seen_through(knock()), line)
 
 
 async def _seen_through(work: Awaitable[T]) -> T:

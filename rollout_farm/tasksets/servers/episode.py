@@ -1,4 +1,7 @@
-"""One attempt's session with a server, whatever the protocol."""
+"""One attempt's session with a server, whatever the protocol.
+
+An error in an action is `Unexplained` if the server lives, still has the session, and works for others.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -6,15 +9,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from math import isfinite
-from typing import Any
+from typing import Any, Self
 
-from rollout_farm.errors import Failure, describe
-from rollout_farm.tasksets.servers.connection import GRACE, Busy, Connection
+from rollout_farm.errors import Failure, Unexplained, describe
+from rollout_farm.tasksets.servers.connection import GRACE, Busy, Connection, Lost
 from rollout_farm.trace.messages import Image, Message, Text, Tool
 from rollout_farm.trace.trace import Trace
 
 KEEP_ALIVE = 10.0
 """Seconds between signs of life."""
+_SECONDS_FOR_A_CHECK = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +38,10 @@ class Step:
         return "\n".join(part.text for part in self.content if isinstance(part, Text))
 
 
+Action = Callable[[Any], Awaitable[Step]]
+"""A function of the episode, so that it can be taken again in another."""
+
+
 class Episode(ABC):
     """Actions are taken one at a time, and one that was sent is seen through even if the agent is stopped meanwhile.
 
@@ -47,6 +55,11 @@ class Episode(ABC):
         self.steps = 0
         self.last = Step()
         self.metrics: dict[str, float] = {}
+        self.taken: list[tuple[Action, str]] = []
+        """Each action, with the text that came of it."""
+        self.control: Callable[[], Awaitable[Failure | None]] | None = None
+        """Gives the server's failure on work that it once got through."""
+        self._concluded = self._ended = False
         self._turn = asyncio.Lock()
         self._action: asyncio.Task[Step] | None = None
         self._pulse: asyncio.Task[None] | None = None
@@ -62,6 +75,18 @@ class Episode(ABC):
     async def conclude(self, trace: Trace) -> None:  # noqa: B027
         """The last word with the server, if it has not ended the episode by the time the agent is done."""
 
+    async def review(self) -> None:  # noqa: B027
+        """Raise Failure if a step that looked like a refusal was an error of the server's. No action follows."""
+
+    async def check(self) -> None:
+        """Raise Failure or Busy unless the server answers, and has this session as far as its protocol tells."""
+        if (answer := await self.server.send("/health")).status >= 500:
+            raise self.server.refusal(answer)
+
+    async def can_grade_again(self, was_lost: bool) -> bool:
+        """Whether `conclude` gives the true reward when it is repeated after an outage."""
+        return False
+
     async def ping(self) -> None:  # noqa: B027
         """Called now and then, after `keep_alive`."""
 
@@ -72,13 +97,27 @@ class Episode(ABC):
     def keep_alive(self) -> None:
         self._pulse = asyncio.create_task(self._beat())
 
-    async def take(self, action: Callable[[], Awaitable[Step]]) -> Step:
+    async def take(self, action: Callable[[Self], Awaitable[Step]]) -> Step:
         async with self._turn:
             await self.settle()
             if self.last.finished:
                 return Step.of("The episode is over.", finished=True)
-            self._action = asyncio.create_task(self._record(action))
+            self._action = asyncio.create_task(self._act(action))
             return await asyncio.shield(self._action)
+
+    async def grade(self, trace: Trace) -> None:
+        """Bring `rewards` to their end. It may be called again after a failure."""
+        await self.settle()
+        try:
+            if not (self.last.finished or self._concluded):
+                await self.conclude(trace)
+                self._concluded = True
+            await self.review()
+        except Failure as error:
+            failure = await self._explained(error)
+            if not isinstance(failure, Unexplained) and await self.can_grade_again(isinstance(failure, Lost)):
+                raise Failure("grader", failure.message, failure.retry) from error
+            raise failure from None
 
     async def settle(self) -> None:
         """Wait for the latest action, and raise its failure, again if need be."""
@@ -91,21 +130,52 @@ class Episode(ABC):
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        return await self._give_back()
+
+    async def _give_back(self) -> str | None:
+        if self._ended:
+            return None
+        if self._pulse:
+            self._pulse.cancel()
+        self.server.hurry()
         try:
             async with asyncio.timeout(GRACE):
                 await self.close()
         except Exception as error:
             return f"The session may still be open: {self.server.blanked(describe(error))}"
+        self._ended = True
         return None
 
-    async def _record(self, action: Callable[[], Awaitable[Step]]) -> Step:
-        step = await action()
+    async def _act(self, action: Action) -> Step:
+        try:
+            return await self.record(action)
+        except Failure as error:
+            raise await self._explained(error, give_back=True) from None
+
+    async def _explained(self, error: Failure, give_back: bool = False) -> Failure:
+        """`give_back` frees this session's place, which the control may need."""
+        if isinstance(error, Lost):
+            return error
+        try:
+            async with asyncio.timeout(_SECONDS_FOR_A_CHECK):
+                await self.check()
+        except (Failure, Busy, TimeoutError) as trouble:
+            return Lost("environment", f"{error.message}; then {getattr(trouble, 'message', describe(trouble))}")
+        if give_back:
+            await self._give_back()
+        if self.control and await self.control():
+            return Failure("environment", f"{error.message}; it now also fails on an episode that it had got through")
+        return Unexplained("environment", error.message)
+
+    async def record(self, action: Callable[[Self], Awaitable[Step]]) -> Step:
+        step = await action(self)
         if step.reward is not None:
             if not isfinite(step.reward):
                 raise self.server.failure(f"gave the reward {step.reward}")
             self.rewards.append(float(step.reward))
         content = [Text(self.server.blanked(part.text)) if isinstance(part, Text) else part for part in step.content]
         self.steps, self.last = self.steps + 1, Step(content, step.reward, step.finished)
+        self.taken.append((action, self.last.text))
         return self.last
 
     async def _beat(self) -> None:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from math import isfinite
 from typing import Any
 from urllib.parse import quote
@@ -10,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from rollout_farm.dialects.responses import Responses
-from rollout_farm.errors import ApiError, ConfigError
+from rollout_farm.errors import ApiError, ConfigError, Failure
 from rollout_farm.tasksets.base import Attempt
 from rollout_farm.tasksets.rows import Row, RowTaskset
 from rollout_farm.tasksets.servers.connection import Connection
@@ -133,9 +134,13 @@ class _Episode(Episode):
         assert not isinstance(task.prompt, str)
         self.tools, self._prompt, self._row = task.tools, task.prompt, task.info
         self._witness = Witness(server)
+        self._needs_session = True
 
     async def ping(self) -> None:
         await self._witness.renew()
+
+    async def check(self) -> None:
+        await (self._witness.renew() if self._needs_session else super().check())
 
     async def _release(self, path: str) -> None:
         """Servers that hold something for a cookie release it for an empty body; the others refuse that."""
@@ -156,7 +161,8 @@ class _Episode(Episode):
         """What the server makes of the agent's messages."""
         body = {**self._row, "response": response(messages, [tool.name for tool in self.tools], cut)}
         answer = await self.server.request(path, body)
-        await self._witness.renew()
+        if self._needs_session:
+            await self._witness.renew()
         return self.server.value(answer, dict[str, Any])
 
 
@@ -176,7 +182,14 @@ class _Verifying(_Episode):
         return Step.of(answer.text)
 
     async def conclude(self, trace: Trace) -> None:
-        await self.take(lambda: self._verify(trace))
+        await self.record(lambda each: each._verify(trace))
+
+    async def can_grade_again(self, was_lost: bool) -> bool:
+        """Many servers forget a session as they verify it, and would then give 0. Tools may have met a restart."""
+        with suppress(Failure):
+            if not (was_lost and self.steps) and await self.server.ask("/reverify_mode", str) == "stateless":
+                self._needs_session = False
+        return not self._needs_session
 
     async def close(self) -> None:
         await self._release("/close_session")
@@ -209,7 +222,7 @@ class _Stepwise(_Episode):
     async def hear(self, trace: Trace) -> Step:
         """The server's answer to the agent's last reply. Without one, there is nothing to go on with."""
         reply = final_reply(trace)
-        return await self.take(lambda: self._step(reply, was_cut(trace))) if reply else Step(finished=True)
+        return await self.take(lambda each: each._step(reply, was_cut(trace))) if reply else Step(finished=True)
 
     async def close(self) -> None:
         await self._release("/close")

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import msgspec
 from msgspec import Struct
-from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
 
 from rollout_farm.errors import ConfigError
 from rollout_farm.tasksets.servers.catalog import choose_env, count_tasks
@@ -20,7 +20,14 @@ from rollout_farm.trace.messages import Image, Message, Text, Tool
 _MCP_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")
 # OpenEnv guesses an error's type from its words, so these, with which FastMCP reports an exception, say more.
 _CRASHES = ("Error calling tool", "Rate limited by upstream", "Upstream request timed out")
-_KINDS: dict[str, Any] = {"string": str, "integer": int, "number": int | float, "boolean": bool}
+_KINDS: dict[str, Any] = {
+    "string": str,
+    "integer": int,
+    "number": int | float,
+    "boolean": bool,
+    "array": list,
+    "object": dict,
+}
 
 
 class _Schemas(Struct):
@@ -59,6 +66,9 @@ class OpenEnv(ServerTaskset):
     reset: dict[str, JsonValue] = Field(default_factory=dict)
     """More arguments for the environment's `reset`."""
 
+    _unmarked: dict[str, bool] = PrivateAttr(default_factory=dict)
+    """By tool, where it is known: whether OpenEnv calls it without FastMCP, so that its exceptions bear no mark."""
+
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if (self.split is None) == (self.seeds is None):
@@ -77,7 +87,7 @@ class OpenEnv(ServerTaskset):
             yield Task(id=id, prompt="", info={"reset": reset, "action": action})
 
     def episode(self, server: Connection, task: Task) -> Episode:
-        return _Episode(server, task.info["reset"], task.info["action"])
+        return _Episode(server, task.info["reset"], task.info["action"], self._unmarked)
 
     async def _catalog(self, server: Connection) -> tuple[dict[str, Any], int]:
         answer = await server.request("/schema")
@@ -95,8 +105,12 @@ class OpenEnv(ServerTaskset):
 
 
 class _Episode(Episode):
-    def __init__(self, server: Connection, reset: dict[str, Any], action: dict[str, Any]) -> None:
+    def __init__(
+        self, server: Connection, reset: dict[str, Any], action: dict[str, Any], unmarked: dict[str, bool]
+    ) -> None:
         super().__init__(server)
+        self._unmarked = unmarked
+        self._doubts: dict[str, str] = {}
         self._socket, self._reset, self._action_schema = Socket(server), reset, action
         self._fields: dict[str, Any] = action.get("properties", {})
         kind = self._fields.get("type", {})
@@ -122,9 +136,23 @@ class _Episode(Episode):
         called = self.server.read(seen.observation, _Called, "a tool call")
         if (error := called.error) is None:
             return Step(_content(called.result), seen.reward, seen.done)
-        if await self._crashed(name, arguments, error):
+        if self._crashed(name, arguments, error):
             raise self.server.failure(f"failed in the tool {name!r}: {error.message}")
         return Step.of(f"Error: {error.message}", seen.reward, seen.done)
+
+    async def review(self) -> None:
+        """Only FastMCP refuses an unknown argument as such. Asking is a step, so it waits until the agent is done."""
+        for name, message in self._doubts.items():
+            if name not in self._unmarked:
+                await self._socket.exchange({"type": "reset", "data": self._reset})
+                action = {"type": "call_tool", "tool_name": name, "arguments": {"no such argument": 0}}
+                match (await self._socket.exchange({"type": "step", "data": action})).data:
+                    case {"observation": {"error": {"error_type": "execution_error"}}}:
+                        self._unmarked[name] = True
+                    case _:
+                        self._unmarked[name] = False
+            if self._unmarked[name]:
+                raise self.server.failure(f"failed in the tool {name!r}: {message}")
 
     async def ping(self) -> None:
         await self._socket.nudge()
@@ -132,18 +160,15 @@ class _Episode(Episode):
     async def close(self) -> None:
         await self._socket.close()
 
-    async def _crashed(self, name: str, arguments: dict[str, Any], error: _ToolError) -> bool:
+    def _crashed(self, name: str, arguments: dict[str, Any], error: _ToolError) -> bool:
         if error.error_type in ("timeout", "transport_error") or error.message.startswith(_CRASHES):
             return True
-        # A tool of one `mode` runs outside FastMCP: its arguments go unchecked, and its exceptions bear no mark.
-        schema = next(tool.parameters for tool in self.tools if tool.name == name)
+        # A tool of the environment's own `self.tool` gets its arguments unchecked, so bad ones raise too.
+        schema = next((tool.parameters for tool in self.tools if tool.name == name), {})
         if error.error_type != "execution_error" or not _fits(arguments, schema):
             return False
-        match (await self._socket.mcp("tools/list")).data:
-            case {"result": {"tools": [*served]}}:
-                schemas = {tool["name"]: tool.get("inputSchema", tool.get("input_schema")) for tool in served}
-                return bool(schemas.get(name) != schema)
-        return False
+        self._doubts.setdefault(name, error.message)
+        return self._unmarked.get(name, False)
 
     def _observed(self, frame: Frame, what: str) -> _Observed:
         if frame.type != "observation":
@@ -180,13 +205,13 @@ class _Episode(Episode):
 
 
 def _fits(arguments: dict[str, Any], schema: dict[str, Any]) -> bool:
-    """For the flat schemas that OpenEnv writes itself."""
+    """By their names and outermost types."""
     fields = schema.get("properties", {})
     return set(schema.get("required", ())) <= arguments.keys() <= fields.keys() and all(
         isinstance(value, kind)
         for name, value in arguments.items()
         for word, kind in _KINDS.items()
-        if fields[name] == {"type": word}
+        if fields[name].get("type") == word
     )
 
 

@@ -31,6 +31,7 @@ class Socket:
         self._frames: asyncio.Queue[str | None] = asyncio.Queue(16)
         self._turn = asyncio.Lock()
         self._in_step = True
+        self._was_too_big = False
 
     async def open(self) -> None:
         """Raises `Busy` if the server is full, which it says only after it has accepted the socket."""
@@ -41,9 +42,7 @@ class Socket:
                     f"{server.url}/ws", headers=server.headers, max_msg_size=MAX_BYTES
                 )
             except aiohttp.WSServerHandshakeError as error:
-                if error.status in (429, 503):
-                    retry_after = error.headers.get("retry-after") if error.headers else None
-                    raise Busy(f"{error.status} for /ws", retry_after) from None
+                server.vet(error.status, "/ws", error.headers.get("retry-after") if error.headers else None)
                 # 403 is also what a server says to a WebSocket that it has no route for.
                 hint = ": is it an older OpenEnv, or does it need api_key_env?" if error.status < 500 else ""
                 raise server.failure(f"refused the WebSocket /ws with {error.status}{hint}", not hint) from None
@@ -69,12 +68,14 @@ class Socket:
         async with self._turn, self._server.bounded(request):
             # Frames carry no ids, so after one answer is missed, the next could be taken for it.
             if not self._in_step:
-                raise self._server.failure("has lost this episode's WebSocket")
+                raise self._server.lost("has lost this episode's WebSocket")
             self._in_step = False
             with suppress(aiohttp.ClientError, ConnectionError):  # Its last frame may say why it has closed.
                 await self._socket.send_str(msgspec.json.encode(message).decode())
             if (text := await self._frames.get()) is None:
-                raise self._server.failure(f"closed the WebSocket instead of answering {request}")
+                if self._was_too_big:
+                    raise self._server.failure(f"answered {request} with over {MAX_BYTES >> 20} MB")
+                raise self._server.lost(f"closed the WebSocket instead of answering {request}")
             self._in_step = True
         return self._server.read(text.encode(), Frame, request)
 
@@ -95,6 +96,7 @@ class Socket:
         """Always reading, as only that answers the server's pings while the model thinks."""
         async for message in socket:
             if message.type is not aiohttp.WSMsgType.TEXT:
+                self._was_too_big = getattr(message.data, "code", None) == aiohttp.WSCloseCode.MESSAGE_TOO_BIG
                 break
             await self._frames.put(message.data)
         await self._frames.put(None)

@@ -162,7 +162,14 @@ class _Session(Episode):
 
     async def conclude(self, trace: Trace) -> None:
         if (terminal := self._terminal) and (reply := final_reply(trace)):
-            await self.take(lambda: self.call(terminal.name, {terminal.arg: reply.text} if terminal.arg else {}))
+            await self.record(lambda each: each.call(terminal.name, {terminal.arg: reply.text} if terminal.arg else {}))
+
+    async def check(self) -> None:
+        self.server.value(await self.server.send("/ping", {}), dict[str, Any])
+
+    async def can_grade_again(self, was_lost: bool) -> bool:
+        """A terminal tool that raised has not ended the episode."""
+        return not was_lost
 
     async def ping(self) -> None:
         await self.server.send("/ping", {})
@@ -197,8 +204,8 @@ class _Session(Episode):
             async with server.bounded(request):
                 try:
                     return await listen()
-                except aiohttp.ClientError:
-                    if not work:
+                except aiohttp.ClientError as error:
+                    if not work or isinstance(error, aiohttp.ClientConnectorError):
                         raise
                     return None
 
@@ -208,7 +215,7 @@ class _Session(Episode):
                 break  # Asking again might run it twice.
             if result is not None:
                 return work, result
-        raise server.failure(f"broke off its answer to {request}")
+        raise server.lost(f"broke off its answer to {request}")
 
     def _parts(self, blocks: Sequence[object]) -> tuple[Text | Image, ...]:
         return tuple(

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from functools import partial
 from math import fsum, inf
 from typing import Any, Literal, TypeVar, cast
 from urllib.parse import urlsplit
@@ -16,8 +17,8 @@ from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.runtimes.shielding import finish
 from rollout_farm.tasksets import hooks
 from rollout_farm.tasksets.base import Attempt, Taskset
-from rollout_farm.tasksets.servers.connection import GRACE, Connection
-from rollout_farm.tasksets.servers.episode import Episode
+from rollout_farm.tasksets.servers.connection import GRACE, Connection, Full
+from rollout_farm.tasksets.servers.episode import Action, Episode
 from rollout_farm.tasksets.task import Task
 from rollout_farm.tasksets.tools import ToolSource
 from rollout_farm.trace.messages import Message, Tool
@@ -26,6 +27,7 @@ from rollout_farm.trace.trace import Trace
 T = TypeVar("T")
 
 _WAIT_BEFORE_THE_RUN = 120
+_WAIT_FOR_A_CONTROL = 120
 
 
 class ServerTaskset(Taskset, ToolSource):
@@ -41,6 +43,8 @@ class ServerTaskset(Taskset, ToolSource):
     """Seconds to wait for a server that is full, or still starting a session."""
 
     _known: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _good: tuple[Task, list[tuple[Action, str]]] | None = PrivateAttr(None)
+    """The latest episode of this process that took an action and was graded."""
 
     @field_validator("url")
     @classmethod
@@ -79,8 +83,9 @@ class ServerTaskset(Taskset, ToolSource):
 
     @asynccontextmanager
     async def attend(self, attempt: Attempt) -> AsyncIterator[None]:
-        async with self._connection(inf, attempt.waiting) as server:
+        async with self._connection(inf, attempt.outage_timeout, attempt.waiting) as server:
             episode = attempt.state["episode"] = self.episode(server, attempt.task)
+            episode.control = partial(self._control, attempt.waiting)
 
             async def end() -> None:
                 if trouble := await episode.end():
@@ -88,6 +93,7 @@ class ServerTaskset(Taskset, ToolSource):
 
             try:
                 attempt.task = _prompted(attempt.task, await episode.open())
+                server.has_session = True
                 yield
             finally:
                 await finish(end())
@@ -97,7 +103,7 @@ class ServerTaskset(Taskset, ToolSource):
 
     async def call_tool(self, attempt: Attempt, name: str, arguments: dict[str, Any]) -> object:
         episode = episode_of(attempt)
-        step = await episode.take(lambda: episode.call(name, arguments))
+        step = await episode.take(lambda each: each.call(name, arguments))
         if step.finished:
             attempt.halt()
             await asyncio.sleep(GRACE)  # Until we are cancelled: given the result, the harness would call the model.
@@ -106,16 +112,38 @@ class ServerTaskset(Taskset, ToolSource):
     @hooks.reward(isolated=False, timeout=inf)
     async def environment(self, attempt: Attempt, trace: Trace) -> hooks.Score:
         episode = episode_of(attempt)
-        await episode.settle()
-        if not episode.last.finished:
-            await episode.conclude(trace)
+        await episode.grade(trace)
+        if episode.taken:
+            self._good = attempt.task, episode.taken
         rewards = episode.rewards
         metrics = episode.metrics | {"steps": episode.steps, "finished": episode.last.finished}
         log = f"Rewards: {rewards}\n{episode.last.text}"
         return hooks.Score(fsum(rewards if self.step_rewards == "sum" else rewards[-1:]), metrics, log.strip())
 
+    async def _control(self, waiting: Callable[[], AbstractContextManager[object]]) -> Failure | None:
+        """Play a good episode again. If it takes another course, as in a random game, that shows nothing."""
+        if self._good is None:
+            return None
+        task, taken = self._good
+        async with self._connection(_WAIT_FOR_A_CONTROL) as server:
+            episode = self.episode(server, task)
+            try:
+                with waiting():
+                    await episode.open()
+                    for action, text in taken:
+                        if (await episode.record(action)).text != text:
+                            break
+            except Failure as failure:
+                return None if isinstance(failure, Full) else failure
+            finally:
+                await finish(episode.end())
+        return None
+
     def _connection(
-        self, at_most: float, waiting: Callable[[], AbstractContextManager[object]] = nullcontext
+        self,
+        at_most: float,
+        outage_timeout: float = 0,
+        waiting: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> Connection:
         keys = [] if self.api_key_env is None else [secret(self.api_key_env, "api_key_env")]
         return Connection(
@@ -124,6 +152,7 @@ class ServerTaskset(Taskset, ToolSource):
             secrets=[*keys, *self.secrets().values()],
             request_timeout=self.request_timeout,
             capacity_timeout=min(self.capacity_timeout, at_most),
+            outage_timeout=outage_timeout,
             waiting=waiting,
         )
 

@@ -27,7 +27,7 @@ class Witness:
                     self._unbroken = False
                     self._unbroken = await _answers(*old, url)
         if not self._unbroken:
-            raise self._server.failure("dropped an open connection, so it may have restarted and lost this session")
+            raise self._server.lost("dropped an open connection, so it may have restarted and lost this session")
 
     def close(self) -> None:
         if self._held:
@@ -35,10 +35,11 @@ class Witness:
 
 
 async def _answers(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, url: SplitResult) -> bool:
-    """With any status."""
+    """With any status but those by which a proxy says that the server behind it is away."""
     try:
         writer.write(f"GET {quote(url.path, safe='/%')} HTTP/1.1\r\nHost: {url.netloc}\r\n\r\n".encode())
-        return bool(await reader.read(1 << 16))
+        status = (await reader.read(1 << 16)).split()[1:2]
+        return bool(status) and status[0] not in (b"502", b"503", b"504")
     except OSError:
         return False
     finally:

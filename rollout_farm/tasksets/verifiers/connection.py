@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from rollout_farm.errors import Component, ConfigError, Failure
+from rollout_farm.errors import Component, ConfigError, Failure, Unexplained
 from rollout_farm.tasksets.verifiers.bridge import start
 from rollout_farm.tasksets.verifiers.bridge.channel import Channel, Closed, Fault, Handler, Json
 
@@ -87,7 +87,8 @@ class Connection:
         except Fault as fault:
             logs["traceback"] = fault.details
             component = cast(Component, "environment" if fault.blame == "config" else fault.blame)
-            raise Failure(component, fault.message, fault.retry) from None
+            kind = Failure if fault.ours or fault.blame in ("config", "setup") else Unexplained
+            raise kind(component, fault.message, fault.retry) from None
         except Closed:
             raise Failure("environment", await asyncio.to_thread(self._obituary)) from None
 

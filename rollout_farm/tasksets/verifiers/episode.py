@@ -10,7 +10,7 @@ from itertools import dropwhile
 from math import isfinite
 from typing import Any, cast
 
-from rollout_farm.errors import Failure
+from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.tasksets.base import Attempt
 from rollout_farm.tasksets.hooks import Score
 from rollout_farm.tasksets.verifiers.bridge.channel import Fault, Json
@@ -77,7 +77,7 @@ class ClassicEpisode(Episode):
             async with asyncio.timeout(_SECONDS_TO_CLEAN_UP):
                 await self._call("clean_up")
         except TimeoutError:
-            raise Failure("environment", f"its clean-up was not done after {_SECONDS_TO_CLEAN_UP} s") from None
+            raise Unexplained("environment", f"its clean-up was not done after {_SECONDS_TO_CLEAN_UP} s") from None
 
     async def _play(self) -> None:
         model = self._attempt.model
@@ -122,7 +122,7 @@ class V1Episode(Episode):
                 async with asyncio.timeout(_SECONDS_FOR_A_STEP):
                     self._turn = await self._call("answer", trace=trace_for_verifiers(trace), stop=stop)
             except TimeoutError:
-                raise Failure("environment", f"its user gave no answer in {_SECONDS_FOR_A_STEP} s") from None
+                raise Unexplained("environment", f"its user gave no answer in {_SECONDS_FOR_A_STEP} s") from None
 
     async def call_tool(self, name: str, arguments: Json) -> object:
         try:
@@ -136,7 +136,8 @@ class V1Episode(Episode):
         return bool(await self._call("should_stop", trace=trace_for_verifiers(trace)))
 
     async def score(self, trace: Trace) -> Score:
-        if not self._has_user:
+        if not self._has_user and self._turn:
+            self._turn = None
             await self._call("answer", trace=trace_for_verifiers(trace), stop=trace.stop)
         return await super().score(trace)
 
@@ -152,6 +153,7 @@ class V1Episode(Episode):
                 return await sandbox.write_file(arguments["path"], base64.b64decode(arguments["data"]))
             return base64.b64encode(await sandbox.read_file(arguments["path"], limit=arguments["limit"])).decode()
         except Failure as failure:
-            raise Fault(failure.component, failure.message, failure.retry) from None
+            ours = not isinstance(failure, Unexplained)
+            raise Fault(failure.component, failure.message, failure.retry, ours=ours) from None
         except OSError as error:
             raise Fault("file", f"{method} {arguments.get('path')!r}: {error}") from None

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from rollout_farm.errors import ConfigError, Failure
+from rollout_farm.errors import ConfigError, Failure, Unexplained
 from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.trace.messages import Tool
 
@@ -19,7 +19,7 @@ _NOT_FOUND = (126, 127)
 _PLAY = Path(__file__).with_name("play.py.txt")
 
 
-class Broken(Failure):
+class Broken(Unexplained):
     """The world's code did not load, hung, or ended its process."""
 
 
@@ -69,9 +69,11 @@ class Backend:
             timeout=_SECONDS,
             max_output=_LARGEST_ANSWER,
         )
+        if result.exit_code != 0 and (outside := (await self.sandbox.evidence()).outside):
+            raise Failure("environment", f"the world's sandbox failed: {outside}")
         if result.timed_out:
             raise Broken("environment", f"the world's code did not finish in {_SECONDS} seconds")
-        if result.exit_code in _NOT_FOUND:
+        if result.exit_code in _NOT_FOUND and not calls:
             raise Failure("environment", f"a world's image needs python3: {result.stderr[-300:]}", retry=False)
         try:
             played = msgspec.json.decode(result.stdout, type=Played)

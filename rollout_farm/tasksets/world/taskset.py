@@ -110,6 +110,9 @@ class World(Table, ToolSource):
 
         return {"solved": solved}
 
+    def has_solution(self, task: Task) -> bool:
+        return bool(_columns(task).solution) and self.reward in _ANSWER_CHECKS
+
     async def solve(self, attempt: Attempt) -> str | None:
         columns = _columns(attempt.task)
         if not columns.solution and (columns.end_state or attempt.task.answer is None):

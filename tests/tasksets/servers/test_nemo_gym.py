@@ -12,7 +12,16 @@ from rollout_farm.tasksets.source import load_taskset
 from tests.checking import checked_under_a_command
 from tests.conversations import call, in_turn
 from tests.fixtures.agents import installed
-from tests.tasksets.servers.playing import Stall, failure, play_one, refusal, results
+from tests.tasksets.servers.playing import (
+    Stall,
+    after_a_good_one,
+    beside_a_good_one,
+    failure,
+    floored,
+    play_one,
+    refusal,
+    results,
+)
 
 pytestmark = pytest.mark.heavy
 EXAMPLES = {"multireward": "example_tool_call_multireward", "dialogue": "example_multi_turn_gymnasium"}
@@ -76,17 +85,36 @@ async def test_reward_components_become_metrics(start):
     assert (outcome.reward, parts) == (2, {"correctness": 0, "schema_valid": 1, "format": 1})
 
 
-async def test_a_masked_sample_is_a_failure_with_the_servers_reason(start):
-    outcome, _ = await play_one(await start(in_turn(add(10), "Done."), run={"grader_failure": "zero"}))
-    assert "judge_failed: the judge is away" in failure(outcome)
+RIGHT = [add(3), "Done."]
 
 
-@pytest.mark.parametrize("path", ["/seed_session", "/increment_counter", "/verify"])
-async def test_an_error_of_the_servers_is_a_failure(start, peer, path):
-    run = await start(in_turn(add(3), "Done."), run={"grader_failure": "zero"})
-    list(run.config.tasksets[0].tasks())  # Or the check before the run would meet the fault.
-    peer.tap("troubled", {"path": path, "status": 500})
-    assert f"POST {path} with 500" in failure((await play_one(run))[0])
+async def test_a_sample_that_is_masked_while_others_are_graded_gets_the_floor(start):
+    outcome = await beside_a_good_one(start, RIGHT, [add(10), "Done."])
+    assert "judge_failed: the judge is away" in floored(outcome)
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "times"),
+    [("/seed_session", 500, 1), ("/increment_counter", 502, 1), ("/increment_counter", 500, 2), ("/verify", 500, 2)],
+)
+async def test_an_error_that_is_not_this_episodes_alone_is_no_reward(start, peer, path, status, times):
+    faults = [{"path": path, "status": status}] * times
+    outcome = await after_a_good_one(start, RIGHT, RIGHT, between=lambda: peer.tap("troubled", *faults))
+    assert str(status) in failure(outcome) and outcome.retry
+
+
+@pytest.mark.parametrize(("mode", "errors"), [("unknown", 1), ("stateless", 2)])
+async def test_a_verification_that_failed_is_repeated_without_the_agent(start, peer, mode, errors):
+    faults = [{"path": "/verify", "status": 500}] * errors
+    faults.append({"path": "/reverify_mode", "status": 200, "body": f'"{mode}"'})
+    outcome = await after_a_good_one(start, RIGHT, RIGHT, between=lambda: peer.tap("troubled", *faults))
+    assert (outcome.reward, outcome.floored) == (1, False)
+
+
+async def test_a_restart_behind_a_proxy_is_seen_by_its_502(start, peer):
+    faults = [{"path": "/health", "status": 502}]
+    outcome = await after_a_good_one(start, RIGHT, RIGHT, between=lambda: peer.tap("troubled", *faults))
+    assert "restarted" in failure(outcome) and outcome.retry
 
 
 async def test_a_session_without_a_cookie_is_a_failure(start, peer):
@@ -104,7 +132,7 @@ async def test_a_server_that_restarts_in_a_session_gives_no_reward(start, peer, 
         peer.restart(app)
         return "Done."
 
-    outcome, _ = await play_one(await start(script, app, limits={"max_turns": 4}, run={"grader_failure": "zero"}))
+    outcome, _ = await play_one(await start(script, app, limits={"max_turns": 4}))
     assert "restarted" in failure(outcome) and outcome.retry
 
 

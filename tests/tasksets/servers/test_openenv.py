@@ -12,7 +12,16 @@ from rollout_farm.tasksets.source import load_taskset
 from rollout_farm.testing.engine import Say
 from rollout_farm.trace.messages import Image
 from tests.conversations import call, in_turn
-from tests.tasksets.servers.playing import Stall, failure, play_one, refusal, results, tasks_of
+from tests.tasksets.servers.playing import (
+    Stall,
+    beside_a_good_one,
+    failure,
+    floored,
+    play_one,
+    refusal,
+    results,
+    tasks_of,
+)
 
 pytestmark = pytest.mark.heavy
 
@@ -80,15 +89,20 @@ async def test_a_bad_action_goes_back_to_the_model(start):
 
 
 @pytest.mark.parametrize(("number", "cause"), [(-1, "the dice are lost"), (-2, "hint"), (-3, "hint")])
-async def test_an_error_of_the_environments_is_a_failure(start, peer, number, cause):
-    run = await start(in_turn(call("step", number=number), "Done."), run={"grader_failure": "zero"})
-    assert cause in failure((await play_one(run))[0])
-    assert "closed" in peer.tap("guessing")
+async def test_an_action_that_crashes_an_environment_that_works_for_others_gets_the_floor(start, peer, number, cause):
+    outcome = await beside_a_good_one(start, [call("step", number=7)], [call("step", number=number)], "single")
+    assert cause in floored(outcome)
+    assert [event for event in peer.tap("single") if event in ("reset", "closed")][-10:] == ["reset", "closed"] * 5
 
 
-async def test_a_server_that_hangs_past_the_agents_time_is_a_failure_and_not_a_timeout(start):
-    run = await start(in_turn(call("step", number=-4)), keys={"request_timeout": 5}, limits={"timeout": 4})
-    assert "'step' in 5 s (request_timeout)" in failure((await play_one(run))[0])
+async def test_an_environment_that_works_for_nobody_gives_no_reward(start):
+    assert "the dice are lost" in failure((await play_one(await start(in_turn(call("step", number=-1)))))[0])
+
+
+async def test_an_action_that_hangs_past_the_agents_time_gets_the_floor(start):
+    bounds = {"keys": {"request_timeout": 5}, "limits": {"timeout": 4}}
+    outcome = await beside_a_good_one(start, [call("step", number=7)], [call("step", number=-4)], **bounds)
+    assert "'step' in 5 s (request_timeout)" in floored(outcome)
 
 
 async def test_mcp_tools_are_offered_and_their_refusals_go_to_the_model(start):
@@ -100,15 +114,19 @@ async def test_mcp_tools_are_offered_and_their_refusals_go_to_the_model(start):
     assert "valid integer" in invalid and (refused, shut) == ("Error: Codes are positive.", "Shut.")
 
 
-async def test_an_mcp_tool_that_crashes_is_a_failure_whatever_its_words(start):
-    outcome, _ = await play_one(await start(in_turn(call("dial", code=13), "Done."), "safe"))
-    assert "tumbler not found" in failure(outcome)
-
-
-@pytest.mark.parametrize(("reply", "cause"), [(call("drill", depth=0), "by zero"), (call("look"), "the lamp is out")])
-async def test_a_tool_of_one_mode_that_crashes_is_a_failure(start, reply, cause):
-    outcome, _ = await play_one(await start(in_turn(reply, "Done."), "rehearsed"))
-    assert cause in failure(outcome)
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (call("dial", code=13), "tumbler not found"),
+        (call("drill", depth=0), "by zero"),
+        (call("look"), "the lamp is out"),
+        (call("pry", force=1), "the crowbar snapped"),
+    ],
+    ids=["FastMCP's", "of one mode", "of one mode, over FastMCP's", "of no mode"],
+)
+async def test_an_mcp_tool_that_crashes_gets_the_floor_however_it_is_registered(start, reply, cause):
+    right = call("dial", code=42)
+    assert cause in floored(await beside_a_good_one(start, [right], [reply, right], "rehearsed"))
 
 
 async def test_bad_arguments_for_a_tool_of_one_mode_go_to_the_model(start):

@@ -7,7 +7,17 @@ import pytest
 
 from rollout_farm.tasksets.servers import episode
 from tests.conversations import call, in_turn
-from tests.tasksets.servers.playing import Stall, failure, play_one, refusal, results, tasks_of
+from tests.tasksets.servers.playing import (
+    Stall,
+    after_a_good_one,
+    beside_a_good_one,
+    failure,
+    floored,
+    play_one,
+    refusal,
+    results,
+    tasks_of,
+)
 
 pytestmark = pytest.mark.heavy
 CALL = "/workshop/call"
@@ -77,18 +87,27 @@ async def test_a_long_result_is_joined_and_bad_arguments_go_to_the_model(start):
     assert outcome.reward == 1 and long == "é  " * 5000 and bad.startswith("Error:") and "text" in bad
 
 
-@pytest.mark.parametrize(
-    ("reply", "split", "cause"),
-    [
-        (call("work", text="crash"), "train", "lathe broke"),
-        ("crash", "train", "judge is out"),
-        ("0", "broken", "bench"),
-    ],
-)
-async def test_an_error_in_a_tool_the_grading_or_the_set_up_is_a_failure(start, peer, reply, split, cause):
-    run = await start(reply, "0", keys={"split": split}, run={"grader_failure": "zero"})
-    assert cause in failure((await play_one(run))[0])
+@pytest.mark.parametrize(("reply", "cause"), [(call("work", text="crash"), "lathe broke"), ("crash", "judge is out")])
+async def test_a_reply_that_crashes_a_tool_or_the_grading_gets_the_floor(start, peer, reply, cause):
+    assert cause in floored(await beside_a_good_one(start, ["0"], [reply]))
+    assert peer.tap("both")[-1] == "closed"
+
+
+async def test_an_error_in_the_set_up_is_no_reward(start, peer):
+    assert "bench" in failure((await play_one(await start("0", keys={"split": "broken"})))[0])
     assert "closed" in peer.tap("both")
+
+
+async def test_a_session_that_the_server_has_lost_is_no_reward(start, peer):
+    faults = [{"path": path, "status": 404} for path in (CALL, "/ping")]
+    outcome = await after_a_good_one(start, ["0"], ["0"], between=lambda: peer.tap("both", *faults))
+    assert "404" in failure(outcome) and outcome.retry
+
+
+async def test_grading_that_fails_for_all_for_a_while_is_repeated_without_the_agent(start, peer):
+    faults = [{"path": CALL, "status": 500}] * 2
+    outcome = await after_a_good_one(start, ["0"], ["0"], between=lambda: peer.tap("both", *faults))
+    assert (outcome.reward, outcome.metrics["steps"]) == (1, 1)
 
 
 async def test_a_broken_stream_is_taken_up_again_and_the_tool_runs_once(start, peer):

@@ -4,13 +4,13 @@ import asyncio
 import itertools
 import json
 import socket
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
 from aiohttp import test_utils, web
 
-from rollout_farm.tasksets.servers.connection import Busy, Connection
+from rollout_farm.tasksets.servers.connection import Busy, Connection, Lost
 from rollout_farm.tasksets.source import load_taskset
 from tests.cli.project import Project
 from tests.conversations import call, in_turn
@@ -79,6 +79,45 @@ async def test_a_newcomer_does_not_take_the_place_of_one_who_waits():
     assert order == [("early", "first"), ("late", "second")]
 
 
+async def test_a_server_that_is_away_is_waited_for_as_long_as_the_limit_says():
+    @contextmanager
+    def waiting():
+        waits.set()
+        yield
+
+    async def answer(request):
+        return web.json_response("here")
+
+    waits = asyncio.Event()
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
+        async with connection(url, outage_timeout=0.1) as server:
+            with pytest.raises(Lost, match="outage_timeout"):
+                await server.ask("/step", str, {})
+        async with connection(url, outage_timeout=60, waiting=waiting) as server:
+            asking = asyncio.create_task(server.ask("/step", str, {}))
+            await waits.wait()
+            async with test_utils.RawTestServer(answer, socket_factory=lambda *_: unheard):
+                assert await asking == "here"
+
+
+async def test_a_server_that_says_429_gets_fewer_calls_at_once():
+    async def knock():
+        nonlocal running, refusals
+        running += 1
+        refused = running > 4
+        await asyncio.sleep(0.01)
+        running -= 1
+        if refused:
+            refusals += 1
+            raise Busy("429", "0", too_many=True)
+
+    running = refusals = 0
+    await asyncio.gather(*(connection().patiently(knock) for _ in range(64)))
+    assert 60 <= refusals < 200  # Were all to ask again at once, there would be 480.
+
+
 async def test_a_session_that_is_being_made_at_a_cancellation_is_seen_through():
     begun, made = asyncio.Event(), []
 
@@ -129,7 +168,7 @@ async def test_a_zero_that_nemo_gym_would_set_aside_is_no_reward(failure_class, 
 @pytest.mark.parametrize("id", APPS)
 async def test_a_session_that_is_cancelled_at_any_wait_leaves_nothing_open(id, peers, section, tmp_path):
     async def attend():
-        async with taskset.attend(SimpleNamespace(task=task, state={}, logs={}, waiting=nullcontext)):
+        async with taskset.attend(SimpleNamespace(task=task, state={}, logs={}, outage_timeout=0, waiting=nullcontext)):
             pass
 
     row = {"responses_create_params": {"input": "Hi"}, "initial_count": 0}

@@ -77,19 +77,31 @@ async def test_right_answers_score_above_wrong_ones_in_one_branch(play, tmp_path
     assert wrong["sums"].metrics["process"] == right["sums"].metrics["process"]
 
 
-async def test_errors_that_verifiers_would_score_as_zero_are_failures(play, tmp_path):
+async def test_errors_get_the_floor_where_others_are_graded_unless_they_are_outages(start, bag, tmp_path):
     outage, vanish = tool_call("look_up", key="outage"), tool_call("bash", command="vanish")
-    script = saying(sums=["break the rubric"], guess=["break the game"], tools=[outage, "teal"], box=[vanish])
-    outcomes, _ = await play(script)
-    assert {outcome.reward for outcome in outcomes.values()} == {None}
-    assert {kind: outcome.error for kind, outcome in outcomes.items()} == {
-        "sums": "grader: the reward function correct raised ValueError: the checker is broken",
-        "guess": "environment: KeyError: 'board'",
-        "tools": "environment: a tool raised InfraError: the index is down",
-        "box": "environment: ToolCallError, from ConnectionError: the sandbox is gone",
-    }
-    assert "mixed_bag.py" in outcomes["guess"].logs["traceback"]
-    assert events(tmp_path) == ["created", "deleted"]
+    bad = saying(sums=["break the rubric"], guess=["break the game"], tools=[outage, "teal"], box=[vanish])
+    seen = set()
+
+    def script(prompt):
+        """The first rollout of each task goes wrong at once."""
+        is_first = prompt.text.count("assistant\n") == 1 and prompt.text not in seen
+        seen.add(prompt.text)
+        return (bad if is_first else saying())(prompt)
+
+    run = await start(bag, script, group_size=2)
+    played = [outcome for outcome, _ in await run.play()]
+    sums, guess, tools, box = (outcome for outcome in played if not outcome.reward)
+    assert [(each.reward, each.floored, each.blame.on) for each in (sums, guess, box)] == [(0, True, "agent")] * 3
+    assert "grader: the reward function correct raised ValueError: the checker is broken" in sums.blame.evidence
+    assert "environment: ToolCallError, from ConnectionError: the sandbox is gone" in box.blame.evidence
+    assert "KeyError: 'board'" in guess.blame.evidence and "mixed_bag.py" in guess.logs["traceback"]
+    assert (tools.reward, tools.error) == (None, "environment: a tool raised InfraError: the index is down")
+    assert sorted(events(tmp_path)) == ["created"] * 2 + ["deleted"] * 2 and run.audit().ok
+
+
+async def test_a_rubric_whose_judge_is_away_is_asked_again_without_the_agent(play):
+    outcomes, _ = await play(saying(sums=["outlast the judge"]), {"limit": 1}, limits={"outage_timeout": 60})
+    assert (outcomes["sums"].reward, outcomes["sums"].floored) == (1.25, False)
 
 
 async def test_an_engine_that_fails_is_no_reward(play):

@@ -35,7 +35,7 @@ async def test_its_own_replies_keep_one_branch_and_its_tests_give_the_reward(pla
 
 async def test_an_error_that_its_clean_up_only_notes_is_a_failure(play):
     outcome, _ = await play(call("edit", text="lost glue"), "Done.")
-    assert (outcome.reward, outcome.error) == (None, "environment: SandboxError: the tests could not be uploaded")
+    assert outcome.reward is None and "SandboxError: the tests could not be uploaded" in outcome.error
 
 
 async def test_its_tests_after_a_limit_do_not_use_up_the_time_for_rewards(play):

@@ -57,10 +57,17 @@ async def test_its_stop_conditions_and_our_limits_end_a_rollout_that_is_then_sco
     assert (limited.stop, limited.reward, limited.metrics["turns"]) == ("max_turns", 0, 3)
 
 
-async def test_a_reward_that_raises_is_a_failure(play):
-    [(outcome, _)] = await play(saying("break the reward"))
-    assert (outcome.reward, outcome.component) == (None, "grader")
-    assert "the checker is broken" in outcome.error
+async def test_a_reply_that_breaks_the_reward_gets_the_floor_if_others_are_graded(play):
+    [(alone, _)] = await play(saying("break the reward"))
+    assert (alone.reward, alone.component) == (None, "grader") and "the checker is broken" in alone.error
+    replies = ["gold", "break the reward"]
+    played = await play(lambda _: replies.pop(), group_size=2)
+    assert sorted((outcome.reward, outcome.floored) for outcome, _ in played) == [(0, True), (2, False)]
+
+
+async def test_a_reward_whose_judge_is_away_is_asked_again_without_the_agent(play):
+    [(outcome, _)] = await play(saying("outlast the judge"), limits={"outage_timeout": 60})
+    assert (outcome.reward, outcome.floored) == (2, False)
 
 
 def echo(prompt):

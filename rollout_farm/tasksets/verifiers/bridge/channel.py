@@ -16,11 +16,11 @@ _MOST_BYTES = 256 << 20
 
 
 class Fault(Exception):
-    """An error that crosses the channel. `blame` is a component, or "config"."""
+    """An error that crosses the channel. `blame` is a component, or "config". `ours` says that no agent caused it."""
 
-    def __init__(self, blame: str, message: str, retry: bool = True, details: str = "") -> None:
+    def __init__(self, blame: str, message: str, retry: bool = True, details: str = "", ours: bool = False) -> None:
         super().__init__(message)
-        self.blame, self.message, self.retry, self.details = blame, message, retry, details
+        self.blame, self.message, self.retry, self.details, self.ours = blame, message, retry, details, ours
 
     @classmethod
     def of(cls, blame: str, error: BaseException, where: str = "") -> "Fault":
@@ -31,11 +31,23 @@ class Fault(Exception):
         named = (f"{type(link).__name__}: {link}".removesuffix(": ") for link in (error, chain[-1]))
         message = ", from ".join(dict.fromkeys(named))
         details = "".join(traceback.format_exception(error))
-        return cls(blame, f"{where} raised {message}" if where else message, details=details)
+        ours = any(_is_outage(link, blame) for link in chain)
+        return cls(blame, f"{where} raised {message}" if where else message, details=details, ours=ours)
 
 
 class Closed(Exception):
     """The other end has gone."""
+
+
+def _is_outage(error: BaseException, blame: str) -> bool:
+    """A remote sandbox that the agent has wrecked may answer 502, so that counts only from a grader's service."""
+    status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    return (
+        status in ((429, 502, 503, 504) if blame == "grader" else (429,))
+        or bool(kinds & {"ConnectionRefusedError", "gaierror", "ConnectError", "ClientConnectorError"})
+        or ("InfraError" in kinds and "SandboxError" not in kinds)  # By which an environment itself says so.
+    )
 
 
 def causes(error: BaseException) -> list[BaseException]:
@@ -114,4 +126,5 @@ class Channel:
         except BaseException as error:
             # A cancellation too: one that the caller did not ask for would leave it waiting.
             fault = Fault.of("environment", error)
-            self._send({"reply": call["call"], "fault": [fault.blame, fault.message, fault.retry, fault.details]})
+            fields = [fault.blame, fault.message, fault.retry, fault.details, fault.ours]
+            self._send({"reply": call["call"], "fault": fields})

@@ -159,13 +159,13 @@ class Episode:
 
     async def score(self) -> Json:
         state = self._state()
-        watching.current.set(self._seen)
+        watching.current.set(seen := watching.Sightings(state))  # Afresh, as scoring is repeated after a fault.
         try:
             await self._host.score(state)
         except Exception as error:
             raise Fault.of("grader", error, "the rubric") from error
-        if self._seen.fault:
-            raise self._seen.fault
+        if seen.fault:
+            raise seen.fault
         log = f"stop condition: {state.get('stop_condition')}"
         if error_of_model := state.get("error"):
             log += f"\n{Fault.of('', error_of_model).message}"

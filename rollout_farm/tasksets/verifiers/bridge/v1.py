@@ -49,6 +49,8 @@ class Host:
         values[roles[0]] = {"harness": {"id": _HARNESS}, "runtime": {"type": "docker"}, "network_notice": False}
         self.env = loaders.load_environment(loaders.resolve_env_config(values))
         self._type, self._config = self.env.taskset.task_type(), self.env.taskset.config.task
+        score = self._type.score
+        self._type.score = lambda *args, **kwargs: _current.get().score_until_done(lambda: score(*args, **kwargs))
         self._serving, self._starting, self._is_serving = AsyncExitStack(), asyncio.Lock(), False
         self._traits = self._examine(self._type(self._type.data_type().model_construct(), self._config))
 
@@ -139,6 +141,7 @@ class Episode:
         self._episode: asyncio.Task[Any] | None = None
         self._turn: asyncio.Future[Json | None] = asyncio.Future()
         self._answered, self._may_score = asyncio.Event(), asyncio.Event()
+        self._scoring_fault: asyncio.Future[Fault] = asyncio.Future()
         self._connections = AsyncExitStack()
         self._runtime: SandboxRuntime | None = None
         self._tools: list[Json] | None = None
@@ -214,10 +217,34 @@ class Episode:
         self._answered.set()
         return await self._next_turn()
 
+    async def score_until_done(self, score: Callable[[], Awaitable[None]]) -> None:
+        """verifiers would end the episode at an error in scoring. Here it is held, until we ask again or close it."""
+        runtime = self._runtime
+        if runtime is None or runtime.fault:  # No second try mends what went wrong before.
+            return await score()
+        while True:
+            try:
+                await score()
+                if runtime.fault:
+                    raise runtime.fault
+                return None
+            except Exception as error:
+                fault = runtime.fault or Fault.of("grader", error)
+            runtime.fault = fault  # It stands if the task's time for scoring ends meanwhile.
+            self._may_score.clear()
+            self._scoring_fault.set_result(fault)
+            await self._may_score.wait()
+            runtime.fault = None
+
     async def score(self) -> Json:
         assert self._episode is not None
+        if self._scoring_fault.done():
+            self._scoring_fault = asyncio.Future()
         self._may_score.set()
-        episode = await asyncio.shield(self._episode)
+        await asyncio.wait([self._episode, self._scoring_fault], return_when=asyncio.FIRST_COMPLETED)
+        if self._scoring_fault.done():
+            raise self._scoring_fault.result()
+        episode = self._episode.result()
         blame = "grader" if self._trace else "setup"
         if self._runtime and self._runtime.fault:
             raise self._runtime.fault

@@ -7,7 +7,9 @@ import functools
 import inspect
 import logging
 import os
+import sys
 from collections.abc import Awaitable
+from concurrent.futures import BrokenExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -93,8 +95,9 @@ class _LoggedFailures(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = str(record.msg)
         if message.startswith(("Math verification failed", "Math verification hit hard", "No environment found")):
-            _note(Fault("grader", message))
-            if "process pool" in message:  # It stays broken, so only a new bridge can score again.
+            pool_is_broken = isinstance(sys.exc_info()[1], BrokenExecutor)
+            _note(Fault("grader", message, ours=pool_is_broken))
+            if pool_is_broken:  # It stays broken, so only a new bridge can score again.
                 asyncio.get_running_loop().call_later(1, os._exit, 1)
 
 

@@ -113,6 +113,10 @@ class Rehearsed(Safe):
         def look() -> str:
             raise RuntimeError("the lamp is out")
 
+        @self.tool()
+        def pry(force: int) -> str:
+            raise RuntimeError("the crowbar snapped")
+
 
 impatient = ConcurrencyConfig(max_concurrent_envs=8, session_timeout=3)
 host(

@@ -25,6 +25,11 @@ def correct(completion, answer, state):
     said = completion[-1]["content"] if completion else ""
     if said == "break the rubric":
         raise ValueError("the checker is broken")
+    if said == "outlast the judge":
+        state["asked"] = state.get("asked", 0) + 1
+        if state["asked"] < 3:
+            raise ConnectionRefusedError("the judge is away")
+        return 1.0
     if said == "block the loop":
         time.sleep(20)
     return float(said == answer and state.get("error") is None)

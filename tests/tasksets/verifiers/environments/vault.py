@@ -36,6 +36,11 @@ class Heist(vf.Task[Data, Visits]):
     async def named(self, trace, runtime):
         if trace.last_reply == "break the reward":
             raise ValueError("the checker is broken")
+        if trace.last_reply == "outlast the judge":
+            trace.state.opened.append("court")
+            if len(trace.state.opened) < 3:
+                raise ConnectionRefusedError("the judge is away")
+            return 1.0
         return float((await runtime.read("expected")).decode() == trace.last_reply)
 
     @vf.reward(weight=0.5)
