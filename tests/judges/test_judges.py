@@ -4,6 +4,7 @@ import pytest
 
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
+from rollout_farm.dialects.base import Reply
 from rollout_farm.errors import ApiError, ConfigError, Unexplained
 from rollout_farm.farm.preflight import survey
 from rollout_farm.judges.base import Case, Judge, Ruling, judged
@@ -11,6 +12,7 @@ from rollout_farm.judges.ranking import Ranking, places
 from rollout_farm.tasksets.task import Task
 from rollout_farm.testing.endpoint import ScriptedEndpoint
 from rollout_farm.trace.access import ModelAccess
+from rollout_farm.trace.calls import Usage
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.outcome import Outcome
 from rollout_farm.trace.trace import Trace
@@ -130,18 +132,44 @@ async def test_a_judge_that_raises_or_gives_no_number_may_have_been_broken_by_th
         await judged(Fragile(), [Outcome(None, "unscored")], [None], None, 0)
 
 
-async def test_a_judge_that_cannot_be_read_fails_the_rollout_and_its_tries_are_stored(rig, tmp_path, endpoint):
+async def test_a_judge_that_can_never_be_read_gives_no_reward_and_its_tries_are_stored(rig, tmp_path, endpoint):
     run = await rig(
         script=policy("{city}"),
         tasksets=table(tmp_path, limit=1, reward="exact"),
         models=models(endpoint, gpt="chat", mumbler="messages"),
         judges=[{"id": "reference", "models": ["gpt", "mumbler"]}],
-        run={"grader_failure": "zero"},
     )
     ((outcome, _),) = await run.play()
     assert (outcome.status, outcome.reward, outcome.component) == ("failed", None, "judge")
     assert outcome.error.startswith("judge: reference: mumbler gave no readable reply in 3 tries")
     assert {other.identity.agent: other.receipt.num_turns for other in outcome.others}["reference/mumbler"] == 3
+
+
+@pytest.mark.parametrize("dialect", ["chat", "messages"])
+@pytest.mark.parametrize("how", ["filtered", "refused", "silent"])
+async def test_a_reply_that_silences_the_judge_is_judged_again_and_gets_the_floor(rig, tmp_path, dialect, how):
+    def judge(request):
+        if "Boo" not in (text := request.messages[1].text if len(request.messages) > 1 else ""):
+            return Message.of("assistant", fair(text) if "# Reply" in text else "Hello")
+        if how == "refused":
+            raise ApiError("invalid", "The prompt was blocked by our content management policy")
+        return Reply(Message.of("assistant", ""), "refusal" if how == "filtered" else "stop", Usage(1, 1))
+
+    async with ScriptedEndpoint(judge) as endpoint:
+        run = await rig(
+            script=policy("{city}", "Boo"),
+            tasksets=table(tmp_path, limit=1),
+            models=models(endpoint, gpt=dialect),
+            judges=[{"id": "reference", "models": "gpt"}],
+            run={"group_size": 2},
+        )
+        outcomes = by_reply(await run.play())
+    assert {reply: (each.reward, each.floored) for reply, each in outcomes.items()} == {
+        "Paris": (1, False),
+        "Boo": (0, True),
+    }
+    first_tries = [each for each in endpoint.requests if len(each.messages) == 2 and "Boo" in each.messages[1].text]
+    assert len(run.engine.requests) == 2 and len(first_tries) >= 2
 
 
 async def test_a_judges_dead_server_is_a_failure_of_the_engine(rig, tmp_path):
