@@ -4,7 +4,7 @@
 #
 #   sbatch clusters/slurm.sh generate clusters/glm-4.5-air-scaleswe.toml run.output=/SHARED/FOLDER
 #
-# Submit it from a shell whose PATH leads with the farm's environment, and also has vllm, skopeo and bwrap (0.11 or
+# Submit it from a shell whose PATH leads with the farm's environment, and also has vllm, skopeo and bwrap (0.8 or
 # later), all on a shared file system. To stop and commit: scancel --batch --signal=TERM JOB
 #
 #SBATCH --job-name=rollout-farm

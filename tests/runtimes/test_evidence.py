@@ -61,7 +61,7 @@ async def test_a_fork_bomb_is_no_outside_fault(docker_runtime):
 async def test_a_sandbox_that_its_own_memory_limit_ends_is_over_its_limit(docker_runtime):
     async with opened(docker_runtime, memory_mb=32) as sandbox:
         with pytest.raises(Unexplained, match="memory limit of 32 MB"):
-            await sandbox.exec("echo 1000 >/proc/1/oom_score_adj; python3 -c \"b'x' * (200 << 20)\"")
+            await sandbox.exec("echo 1000 >/proc/1/oom_score_adj; cat /dev/zero >/dev/shm/file; sleep 20")
         assert (await sandbox.evidence()).outside is None
 
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import uuid
-from contextlib import suppress
+from collections import defaultdict
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import ClassVar
 
 import psutil
 import pytest
@@ -12,6 +14,10 @@ from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.runtimes import disk
 from rollout_farm.runtimes.base import Evidence
 from rollout_farm.runtimes.docker import Docker
+from rollout_farm.runtimes.spec import SandboxSpec
+from rollout_farm.tasksets.base import Taskset
+from rollout_farm.tasksets.hooks import reward
+from rollout_farm.tasksets.task import Task
 from tests.fixtures.sandboxes import TINY_IMAGE, small_docker
 from tests.runtimes.sandboxing import AS_ORDINARY_USER, eventually, opened, sleepers, unique_seconds, worker
 
@@ -28,6 +34,59 @@ def runtime():
         for group in (*Path("/sys/fs/cgroup").glob(CGROUP), *Path("/sys/fs/cgroup").glob(f"*/{CGROUP}")):
             with suppress(OSError):
                 group.rmdir()
+
+
+class Neighbours(Taskset):
+    """One task is graded, the agent of the next fills the disk, and then that of the last does what is right."""
+
+    steps: ClassVar[dict[str, asyncio.Event]] = {}
+
+    def tasks(self):
+        return [Task(id=name, prompt="Write.", sandbox=SandboxSpec()) for name in ("control", "hog", "victim")]
+
+    @asynccontextmanager
+    async def attend(self, attempt):
+        yield
+        self.steps[f"{attempt.task.id} is over"].set()
+
+    async def conduct(self, attempt):
+        await attempt.run_agent(attempt.task.prompt)
+        if attempt.task.id == "control":
+            attempt.state["passed"] = True
+        elif attempt.task.id == "hog":
+            await self.steps["control is over"].wait()
+            await self.steps["ready"].wait()
+            await attempt.sandbox.exec("cat /dev/zero >/large")
+            self.steps["full"].set()
+            await self.steps["tried"].wait()
+            attempt.state["passed"] = True
+        else:
+            self.steps["ready"].set()
+            await self.steps["full"].wait()
+            try:
+                attempt.state["passed"] = not (await attempt.sandbox.exec("seq 999999 >/answer")).exit_code
+            finally:
+                self.steps["tried"].set()
+
+    @reward(isolated=False)
+    def passed(self, state):
+        return float(state["passed"])
+
+
+async def test_a_neighbour_that_fills_the_disk_gets_the_floor_and_its_victim_no_reward(runtime, rig, monkeypatch):
+    monkeypatch.setattr(disk, "INTERVAL", 3600)
+    monkeypatch.setattr(Neighbours, "steps", defaultdict(asyncio.Event))
+    run = await rig(
+        script=lambda prompt: "Done.",
+        tasksets=[{"id": f"{__name__}:Neighbours"}],
+        harnesses=[{"id": "bash"}],
+        runtime={"id": "docker", "host": runtime.host, "image": TINY_IMAGE, "disk_mb": 20},
+        run={"group_size": 1},
+    )
+    outcomes = {outcome.identity.task_id: outcome for outcome, _ in await run.play()}
+    assert outcomes["victim"].reward is None and "disk was full" in outcomes["victim"].error
+    hog = outcomes["hog"]
+    assert (hog.reward, hog.floored) == (0, True), hog
 
 
 async def test_a_full_disk_is_the_fault_of_the_sandbox_that_passed_its_limit(runtime, monkeypatch):
