@@ -24,6 +24,7 @@ from rollout_farm.runtimes.base import Evidence
 from rollout_farm.trace.outcome import Blame, Mishap, Outcome, every_agent
 
 _READS_THE_AGENTS_WORK = ("harness", "grader", "judge", "program")
+_IN_A_SANDBOX = ("grader", "sandbox", "image")
 _TAKES_THE_WORK_WITH_IT = ("proxy", "worker", "store", "environment")
 _NO_ROUTE = (errno.ECONNREFUSED, errno.ECONNRESET, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ETIMEDOUT)
 _BUSY = (429, 502, 503, 504)
@@ -155,6 +156,9 @@ class Controls(Protocol):
     async def solution(self) -> Trial | None:
         """None if the task has no solution."""
 
+    async def spares_the_idle(self, doubt: Outcome) -> bool:
+        """Whether an agent that does nothing gets past the stage that failed on `doubt`."""
+
     def can_replay(self, doubt: Outcome) -> bool:
         """Whether the stage that failed on `doubt` needs only a task and a trace."""
 
@@ -194,7 +198,7 @@ async def verdict(doubt: Outcome, peers: Peers, controls: Controls) -> Blame:
         return Blame("task", "the judge also fails on a plain answer to the task")
 
     # A solution runs under no harness, and is shown to no judge, so it says nothing of them.
-    if doubt.component in (None, "grader", "sandbox", "image") and (trial := await controls.solution()):
+    if doubt.component in (None, *_IN_A_SANDBOX) and (trial := await controls.solution()):
         if trial.result == "earns":
             return Blame("agent", trial.account)
         return Blame("farm" if trusted or trial.result == "unknown" else "task", trial.account)
@@ -204,6 +208,10 @@ async def verdict(doubt: Outcome, peers: Peers, controls: Controls) -> Blame:
         return Blame("task", "on this task, the grader also fails on another task's rollout that it had graded")
     if graded or peers.stranger:
         return Blame("agent", "other rollouts of the taskset were graded")
+    # A bug in a Python reward may well lie beyond the branch that an idle agent takes.
+    in_sandbox = doubt.component in _IN_A_SANDBOX and not any(each.kind == "grader_exception" for each in doubt.mishaps)
+    if in_sandbox and await controls.spares_the_idle(doubt):
+        return Blame("agent", "it does not befall an agent that does nothing")
     return Blame("task" if peers.last_chance else "unknown", "no rollout of the taskset could be graded")
 
 

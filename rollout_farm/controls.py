@@ -17,6 +17,7 @@ from rollout_farm.blame import Trial
 from rollout_farm.harnesses.oracle import Noop, Oracle
 from rollout_farm.programs.base import Agent
 from rollout_farm.rollout import Rollout
+from rollout_farm.store.scores import slim
 from rollout_farm.trace.outcome import Outcome
 
 _TASKS = 20_000
@@ -36,6 +37,8 @@ class _Known:
     hosts: set[str] | None = None
     """Those that the trial's grading asked for; None if it did not get so far."""
     trial: Trial | None = None
+    idle: Outcome | None = None
+    """With no solution: how an agent that does nothing fared, without its logs."""
     log: str = ""
     expires: float = -math.inf
     trying: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -71,6 +74,9 @@ class Controls:
             return Trial("earns", "the task has earned a reward on the same node")
         return (await self._tried(attempt)).trial
 
+    async def idle(self, attempt: LiveAttempt) -> Outcome | None:
+        return (await self._tried(attempt)).idle if attempt.task.sandbox or attempt.kit.harness.needs_sandbox else None
+
     def _known(self, attempt: LiveAttempt) -> _Known:
         key = attempt.identity.taskset, attempt.identity.task_digest
         known = self._tasks.setdefault(key, _Known())
@@ -103,6 +109,7 @@ class Controls:
         self.doubts(attempt, outcome.reward if earns else None)
         known.hosts = None if outcome.status == "failed" else {*downloads, *(known.hosts or ())}
         known.trial = _trial(outcome, earns, faults) if solves else None
+        known.idle = None if solves else slim(outcome)
         is_good = earns or not (solves or faults or outcome.status == "failed")
         known.expires = math.inf if is_good else time.monotonic() + _SECONDS_FOR_BAD_NEWS
         logs = (f"[{name}]\n{log[-_LOG_CHARACTERS:]}" for name, log in outcome.logs.items())

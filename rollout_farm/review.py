@@ -55,18 +55,25 @@ class GroupControls:
         regrader: Regrader,
         desk: Consultations,
         trace_of: Callable[[Outcome], Awaitable[Trace]],
-        solution: Callable[[], Awaitable[Trial | None]],
-        replays: bool = True,
+        attempt: LiveAttempt | None = None,
     ) -> None:
+        """Without an `attempt` in whose name to open one, there are none that need a sandbox."""
         self._task, self._regrader, self._desk, self._trace_of = task, regrader, desk, trace_of
-        self._solution, self._replays = solution, replays
+        self._attempt = attempt
         self._graded: dict[tuple[str | None, str | None], bool] = {}
 
     async def solution(self) -> Trial | None:
-        return await self._solution()
+        if not ((attempt := self._attempt) and attempt.kit.controls):
+            return None
+        await attempt.localize()
+        return await attempt.kit.controls.solution(attempt)
+
+    async def spares_the_idle(self, doubt: Outcome) -> bool:
+        idle = await attempt.kit.controls.idle(attempt) if (attempt := self._attempt) and attempt.kit.controls else None
+        return idle is not None and idle.status != "failed" and idle.component != doubt.component
 
     def can_replay(self, doubt: Outcome) -> bool:
-        return self._replays and self._regrader.can_replay(doubt)
+        return not (self._attempt and self._attempt.kit.program) and self._regrader.can_replay(doubt)
 
     async def grades(self, doubt: Outcome, other: Outcome | None) -> bool:
         if (key := (doubt.component, other.identity.trace_id if other else None)) not in self._graded:
@@ -89,11 +96,7 @@ async def review(
         with blaming("store"):
             return await asyncio.to_thread(_read_trace, output, outcome)
 
-    async def solution() -> Trial | None:
-        await attempt.localize()
-        return await kit.controls.solution(attempt) if kit.controls else None
-
-    controls = GroupControls(task, regrader, desk, trace_of, solution, replays=kit.program is None)
+    controls = GroupControls(task, regrader, desk, trace_of, attempt)
     peers = Peers(every_agent((*order.done, *order.held)), order.stranger, order.last_chance)
 
     async def settled(outcome: Outcome) -> Outcome:

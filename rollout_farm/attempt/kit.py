@@ -18,6 +18,7 @@ from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.hooks import Hooks
 from rollout_farm.tasksets.task import Task
+from rollout_farm.trace.outcome import Outcome
 
 if TYPE_CHECKING:
     from rollout_farm.attempt.live import LiveAttempt
@@ -31,6 +32,8 @@ class Controls(Protocol):
     async def needed(self, attempt: "LiveAttempt", hosts: set[str]) -> set[str]: ...
 
     async def solution(self, attempt: "LiveAttempt") -> Trial | None: ...
+
+    async def idle(self, attempt: "LiveAttempt") -> Outcome | None: ...
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

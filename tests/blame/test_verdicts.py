@@ -286,3 +286,13 @@ async def test_one_try_of_a_team_gets_the_floor_and_the_others_their_grades(rig,
     await run.play()
     got = {trace.last_reply: (each.reward, each.floored, each.lead) for each, trace in run.run.rollouts()}
     assert got == {"junk": (0, True, False), "4": (1, False, True), "5": (0, False, False)}
+
+
+@pytest.mark.heavy
+async def test_with_no_solution_and_no_peer_an_idle_agent_is_the_control_for_a_wrecked_sandbox(
+    play, bubblewrap_runtime
+):
+    methods = IN_A_SANDBOX[IN_A_SANDBOX.index("@rf.reward") :]
+    hog = "head -c 9M /dev/zero >big"
+    outcomes = await play(methods, {"a": [hog]}, "bash", runtime={"id": "bubblewrap", "disk_mb": 4})
+    assert verdicts(outcomes["a"]) == {hog: (0, "agent")}

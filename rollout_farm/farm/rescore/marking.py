@@ -162,11 +162,8 @@ class Marker:
         async def trace_of(outcome: Outcome) -> Trace:
             return (strange if strange and outcome is stranger else cases[outcome.identity.trace_id]).trace
 
-        async def no_solution() -> None:
-            return None
-
         task = cases[doubts[0].identity.trace_id].task
-        controls = GroupControls(task, self._regrader(label), desk, trace_of, no_solution)
+        controls = GroupControls(task, self._regrader(label), desk, trace_of)
         peers = blame.Peers([each for each in every_agent(group) if each.identity.trace_id in cases], stranger, True)
         try:
             verdicts = {doubt.identity.trace_id: await blame.verdict(doubt, peers, controls) for doubt in doubts}
