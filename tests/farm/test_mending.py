@@ -16,6 +16,7 @@ from rollout_farm.farm.launch import adopt, launch, manifest_of
 from rollout_farm.farm.rescore.launch import rescore
 from rollout_farm.plugins import _load_file
 from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.manifest import write_manifest
 from rollout_farm.store.reader import open_run
 
 SUMS = """
@@ -159,6 +160,28 @@ async def test_the_rollouts_of_a_tool_that_always_raised_are_not_kept_once_it_is
         await user.run(tool("tsak"))
     assert rewards(user.folder / "out") == [1, 0, 0, 0]
     assert await user.run(tool("task")) == [1] * 4
+
+
+async def test_with_steps_serve_never_begins_again_by_itself_and_the_estimator_is_fixed(user, forge, rig):
+    def manifest(command, *edits):
+        user.write(*edits)
+        source = Source(values, user.folder)
+        return Config.load(source), user.folder, manifest_of(Config.load(source), source, command, {})
+
+    estimator = ("class Sums", "def estimate(rewards, outcomes):\n    return rewards\n\nclass Sums")
+    values = {"model": forge.model, "tasksets": [{"id": "sums.py:Sums"}], "run": {"output": "out"}}
+    values["advantages"] = {"estimator": "sums.py:estimate"}
+    stored = manifest("serve", estimator, NEEDS_STATE, BROKEN_ON_ONE_TASK)[2]
+    await (run := await rig(**values)).play()
+
+    write_manifest(run.output, stored)
+    with pytest.raises(ConfigError, match="may alter 4 stored rollouts"):
+        await mending.why_begin_again(*manifest("serve", estimator, NEEDS_STATE), forge.say)
+    halved = ("return rewards", "return [each / 2 for each in rewards]")
+    with pytest.raises(ConfigError, match="gave the stored steps their advantages"):
+        await mending.why_begin_again(*manifest("serve", estimator, halved, NEEDS_STATE, BROKEN_ON_ONE_TASK), forge.say)
+    write_manifest(run.output, stored | {"command": "generate"})
+    assert await mending.why_begin_again(*manifest("generate", estimator, NEEDS_STATE), forge.say)
 
 
 async def test_rescore_works_without_the_masked_values_and_notices_an_edit_too(user, forge, monkeypatch):
