@@ -21,9 +21,9 @@ from aiohttp import web
 from benchmarks.commands import Ours, running
 from benchmarks.frame import Bench, Figure
 from rollout_farm import open_run
-from rollout_farm.inference import wire
-from rollout_farm.inference.replica import Replica
-from rollout_farm.inference.settings import Model
+from rollout_farm.engines import wire
+from rollout_farm.engines.replica import Replica
+from rollout_farm.engines.settings import Model
 from rollout_farm.proxy.answerers import http_session
 from rollout_farm.proxy.listening import listening
 from tests.fixtures.engines import ON_A_CPU, VLLM

@@ -6,9 +6,9 @@ Orders, reports, score files, step plans and commits are as in any run, and go t
 import time
 
 import rollout_farm as rf
-from rollout_farm.farm import writers
+from rollout_farm.farm.ray import writer_pool as writers
 from rollout_farm.proxy.client import ProxyClient
-from rollout_farm.rollout import Rollout
+from rollout_farm.rollout.attempt import Rollout
 from rollout_farm.trace.outcome import Outcome, Receipt
 
 
@@ -39,7 +39,7 @@ def _idle_writer():
     """Made in a function, so that Ray sends the class itself and not its name."""
 
     class WriterActor:
-        def __init__(self, charter, metadata):
+        def __init__(self, run_context, metadata):
             pass
 
         def write(self, plan, rank):

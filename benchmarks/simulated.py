@@ -25,7 +25,7 @@ def simulate(setup, quick):
     marks = [(0, 0, 0, 0), *farm.trained_at]
     seconds, busy, read, sampled = (end - start for start, end in zip(marks[warm_up], marks[-1], strict=True))
     result = Result(setup, 3600 * steps / seconds, 1 - busy / seconds / len(farm.engines))
-    dropped = sum(row["rollouts"] for row in farm.books.spending.as_rows() if row["fate"] == "stale")
+    dropped = sum(row["rollouts"] for row in farm.run_state.spending.as_rows() if row["fate"] == "stale")
     print(
         f"  cache {setup.hardware.cache_tokens:,}, {setup.routing}, concurrency {setup.concurrency}, staleness "
         f"{setup.max_staleness}: {result.steps_per_hour:.2f} steps/h, idle {result.idle:.1%}, {sampled / seconds:,.0f} "

@@ -20,9 +20,9 @@ import numpy as np
 import psutil
 
 from benchmarks.simulator.engine import Costs, Engine, Hardware, Request
-from rollout_farm.inference import wire
-from rollout_farm.inference.replica import Replica
-from rollout_farm.inference.settings import Model
+from rollout_farm.engines import wire
+from rollout_farm.engines.replica import Replica
+from rollout_farm.engines.settings import Model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BLOCKS, _BLOCK_TOKENS = 64, 32

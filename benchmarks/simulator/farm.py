@@ -18,13 +18,13 @@ from benchmarks.simulator import workload
 from benchmarks.simulator.engine import Engine, Hardware, Request
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
-from rollout_farm.farm.books import Books
-from rollout_farm.farm.capacity import reading_seconds
-from rollout_farm.farm.dispatch import Dispatcher, Parcel
-from rollout_farm.farm.placement import Need
+from rollout_farm.engines.load import Load
 from rollout_farm.farm.plan import Group, group_id
-from rollout_farm.farm.schedule import Schedule
-from rollout_farm.inference.load import Load
+from rollout_farm.farm.run_state import RunState
+from rollout_farm.farm.scheduler.capacity import reading_seconds
+from rollout_farm.farm.scheduler.dispatch import Dispatcher, Parcel
+from rollout_farm.farm.scheduler.placement import Need
+from rollout_farm.farm.scheduler.scheduler import Schedule
 from rollout_farm.store.commits import Commit
 from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.outcome import Outcome, Receipt
@@ -75,8 +75,8 @@ class Farm:
         if setup.routing != "admission" and not setup.max_staleness:
             sections["serve"]["straggler_seconds"] = 1e9  # A synchronous batch waits for all of its rollouts.
         config = Config.load(Source(sections, Path()))
-        self.books = Books(config, "serve")
-        self.schedule, self.dispatcher = Schedule(config, "serve", self.books), Dispatcher(config)
+        self.run_state = RunState(config, "serve")
+        self.schedule, self.dispatcher = Schedule(config, "serve", self.run_state), Dispatcher(config)
         self.dispatcher.placement.node_sizes = [Need(*workload.SANDBOX_NODE)]
         self.dispatcher.admission.set_replicas([str(at) for at in range(replicas)])
         self.engines = [Engine(setup.hardware) for _ in range(replicas)]
@@ -126,14 +126,14 @@ class Farm:
         schedule.check(schedule.settle(self._outcomes, now))
         self._news, self._outcomes, self._turn_due = [], [], False
         for plan in schedule.decide(now).plans:
-            self.books.committed(Commit(0, steps=(plan.step,)))
+            self.run_state.committed(Commit(0, steps=(plan.step,)))
         room = dispatcher.room(now)
         schedule.admit(room, now, dispatcher.under_way)
         while count := schedule.wants:
             schedule.expect(list(itertools.islice(self._supply, count)), last=False)
             schedule.admit(room, now, dispatcher.under_way)
-        for _ in range(min(room, len(schedule.ledger.ready))):
-            job = schedule.ledger.ready.popleft()
+        for _ in range(min(room, len(schedule.open_groups.ready))):
+            job = schedule.open_groups.ready.popleft()
             dispatcher.take(job, Parcel(b"", Need(*workload.SANDBOX), job.group.task.id, sets_up=True))
         errands, changes = dispatcher.dispatch(now), dispatcher.resize(now)
         self.driver_seconds += time.thread_time() - started
@@ -145,7 +145,7 @@ class Farm:
                 self._set_up(placed.job, worker.node, asked)
             for id, replica in errand.grants:
                 self._granted(self._rollouts.get(id), int(replica))
-        if not self._training and self.books.version < self.books.steps_written:
+        if not self._training and self.run_state.version < self.run_state.steps_written:
             self._training = True
             self._after(workload.TRAINING_SECONDS, self._update)
 
@@ -179,7 +179,7 @@ class Farm:
 
     def _updated(self):
         self._training = self._paused = False
-        self.books.version += 1
+        self.run_state.version += 1
         totals = zip(*((engine.busy_seconds, *engine.work[1:3]) for engine in self.engines), strict=True)
         self.trained_at.append((self.now, *map(sum, totals)))
 
@@ -211,7 +211,7 @@ class Farm:
             self._start(rollout)
 
     def _start(self, rollout):
-        rollout.version, rollout.waited = self.books.version, self.now - rollout.ready_at
+        rollout.version, rollout.waited = self.run_state.version, self.now - rollout.ready_at
         identity, routing = rollout.job.identity, self.setup.routing
         if routing == "round-robin by rollout":
             rollout.replica = next(self._turns) % len(self.engines)
@@ -246,7 +246,7 @@ class Farm:
 
     def _grade(self, rollout):
         self._report(self.dispatcher.release, rollout.id)
-        self._after(rollout.script.grading_seconds, self._finish, rollout, self.books.version)
+        self._after(rollout.script.grading_seconds, self._finish, rollout, self.run_state.version)
 
     def _finish(self, rollout, version):
         turns, identity = rollout.script.turns, rollout.job.identity

@@ -27,7 +27,7 @@ TASKS = 20_000
 TRAINING_SECONDS = 120
 """For one step. The published steps took 173 s on average, so it was less than that."""
 UPDATE_SECONDS = 10
-"""The pause of every replica for new weights. It empties the prefix cache, as `inference/weights.py` does."""
+"""The pause of every replica for new weights. It empties the prefix cache, as `engines/weights.py` does."""
 ACTOR_SECONDS = 5
 """For a sandbox actor or a proxy to start."""
 SANDBOX_NODE = (64, 458_752)

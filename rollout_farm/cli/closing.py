@@ -60,7 +60,7 @@ def print_set_aside(summary: Mapping[str, Any]) -> None:
 
 def print_mishaps(summary: Mapping[str, Any]) -> None:
     """Of each kind: the count, the commonest causes, and the first traceback."""
-    from rollout_farm.farm.mishaps import indented
+    from rollout_farm.farm.report.mishaps import indented
 
     printed = {""}
     for kind, nouns in _MISHAPS.items():

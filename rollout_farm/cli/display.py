@@ -11,7 +11,7 @@ from rich.text import Text
 
 from rollout_farm.cli.text import printable
 from rollout_farm.errors import counted
-from rollout_farm.farm.progress import Progress
+from rollout_farm.farm.report.progress import Progress
 
 _LOG_SECONDS = 10
 _UNCHANGED_LOG_SECONDS = 60

@@ -162,9 +162,9 @@ def _take_stdout() -> IO[bytes]:
 
 async def _check(source: Source) -> None:
     from rollout_farm.config.config import Config
-    from rollout_farm.farm.charter import check_output
     from rollout_farm.farm.overlap import refuse_overlap
     from rollout_farm.farm.preflight import survey
+    from rollout_farm.farm.run_context import check_output
     from rollout_farm.store.folder import RunFolder
 
     config = Config.load(source)
@@ -184,7 +184,7 @@ async def _check(source: Source) -> None:
 
 async def _missing_here(config: "Config", uses_sandboxes: bool) -> list[str]:
     """Only warnings, as the run may be meant for other machines."""
-    from rollout_farm.inference.launch import check_installed
+    from rollout_farm.engines.launch import check_installed
 
     missing = []
 
@@ -196,7 +196,7 @@ async def _missing_here(config: "Config", uses_sandboxes: bool) -> list[str]:
             missing.append(f"on this machine, {error}")
 
     if config.metrics.wandb_project:
-        from rollout_farm.farm.metrics.weights_and_biases import load_wandb
+        from rollout_farm.farm.report.wandb import load_wandb
 
         with noting():
             load_wandb()

@@ -13,9 +13,9 @@ from rollout_farm.config.masking import masked, masks_in
 from rollout_farm.config.metrics import Metrics
 from rollout_farm.config.sections import RunSettings, Serve, Shards, Workers
 from rollout_farm.config.source import Source
+from rollout_farm.engines.settings import Model, Sampling
 from rollout_farm.errors import ConfigError
 from rollout_farm.harnesses.base import Harness
-from rollout_farm.inference.settings import Model, Sampling
 from rollout_farm.judges.base import Judge
 from rollout_farm.plugins import Group, load_section
 from rollout_farm.programs.base import Program

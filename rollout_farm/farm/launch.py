@@ -13,22 +13,22 @@ from typing import Any
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.errors import StorageError
-from rollout_farm.farm.beacon import Beacon, Bulletin
-from rollout_farm.farm.books import Books
-from rollout_farm.farm.charter import Charter, check_output, on_cluster
-from rollout_farm.farm.code.fingerprint import code_of
-from rollout_farm.farm.code.recheck import changes_between
-from rollout_farm.farm.fresh import MOVING_TO, set_aside
-from rollout_farm.farm.logs import CommandLog, Log, secrets_of
-from rollout_farm.farm.mending import why_begin_again
-from rollout_farm.farm.metrics.weights_and_biases import WeightsAndBiases, load_wandb
 from rollout_farm.farm.plan import Mode
 from rollout_farm.farm.preflight import Survey, survey
-from rollout_farm.farm.progress import Reporter
-from rollout_farm.farm.resume import check_same_run, check_same_tasks
-from rollout_farm.farm.schedule import Schedule
-from rollout_farm.farm.supply import training_groups
-from rollout_farm.farm.uptime import with_ray
+from rollout_farm.farm.ray.session import with_ray
+from rollout_farm.farm.report.logs import CommandLog, Log, secrets_of
+from rollout_farm.farm.report.progress import Reporter
+from rollout_farm.farm.report.status import StatusPublisher, StatusUpdate
+from rollout_farm.farm.report.wandb import WeightsAndBiases, load_wandb
+from rollout_farm.farm.resume.edited_code import why_begin_again
+from rollout_farm.farm.resume.fingerprint import code_of
+from rollout_farm.farm.resume.fresh import MOVING_TO, set_aside
+from rollout_farm.farm.resume.recheck import changes_between
+from rollout_farm.farm.resume.same_run import check_same_run, check_same_tasks
+from rollout_farm.farm.run_context import RunContext, check_output, on_cluster
+from rollout_farm.farm.run_state import RunState
+from rollout_farm.farm.scheduler.scheduler import Schedule
+from rollout_farm.farm.task_source import training_groups
 from rollout_farm.proxy.answerers import http_session
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.folder import RunFolder
@@ -74,45 +74,52 @@ async def launch(
         manifest = adopt(output, manifest)
         reporter = log = stack.enter_context(CommandLog(reporter, output, secrets_of(config, source.values)))
         log.own.write("\n".join(f"warning: {warning}" for warning in found.warnings))
-        books, journal = Books(config, mode), Journal(output)
-        await asyncio.to_thread(books.replay, output, journal)
-        if books.task_digests:
+        run_state, journal = RunState(config, mode), Journal(output)
+        await asyncio.to_thread(run_state.replay, output, journal)
+        if run_state.task_digests:
             reporter.say(f"resuming {output.uri}")
-            check_same_tasks(config, books.task_digests, output.uri)
+            check_same_tasks(config, run_state.task_digests, output.uri)
         write_manifest(output, manifest)
         for taskset in config.tasksets if mode != "serve" else ():
             for harness in config.harnesses:
-                books.tally.plan(
+                run_state.tally.plan(
                     taskset.label, harness.label, (found.tasks[taskset.label] or 0) * config.run.group_size
                 )
 
-        charter = Charter.issue(manifest["run_id"], source, output)
-        schedule = Schedule(config, mode, books)
-        async with Beacon(reporter, books, endless=mode == "serve") as beacon:
-            beacon.tell("status.json", partial(_write_status, output, lease.holder))
+        run_context = RunContext.issue(manifest["run_id"], source, output)
+        schedule = Schedule(config, mode, run_state)
+        async with StatusPublisher(reporter, run_state, endless=mode == "serve") as publisher:
+            publisher.tell("status.json", partial(_write_status, output, lease.holder))
             if project := config.metrics.wandb_project:
                 sizes = {label: (count or 0) * len(config.harnesses) for label, count in found.tasks.items()}
                 name = output.uri.rpartition("/")[2]
-                beacon.tell("W&B", WeightsAndBiases(project, name, manifest, books.summary(), sizes, reporter.say))
-            beacon.wait_for("Ray to start")
+                publisher.tell(
+                    "W&B", WeightsAndBiases(project, name, manifest, run_state.summary(), sizes, reporter.say)
+                )
+            publisher.wait_for("Ray to start")
             try:
-                finished = await _drive(config, mode, charter, found, books, schedule, journal, beacon, log.workers)
-                beacon.state = "finished" if finished else "stopped"
+                finished = await _drive(
+                    config, mode, run_context, found, run_state, schedule, journal, publisher, log.workers
+                )
+                publisher.state = "finished" if finished else "stopped"
             finally:
-                for group in (*schedule.ledger.unfinished(), *(list(g.values()) for g in books.open_earlier.values())):
-                    books.whole(group)
-                summary = books.summary() | {"state": beacon.state}
-                with suppress(*(StorageError,) if beacon.state == "failed" else ()):
+                for group in (
+                    *schedule.open_groups.unfinished(),
+                    *(list(g.values()) for g in run_state.open_earlier.values()),
+                ):
+                    run_state.whole(group)
+                summary = run_state.summary() | {"state": publisher.state}
+                with suppress(*(StorageError,) if publisher.state == "failed" else ()):
                     write_summary(output, summary)
-                if on_failure and beacon.state == "failed" and (summary["scored"] or summary["failed"]):
+                if on_failure and publisher.state == "failed" and (summary["scored"] or summary["failed"]):
                     on_failure(summary)
         for change in changes_between(manifest, {"code": code_of(config, source.folder)}):
             reporter.say(f"warning: {change.files} changed during the run, so some rollouts may have had the new code")
     return summary
 
 
-def _write_status(output: RunFolder, holder: str, bulletin: Bulletin) -> None:
-    write_status(output, holder, bulletin.status)
+def _write_status(output: RunFolder, holder: str, update: StatusUpdate) -> None:
+    write_status(output, holder, update.status)
 
 
 def manifest_of(config: Config, source: Source, command: str, fingerprint: dict[str, str]) -> dict[str, Any]:
@@ -140,36 +147,36 @@ def adopt(output: RunFolder, manifest: dict[str, Any]) -> dict[str, Any]:
 async def _drive(
     config: Config,
     mode: Mode,
-    charter: Charter,
+    run_context: RunContext,
     found: Survey,
-    books: Books,
+    run_state: RunState,
     schedule: Schedule,
     journal: Journal,
-    beacon: Beacon,
+    publisher: StatusPublisher,
     workers_log: Log,
 ) -> bool:
-    supply = training_groups(config, mode, books)
-    while mode != "serve" and not (schedule.ledger.ready or schedule.supply_ended or schedule.upcoming):
+    supply = training_groups(config, mode, run_state)
+    while mode != "serve" and not (schedule.open_groups.ready or schedule.supply_ended or schedule.upcoming):
         schedule.upcoming += islice(supply, 1)
         schedule.supply_ended = not schedule.upcoming
         schedule.admit(1, 0)
     if schedule.done and mode != "serve":
         return True
 
-    from rollout_farm.farm.cluster import actors_output
     from rollout_farm.farm.driver import Driver
-    from rollout_farm.farm.metrics.prometheus import Prometheus
+    from rollout_farm.farm.ray.connect import actors_output
+    from rollout_farm.farm.report.prometheus import Prometheus
 
-    driver = Driver(config, mode, charter, found, books, schedule, journal, beacon)
+    driver = Driver(config, mode, run_context, found, run_state, schedule, journal, publisher)
     with (
         on_signals(driver.stop),
         actors_output(workers_log.write),
         with_ray(config.metrics.port),
-        beacon.telling("Ray's metrics", Prometheus(charter.output.uri)),
+        publisher.telling("Ray's metrics", Prometheus(run_context.output.uri)),
     ):
-        beacon.wait_for("the nodes to be checked")
+        publisher.wait_for("the nodes to be checked")
         async with http_session() as http:
-            return await driver.run(supply, http, shard_metadata(read_manifest(charter.output) or {}))
+            return await driver.run(supply, http, shard_metadata(read_manifest(run_context.output) or {}))
 
 
 @contextmanager

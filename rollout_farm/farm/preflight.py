@@ -9,21 +9,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rollout_farm.attempt.kit import sandbox_spec
 from rollout_farm.config.config import Config
+from rollout_farm.engines.endpoint import Endpoint
+from rollout_farm.engines.inspection import inspect_server
+from rollout_farm.engines.launch import check_installed
+from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ConfigError, describe
 from rollout_farm.farm.overlap import refuse_overlap, steers_attempts
-from rollout_farm.farm.placement import UNDECLARED_CPUS, Need
 from rollout_farm.farm.plan import Mode
+from rollout_farm.farm.scheduler.placement import UNDECLARED_CPUS, Need
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.harnesses.chat import Chat
-from rollout_farm.inference.endpoint import Endpoint
-from rollout_farm.inference.inspection import inspect_server
-from rollout_farm.inference.launch import check_installed
-from rollout_farm.inference.settings import Model
 from rollout_farm.programs.base import Agent
 from rollout_farm.proxy.answerers import check_takes_images, http_session, renderer_for
 from rollout_farm.proxy.rewriting import Rules
+from rollout_farm.rollout.context import sandbox_spec
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.store.exchange import read_offer
 from rollout_farm.store.folder import RunFolder

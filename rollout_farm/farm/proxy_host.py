@@ -9,8 +9,8 @@ from pathlib import Path
 import aiohttp
 
 from rollout_farm.config.config import Config
-from rollout_farm.inference.settings import Model, Sampling
-from rollout_farm.inference.weights import Policy
+from rollout_farm.engines.settings import Model, Sampling
+from rollout_farm.engines.weights import Policy
 from rollout_farm.proxy.answerers import answerer_for, http_session
 from rollout_farm.proxy.control import Address
 from rollout_farm.proxy.no_model import NoModel

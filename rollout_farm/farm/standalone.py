@@ -13,14 +13,14 @@ import aiohttp
 
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
+from rollout_farm.engines.inspection import inspect_server
+from rollout_farm.engines.replica import Replica
+from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ApiError, ConfigError, Failure, RunError
-from rollout_farm.farm.charter import check_output
 from rollout_farm.farm.launch import adopt, manifest_of, on_signals
 from rollout_farm.farm.preflight import Survey, check_model
-from rollout_farm.farm.tally import Tally
-from rollout_farm.inference.inspection import inspect_server
-from rollout_farm.inference.replica import Replica
-from rollout_farm.inference.settings import Model
+from rollout_farm.farm.report.summary import Tally
+from rollout_farm.farm.run_context import check_output
 from rollout_farm.proxy.answerers import answerer_for, http_session
 from rollout_farm.proxy.listening import listening
 from rollout_farm.proxy.recording import Recording, Terms

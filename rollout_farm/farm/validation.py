@@ -8,7 +8,7 @@ from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.errors import RunError
 from rollout_farm.farm.launch import launch
-from rollout_farm.farm.progress import Reporter
+from rollout_farm.farm.report.progress import Reporter
 from rollout_farm.store.reader import open_run
 from rollout_farm.trace.outcome import Outcome
 

@@ -11,17 +11,18 @@ from pathlib import Path
 import aiohttp
 import msgspec
 
-from rollout_farm.attempt.black_box import BlackBox
-from rollout_farm.attempt.kit import Kit, sandbox_spec
 from rollout_farm.config.config import Config
-from rollout_farm.controls import Controls
 from rollout_farm.errors import ConfigError, Failure, StorageError, describe
 from rollout_farm.farm.slot import Slot
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.proxy.control import Address
-from rollout_farm.review import Review, is_held, review
-from rollout_farm.rollout import failed_outcome
+from rollout_farm.rollout.attempt import failed_outcome
+from rollout_farm.rollout.context import RolloutContext, sandbox_spec
+from rollout_farm.rollout.controls import Controls
+from rollout_farm.rollout.review import Review, is_held, review
+from rollout_farm.rollout.running_tasks import RunningTasks
+from rollout_farm.rollout.team import play
 from rollout_farm.runtimes.base import Owner
 from rollout_farm.runtimes.isolated import IsolatedRuntime
 from rollout_farm.scoring.scorer import Scorer
@@ -29,7 +30,6 @@ from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.scores import slim
 from rollout_farm.store.spool import ScoreSpool
 from rollout_farm.tasksets.hooks import Hooks
-from rollout_farm.team import play
 from rollout_farm.trace.outcome import Identity, Outcome, every_agent
 
 # Rollouts that end within this many seconds of each other share one report.
@@ -68,18 +68,18 @@ class Report:
 
 
 @asynccontextmanager
-async def kits(
+async def contexts(
     config: Config, folder: Path, owner: Owner, http: aiohttp.ClientSession
-) -> AsyncIterator[dict[tuple[str, str], Kit]]:
+) -> AsyncIterator[dict[tuple[str, str], RolloutContext]]:
     """A kit for each taskset and harness, by their labels, with every harness installed on this node."""
     mounts = {harness.label: await harness.install() for harness in config.harnesses}
     shared = [mount for harness in config.agents_harnesses for mount in await harness.install()]
     controls = Controls()
     async with AsyncExitStack() as stack:
         scorer = await stack.enter_async_context(Scorer(folder, config.limits.reward_timeout))
-        black_box = stack.enter_context(closing(BlackBox(owner)))
+        running_tasks = stack.enter_context(closing(RunningTasks(owner)))
         yield {
-            (taskset.label, harness.label): Kit(
+            (taskset.label, harness.label): RolloutContext(
                 taskset=taskset,
                 hooks=Hooks(taskset),
                 harness=harness,
@@ -89,7 +89,7 @@ async def kits(
                 limits=config.limits,
                 http=http,
                 owner=owner,
-                black_box=black_box,
+                running_tasks=running_tasks,
                 controls=controls,
                 pass_reward=config.run.pass_reward,
                 judges=config.judges_of(taskset.label),
@@ -101,8 +101,8 @@ async def kits(
 
 
 class Worker:
-    def __init__(self, kits: dict[tuple[str, str], Kit], output: RunFolder) -> None:
-        self._kits, self._output = kits, output
+    def __init__(self, contexts: dict[tuple[str, str], RolloutContext], output: RunFolder) -> None:
+        self._contexts, self._output = contexts, output
         self._denied: set[str] = set()
         self._halted = False
         self._scores = ScoreSpool(output, self._on_stored)
@@ -115,16 +115,18 @@ class Worker:
 
     async def probe(self, tasks: dict[str, bytes]) -> None:
         """Raise ConfigError if a harness cannot run in the image of a taskset's first task."""
-        for (label, name), kit in self._kits.items():
-            if label not in tasks or type(kit.harness).probe is Harness.probe:
+        for (label, name), context in self._contexts.items():
+            if label not in tasks or type(context.harness).probe is Harness.probe:
                 continue
-            task = await asyncio.to_thread(kit.taskset.localize, pickle.loads(tasks[label]))
-            if spec := sandbox_spec(task, kit.hooks, kit.harness, kit.runtime, kit.program):
+            task = await asyncio.to_thread(context.taskset.localize, pickle.loads(tasks[label]))
+            if spec := sandbox_spec(task, context.hooks, context.harness, context.runtime, context.program):
                 # An image that does not build is for that task's own rollouts to report.
                 with suppress(Failure):
-                    async with kit.runtime.open(spec.model_copy(update={"mounts": kit.mounts}), kit.owner) as sandbox:
+                    async with context.runtime.open(
+                        spec.model_copy(update={"mounts": context.mounts}), context.owner
+                    ) as sandbox:
                         try:
-                            await kit.harness.probe(sandbox)
+                            await context.harness.probe(sandbox)
                         except ConfigError as error:
                             raise ConfigError(f"{name} cannot run in the sandbox of {task.id!r}: {error}") from None
 
@@ -132,16 +134,16 @@ class Worker:
         """Close `addresses` to the sandboxes opened from now on, whatever their tasks allow."""
         new = sorted(addresses - self._denied)
         self._denied |= addresses
-        for key, kit in self._kits.items() if new else ():
-            if isinstance(kit.runtime, IsolatedRuntime) and not kit.runtime.is_remote:
-                runtime = kit.runtime.model_copy(update={"deny": (*kit.runtime.deny, *new)})
-                self._kits[key] = replace(kit, runtime=runtime)
+        for key, context in self._contexts.items() if new else ():
+            if isinstance(context.runtime, IsolatedRuntime) and not context.runtime.is_remote:
+                runtime = context.runtime.model_copy(update={"deny": (*context.runtime.deny, *new)})
+                self._contexts[key] = replace(context, runtime=runtime)
 
     def submit(self, orders: Sequence[Order], grants: Sequence[tuple[str, str]]) -> None:
         """A grant is an attempt and its replica."""
         # Ray may deliver orders after the halt that followed them.
         for order in () if self._halted else orders:
-            id, proxy = order.identity.attempt_id, ProxyClient(order.proxy, self._kit(order).http)
+            id, proxy = order.identity.attempt_id, ProxyClient(order.proxy, self._context(order).http)
             self._slots[id] = Slot(proxy, order.asked, partial(self._want, id))
             task = asyncio.create_task(self._host(order, proxy))
             self._playing.add(task)
@@ -180,15 +182,15 @@ class Worker:
         self._report.wants.append((id, wanted))
         self._news.set()
 
-    def _kit(self, order: Order) -> Kit:
-        return self._kits[order.identity.taskset, order.identity.harness]
+    def _context(self, order: Order) -> RolloutContext:
+        return self._contexts[order.identity.taskset, order.identity.harness]
 
     async def _host(self, order: Order, proxy: ProxyClient) -> None:
         identity, me = order.identity, asyncio.current_task()
         assert me is not None
-        kit = self._kit(order)
+        context = self._context(order)
         try:
-            result: _Result | Failure = await self._carry_out(order, kit, proxy)
+            result: _Result | Failure = await self._carry_out(order, context, proxy)
         except (Exception, asyncio.CancelledError) as error:
             if me.cancelling():
                 raise
@@ -209,12 +211,14 @@ class Worker:
             self._report.error = str(error)
             self._news.set()
 
-    async def _carry_out(self, order: Order, kit: Kit, proxy: ProxyClient) -> _Result:
+    async def _carry_out(self, order: Order, context: RolloutContext, proxy: ProxyClient) -> _Result:
         task = pickle.loads(order.task)
         if order.review:
-            return await review(order.review, task, order.seed, kit, proxy, self._output)
-        outcome = await play(order.identity, task, order.seed, kit, proxy, self._slots[order.identity.attempt_id].held)
-        return [outcome], not is_held(outcome, kit)
+            return await review(order.review, task, order.seed, context, proxy, self._output)
+        outcome = await play(
+            order.identity, task, order.seed, context, proxy, self._slots[order.identity.attempt_id].held
+        )
+        return [outcome], not is_held(outcome, context)
 
     async def _on_stored(self, file: str, outcomes: list[Outcome]) -> None:
         self._report.stored.append((file, [slim(outcome) for outcome in outcomes]))

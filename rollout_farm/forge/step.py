@@ -8,8 +8,8 @@ from typing import Any
 
 from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError, RunError
-from rollout_farm.farm.progress import Reporter
-from rollout_farm.farm.uptime import kept_up
+from rollout_farm.farm.ray.session import kept_up
+from rollout_farm.farm.report.progress import Reporter
 from rollout_farm.forge.harvest import Harvest
 from rollout_farm.forge.workshop import Stopped, Workshop
 from rollout_farm.settings import Settings

@@ -12,10 +12,10 @@ import xxhash
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError, RunError, counted
-from rollout_farm.farm.charter import refuse_throwaway_output
-from rollout_farm.farm.code.recheck import changes_between
 from rollout_farm.farm.launch import adopt, launch, manifest_of
-from rollout_farm.farm.progress import Reporter
+from rollout_farm.farm.report.progress import Reporter
+from rollout_farm.farm.resume.recheck import changes_between
+from rollout_farm.farm.run_context import refuse_throwaway_output
 from rollout_farm.forge.harvest import Harvest
 from rollout_farm.forge.maker import Dropped, Made, Maker, product_of
 from rollout_farm.store.folder import RunFolder

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 from pydantic import SerializeAsAny, ValidationInfo, field_validator, model_validator
 
+from rollout_farm.engines.settings import Sampling
 from rollout_farm.harnesses.base import Harness
-from rollout_farm.inference.settings import Sampling
 from rollout_farm.plugins import load_section
 from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.runtimes.spec import SandboxSpec

@@ -5,10 +5,10 @@ import re
 
 import aiohttp
 
+from rollout_farm.engines.client import TokenEngine
+from rollout_farm.engines.endpoint import Endpoint
+from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ConfigError
-from rollout_farm.inference.client import TokenEngine
-from rollout_farm.inference.endpoint import Endpoint
-from rollout_farm.inference.settings import Model
 from rollout_farm.proxy.controls import refusal_of_images
 from rollout_farm.proxy.relay import Relay
 from rollout_farm.proxy.sampler import Sampler

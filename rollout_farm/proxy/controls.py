@@ -14,9 +14,9 @@ import msgspec
 
 from rollout_farm.dialects.base import Request
 from rollout_farm.dialects.refusals import Forbidden, Provoked
+from rollout_farm.engines.routing import Route
+from rollout_farm.engines.wire import Speller
 from rollout_farm.errors import ApiError, Failure
-from rollout_farm.inference.routing import Route
-from rollout_farm.inference.wire import Speller
 from rollout_farm.proxy.turns import Answerer, Question, Turn
 from rollout_farm.trace.calls import Call, SamplingParams
 from rollout_farm.trace.graph import Position

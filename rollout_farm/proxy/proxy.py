@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rollout_farm.engines.routing import Route
+from rollout_farm.engines.settings import Sampling
+from rollout_farm.engines.wire import root_url
 from rollout_farm.errors import ApiError, Failure, FarmError, Unexplained
-from rollout_farm.inference.routing import Route
-from rollout_farm.inference.settings import Sampling
-from rollout_farm.inference.wire import root_url
 from rollout_farm.proxy.control import Address, Open, Opened, Peek, Seal, Sealed, Sighting, Steer, Stored, Watch
 from rollout_farm.proxy.control_server import Routes, control_routes
 from rollout_farm.proxy.controls import is_agents

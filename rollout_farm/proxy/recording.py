@@ -11,10 +11,10 @@ import xxhash
 
 from rollout_farm.dialects.base import Dialect, Reply, Request
 from rollout_farm.dialects.writing import settled
+from rollout_farm.engines.routing import Route
+from rollout_farm.engines.settings import Sampling
+from rollout_farm.engines.wire import Speller
 from rollout_farm.errors import ApiError, Failure, Unexplained, describe
-from rollout_farm.inference.routing import Route
-from rollout_farm.inference.settings import Sampling
-from rollout_farm.inference.wire import Speller
 from rollout_farm.proxy.allowance import Allowance
 from rollout_farm.proxy.controls import answer_with_controls
 from rollout_farm.proxy.hints import read_hint

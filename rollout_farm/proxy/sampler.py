@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import msgspec
 
 from rollout_farm.dialects.base import Reply, Request
+from rollout_farm.engines.client import TokenEngine
+from rollout_farm.engines.generation import Generation
+from rollout_farm.engines.routing import Route
 from rollout_farm.errors import ApiError, Failure
-from rollout_farm.inference.client import TokenEngine
-from rollout_farm.inference.generation import Generation
-from rollout_farm.inference.routing import Route
 from rollout_farm.proxy.turns import Question, Turn
 from rollout_farm.tokens.base import Renderer, Rendering
 from rollout_farm.trace.branches import branches

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from rollout_farm.dialects.base import Reply, Request
-from rollout_farm.inference.routing import Route
-from rollout_farm.inference.wire import Speller
+from rollout_farm.engines.routing import Route
+from rollout_farm.engines.wire import Speller
 from rollout_farm.trace.calls import SamplingParams
 from rollout_farm.trace.graph import Position
 from rollout_farm.trace.trace import Tokens, Trace

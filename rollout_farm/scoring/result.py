@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from math import isfinite
 from typing import Any
 
-from rollout_farm import blame
 from rollout_farm.errors import Failure, Unexplained
+from rollout_farm.scoring import blame
 from rollout_farm.tasksets.hooks import Hook, Score
 from rollout_farm.tasksets.toolbox import clip
 

@@ -25,9 +25,9 @@ from typing import Any, Self
 from aiohttp import web
 from tokenizers import Tokenizer
 
+from rollout_farm.engines import wire
+from rollout_farm.engines.server import Backend, Completion, serving, terminated
 from rollout_farm.errors import ApiError
-from rollout_farm.inference import wire
-from rollout_farm.inference.server import Backend, Completion, serving, terminated
 from rollout_farm.trace.calls import SamplingParams
 
 _IMAGE_TOKENS = ("<|image|>", "<image>", "<|image_pad|>")

@@ -23,7 +23,7 @@ from rollout_farm.store.exchange import Offer, write_offer, write_release
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import read_manifest
 from rollout_farm.store.reader import Run
-from rollout_farm.trainers.pulse import Pulse
+from rollout_farm.trainers.heartbeat import Heartbeat
 from rollout_farm.trainers.step import Step
 from rollout_farm.trainers.waiting import waiting
 
@@ -141,11 +141,11 @@ class Feed:
 
     def _await(self, what: str, ready: Callable[[], bool]) -> bool:
         """False if the run finishes first."""
-        pulse, what = Pulse(self._folder, self._grace), f"{what} of {self._folder.uri}"
+        heartbeat, what = Heartbeat(self._folder, self._grace), f"{what} of {self._folder.uri}"
         for _ in waiting(what, self.timeout, self._poll):
             try:
                 # In this order: a farm commits all it has before it says that it has finished.
-                finished, gone = pulse.finished(), None
+                finished, gone = heartbeat.finished(), None
             except RunError as error:
                 finished, gone = False, error
             self._hear_answers()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rollout_farm.farm.tally import Results
+from rollout_farm.farm.report.summary import Results
 from rollout_farm.trace.outcome import Identity, Outcome
 from rollout_farm.trainers.held_out import held_out_tasksets
 from rollout_farm.view.index import Index

@@ -8,7 +8,7 @@ import pytest
 
 from rollout_farm.cli.closing import print_summary
 from rollout_farm.cli.status import print_status
-from rollout_farm.farm.books import Books
+from rollout_farm.farm.run_state import RunState
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.status import read_status
 
@@ -84,8 +84,8 @@ async def test_replies_that_max_tokens_cut_are_in_the_closing_table_and_truncate
         run={"group_size": 4},
     )
     await run.play()
-    (books := Books(run.config, "generate")).replay(run.output, Journal(run.output))
-    print_summary(summary := books.summary(), "out")
+    (run_state := RunState(run.config, "generate")).replay(run.output, Journal(run.output))
+    print_summary(summary := run_state.summary(), "out")
     heading, row, *rest = capsys.readouterr().out.splitlines()
     assert heading.endswith("cut-off replies") and row.endswith(" 19") and "19 cut-off replies:" in rest
     assert {row["fate"]: row["rollouts"] for row in summary["spending"]} == {"trained": 5, "truncated": 19}

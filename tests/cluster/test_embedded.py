@@ -40,7 +40,7 @@ if any(argument.endswith("dashboard/agent.py") for argument in sys.orig_argv):
 """
 NODES = """
 import pathlib, time
-from rollout_farm.farm import cluster
+from rollout_farm.farm.ray import connect as cluster
 
 with cluster.connected():
     while not (pathlib.Path.home() / "stalled").exists():

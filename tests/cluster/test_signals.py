@@ -6,7 +6,7 @@ import pytest
 
 PROGRAM = """
 import os, signal, time
-from rollout_farm.farm.cluster import connected
+from rollout_farm.farm.ray.connect import connected
 
 signal.signal(signal.SIGTERM, lambda *_: print("heard"))
 with connected():

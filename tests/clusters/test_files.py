@@ -15,7 +15,7 @@ import yaml
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import read_source
 from rollout_farm.errors import ConfigError
-from rollout_farm.farm.placement import Need, Placement
+from rollout_farm.farm.scheduler.placement import Need, Placement
 from rollout_farm.runtimes.spec import SandboxSpec
 from tests.needs import TOOLS, need
 
@@ -225,7 +225,7 @@ def test_shellcheck_accepts_every_command_but_not_a_broken_one(shellcheck):
 def test_every_node_has_a_token_reports_nothing_and_leaves_time_to_commit(image_env):
     assert QUIET.items() <= image_env.items()
     assert QUIET.items() <= dict(re.findall(r"^export (\w+)=(.*)$", text("slurm.sh"), re.MULTILINE)).items()
-    from rollout_farm.farm.pools import _CLOSE_SECONDS
+    from rollout_farm.farm.ray.worker_pool import _CLOSE_SECONDS
 
     # The driver waits that long for its workers to halt, and again for its actors to close.
     assert int(image_env["RAY_JOB_STOP_WAIT_TIME_S"]) > 2 * _CLOSE_SECONDS

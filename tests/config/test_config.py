@@ -6,7 +6,7 @@ import pytest
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import read_source
 from rollout_farm.errors import ConfigError
-from rollout_farm.farm.resume import check_same_run
+from rollout_farm.farm.resume.same_run import check_same_run
 
 TEXT = """\
 [model]

@@ -7,7 +7,7 @@ from rollout_farm.config.config import Config
 from rollout_farm.config.masking import masked, without_masked_entries
 from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError
-from rollout_farm.farm.resume import check_same_run
+from rollout_farm.farm.resume.same_run import check_same_run
 
 SECRET = "hunter2-xyzzy"
 

@@ -6,8 +6,8 @@ import pytest
 
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
-from rollout_farm.farm.code.fingerprint import code_of
-from rollout_farm.farm.code.recheck import changes_between
+from rollout_farm.farm.resume.fingerprint import code_of
+from rollout_farm.farm.resume.recheck import changes_between
 
 FILES = {
     "shop.py": '''

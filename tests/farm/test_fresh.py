@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from rollout_farm.errors import ConfigError, RunError, StorageError
-from rollout_farm.farm.fresh import MOVING_TO, set_aside
+from rollout_farm.farm.resume.fresh import MOVING_TO, set_aside
 from rollout_farm.store.audit import audit
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.lease import Lease

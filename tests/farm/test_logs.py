@@ -5,8 +5,8 @@ import pytest
 
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
-from rollout_farm.farm import logs
-from rollout_farm.farm.logs import CommandLog, Log, secrets_of
+from rollout_farm.farm.report import logs
+from rollout_farm.farm.report.logs import CommandLog, Log, secrets_of
 from rollout_farm.store.folder import RunFolder
 
 
@@ -27,7 +27,7 @@ def test_a_log_keeps_its_start_and_its_end(run_folder, monkeypatch):
 
 
 def test_a_log_on_disk_outlives_a_kill(tmp_path):
-    program = "import os, sys; from rollout_farm.farm.logs import Log, RunFolder\n"
+    program = "import os, sys; from rollout_farm.farm.report.logs import Log, RunFolder\n"
     program += "with Log(RunFolder(sys.argv[1]), 'a', ()) as log: log.write('last words'); os.kill(os.getpid(), 9)"
     assert subprocess.run([sys.executable, "-c", program, tmp_path]).returncode == -9
     assert kept(RunFolder(tmp_path))["a.0000.log"].endswith("last words\n")

@@ -8,9 +8,9 @@ import pytest
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError
-from rollout_farm.farm.books import Books
 from rollout_farm.farm.preflight import survey
-from rollout_farm.farm.supply import training_groups
+from rollout_farm.farm.run_state import RunState
+from rollout_farm.farm.task_source import training_groups
 from rollout_farm.store.exchange import Offer, write_offer
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.testing.engine import Say, ScriptedEngine
@@ -141,7 +141,7 @@ async def test_an_endless_taskset_is_refused_by_its_start_and_later_skips_what_i
         await check(tasksets=train, held_out=[{"id": "tasks.py:Guess", "first": 500}])
     config = load(tasksets=train, held_out=[{"id": "tasks.py:Guess", "first": 1500}])
     answers = {
-        int(group.task.answer) for group in islice(training_groups(config, "serve", Books(config, "serve")), 2045)
+        int(group.task.answer) for group in islice(training_groups(config, "serve", RunState(config, "serve")), 2045)
     }
     assert answers == set(range(2048)) - {1500, 1501, 1502}
 
@@ -150,7 +150,7 @@ def test_a_held_out_task_that_joins_a_pool_is_skipped(load, tmp_path):
     old, held, new = ({"prompt": prompt, "answer": "1"} for prompt in ("old", "held", "new"))
     exam = {"id": "table", "path": rows(tmp_path / "exam.jsonl", held)}
     config = load(tasksets=[{"id": "pool", "path": rows(tmp_path / "pool.jsonl", old)}], held_out=[exam])
-    groups = training_groups(config, "serve", Books(config, "serve"))
+    groups = training_groups(config, "serve", RunState(config, "serve"))
     assert next(groups).task.prompt == "old"
     rows(tmp_path / "pool.jsonl", old, held, new)
     assert {group.task.prompt for group in islice(groups, 9)} == {"old", "new"}

@@ -6,8 +6,8 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from rollout_farm.farm.ledger import Ledger
 from rollout_farm.farm.plan import groups_of
+from rollout_farm.farm.scheduler.groups import OpenGroups
 from rollout_farm.farm.worker import Order, Worker
 from rollout_farm.testing.engine import ScriptedEngine
 
@@ -57,9 +57,9 @@ class Desk:
         model = {"name": str(model_folder), "engine": "vllm", "base_url": self.urls}
         run = await rig(model=model, tasksets=[{"id": f"tasks.py:{taskset}"}])
         self.taskset = run.config.tasksets[0]
-        ledger = Ledger(1, 0)
-        ledger.admit(next(groups_of(self.taskset, run.config.harnesses, 1, 0)))
-        self.job, self.worker, self.address = ledger.ready[0], Worker(run.kits, run.output), run.host.address
+        open_groups = OpenGroups(1, 0)
+        open_groups.admit(next(groups_of(self.taskset, run.config.harnesses, 1, 0)))
+        self.job, self.worker, self.address = open_groups.ready[0], Worker(run.contexts, run.output), run.host.address
         stack.push_async_callback(self.worker.close)
         stack.push_async_callback(self.worker.halt)
 

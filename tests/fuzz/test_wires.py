@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from rollout_farm.dialects.base import Reply
 from rollout_farm.dialects.sse import EventSplitter
+from rollout_farm.engines import client, wire
+from rollout_farm.engines.generation import Assembly, prompt_logprobs
+from rollout_farm.engines.weights import Policy
 from rollout_farm.errors import ApiError
-from rollout_farm.inference import client, wire
-from rollout_farm.inference.generation import Assembly, prompt_logprobs
-from rollout_farm.inference.weights import Policy
 from tests.dialects.samples import CUT_MESSAGE, REPLIES, REQUESTS, STREAMS
 from tests.dialects.wire import DIALECTS, HISTORY_FIELD, USAGE, parse
 from tests.fuzz.damage import Verbatim, as_json, documents, fuzz, nested, no_hang, spliced

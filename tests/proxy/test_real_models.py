@@ -6,11 +6,11 @@ import io
 
 import pytest
 
-from rollout_farm.inference.weights import Weights, update_replica
+from rollout_farm.engines.weights import Weights, update_replica
 from tests.conversations import DIALECTS, converse
+from tests.engines.calls import metric, until
+from tests.engines.reference import write_changed_checkpoint
 from tests.fixtures.engines import running
-from tests.inference.calls import metric, until
-from tests.inference.reference import write_changed_checkpoint
 
 pytestmark = pytest.mark.heavy
 each_dialect = pytest.mark.parametrize("dialect", DIALECTS)

@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack
 import pytest
 from aiohttp import web
 
+from rollout_farm.engines import retrying
+from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ApiError, ConfigError, Failure, Unexplained
-from rollout_farm.inference import retrying
-from rollout_farm.inference.settings import Model
 from rollout_farm.proxy import proxy, server
 from rollout_farm.proxy.answerers import check_takes_images
 from rollout_farm.proxy.control import Open, Seal
@@ -18,8 +18,8 @@ from rollout_farm.testing.engine import Say, ScriptedEngine
 from rollout_farm.trace.messages import Message, ToolCall
 from rollout_farm.trace.outcome import Identity
 from tests.conversations import TOOLS, call, hosted, in_turn, post, reply_to, result, user
+from tests.engines.calls import until
 from tests.fixtures.rig import Agent
-from tests.inference.calls import until
 
 TASKS = '''
 import rollout_farm as rf

@@ -109,36 +109,36 @@ def test_without_root_on_the_node_other_users_are_refused(bubblewrap_runtime):
         assert "no user but root, so no 'nobody'" in process.stdout.read()
 
 
-async def test_sandboxes_share_one_usher_which_ends_with_the_last(bubblewrap_runtime):
+async def test_sandboxes_share_one_fork_server_which_ends_with_the_last(bubblewrap_runtime):
     async with opened(bubblewrap_runtime) as first:
         async with opened(bubblewrap_runtime):
-            (usher,) = children("usher.py")
+            (fork_server,) = children("fork_server.py")
         assert (await first.exec("echo still")).stdout == "still\n"
-        assert children("usher.py") == [usher]
-    assert not usher.is_running()
+        assert children("fork_server.py") == [fork_server]
+    assert not fork_server.is_running()
 
 
-async def test_a_command_holds_no_descriptor_of_the_usher_s_or_of_another_sandbox(bubblewrap_runtime):
+async def test_a_command_holds_no_descriptor_of_the_fork_server_s_or_of_another_sandbox(bubblewrap_runtime):
     async with opened(bubblewrap_runtime) as other, other.spawn(["cat"]), opened(bubblewrap_runtime) as sandbox:
         assert (await sandbox.exec(["ls", "/proc/self/fd"])).stdout.split() == ["0", "1", "2", "3"]  # 3 is the folder
 
 
-async def test_commands_go_on_when_the_usher_is_killed(bubblewrap_runtime):
+async def test_commands_go_on_when_the_fork_server_is_killed(bubblewrap_runtime):
     async with opened(bubblewrap_runtime) as sandbox, sandbox.spawn(["cat"]) as cat:
-        (usher,) = children("usher.py")
-        usher.kill()
-        await eventually(lambda: usher.status() == psutil.STATUS_ZOMBIE)
+        (fork_server,) = children("fork_server.py")
+        fork_server.kill()
+        await eventually(lambda: fork_server.status() == psutil.STATUS_ZOMBIE)
         assert (await sandbox.exec("echo new")).stdout == "new\n"
         await cat.write(b"old")
         assert await cat.read() == b"old"
 
 
 @pytest.mark.heavy
-async def test_more_commands_at_once_than_the_usher_s_socket_holds_all_run(bubblewrap_runtime):
+async def test_more_commands_at_once_than_the_fork_server_s_socket_holds_all_run(bubblewrap_runtime):
     async with opened(bubblewrap_runtime) as sandbox:
-        (usher,) = children("usher.py")
-        usher.suspend()
-        asyncio.get_running_loop().call_later(0.3, usher.resume)
+        (fork_server,) = children("fork_server.py")
+        fork_server.suspend()
+        asyncio.get_running_loop().call_later(0.3, fork_server.resume)
         results = await asyncio.gather(*(sandbox.exec(["echo", str(number)]) for number in range(120)))
     assert [int(result.stdout) for result in results] == list(range(120))
 

@@ -125,7 +125,7 @@ async def test_a_command_whose_path_is_the_config_s_folder_is_refused_before_the
     farm = await rig(in_turn("Ok"), tasksets=[{"id": "arithmetic"}], harnesses=harnesses, runtime={})
     first = pickled(next(iter(farm.config.tasksets[0].tasks())))
     with pytest.raises(ConfigError, match=r'a folder of its own.*runtime.id = "subprocess"'):
-        await Worker(farm.kits, farm.output).probe({"arithmetic": first})
+        await Worker(farm.contexts, farm.output).probe({"arithmetic": first})
 
 
 def test_a_task_s_limits_are_ignored_unless_the_config_insists():
@@ -153,9 +153,9 @@ def test_so_is_a_user_who_may_make_no_namespace():
 
 AS_NOBODY = """
 import os
-from rollout_farm.runtimes.bubblewrap import usher
+from rollout_farm.runtimes.bubblewrap import fork_server
 await runtime.probe()  # It imports all that it needs, from folders that only root may read.
-usher.script = lambda name: ["/usr/bin/python3", "-I", "-S", "{home}/" + name]
+fork_server.script = lambda name: ["/usr/bin/python3", "-I", "-S", "{home}/" + name]
 os.environ.update(HOME="{home}", ROLLOUT_FARM_CACHE="{home}/cache")
 os.setgroups([]), os.setgid(65534), os.setuid(65534)
 await runtime.probe()
@@ -169,7 +169,7 @@ async with opened(runtime, disk_mb=4) as sandbox:
 
 def test_it_works_for_an_ordinary_user(under):
     home = under("/usr/share")
-    shutil.copy(Path(scripts.__file__).with_name("usher.py"), home)
+    shutil.copy(Path(scripts.__file__).with_name("fork_server.py"), home)
     (home / "key").write_text(SECRET)
     os.chown(home, 65534, 65534)
     with worker(Bubblewrap(), AS_NOBODY.format(home=home)) as process:

@@ -5,10 +5,10 @@ import pytest
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError
-from rollout_farm.farm.books import Books
 from rollout_farm.farm.plan import split_group_id
-from rollout_farm.farm.resume import check_same_tasks
-from rollout_farm.farm.supply import training_groups
+from rollout_farm.farm.resume.same_run import check_same_tasks
+from rollout_farm.farm.run_state import RunState
+from rollout_farm.farm.task_source import training_groups
 from rollout_farm.tasksets.source import load_taskset
 
 
@@ -21,17 +21,17 @@ def test_serve_takes_up_new_rows_and_a_resume_owes_them_no_earlier_passes(tmp_pa
 
     config = Config.load(Source({"tasksets": [{"id": "pool", "path": "pool.csv"}], "run": {"output": "x"}}, tmp_path))
     publish("a")
-    supply = training_groups(config, "serve", Books(config, "serve"))
+    supply = training_groups(config, "serve", RunState(config, "serve"))
     earlier = list(islice(supply, 2))
     publish("ab")
     earlier += islice(supply, 6)
     assert visits(earlier) == ["0a", "1a", "2a", "2b", "3a", "3b", "4a", "4b"]
 
     publish("abc")
-    books = Books(config, "serve")
-    books.closed_earlier = {group.id for group in earlier if visits([group]) != ["3b"]}
+    run_state = RunState(config, "serve")
+    run_state.closed_earlier = {group.id for group in earlier if visits([group]) != ["3b"]}
     check_same_tasks(config, {("pool", group.task.id): group.task_digest for group in earlier}, "x")
-    assert visits(islice(training_groups(config, "serve", books), 5)) == ["3b", "4c", "5a", "5b", "5c"]
+    assert visits(islice(training_groups(config, "serve", run_state), 5)) == ["3b", "4c", "5a", "5b", "5c"]
 
 
 @pytest.mark.parametrize("keys", [{"dataset": "some/rows"}, {"path": "pool.csv", "split": "test"}])

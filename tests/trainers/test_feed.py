@@ -10,7 +10,7 @@ from rollout_farm.store.exchange import read_offer, read_released
 from rollout_farm.store.format import encode_record
 from rollout_farm.store.lease import Lease
 from rollout_farm.trainers.feed import Feed
-from rollout_farm.trainers.pulse import Pulse
+from rollout_farm.trainers.heartbeat import Heartbeat
 from tests.trainers.played import Farm
 
 
@@ -77,14 +77,14 @@ async def test_a_held_lease_outweighs_the_summary_of_an_earlier_command(folder):
 
 
 def test_each_beat_renews_the_grace(folder):
-    pulse = Pulse(folder, grace=600)
+    heartbeat = Heartbeat(folder, grace=600)
     for beat in range(3):
         folder.put("lease/000000.json", encode_record({"beat": beat, "released": False}))
-        pulse._heard -= 601
-        assert not pulse.finished()
-    pulse._heard -= 601
+        heartbeat._heard -= 601
+        assert not heartbeat.finished()
+    heartbeat._heard -= 601
     with pytest.raises(RunError, match="has died"):
-        pulse.finished()
+        heartbeat.finished()
 
 
 def test_publishing_returns_once_the_farm_has_the_weights(run_folder, tmp_path, monkeypatch):

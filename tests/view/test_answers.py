@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from rollout_farm.errors import ConfigError
-from rollout_farm.farm.tally import Tally
+from rollout_farm.farm.report.summary import Tally
 from rollout_farm.store.lease import Lease
 from rollout_farm.store.manifest import write_manifest, write_summary
 from rollout_farm.view.compare import compare

@@ -7,12 +7,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import aiohttp
 
 from rollout_farm.config.config import Config
+from rollout_farm.engines.inspection import inspect_server
+from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ConfigError
-from rollout_farm.farm.charter import Charter, on_cluster
 from rollout_farm.farm.preflight import Survey, check_model
 from rollout_farm.farm.proxy_host import EngineAccess, ProxyHost, hosted_proxy
-from rollout_farm.inference.inspection import inspect_server
-from rollout_farm.inference.settings import Model
+from rollout_farm.farm.run_context import RunContext, on_cluster
 from rollout_farm.proxy.client import ProxyClient
 
 
@@ -31,7 +31,11 @@ async def check_models(config: Config) -> None:
 
 @asynccontextmanager
 async def judges_proxy(
-    config: Config, charter: Charter, http: aiohttp.ClientSession, tasks: asyncio.TaskGroup, say: Callable[[str], None]
+    config: Config,
+    run_context: RunContext,
+    http: aiohttp.ClientSession,
+    tasks: asyncio.TaskGroup,
+    say: Callable[[str], None],
 ) -> AsyncIterator[ProxyClient]:
     """The replicas are watched over by a task of `tasks`, which fails if they cannot be served."""
     models, engines = judges_models(config), {}
@@ -43,11 +47,13 @@ async def judges_proxy(
     async with AsyncExitStack() as stack:
         hosts: list[ProxyHost] = []
         if ours := {role: model for role, model in models.items() if role not in engines}:
-            from rollout_farm.farm import cluster
-            from rollout_farm.farm.fleet import Fleet
+            from rollout_farm.farm.ray import connect as cluster
+            from rollout_farm.farm.ray.replica_pool import ReplicaPool
 
             def changed() -> None:
-                engines.update({role: access for role, fleet in fleets.items() if (access := fleet.access)})
+                engines.update(
+                    {role: access for role, replica_pool in replica_pools.items() if (access := replica_pool.access)}
+                )
                 for host in hosts:
                     host.update(engines)
                 if len(engines) == len(models):
@@ -56,12 +62,14 @@ async def judges_proxy(
             say(f"starting {', '.join(model.name for model in ours.values())}")
             stack.enter_context(cluster.connected())
             ready, nodes, gpus = asyncio.Event(), await asyncio.to_thread(cluster.nodes), 0
-            fleets = {role: Fleet(model, role, charter, [], http, changed, say) for role, model in ours.items()}
-            for fleet in fleets.values():
-                gpus += fleet.reserve(nodes, gpus)
-                stack.push_async_callback(_end, tasks.create_task(fleet.run(config.workers.pending_timeout)))
+            replica_pools = {
+                role: ReplicaPool(model, role, run_context, [], http, changed, say) for role, model in ours.items()
+            }
+            for replica_pool in replica_pools.values():
+                gpus += replica_pool.reserve(nodes, gpus)
+                stack.push_async_callback(_end, tasks.create_task(replica_pool.run(config.workers.pending_timeout)))
             await ready.wait()
-        host = hosted_proxy(config, charter.folder, charter.output, dict(engines), "127.0.0.1")
+        host = hosted_proxy(config, run_context.folder, run_context.output, dict(engines), "127.0.0.1")
         hosts.append(await stack.enter_async_context(host))
         hosts[0].update(engines)
         yield ProxyClient(hosts[0].address, http)

@@ -10,13 +10,13 @@ from contextlib import suppress
 
 from rollout_farm.config.config import Config
 from rollout_farm.errors import Failure, RunError, counted, first_of
-from rollout_farm.farm.charter import Charter
 from rollout_farm.farm.launch import on_signals
-from rollout_farm.farm.progress import Progress, Reporter
+from rollout_farm.farm.report.progress import Progress, Reporter
 from rollout_farm.farm.rescore.engines import judges_proxy
 from rollout_farm.farm.rescore.marking import Marked, Marker
 from rollout_farm.farm.rescore.results import Results
 from rollout_farm.farm.rescore.stock import Stock, task_of
+from rollout_farm.farm.run_context import RunContext
 from rollout_farm.judges.base import Case
 from rollout_farm.proxy.answerers import http_session
 from rollout_farm.proxy.client import ProxyClient
@@ -49,15 +49,15 @@ class Job:
         self._slots = asyncio.Semaphore(_UNCOMMITTED)
         self._news = asyncio.Event()
 
-    async def run(self, charter: Charter) -> None:
+    async def run(self, run_context: RunContext) -> None:
         """Ends early, with what has finished committed, at SIGINT, SIGTERM or the end of the budget."""
 
         def stop() -> None:
             if not work.cancelling():
                 work.cancel()
 
-        async with ScoreSpool(charter.output, self._commit) as scores:
-            work = asyncio.create_task(self._work(charter, scores))
+        async with ScoreSpool(run_context.output, self._commit) as scores:
+            work = asyncio.create_task(self._work(run_context, scores))
             with on_signals(stop):
                 await asyncio.wait([work])
             if error := None if work.cancelled() else work.exception():
@@ -79,15 +79,15 @@ class Job:
 
     @property
     def _has_room(self) -> bool:
-        if self._config.judges and self._results.purse.room(len(self._running)) == 0:
+        if self._config.judges and self._results.meter.room(len(self._running)) == 0:
             return False
         return sum(self._running.values()) < (self._config.run.concurrency or _CONCURRENCY)
 
-    async def _work(self, charter: Charter, scores: ScoreSpool) -> None:
+    async def _work(self, run_context: RunContext, scores: ScoreSpool) -> None:
         async with (
             http_session() as http,
             asyncio.TaskGroup() as keepers,
-            judges_proxy(self._config, charter, http, keepers, self._reporter.say) as proxy,
+            judges_proxy(self._config, run_context, http, keepers, self._reporter.say) as proxy,
             asyncio.TaskGroup() as marking,
         ):
             for id in list(self._results.owed):
@@ -115,7 +115,7 @@ class Job:
         self, id: str, group: list[Outcome], cases: dict[str, Case], proxy: ProxyClient, scores: ScoreSpool
     ) -> None:
         marked = await self._marker.mark(group, cases, proxy)
-        self._results.purse.pay(Outcome(group[0].identity, "unscored", others=tuple(marked.consultations)))
+        self._results.meter.pay(Outcome(group[0].identity, "unscored", others=tuple(marked.consultations)))
         self._failures += marked.failures
         del self._running[id]
         self._news.set()

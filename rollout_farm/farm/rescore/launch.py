@@ -9,16 +9,16 @@ from typing import Any
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError, StorageError
-from rollout_farm.farm.charter import Charter, check_output
 from rollout_farm.farm.launch import adopt, manifest_of
-from rollout_farm.farm.mending import refuse_changed_code
-from rollout_farm.farm.progress import Reporter
+from rollout_farm.farm.report.progress import Reporter
 from rollout_farm.farm.rescore.engines import check_models
 from rollout_farm.farm.rescore.job import Job
 from rollout_farm.farm.rescore.marking import Marker
 from rollout_farm.farm.rescore.order import config_to_store, left_out, source_for
 from rollout_farm.farm.rescore.results import Results
 from rollout_farm.farm.rescore.stock import Stock
+from rollout_farm.farm.resume.edited_code import refuse_changed_code
+from rollout_farm.farm.run_context import RunContext, check_output
 from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.labels import copy_labels
@@ -58,8 +58,8 @@ async def rescore(
             await asyncio.to_thread(copy_labels, run.folder, output)
             try:
                 if results.owed:
-                    charter = Charter.issue(manifest["run_id"], source, output)
-                    await Job(config, stock, tasks, marker, results, reporter).run(charter)
+                    run_context = RunContext.issue(manifest["run_id"], source, output)
+                    await Job(config, stock, tasks, marker, results, reporter).run(run_context)
                 if not results.owed:
                     await asyncio.to_thread(results.write_steps, manifest)
                 state = "stopped" if results.owed else "finished"

@@ -12,14 +12,14 @@ from typing import Any
 import xxhash
 from msgspec.structs import replace
 
-from rollout_farm import blame
-from rollout_farm.attempt.consulting import Consultations
 from rollout_farm.config.config import Config
 from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.judges.base import Case, stored_weights
 from rollout_farm.proxy.client import ProxyClient
-from rollout_farm.regrading import Regrader, unjudged
-from rollout_farm.review import GroupControls, rivals_in, with_rivals
+from rollout_farm.rollout.regrading import Regrader, unjudged
+from rollout_farm.rollout.review import GroupControls, rivals_in, with_rivals
+from rollout_farm.rollout.side_calls import Consultations
+from rollout_farm.scoring import blame
 from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.outcome import Outcome, every_agent

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollout_farm.config.config import Config
-from rollout_farm.farm.purse import Purse
+from rollout_farm.farm.report.summary import Tally
 from rollout_farm.farm.rescore.stock import Stock
-from rollout_farm.farm.tally import Tally
+from rollout_farm.farm.scheduler.budget import BudgetMeter
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import read_summary, shard_metadata
@@ -26,7 +26,7 @@ class Results:
         self.owed = dict.fromkeys(stock.groups)
         self.planned, self.finished = sum(map(len, stock.groups.values())), 0
         self.tally = Tally(config.run.pass_reward, self._size)
-        self.purse, self.budget_spent = Purse(config.budget), False
+        self.meter, self.budget_spent = BudgetMeter(config.budget), False
         self._groups: dict[str, list[Outcome]] = {}
         self._copied: set[str] = set()
         self._plans: dict[int, StepPlan] = {}
@@ -43,14 +43,14 @@ class Results:
             self._plans.update((plan.step, plan) for plan in commit.planned)
             self._written.update(commit.steps)
             spent += [commit.note["spent"]] if "spent" in commit.note else []
-        self.purse.spent = max(spent)
+        self.meter.spent = max(spent)
 
     def commit(self, file: str, outcomes: Sequence[Outcome]) -> None:
         """`file` holds whole groups."""
         traces = {outcome.receipt.file for outcome in every_agent(outcomes) if outcome.receipt}
         for old in traces & self._old_files - self._copied:
             self._stock.copy(old, self._output)
-        note: dict[str, Any] = {"spent": list(self.purse.spent)}
+        note: dict[str, Any] = {"spent": list(self.meter.spent)}
         if stale := {outcome.identity.group_id for outcome in outcomes} & self._stock.stale:
             note["dropped"] = dict.fromkeys(sorted(stale), "stale")
         self._journal.append(scores=(file,), traces=tuple(sorted(traces - self._copied)), note=note)
@@ -76,7 +76,7 @@ class Results:
     def summary(self) -> dict[str, Any]:
         plans = [self._plans[step] for step in sorted(self._written)]
         return self.tally.as_dict() | {
-            "spent": dict(zip(("calls", "tokens"), self.purse.spent, strict=True)),
+            "spent": dict(zip(("calls", "tokens"), self.meter.spent, strict=True)),
             "budget_spent": self.budget_spent,
             "steps": [step_summary(plan, [self._groups[id] for id in plan.group_ids]) for plan in plans],
         }

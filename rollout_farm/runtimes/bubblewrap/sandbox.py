@@ -12,8 +12,8 @@ from functools import partial
 from rollout_farm.errors import Failure, describe
 from rollout_farm.runtimes import leases
 from rollout_farm.runtimes.base import Evidence, Owner, Sandbox
+from rollout_farm.runtimes.bubblewrap.fork_server import Bwrap, Entrant, ForkServer
 from rollout_farm.runtimes.bubblewrap.layout import Layout
-from rollout_farm.runtimes.bubblewrap.usher import Bwrap, Entrant, Usher
 from rollout_farm.runtimes.channels import Channel
 from rollout_farm.runtimes.container import HOSTNAME, ROOT, ROOT_NAMES, Container, mounts_parents
 from rollout_farm.runtimes.docker.images import Image
@@ -42,15 +42,17 @@ async def open_sandbox(
     label = f"rollout-farm run={owner.run} worker={owner.worker} maker={leases.maker()}"
     stack = AsyncExitStack()
     try:
-        usher = await stack.enter_async_context(Usher.shared())
-        bwrap, init, process = await _launch(usher, layout, [program, *_OPTIONS, *layout.options, *INIT, label], stack)
-        gateway = Gateway(partial(usher.sockets, process), runtime.firewall, runtime.network(spec, "setup"))
+        fork_server = await stack.enter_async_context(ForkServer.shared())
+        bwrap, init, process = await _launch(
+            fork_server, layout, [program, *_OPTIONS, *layout.options, *INIT, label], stack
+        )
+        gateway = Gateway(partial(fork_server.sockets, process), runtime.firewall, runtime.network(spec, "setup"))
         stack.push_async_callback(gateway.close)
         # A shell cannot pass on a name such as `log.level`.
         inherited = {name: value for name, value in image.env.items() if VARIABLE_NAME.fullmatch(name)}
         env = {"PATH": PATH, **inherited, **spec.env, **await gateway.start([HOSTNAME])}
         workdir = posixpath.join(image.workdir, spec.workdir or image.workdir)
-        sandbox = _Sandbox(workdir, env, spec.user or image.user or ROOT, init, gateway, usher, bwrap, process)
+        sandbox = _Sandbox(workdir, env, spec.user or image.user or ROOT, init, gateway, fork_server, bwrap, process)
         stack.push_async_callback(sandbox.close)
         await sandbox.prepare(spec)
         yield sandbox
@@ -66,12 +68,12 @@ class _Sandbox(Container):
         user: str,
         init: Init,
         gateway: Gateway,
-        usher: Usher,
+        fork_server: ForkServer,
         bwrap: Bwrap,
         process: int,
     ) -> None:
         super().__init__(workdir, env, user, init, gateway)
-        self._usher = usher
+        self._fork_server = fork_server
         self._bwrap = bwrap
         self._process: int | None = process
         self._entrants: set[Entrant] = set()
@@ -81,7 +83,7 @@ class _Sandbox(Container):
         if self._user not in ROOT_NAMES or self._process is None:
             await super().prepare(spec)
         elif parents or self.workdir != "/":  # The same as the shell would do, in a fraction of the time.
-            await self._usher.prepare(self._process, self.workdir, parents)
+            await self._fork_server.prepare(self._process, self.workdir, parents)
 
     async def close(self) -> None:
         if self._process is not None:
@@ -112,7 +114,7 @@ class _Sandbox(Container):
         if self._process is None:
             raise Failure("sandbox", "the sandbox is closed")
         try:
-            entrant = await self._usher.run(self._process, user or self._user, argv)
+            entrant = await self._fork_server.run(self._process, user or self._user, argv)
         except OSError as error:
             raise Failure("sandbox", f"a command could not start: {describe(error)}") from error
         self._entrants.add(entrant)
@@ -120,11 +122,13 @@ class _Sandbox(Container):
         return entrant
 
 
-async def _launch(usher: Usher, layout: Layout, argv: list[str], stack: AsyncExitStack) -> tuple[Bwrap, Init, int]:
+async def _launch(
+    fork_server: ForkServer, layout: Layout, argv: list[str], stack: AsyncExitStack
+) -> tuple[Bwrap, Init, int]:
     """The last is the first process's open /proc folder, which unlike a pid can never come to mean another."""
     try:
         with os.fdopen(os.memfd_create("bwrap"), "rb") as info:
-            bwrap = await usher.launch(layout, argv, info.fileno())
+            bwrap = await fork_server.launch(layout, argv, info.fileno())
             stack.push_async_callback(bwrap.kill)
             init = Init(bwrap)
             stack.callback(init.close)

@@ -62,7 +62,7 @@ class Episode(ABC):
         self._concluded = self._ended = False
         self._turn = asyncio.Lock()
         self._action: asyncio.Task[Step] | None = None
-        self._pulse: asyncio.Task[None] | None = None
+        self._heartbeat: asyncio.Task[None] | None = None
 
     @abstractmethod
     async def open(self) -> Sequence[Message]:
@@ -95,7 +95,7 @@ class Episode(ABC):
         """Give back the session, however far `open` came."""
 
     def keep_alive(self) -> None:
-        self._pulse = asyncio.create_task(self._beat())
+        self._heartbeat = asyncio.create_task(self._beat())
 
     async def take(self, action: Callable[[Self], Awaitable[Step]]) -> Step:
         async with self._turn:
@@ -126,7 +126,7 @@ class Episode(ABC):
 
     async def end(self) -> str | None:
         """Says why, if the session could not be given back. That takes nothing from a score."""
-        tasks = [task for task in (self._action, self._pulse) if task]
+        tasks = [task for task in (self._action, self._heartbeat) if task]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -135,8 +135,8 @@ class Episode(ABC):
     async def _give_back(self) -> str | None:
         if self._ended:
             return None
-        if self._pulse:
-            self._pulse.cancel()
+        if self._heartbeat:
+            self._heartbeat.cancel()
         self.server.hurry()
         try:
             async with asyncio.timeout(GRACE):

@@ -88,14 +88,14 @@ async def test_a_limit_ends_the_exchange_with_the_user(play):
 
 
 async def test_a_set_up_that_raises_is_a_failure(start, v1_python):
-    from rollout_farm import team
+    from rollout_farm.rollout import team
     from rollout_farm.trace.outcome import Identity
 
     run = await start({"env": "echoes", "python": v1_python}, echo)
-    kit = run.kits["echoes", "chat"]
-    assert kit.taskset.endless
-    task = next(task for task in kit.taskset.tasks() if task.id == "2")
-    outcome = await team.play(Identity("t", "r", 1, "g", "2", "", "echoes", "chat"), task, 0, kit, run.client)
+    context = run.contexts["echoes", "chat"]
+    assert context.taskset.endless
+    task = next(task for task in context.taskset.tasks() if task.id == "2")
+    outcome = await team.play(Identity("t", "r", 1, "g", "2", "", "echoes", "chat"), task, 0, context, run.client)
     assert (outcome.reward, outcome.component) == (None, "setup")
     assert "the word list is missing" in outcome.error
 

@@ -1,0 +1,299 @@
+"""The one client of vLLM's token route, for the `vllm` and `local` engines alike."""
+
+import asyncio
+import json
+import time
+from array import array
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, cast
+
+import aiohttp
+import msgspec
+
+from rollout_farm.engines import wire
+from rollout_farm.engines.generation import Assembly, Generation, prompt_logprobs
+from rollout_farm.engines.inspection import takes_seeds
+from rollout_farm.engines.middleware.rollout_farm_middleware import ADAPTER_HEADER
+from rollout_farm.engines.retrying import OUTAGE_STATUSES, Outage, Tries, backoff
+from rollout_farm.engines.routing import Route, Router
+from rollout_farm.engines.settings import Model
+from rollout_farm.engines.throttle import HOLD_SECONDS, Throttle
+from rollout_farm.engines.weights import Policy
+from rollout_farm.errors import ApiError, Failure, describe
+from rollout_farm.trace.calls import SamplingParams
+from rollout_farm.trace.trace import TokenIds
+
+_PAUSE_POLL = 0.2
+_UNLIMITED = 1 << 24
+"""As `max_tokens`: the engine stops at the end of its context."""
+_OVERFLOW_PHRASES = ("maximum model length", "maximum context length")
+"""vLLM has no error code for an overflow."""
+_CONNECT_ONLY = aiohttp.ClientTimeout(total=None, sock_connect=10)
+_RESPONSE = msgspec.json.Decoder(wire.Response)
+
+
+class _Fault(Exception):
+    """The replica failed this call, and another might not."""
+
+    def __init__(self, problem: str, status: int | None = 200) -> None:
+        super().__init__(problem)
+        self.status = status
+        """None if it did not answer."""
+
+
+class _Paused(Exception):
+    pass
+
+
+class _Busy(Exception):
+    """vLLM's admission control turned the call away."""
+
+
+@dataclass(slots=True)
+class _Call:
+    route: Route
+    speller: wire.Speller
+    tries: Tries
+    awaiting: str = "a replica"
+
+
+class TokenEngine:
+    """`http` should have no limit on connections: each call holds one until it is answered."""
+
+    def __init__(self, model: Model, api_key: str | None, http: aiohttp.ClientSession) -> None:
+        self._model = model
+        self._http, self._api_key = http, api_key
+        self._headers = {"Content-Type": "application/json", **wire.authorization(api_key)}
+        self._router = Router()
+        self._policy = Policy()
+        self._outage, self._throttle = Outage(), Throttle()
+        self._has_replicas = asyncio.Event()
+        self._takes_seeds: bool | None = True if model.engine == "local" else None
+        self._in_flight: dict[str, set[asyncio.Timeout]] = {}
+
+    def set_replicas(self, urls: Sequence[str]) -> None:
+        """Calls in flight on a replica that is left out are sent again. While there is none, calls wait."""
+        self._router.set_replicas([wire.root_url(url) for url in urls])
+        for url in self._in_flight.keys() - self._router.replicas:
+            for interrupt in self._in_flight.pop(url):
+                interrupt.reschedule(0)
+        if urls:
+            self._has_replicas.set()
+        else:
+            self._has_replicas.clear()
+
+    def set_policy(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def held_up_since(self, moment: float) -> bool:
+        """Whether an outage or a rate limit has delayed calls since then, by the monotonic clock."""
+        return self._outage.last_seen >= moment or self._throttle.holding
+
+    async def takes_seeds(self) -> bool:
+        """False, to be safe, until some replica has answered."""
+        for url in list(self._router.replicas) if self._takes_seeds is None else ():
+            with suppress(aiohttp.ClientError, OSError):
+                self._takes_seeds = await asyncio.wait_for(takes_seeds(url, self._api_key, self._http), 30)
+                break
+        return bool(self._takes_seeds)
+
+    async def generate(
+        self,
+        prompt: TokenIds,
+        sampling: SamplingParams,
+        route: Route,
+        *,
+        stop_ids: Collection[int],
+        stop: Sequence[str] = (),
+        images: Sequence[str] = (),
+        schema: dict[str, Any] | None = None,
+        experts_from: int | None = None,
+        speller: wire.Speller | None = None,
+    ) -> Generation:
+        """`prompt` holds one placeholder for each image. `experts_from` counts positions with images expanded.
+
+        A rollout that gives the same `speller` with each call has its history encoded only once.
+        """
+        if schema is not None and self._model.engine == "local":
+            raise ApiError("invalid", "the 'local' engine cannot hold a reply to a JSON schema", "response_format")
+        budget = min(sampling.max_tokens or _UNLIMITED, self._room_after(prompt))
+        parts = _image_parts(images)
+        assembly = Assembly(experts_from)
+
+        def remainder() -> wire.Request:
+            done = assembly.generation.ids
+            params = wire.Params(
+                max_tokens=budget - len(done),
+                temperature=1.0 if sampling.temperature is None else sampling.temperature,
+                top_p=sampling.top_p or 1.0,
+                top_k=sampling.top_k or 0,
+                # The same seed again would repeat the random numbers of the part already sampled.
+                seed=None if sampling.seed is None else (sampling.seed + len(done)) % 2**63,
+                stop=[text for text in stop if text],
+                stop_token_ids=sorted(stop_ids),
+                structured_outputs=None if schema is None else {"json": schema},
+                routed_experts_prompt_start=len(prompt) if assembly.experts_from is None else assembly.experts_from,
+            )
+            return _request(prompt + done if done else prompt, params, parts)
+
+        async with self._bounded(route, speller) as call:
+            while len(assembly.generation.ids) < budget:
+                try:
+                    request, response, policy = await self._send(call, remainder)
+                except ApiError as error:
+                    if error.kind == "overflow" and assembly.generation.ids:
+                        break
+                    raise
+                choice = response.choices[0]
+                if choice.finish_reason != "abort":
+                    assembly.add(request, response, policy)
+                    return assembly.generation
+                # A grammar cannot be entered in the middle, so a reply under a schema starts again.
+                if choice.token_ids and schema is None:
+                    assembly.add(request, response, policy)
+                else:
+                    await asyncio.sleep(_PAUSE_POLL)
+        assembly.generation.finish = "length"
+        return assembly.generation
+
+    async def score(self, ids: TokenIds, route: Route, *, images: Sequence[str] = ()) -> "array[float]":
+        """The logprob of each token given those before it, at temperature 1, with images expanded. The first is 0."""
+        self._room_after(ids)
+        parts = _image_parts(images)
+        params = wire.Params(max_tokens=1, prompt_logprobs=0, routed_experts_prompt_start=len(ids))
+        question = _request(ids, params, parts)
+        async with self._bounded(route) as call:
+            while True:
+                request, response, _ = await self._send(call, lambda: question)
+                if response.choices[0].finish_reason != "abort":
+                    break
+                await asyncio.sleep(_PAUSE_POLL)
+        try:
+            return prompt_logprobs(request, response)
+        except ValueError as defect:
+            raise Failure("engine", str(defect)) from None
+
+    def _room_after(self, prompt: TokenIds) -> int:
+        window = self._model.context_window or _UNLIMITED
+        if len(prompt) >= window:
+            raise ApiError("overflow", f"the prompt has {len(prompt)} tokens, and the context window is {window}")
+        return window - len(prompt)
+
+    @asynccontextmanager
+    async def _bounded(self, route: Route, speller: wire.Speller | None = None) -> AsyncIterator[_Call]:
+        call = _Call(route, speller or wire.Speller(), Tries(self._model.retries, self._outage))
+        try:
+            async with asyncio.timeout(self._model.timeout):
+                yield call
+        except TimeoutError:
+            seconds = self._model.timeout
+            raise Failure("engine", f"gave up after {seconds:g} s (model.timeout), awaiting {call.awaiting}") from None
+
+    async def _send(self, call: _Call, build: Callable[[], wire.Request]) -> tuple[wire.Request, wire.Response, Policy]:
+        while True:
+            async with self._throttle.place() as ticket:
+                while not self._router.replicas:
+                    call.awaiting = "a replica, as none is running"
+                    try:
+                        await self._has_replicas.wait()
+                    finally:
+                        self._outage.last_seen = time.monotonic()
+                policy, request = self._policy, build()
+                request.model = policy.adapter or self._model.name
+                request.cache_salt = f"policy-{policy.version}"
+                url = self._router.begin(call.route, time.monotonic())
+                call.awaiting, wait = f"a reply from {url}", 0.0
+                try:
+                    async with self._until_removed(url):
+                        response = await self._post(url, call.speller.encode(request), policy.adapter)
+                except TimeoutError:
+                    pass  # The replica was removed.
+                except _Paused:
+                    call.awaiting, wait = f"the end of a pause at {url}", _PAUSE_POLL
+                except _Busy:
+                    call.awaiting, wait = f"room in the queue at {url}", backoff(2)
+                    self._router.fail(call.route, url, time.monotonic())
+                except _Fault as fault:
+                    wait = self._wait_after(fault, call, url)
+                    if fault.status == 429:
+                        self._throttle.slow_down(ticket)
+                else:
+                    self._outage.end()
+                    self._throttle.speed_up()
+                    return request, response, policy
+                await asyncio.sleep(min(wait, HOLD_SECONDS))
+            await asyncio.sleep(max(wait - HOLD_SECONDS, 0))
+
+    def _wait_after(self, fault: _Fault, call: _Call, url: str) -> float:
+        self._router.fail(call.route, url, time.monotonic())
+        if (wait := call.tries.failed(outage=fault.status in (None, *OUTAGE_STATUSES))) is None:
+            raise Failure("engine", f"{url} {fault} (try {call.tries.count} of {call.tries.count})") from None
+        call.awaiting = f"another try, as {url} {fault}"
+        return 0 if self._router.trusted(time.monotonic()) else wait
+
+    @asynccontextmanager
+    async def _until_removed(self, url: str) -> AsyncIterator[None]:
+        calls = self._in_flight.setdefault(url, set())
+        async with asyncio.timeout(None) as interrupt:
+            calls.add(interrupt)
+            try:
+                yield
+            finally:
+                calls.discard(interrupt)
+                self._router.end(url)
+
+    async def _post(self, url: str, data: bytes, adapter: str | None) -> wire.Response:
+        headers = self._headers | {ADAPTER_HEADER: adapter} if adapter else self._headers
+        try:
+            try:
+                status, body = await self._exchange(url, data, headers)
+            except (aiohttp.ServerDisconnectedError, ConnectionResetError):
+                # The server may have closed an idle connection just as we took it up, which is no fault.
+                status, body = await self._exchange(url, data, headers)
+        except (aiohttp.ClientError, OSError) as error:
+            raise _Fault(f"did not answer: {describe(error)}", None) from None
+        if status == 200:
+            return _parse(body)
+        message = wire.error_message(body)
+        if status == 413:
+            raise ApiError("too_large", message)
+        if status in (400, 422):
+            raise ApiError("overflow" if any(each in message for each in _OVERFLOW_PHRASES) else "invalid", message)
+        if status == 503 and "pause" in message.lower():
+            raise _Paused
+        if status == 503 and "try again later or on a different instance" in message:
+            raise _Busy
+        raise _Fault(f"answered {status}: {message}", status)
+
+    async def _exchange(self, url: str, data: bytes, headers: dict[str, str]) -> tuple[int, bytes]:
+        async with self._http.post(
+            url + wire.GENERATE, data=data, headers=headers, timeout=_CONNECT_ONLY, allow_redirects=False
+        ) as response:
+            return response.status, await response.read()
+
+
+def _request(ids: TokenIds, params: wire.Params, parts: list[wire.ImagePart]) -> wire.Request:
+    # Only a `Speller` encodes it. A list of the ids would cost more than all the rest of a long rollout's turn.
+    return wire.Request(cast("list[int]", ids), params, content_parts=parts, return_token_ids=bool(parts))
+
+
+def _image_parts(images: Sequence[str]) -> list[wire.ImagePart]:
+    # The engine would fetch any other URL from inside the cluster, on behalf of a sandbox.
+    if not all(url.startswith("data:") for url in images):
+        raise ApiError("invalid", "an image must be a data: URL; this engine does not fetch images")
+    return [wire.ImagePart(url) for url in images]
+
+
+def _parse(body: bytes) -> wire.Response:
+    try:
+        try:
+            response = _RESPONSE.decode(body)
+        except msgspec.DecodeError:
+            response = msgspec.convert(json.loads(body), wire.Response)  # Python's JSON admits NaN.
+    except (ValueError, RecursionError) as error:
+        raise _Fault(f"sent a reply that cannot be read: {error}") from None
+    if (reason := response.choices[0].finish_reason) not in ("stop", "length", "abort"):
+        raise _Fault(f"ended a reply with finish_reason {reason!r}")
+    return response

@@ -1,0 +1,284 @@
+"""The `endpoint` engine's client: any hosted API, called in its own dialect, whichever one the harness spoke.
+
+A refusal of the request itself raises ApiError. Anything else is a Failure of the engine or the account.
+No message holds the key.
+"""
+
+import asyncio
+import re
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+from msgspec.structs import replace
+
+from rollout_farm.dialects.base import Reply, Request, StreamReader, Upstream
+from rollout_farm.dialects.reading import Json, decode, take
+from rollout_farm.dialects.sse import EventSplitter
+from rollout_farm.dialects.translation import PLAIN_ID
+from rollout_farm.dialects.writing import new_id
+from rollout_farm.engines.estimate import estimate_tokens
+from rollout_farm.engines.provider_errors import ProviderErrors, is_refusal
+from rollout_farm.engines.retrying import OUTAGE_STATUSES, Outage, Tries, retry_after, worth_retrying
+from rollout_farm.engines.settings import Model
+from rollout_farm.engines.throttle import HOLD_SECONDS, Throttle
+from rollout_farm.errors import ApiError, ConfigError, counted, describe
+from rollout_farm.plugins import load_plugin
+from rollout_farm.trace.calls import SamplingParams
+from rollout_farm.trace.messages import Message
+
+T = TypeVar("T")
+
+MAX_REPLY_BYTES = 256 << 20
+_CONNECT_SECONDS = 30.0
+_PROBE_SECONDS = 20.0
+_NO_ROUTE = (404, 405, 501)
+
+
+class Answer(msgspec.Struct, frozen=True):
+    id: str | None
+    """The provider's, if it spoke the harness's dialect."""
+    reply: Reply
+    body: bytes | None = None
+    """The provider's own, to pass on as it is, if it spoke the harness's dialect and did not stream."""
+
+
+class Relay:
+    """Yields the bytes of a stream's events as they arrive, up to the first that ends the reply.
+
+    After that, `answer` is what to record, and `tail` what to send once it is recorded.
+    """
+
+    answer: Answer
+    tail: bytes
+
+    def __init__(self, chunks: AsyncIterator[bytes], reader: StreamReader, errors: ProviderErrors) -> None:
+        self._chunks = chunks
+        self._reader = reader
+        self._errors = errors
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        splitter = EventSplitter()
+        held: list[bytes] = []
+        with self._errors.sorted():
+            try:
+                async for chunk in self._chunks:
+                    if early := self._sort(splitter, chunk, held):
+                        yield early
+            except (aiohttp.ClientError, TimeoutError):
+                if not held:
+                    raise
+            else:
+                # Some servers close without the blank line after their last event.
+                self._sort(splitter, b"\n\n", held)
+            reply_id, reply = self._reader.result()
+        self.answer, self.tail = Answer(reply_id or None, reply), b"".join(held)
+
+    def _sort(self, splitter: EventSplitter, chunk: bytes, held: list[bytes]) -> bytes:
+        early: list[bytes] = []
+        reader = self._reader
+        for event in splitter.feed(chunk):
+            final = event.data and reader.feed(event.name, event.data)
+            if not reader.unasked() if event.data else event.raw.strip():
+                (held if final or held else early).append(event.raw)
+        return b"".join(early)
+
+
+class Endpoint:
+    def __init__(self, model: Model, api_key: str | None, http: aiohttp.ClientSession) -> None:
+        self._model = model
+        self._api_key = api_key
+        self._http = http
+        self._upstream: Upstream = load_plugin("dialects", model.dialect, Path()).upstream()
+        self._count_path = self._upstream.count_path
+        url = model.base_url[0]
+        self._url = url if re.search(r"/v\d[^/]*(/|$)", urlsplit(url).path) else f"{url}/v1"
+        self._errors = ProviderErrors(self._url, api_key, model.timeout)
+        self._outage, self._throttle = Outage(), Throttle()
+
+    def held_up_since(self, moment: float) -> bool:
+        """Whether an outage or a rate limit has delayed calls since then, by the monotonic clock."""
+        return self._outage.last_seen >= moment or self._throttle.holding
+
+    async def probe(self) -> None:
+        """Raises ConfigError if the API is not there, or refuses the key. Spends no tokens."""
+        deadline = time.monotonic() + min(_PROBE_SECONDS, self._model.timeout)
+        path = self._upstream.path
+        try:
+            async with await self._send("/models", None, {}, deadline) as response:
+                status = response.status
+            if status != 200:
+                # Not every API lists its models, or lets every key do so. A call with no prompt is refused for free.
+                body = msgspec.json.encode({"model": self._model.name})
+                async with await self._send(path, body, {}, deadline) as response:
+                    status = response.status
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise ConfigError(self._errors.clean(f"cannot reach {self._url}: {describe(error)}")) from None
+        if status in (401, 403):
+            advice = "refused the key that api_key_env names" if self._api_key else "needs a key: set api_key_env"
+            raise ConfigError(f"{self._url} {advice} (HTTP {status})")
+        if status in _NO_ROUTE or 300 <= status < 400:
+            raise ConfigError(f"{self._url}{path} answers HTTP {status}: check the model's base_url, dialect and name")
+
+    async def complete(
+        self,
+        request: Request,
+        messages: Sequence[Message],
+        sampling: SamplingParams,
+        headers: Mapping[str, str],
+        *,
+        edited: bool,
+    ) -> Answer:
+        """One whole reply. `edited` says that `messages` are not the request's own."""
+        same = request.dialect == self._model.dialect
+
+        def write() -> bytes:
+            if same and not edited:
+                return self._upstream.relay(replace(request, stream=False), self._model.name, sampling)
+            return self._upstream.translate(request, messages, self._model.name, sampling)
+
+        async def read(response: aiohttp.ClientResponse) -> tuple[bytes, str, Reply]:
+            body = await _whole(response)
+            return body, *self._upstream.parse_reply(request, body)
+
+        async with self._call(write, headers if same else {}, read) as (body, reply_id, reply):
+            return (
+                Answer(reply_id or None, reply, body)
+                if same
+                else Answer(None, _with_fresh_ids(reply, request.messages))
+            )
+
+    @asynccontextmanager
+    async def stream(
+        self, request: Request, sampling: SamplingParams, headers: Mapping[str, str]
+    ) -> AsyncIterator[Relay]:
+        """For an unedited, streamed request in the provider's dialect. Retries end once the stream has begun."""
+
+        def write() -> bytes:
+            return self._upstream.relay(request, self._model.name, sampling)
+
+        async def read(response: aiohttp.ClientResponse) -> Relay:
+            return Relay(_chunks(response), self._upstream.read_stream(request), self._errors)
+
+        async with self._call(write, headers, read) as relay:
+            yield relay
+
+    async def count_tokens(self, request: Request, headers: Mapping[str, str]) -> int:
+        """The provider's count, or `estimate_tokens` if it gives none at the first try."""
+        same = request.dialect == self._model.dialect
+
+        def write() -> bytes:
+            prompt = replace(request, stop=(), response_format=None)
+            body = self._upstream.translate(prompt, request.messages, self._model.name, request.sampling)
+            fields = decode(body, dict[str, msgspec.Raw])
+            return msgspec.json.encode({key: fields[key] for key in self._upstream.count_fields if key in fields})
+
+        if self._count_path:
+            deadline = time.monotonic() + min(_PROBE_SECONDS, self._model.timeout)
+            with suppress(ApiError, aiohttp.ClientError, TimeoutError):
+                async with await self._send(self._count_path, write(), headers if same else {}, deadline) as response:
+                    if response.status == 200:
+                        return take(decode(await _whole(response), Json), "input_tokens", int)
+                    if response.status in _NO_ROUTE:
+                        self._count_path = None
+        return estimate_tokens(request.messages, request.tools)
+
+    @asynccontextmanager
+    async def _call(
+        self,
+        write: Callable[[], bytes],
+        headers: Mapping[str, str],
+        read: Callable[[aiohttp.ClientResponse], Awaitable[T]],
+    ) -> AsyncIterator[T]:
+        """Yields what `read` makes of the first good response, which stays open and keeps its place meanwhile."""
+        deadline, tries = time.monotonic() + self._model.timeout, Tries(self._model.retries, self._outage)
+        async with AsyncExitStack() as held:
+            with self._errors.sorted():
+                sent = write()
+                while True:
+                    async with asyncio.timeout(deadline - time.monotonic()):
+                        ticket = await held.enter_async_context(self._throttle.place())
+                    response = None
+                    try:
+                        response = await self._send(self._upstream.path, sent, headers, deadline)
+                        await held.enter_async_context(response)
+                        if response.status != 200:
+                            raise self._upstream.parse_error(response.status, await _whole(response))
+                        result = await read(response)
+                        break
+                    except (ApiError, aiohttp.ClientError) as error:
+                        if isinstance(error, ApiError) and is_refusal(error):
+                            self._upstream.adapt(error)
+                            if (adapted := write()) == sent:
+                                raise
+                            sent, wait = adapted, 0.0
+                        else:
+                            wait = self._wait_after(error, response, tries, deadline)
+                    if response and response.status == 429:
+                        self._throttle.slow_down(ticket)
+                    await asyncio.sleep(min(wait, HOLD_SECONDS))
+                    await held.aclose()
+                    await asyncio.sleep(max(wait - HOLD_SECONDS, 0))
+            self._outage.end()
+            self._throttle.speed_up()
+            yield result
+
+    def _wait_after(
+        self, error: Exception, response: aiohttp.ClientResponse | None, tries: Tries, deadline: float
+    ) -> float:
+        """The seconds until the next try. Raises if there is to be none."""
+        problem, outage, asked_wait = describe(error), response is None, None
+        if response and isinstance(error, ApiError):
+            status = response.status
+            # The text of a 401 often quotes a part of the key.
+            problem = f"HTTP {status}: {'the key was refused' if status == 401 else error.message}"
+            if error.kind == "unauthorized":
+                raise ApiError(error.kind, problem)
+            if not worth_retrying(response):
+                raise self._errors.failure(problem, retry=status >= 500)
+            outage, asked_wait = status in OUTAGE_STATUSES, retry_after(response.headers)
+        if (wait := tries.failed(outage=outage, asked_wait=asked_wait)) is None:
+            raise self._errors.failure(f"gave up after {counted(tries.count, 'try', 'tries')}: {problem}")
+        if time.monotonic() + wait >= deadline:
+            raise self._errors.failure(f"waiting {wait:.1f} s to retry would pass model.timeout: {problem}")
+        return wait
+
+    async def _send(
+        self, path: str, body: bytes | None, relayed: Mapping[str, str], deadline: float
+    ) -> aiohttp.ClientResponse:
+        return await self._http.request(
+            "GET" if body is None else "POST",
+            self._url + path,
+            data=body,
+            headers={"content-type": "application/json", **self._upstream.headers(self._api_key, relayed)},
+            timeout=aiohttp.ClientTimeout(max(deadline - time.monotonic(), 0.001), sock_connect=_CONNECT_SECONDS),
+            # A redirect would carry `x-api-key` to another host.
+            allow_redirects=False,
+        )
+
+
+async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    size = 0
+    async for chunk in response.content.iter_any():
+        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+            raise ApiError("unavailable", f"the reply is larger than {MAX_REPLY_BYTES} bytes")
+        yield chunk
+
+
+async def _whole(response: aiohttp.ClientResponse) -> bytes:
+    return b"".join([chunk async for chunk in _chunks(response)])
+
+
+def _with_fresh_ids(reply: Reply, history: Sequence[Message]) -> Reply:
+    """Some providers number each turn's calls from zero. Claude Code drops a call whose id it has seen before."""
+    used = {call.id for message in history for call in message.tool_calls}
+    calls = []
+    for call in reply.message.tool_calls:
+        calls.append(call if PLAIN_ID.fullmatch(call.id) and call.id not in used else replace(call, id=new_id("call")))
+        used.add(call.id)
+    return replace(reply, message=replace(reply.message, tool_calls=tuple(calls)))

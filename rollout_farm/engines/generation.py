@@ -1,0 +1,148 @@
+"""What an engine sampled, checked as it arrives. A doubtful value is reported as a defect, and never repaired."""
+
+import math
+from array import array
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from rollout_farm.engines import wire
+from rollout_farm.engines.weights import Policy
+from rollout_farm.trace.trace import RoutedExperts, TokenIds, VersionSpan
+
+
+@dataclass(slots=True)
+class Generation:
+    ids: TokenIds = field(default_factory=lambda: array("i"))
+    logprobs: "array[float] | None" = field(default_factory=lambda: array("f"))
+    """None exactly when there is a defect."""
+    defect: str | None = None
+    finish: Literal["stop", "length"] = "stop"
+    versions: tuple[VersionSpan, ...] = ()
+    cached_tokens: int = 0
+    expanded: "TokenIds | None" = None
+    """With images: the prompt as the model saw it."""
+    image_spans: tuple[tuple[int, int], ...] = ()
+    """The offset and the length of each image in `expanded`."""
+    experts: RoutedExperts | None = None
+    """From position `experts_from` up to the last sampled token, which went through no expert."""
+
+
+class Assembly:
+    """Joins the responses of one call: there are several if the engine aborted it on the way."""
+
+    def __init__(self, experts_from: int | None) -> None:
+        self.generation = Generation()
+        self.experts_from = experts_from
+        """The first position whose experts are still wanted."""
+
+    def add(self, request: wire.Request, response: wire.Response, policy: Policy) -> None:
+        whole, choice = self.generation, response.choices[0]
+        before = len(whole.ids)
+        whole.ids.extend(choice.token_ids or ())
+        whole.finish = "length" if choice.finish_reason == "length" else "stop"
+        seen = (response.prompt_token_ids if request.content_parts else None) or request.token_ids
+        if not before:
+            details = response.usage and response.usage.prompt_tokens_details
+            whole.cached_tokens = (details.cached_tokens or 0) if details else 0
+        try:
+            if request.content_parts and not before:
+                self._add_images(request, response)
+            self._add_versions(choice, before, policy)
+            logprobs = _checked_logprobs(response, len(seen))
+            if whole.logprobs is not None:
+                whole.logprobs.extend(logprobs)
+            self._add_experts(choice, len(seen))
+        except ValueError as defect:
+            whole.logprobs, whole.defect = None, whole.defect or str(defect)
+
+    def _add_images(self, request: wire.Request, response: wire.Response) -> None:
+        places = (response.mm_placeholders or {}).get("image", [])
+        if not response.prompt_token_ids or len(places) != len(request.content_parts):
+            raise ValueError("the engine did not say which tokens its images became")
+        self.generation.expanded = array("i", response.prompt_token_ids)
+        self.generation.image_spans = tuple((place.offset, place.length) for place in places)
+
+    def _add_versions(self, choice: wire.Choice, before: int, policy: Policy) -> None:
+        whole = self.generation
+        # The engine's label describes its base weights. An adapter is the same for the whole of a request.
+        if policy.adapter or not choice.weight_versions:
+            added = [VersionSpan(policy.version, before, len(whole.ids))]
+        else:
+            count = len(whole.ids) - before
+            added = [
+                VersionSpan(wire.version_of(span.version), before + span.start, before + min(span.end, count))
+                for span in choice.weight_versions
+                if min(span.end, count) > span.start
+            ]
+            if [before, *(span.end for span in added)] != [*(span.start for span in added), len(whole.ids)]:
+                raise ValueError("the engine did not give each sampled token one version of the weights")
+        spans = list(whole.versions)
+        for span in added:
+            if spans and spans[-1].version == span.version:
+                spans[-1] = VersionSpan(span.version, spans[-1].start, span.end)
+            elif span.end > span.start:
+                spans.append(span)
+        whole.versions = tuple(spans)
+
+    def _add_experts(self, choice: wire.Choice, prompt_length: int) -> None:
+        if self.experts_from is None:
+            return
+        if choice.routed_experts is None:
+            if choice.finish_reason == "abort":
+                return
+            raise ValueError("the engine returned no routed experts")
+        experts, count = wire.decode_experts(choice.routed_experts, self.experts_from)
+        expected = prompt_length + len(choice.token_ids or ()) - 1 - self.experts_from
+        if count != expected:
+            raise ValueError(f"the engine returned routed experts for {count} tokens, not {expected}")
+        earlier = self.generation.experts
+        self.generation.experts = (
+            msgspec.structs.replace(earlier, data=earlier.data + experts.data) if earlier else experts
+        )
+        self.experts_from += count
+
+
+def _checked_logprobs(response: wire.Response, prompt_length: int) -> list[float]:
+    choice, usage = response.choices[0], response.usage
+    ids = choice.token_ids or []
+    entries = (choice.logprobs.content or []) if choice.logprobs else []
+    if usage and usage.completion_tokens != len(ids):
+        raise ValueError(f"the engine returned {len(ids)} token ids but counted {usage.completion_tokens}")
+    if usage and usage.prompt_tokens != prompt_length:
+        raise ValueError(f"the engine counted {usage.prompt_tokens} tokens in a prompt of {prompt_length}")
+    if not ids:
+        raise ValueError("the engine returned no token ids")
+    if len(entries) != len(ids):
+        raise ValueError(f"the engine returned {len(entries)} logprobs for {len(ids)} tokens")
+    logprobs = []
+    for position, (token, entry) in enumerate(zip(ids, entries, strict=True)):
+        if entry.token_id not in (token, None):
+            raise ValueError(f"the logprob at sampled token {position} is for another token")
+        if entry.logprob is None or not wire.LOGPROB_FLOOR < entry.logprob < 1e-3:
+            raise ValueError(f"the logprob of sampled token {position} is {_spelled(entry.logprob)}")
+        logprobs.append(entry.logprob)
+    return logprobs
+
+
+def prompt_logprobs(request: wire.Request, response: wire.Response) -> "array[float]":
+    """Raises ValueError if any is missing."""
+    ids = (response.prompt_token_ids if request.content_parts else None) or request.token_ids
+    rows = response.prompt_logprobs or []
+    if len(rows) != len(ids):
+        raise ValueError(f"the engine returned {len(rows)} prompt logprobs for {len(ids)} tokens")
+    logprobs = array("f", [0.0])
+    for position in range(1, len(ids)):
+        entry = (rows[position] or {}).get(str(ids[position]))
+        value = entry.logprob if entry else None
+        if value is None or not wire.LOGPROB_FLOOR < value < 1e-3:
+            raise ValueError(f"the logprob of prompt token {position} is {_spelled(value)}")
+        logprobs.append(value)
+    return logprobs
+
+
+def _spelled(logprob: float | None) -> str:
+    if logprob is None:
+        return "null"
+    return "not finite" if math.isnan(logprob) or logprob <= wire.LOGPROB_FLOOR else f"{logprob}, above zero"

@@ -1,0 +1,67 @@
+"""How full a replica is, as its /metrics page says."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+import aiohttp
+
+from rollout_farm.engines import wire
+
+_GAUGE = re.compile(
+    r"\nvllm:(num_requests_running|num_requests_waiting|kv_cache_usage_perc|cache_config_info)(\{.*\})? (\S+)"
+)
+_LABEL = re.compile(r'\b(kv_cache_size_tokens|num_gpu_blocks|block_size)="(\d{1,15})"')
+_PATIENCE = aiohttp.ClientTimeout(total=10)
+_MOST_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    running: int
+    waiting: int
+    used_tokens: float
+    """Of the KV cache, by running requests. What is kept for an agent's next call counts as free."""
+    cache_tokens: int
+
+
+def parse_load(metrics: str) -> Load | None:
+    """None unless the page tells of both queue and cache. A data-parallel server's engines count as one."""
+    gauges: defaultdict[str, list[float]] = defaultdict(list)
+    for name, labels, text in _GAUGE.findall(f"\n{metrics}"):
+        try:
+            value = _cache_tokens(labels) if name == "cache_config_info" else float(text)
+        except ValueError:
+            return None
+        if not 0 <= value < math.inf:
+            return None
+        gauges[name].append(value)
+    if len(gauges) < 4 or not (tokens := int(sum(gauges["cache_config_info"]))):
+        return None
+    usage = gauges["kv_cache_usage_perc"]
+    running, waiting = (int(sum(gauges[f"num_requests_{state}"])) for state in ("running", "waiting"))
+    return Load(running, waiting, tokens * sum(usage) / len(usage), tokens)
+
+
+def _cache_tokens(labels: str) -> int:
+    sizes = {name: int(value) for name, value in _LABEL.findall(labels)}
+    # The product is wrong for a model with several kinds of layer, but older releases give nothing else.
+    return sizes.get("kv_cache_size_tokens") or sizes.get("num_gpu_blocks", 0) * sizes.get("block_size", 0)
+
+
+async def read_load(url: str, api_key: str | None, http: aiohttp.ClientSession) -> Load | None:
+    """None also if the server does not answer."""
+    # Compressing the page would cost the server more than sending it.
+    headers, page = {"Accept-Encoding": "identity", **wire.authorization(api_key)}, bytearray()
+    try:
+        async with http.get(
+            wire.root_url(url) + "/metrics", headers=headers, timeout=_PATIENCE, allow_redirects=False
+        ) as response:
+            async for chunk in response.content.iter_any():
+                page += chunk
+                if len(page) > _MOST_BYTES:
+                    return None
+    except (aiohttp.ClientError, OSError):
+        return None
+    return parse_load(page.decode(errors="replace")) if response.status == 200 else None

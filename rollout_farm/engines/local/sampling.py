@@ -1,0 +1,35 @@
+"""Samples a token for each row of logits, and gives its logprob under the distribution that it was drawn from."""
+
+from collections.abc import Sequence
+
+import torch
+
+from rollout_farm.engines import wire
+
+_GREEDY_BELOW = 1e-5
+
+
+def sample(logits: torch.Tensor, params: Sequence[wire.Params], draws: Sequence[float]) -> list[tuple[int, float]]:
+    """`draws` are uniform in [0, 1): each request brings its own, so that its batch does not change what it gets."""
+    greedy = [each.temperature < _GREEDY_BELOW for each in params]
+    temperatures = [1.0 if top else each.temperature for each, top in zip(params, greedy, strict=True)]
+    logits = logits / logits.new_tensor(temperatures)[:, None]
+    for row, each, top in zip(logits, params, greedy, strict=True):
+        if not top:
+            _truncate(row, each.top_k, each.top_p)
+    logprobs = logits.log_softmax(-1)
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    targets = cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:]
+    tokens = torch.searchsorted(cumulative, targets, right=True).clamp_(max=logits.shape[1] - 1)
+    for index, top in enumerate(greedy):
+        if top:
+            tokens[index] = logits[index].argmax()
+    return list(zip(tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True))
+
+
+def _truncate(logits: torch.Tensor, top_k: int, top_p: float) -> None:
+    if 0 < top_k < len(logits):
+        logits.masked_fill_(logits < logits.topk(top_k).values[-1], -torch.inf)
+    if top_p < 1:
+        probabilities, order = logits.softmax(-1).sort(descending=True)
+        logits[order[1:][probabilities.cumsum(-1)[:-1] >= top_p]] = -torch.inf

@@ -1,0 +1,193 @@
+"""New weights, and how a replica takes them while its requests carry on."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import aiohttp
+import msgspec
+
+from rollout_farm.engines import wire
+from rollout_farm.engines.checkpoints import Base, check_adapter, read_checkpoint
+from rollout_farm.engines.launch import MAX_LORA_RANK
+from rollout_farm.engines.settings import Model
+from rollout_farm.errors import ConfigError, Failure, describe
+
+T = TypeVar("T")
+
+_ADAPTER_NAME = re.compile(r"rollout-farm-v(\d+)")
+_OLD_ADAPTERS_KEPT = 2
+"""For proxies that have not yet heard of the newest."""
+_UNFINISHED = "unfinished-update"
+_RESUME_SECONDS = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    version: int
+    kind: Literal["checkpoint", "lora", "nccl"] = "checkpoint"
+    path: str = ""
+    """A folder that every replica's node can read."""
+    transfer: dict[str, Any] = field(default_factory=dict)
+    """For "nccl": vLLM's `update_info`, and its `init_info` when this replica has yet to join the trainer's group."""
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """What calls ask for. The version salts the prefix cache."""
+
+    version: int = 0
+    adapter: str | None = None
+
+
+def policy_of(weights: Weights) -> Policy:
+    # vLLM's caches know an adapter by its name, so each version gets its own.
+    return Policy(weights.version, f"rollout-farm-v{weights.version}" if weights.kind == "lora" else None)
+
+
+def check_weights(weights: Weights, model: Model) -> None:
+    """Names and shapes are compared with the model's own where this node has them. Blocks on the disk."""
+    if not model.yields_tokens:
+        raise ConfigError("the 'endpoint' engine cannot take weights")
+    if type(weights.version) is not int or weights.version < 0:
+        raise ConfigError(f"a version is a whole number from 0, not {weights.version!r}")
+    if weights.kind not in ("checkpoint", "lora", "nccl"):
+        raise ConfigError(f"the kind of weights is 'checkpoint', 'lora' or 'nccl', not {weights.kind!r}")
+    base, folder = Base.find(model.name), Path(weights.path)
+    if weights.kind == "nccl":
+        _check_transfer(weights.transfer, model, base)
+    elif not weights.path or not folder.is_dir():
+        raise ConfigError(f"{str(weights.path)!r} is not a folder")
+    elif weights.kind == "checkpoint":
+        shapes = read_checkpoint(folder)
+        if base:
+            base.compare(shapes, folder)
+    elif not (model.lora or model.base_url):
+        raise ConfigError("replicas take LoRA adapters only with model.lora = true")
+    else:
+        limited = model.engine == "vllm" and not model.base_url
+        check_adapter(folder, base, int(model.flag("--max-lora-rank") or MAX_LORA_RANK) if limited else None)
+
+
+def _check_transfer(transfer: dict[str, Any], model: Model, base: Base | None) -> None:
+    if model.engine != "vllm" or not (model.base_url or any("weight-transfer-config" in arg for arg in model.args)):
+        raise ConfigError("weights by NCCL need the 'vllm' engine, with --weight-transfer-config in model.args")
+    try:
+        info = transfer["update_info"]
+        shapes = {
+            name: tuple(shape)
+            for name, shape, _ in zip(info["names"], info["shapes"], info["dtype_names"], strict=True)
+        }
+    except (KeyError, TypeError, ValueError):
+        raise ConfigError("transfer needs update_info, with names, dtype_names and shapes of equal length") from None
+    if base:
+        base.compare(shapes, "transfer.update_info", whole=False)
+
+
+async def update_replica(
+    url: str, weights: Weights, model: Model, api_key: str | None, http: aiohttp.ClientSession
+) -> None:
+    """Call `check_weights` first. After a Failure, restart the replica: a failed load can leave vLLM half changed."""
+    control = _Control(wire.root_url(url), weights.version, api_key, http)
+    try:
+        async with asyncio.timeout(model.start_timeout):
+            await (_add_adapter if weights.kind == "lora" else _replace_weights)(control, weights)
+    except TimeoutError:
+        raise control.failure(f"{control.stuck} took over {model.start_timeout:g} s (model.start_timeout)") from None
+
+
+@dataclass(slots=True)
+class _Control:
+    url: str
+    version: int
+    api_key: str | None
+    http: aiohttp.ClientSession
+    stuck: str | None = None
+    """The first route that was given up on."""
+
+    async def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> bytes:
+        try:
+            async with self.http.request(
+                method,
+                self.url + path,
+                json=body,
+                headers=wire.authorization(self.api_key),
+                timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
+                allow_redirects=False,
+            ) as response:
+                content = await response.read()
+            if response.status == 200:
+                return content
+        except (aiohttp.ClientError, OSError) as error:
+            raise self.failure(f"{path} failed: {describe(error)}") from None
+        except asyncio.CancelledError:
+            self.stuck = self.stuck or path
+            raise
+        hint = " (vLLM has this route only if started as docs/engines.md says)" if response.status == 404 else ""
+        raise self.failure(f"{path} answered {response.status}: {wire.error_message(content)}{hint}")
+
+    async def get(self, path: str, shape: type[T]) -> T:
+        try:
+            return msgspec.json.decode(await self.call("GET", path), type=shape)
+        except (ValueError, RecursionError) as error:
+            raise self.failure(f"{path} does not answer as vLLM does: {error}") from None
+
+    async def adapters(self) -> dict[int, str]:
+        names = (_ADAPTER_NAME.fullmatch(card.id) for card in (await self.get("/v1/models", wire.Cards)).data)
+        return {int(name[1]): name[0] for name in names if name}
+
+    def failure(self, reason: str) -> Failure:
+        return Failure("engine", f"{self.url} did not take version {self.version} of the weights: {reason}")
+
+
+@asynccontextmanager
+async def _paused(control: _Control) -> AsyncIterator[None]:
+    """Requests in flight stay queued. Their cache is dropped with the rest, and computed again afterwards."""
+    try:
+        await control.call("POST", "/pause?mode=keep&clear_cache=true")
+        yield
+        await control.call("POST", "/resume")
+    except BaseException:
+        with suppress(Failure, TimeoutError):
+            await asyncio.wait_for(control.call("POST", "/resume"), _RESUME_SECONDS)
+        raise
+
+
+async def _replace_weights(control: _Control, weights: Weights) -> None:
+    label = str(weights.version)
+    async with _paused(control):
+        # Should the load fail, this label marks whatever the replica then samples as defective.
+        await control.call("POST", "/update_weight_version", {"new_version": _UNFINISHED})
+        if weights.kind == "checkpoint":
+            kwargs = {"weights_path": str(Path(weights.path).absolute())}
+            await control.call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": kwargs})
+        else:
+            if "init_info" in weights.transfer:
+                await control.call("POST", "/init_weight_transfer_engine", {"init_info": weights.transfer["init_info"]})
+            await control.call("POST", "/start_weight_update")
+            await control.call("POST", "/update_weights", {"update_info": weights.transfer["update_info"]})
+            await control.call("POST", "/finish_weight_update", {})
+        await control.call("POST", "/update_weight_version", {"new_version": label})
+    if (held := (await control.get("/weight_info", wire.WeightInfo)).weight_version) != label:
+        raise control.failure(f"it reports version {held!r}")
+
+
+async def _add_adapter(control: _Control, weights: Weights) -> None:
+    name = {"lora_name": policy_of(weights).adapter}
+    adapter = {**name, "lora_path": str(Path(weights.path).absolute())}
+    if weights.version not in await control.adapters():
+        await control.call("POST", "/v1/load_lora_adapter", adapter)
+    else:
+        # A server that outlives a run may hold an earlier run's adapter, and its cache, under this name.
+        async with _paused(control):
+            await control.call("POST", "/v1/unload_lora_adapter", name)
+            await control.call("POST", "/v1/load_lora_adapter", adapter)
+    held = await control.adapters()
+    if weights.version not in held:
+        raise control.failure("it does not list the adapter")
+    for version in sorted(each for each in held if each < weights.version)[:-_OLD_ADAPTERS_KEPT]:
+        await control.call("POST", "/v1/unload_lora_adapter", {"lora_name": held[version]})

@@ -1,0 +1,44 @@
+"""Commits for the driver, one record at a time. Nothing counts until it has been through here."""
+
+import asyncio
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from rollout_farm.farm.run_state import RunState
+from rollout_farm.store.commits import Journal
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.scores import write_outcomes
+from rollout_farm.trace.outcome import Outcome, every_agent
+
+
+class Committer:
+    def __init__(self, output: RunFolder, journal: Journal, run_state: RunState, committed: Callable[[], None]) -> None:
+        self._output, self._journal, self._run_state, self._committed = output, journal, run_state, committed
+        self.stored: list[tuple[str, list[Outcome]]] = []
+        """Score files that workers have written."""
+        self.lost: list[Outcome] = []
+        """Attempts that ended with their actor, and that nobody has stored."""
+        self.busy = asyncio.Lock()
+
+    @property
+    def uncommitted(self) -> int:
+        return len(self.lost) + sum(len(batch) for _, batch in self.stored)
+
+    async def commit(self, **fields: Any) -> None:
+        async with self.busy:
+            self._run_state.committed(await asyncio.to_thread(self._journal.append, **fields))
+        self._committed()
+
+    async def commit_results(self) -> list[Outcome]:
+        """Gives the outcomes that are now committed."""
+        if lost := self.lost:
+            self.lost, file = [], f"scores/lost-{uuid.uuid4().hex}.arrow"
+            await asyncio.to_thread(write_outcomes, self._output, file, lost)
+            self.stored.append((file, lost))
+        stored, self.stored = self.stored, []
+        outcomes = [outcome for _, batch in stored for outcome in batch]
+        if stored:
+            traces = sorted({outcome.receipt.file for outcome in every_agent(outcomes) if outcome.receipt})
+            await self.commit(scores=tuple(file for file, _ in stored), traces=tuple(traces))
+        return outcomes

@@ -1,1 +1,0 @@
-"""A run's figures, for the systems that chart them."""

@@ -1,0 +1,1 @@
+"""The executor of every run. Only `connect.py` imports Ray."""

@@ -1,0 +1,177 @@
+"""What runs on the nodes. Each actor is a thin shell round a plain class, and imports only what it needs."""
+
+import asyncio
+import os
+import re
+import socket
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from typing import TYPE_CHECKING
+
+from rollout_farm.errors import ConfigError, Failure, FarmError, describe
+from rollout_farm.farm.ray.connect import this_host, this_node
+from rollout_farm.farm.run_context import RunContext
+
+if TYPE_CHECKING:
+    from rollout_farm.engines.launch import Stage
+    from rollout_farm.engines.weights import Weights
+    from rollout_farm.farm.proxy_host import Engines
+    from rollout_farm.farm.worker import Order, Report
+    from rollout_farm.proxy.control import Address
+    from rollout_farm.runtimes.base import Runtime
+    from rollout_farm.store.steps import StepPlan
+
+_PROBE_PAUSES = (1, 2)
+
+
+class Unfit(ConfigError):
+    """This node cannot make sandboxes or install an agent, though another might."""
+
+
+class _Actor:
+    def __init__(self) -> None:
+        self._stack = AsyncExitStack()
+
+    async def node(self) -> str:
+        return this_node()
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+
+class SandboxActor(_Actor):
+    async def start(self, run_context: RunContext, name: str, uses_sandboxes: bool, probe: dict[str, bytes]) -> None:
+        from rollout_farm.farm.worker import Worker, contexts
+        from rollout_farm.proxy.answerers import http_session
+        from rollout_farm.runtimes.base import Owner
+
+        config = await asyncio.to_thread(run_context.config)
+        await asyncio.to_thread(run_context.witness, this_host())
+        if uses_sandboxes:
+            await _probe(config.runtime)
+            await config.runtime.reap(run_context.run_id)
+        http = await self._stack.enter_async_context(http_session())
+        installing = contexts(config, run_context.folder, Owner(run_context.run_id, name), http)
+        try:
+            made = await self._stack.enter_async_context(installing)
+        except (ConfigError, Failure, OSError) as error:
+            raise Unfit(describe(error)) from None
+        self._worker = Worker(made, run_context.output)
+        self._stack.push_async_callback(self._worker.close)
+        await self._worker.probe(probe)
+
+    async def submit(
+        self, orders: Sequence["Order"], grants: Sequence[tuple[str, str]], node_addresses: frozenset[str]
+    ) -> None:
+        self._worker.deny(node_addresses)
+        self._worker.submit(orders, grants)
+
+    async def report(self, seconds: float) -> "Report":
+        return await self._worker.report(seconds)
+
+    async def halt(self) -> None:
+        await self._worker.halt()
+
+
+async def _probe(runtime: "Runtime") -> None:
+    """On a node that has just started, Docker may be a moment behind Ray."""
+    for pause in _PROBE_PAUSES:
+        with suppress(ConfigError):
+            return await runtime.probe()
+        await asyncio.sleep(pause)
+    try:
+        await runtime.probe()
+    except ConfigError as error:
+        raise Unfit(str(error)) from None
+
+
+class ProxyActor(_Actor):
+    _heard = 0
+
+    async def start(self, run_context: RunContext, engines: "Engines") -> "Address":
+        from rollout_farm.farm.proxy_host import hosted_proxy
+        from rollout_farm.store.spool import Batching
+
+        config = await asyncio.to_thread(run_context.config)
+        self._run_id = run_context.run_id
+        batching = Batching(unwritten_bytes=int(config.workers.max_unwritten_mb * 2**20))
+        # Its rollouts are on this same node, so it need not listen beyond it.
+        host = hosted_proxy(config, run_context.folder, run_context.output, engines, "127.0.0.1", batching)
+        self._host = await self._stack.enter_async_context(host)
+        return self._host.address
+
+    async def update(self, number: int, engines: "Engines") -> None:
+        """Ray may run an async actor's calls in any order, so the driver numbers its news."""
+        if number > self._heard:
+            self._heard = number
+            self._host.update(engines)
+
+    async def drop(self, worker: str) -> list[str]:
+        """Gives the traces whose tasks' code the dead worker was in."""
+        from rollout_farm.rollout.running_tasks import last_running
+        from rollout_farm.runtimes.base import Owner
+
+        self._host.proxy.drop(worker)
+        return last_running(Owner(self._run_id, worker))
+
+    async def report(self, seconds: float) -> str | None:
+        """A storage fault, if there has been one."""
+        await asyncio.sleep(seconds)
+        return str(self._host.spool.error) if self._host.spool.error else None
+
+
+class InferenceActor(_Actor):
+    async def rendezvous(self) -> tuple[str, int]:
+        """Where the stages of a replica that spans nodes meet."""
+        with socket.socket() as listener:
+            listener.bind((this_host(), 0))
+            return this_host(), listener.getsockname()[1]
+
+    async def start(self, run_context: RunContext, role: str, api_key: str, stage: "Stage | None") -> str:
+        from rollout_farm.engines.launch import check_installed
+        from rollout_farm.engines.replica import Replica
+        from rollout_farm.farm.report.logs import Log, secrets_of
+
+        config = await asyncio.to_thread(run_context.config)
+        model = config.engine(role)
+        check_installed(model)
+        # Ray sets this to 1 for an actor that reserves no CPU, which would leave a model on one core.
+        os.environ.pop("OMP_NUM_THREADS", None)
+        name = re.sub(r"[^\w.-]", "_", f"replica-{role}-{this_host()}-{os.getpid()}")
+        log = self._stack.enter_context(Log(run_context.output, name, secrets_of(config, run_context.source.values)))
+        self._replica = await self._stack.enter_async_context(Replica(model, this_host(), api_key, stage, log.write))
+        await self._replica.ready()
+        return self._replica.url
+
+    async def update(self, weights: "Weights") -> None:
+        await self._replica.update(weights)
+
+    async def watch(self) -> str:
+        return await self._replica.watch()
+
+
+class WriterActor:
+    def __init__(self, run_context: RunContext, metadata: Mapping[str, str]) -> None:
+        import pyarrow as pa
+
+        from rollout_farm.store.samples import write_shard
+        from rollout_farm.store.signals import Signals
+
+        pa.array([0])  # Its first array makes pyarrow import pandas, if that is installed.
+        self._write_shard, self._output, self._metadata = write_shard, run_context.output, metadata
+        self._signals = Signals(**run_context.source.values.get("signals", {}))
+
+    def write(self, plan: "StepPlan", rank: int) -> None:
+        self._write_shard(self._output, plan, rank, self._metadata, self._signals)
+
+
+def witness(run_context: RunContext, reaps: bool) -> None:
+    run_context.witness(this_host())
+    if reaps:
+        # A driver that was killed leaves sandboxes on nodes that this command may never use.
+        with suppress(FarmError):
+            reap(run_context)
+
+
+def reap(run_context: RunContext) -> int:
+    return asyncio.run(run_context.config().runtime.reap(run_context.run_id))

@@ -1,0 +1,329 @@
+"""Keeps one model's replicas running and on the current weights. A replica serves only once it has them."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import aiohttp
+
+from rollout_farm.engines import retrying
+from rollout_farm.engines.inspection import inspect_server
+from rollout_farm.engines.launch import Stage
+from rollout_farm.engines.load import Load, read_load
+from rollout_farm.engines.settings import Model
+from rollout_farm.engines.weights import Policy, Weights, policy_of, update_replica
+from rollout_farm.errors import ConfigError, Failure, FarmError, RunError, counted
+from rollout_farm.farm.proxy_host import EngineAccess
+from rollout_farm.farm.ray.actors import InferenceActor
+from rollout_farm.farm.ray.connect import PlacementGroupSchedulingStrategy, RayError, brief, ray, result
+from rollout_farm.farm.run_context import RunContext
+from rollout_farm.farm.scheduler.capacity import reading_seconds
+from rollout_farm.farm.scheduler.nodes import Node
+
+_FAILED_STARTS = 5
+_SECONDS_BETWEEN_LOOKS = 2
+_UNMETERED_SECONDS = 15
+"""Between tries at a replica that has not told its load."""
+
+
+@dataclass(eq=False, slots=True)
+class _Replica:
+    index: int
+    url: str
+    update: Callable[[Weights], Awaitable[None]]
+    watch: Callable[[], Awaitable[str]]
+    spoilt: asyncio.Future[str] = field(default_factory=asyncio.Future)
+    """Done once an update has failed on it."""
+
+
+class ReplicaPool:
+    def __init__(
+        self,
+        model: Model,
+        role: str,
+        run_context: RunContext,
+        weights: Sequence[Weights],
+        http: aiohttp.ClientSession,
+        changed: Callable[[], None],
+        say: Callable[[str], None],
+    ) -> None:
+        self._model, self._role, self._run_context, self._http = model, role, run_context, http
+        self._changed, self._say = changed, say
+        self._api_key = model.api_key() if model.base_url else secrets.token_urlsafe(24).replace("-", "x")
+        self._weights: list[Weights] = []
+        for each in weights:
+            self._adopt(each)
+        self._gpus = 0
+        self._window: int | None = None
+        self._may_be_cpu = False
+        self._left_at = time.monotonic()
+        """When a replica last went out of service."""
+        self._serving: list[_Replica] = []
+        self._behind: list[_Replica] = []
+        """Restarted after weights came by NCCL, which cannot be sent again. They wait for a checkpoint."""
+        self._updating = asyncio.Lock()
+        self.loads: dict[str, Load] = {}
+        """The readings that nobody has taken yet, by URL. Only the policy's replicas are read."""
+
+    @property
+    def access(self) -> EngineAccess | None:
+        """None until a first replica has told us its context window."""
+        if self._model.yields_tokens and self._window is None:
+            return None
+        policy = policy_of(self._weights[-1]) if self._weights else Policy()
+        return EngineAccess(self._api_key, self._window, tuple(replica.url for replica in self._serving), policy)
+
+    @property
+    def context_window(self) -> int:
+        return self._window or 1
+
+    @property
+    def serving(self) -> bool:
+        return bool(self._serving) or not self._model.yields_tokens
+
+    @property
+    def awaits_checkpoint(self) -> bool:
+        """Whether nothing can be served until the trainer sends one."""
+        return bool(self._behind) and not (self._serving or self._updating.locked())
+
+    def reserve(self, nodes: Sequence[Node], taken: int) -> int:
+        """Settle how many GPUs a replica takes, and give the total. Refuses what the cluster can never hold."""
+        model = self._model
+        if model.base_url:
+            return 0
+        nodes = [node for node in nodes if node.has(model.labels)]
+        where = f"node with the labels {model.labels}" if model.labels else "node"
+        if not nodes:
+            raise ConfigError(f"{model.name} cannot be placed: the cluster has no {where}")
+        default = model.tensor_parallel * model.pipeline_parallel
+        if model.engine != "vllm":
+            default = int(sum(node.gpus for node in nodes if node.id) >= taken + model.replicas)
+        self._gpus = default if model.gpus is None else model.gpus
+        if each := self._gpus // model.pipeline_parallel:
+            room = sum(node.gpus // each * node.count for node in nodes) * each - taken
+            if room < self._gpus * model.replicas:
+                raise ConfigError(
+                    f"the replicas of {model.name} need {counted(self._gpus * model.replicas, 'GPU')}, {each} to a "
+                    f"{where}, but the cluster can give {max(room, 0):g} (for an engine on the CPU, set gpus = 0)"
+                )
+        return self._gpus * model.replicas
+
+    async def run(self, pending_timeout: float) -> None:
+        """Until it is cancelled. Raises if the model cannot be served at all."""
+        count = (len(self._model.base_url) or self._model.replicas) if self._model.yields_tokens else 0
+        async with asyncio.TaskGroup() as group:
+            for index in range(count):
+                group.create_task(self._supervise(index, pending_timeout))
+
+    async def update(self, weights: Weights) -> str | None:
+        """Move every replica to `weights`. If none takes them, the old ones stay, and the reason comes back."""
+        if refusal := self._refusal_of([weights]):
+            return refusal
+        refusal = await self._update(weights)
+        if refusal is None or weights.kind == "nccl":
+            return refusal
+        # The replicas may have died of something else just then, so the weights get one more try.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._model.start_timeout):
+                while not (self._serving or self._behind):  # noqa: ASYNC110
+                    await asyncio.sleep(0.1)
+        return await self._update(weights) if self._serving or self._behind else refusal
+
+    def _refusal_of(self, weights: Sequence[Weights]) -> str | None:
+        """Our own replicas keep calls with and without an adapter apart on a CPU. Nothing does on another's server."""
+        if self._model.base_url and self._may_be_cpu and any(each.kind == "lora" for each in weights):
+            return (
+                "vLLM on a CPU gives an adapter to calls that ask for none, so a server in base_url takes adapters "
+                "only if it runs on another device, with VLLM_SERVER_DEV_MODE=1 to say so; let the farm start vLLM"
+            )
+        return None
+
+    async def _update(self, weights: Weights) -> str | None:
+        async with self._updating:
+            replicas = self._serving + (self._behind if weights.kind == "checkpoint" else [])
+            errors = await asyncio.gather(*(self._load(replica, [weights]) for replica in replicas))
+            taken = [replica for replica, error in zip(replicas, errors, strict=True) if error is None]
+            if taken or not replicas:
+                self._adopt(weights)
+            self._serving = [replica for replica in taken if not replica.spoilt.done()]
+            self._behind = [replica for replica in self._behind if replica not in replicas]
+            self._changed()
+            return None if taken or not replicas else errors[0]
+
+    def _adopt(self, weights: Weights) -> None:
+        """An adapter lies over the last full weights, so a new replica needs both."""
+        base = [each for each in self._weights if each.kind != "lora"] if weights.kind == "lora" else []
+        self._weights = [*base, weights]
+
+    async def _load(self, replica: _Replica, weights: Sequence[Weights]) -> str | None:
+        try:
+            for each in weights:
+                await replica.update(_for_replica(each, replica.index, self._model))
+        except (Failure, RayError) as error:
+            if not replica.spoilt.done():
+                replica.spoilt.set_result(brief(error))
+            return brief(error)
+        return None
+
+    async def _supervise(self, index: int, pending_timeout: float) -> None:
+        failed_starts, said = 0, ""
+        while True:
+            launch = self._attached(index) if self._model.base_url else self._launched(index, pending_timeout)
+            try:
+                async with launch as replica, self._admitted(replica):
+                    failed_starts, said = 0, ""
+                    reason = await _first([replica.watch(), self._meter(replica.url), asyncio.shield(replica.spoilt)])
+            except (FarmError, RayError) as error:
+                failed_starts, reason = failed_starts + 1, brief(error)
+                # What stops the first replica from starting is in the config, and will stop every other.
+                if self._window is None and isinstance(error, FarmError):
+                    raise (error if isinstance(error, ConfigError) else RunError(reason)) from None
+                if not self._serving and (last := self._given_up(failed_starts)):
+                    raise RunError(f"no replica is left, and {last}: {reason}") from None
+            if not self._model.base_url:
+                self._say(f"replica {index} is out of service, and will be started again: {reason}")
+            elif reason != said:
+                self._say(f"server {index} is out of service, and will be used again when it is back: {reason}")
+            said = reason
+            await asyncio.sleep(min(2**failed_starts - 1, _SECONDS_BETWEEN_LOOKS if self._model.base_url else 60))
+
+    def _given_up(self, failed_starts: int) -> str | None:
+        if not self._model.base_url:
+            return f"{failed_starts} restarts have failed" if failed_starts >= _FAILED_STARTS else None
+        patience = min(retrying.OUTAGE_SECONDS, self._model.timeout)
+        return f"none came back in {patience:g} s" if time.monotonic() - self._left_at >= patience else None
+
+    async def _read_load(self, url: str) -> Load | None:
+        return await read_load(url, self._api_key, self._http) if self._role == "policy" else None
+
+    async def _meter(self, url: str) -> str:
+        """It never returns."""
+        while True:
+            load = await self._read_load(url)
+            # The queue of a replica that is paused for new weights says nothing of its load.
+            if load and not self._updating.locked():
+                self.loads[url] = load
+            await asyncio.sleep(reading_seconds(len(self._serving)) if load else _UNMETERED_SECONDS)
+
+    @asynccontextmanager
+    async def _admitted(self, replica: _Replica) -> AsyncIterator[None]:
+        server = await inspect_server(replica.url, self._model, self._api_key, self._http)
+        self._may_be_cpu |= server.may_be_cpu
+        load = await self._read_load(replica.url)
+        async with self._updating:
+            if all(weights.kind == "lora" for weights in self._weights):
+                server.refuse_trained(replica.url)
+            if refusal := self._refusal_of(self._weights):
+                raise ConfigError(refusal)
+            if any(weights.kind == "nccl" for weights in self._weights):
+                self._say(f"replica {replica.index} missed weights sent by NCCL; it will serve after a checkpoint")
+                self._behind.append(replica)
+            elif error := await self._load(replica, self._weights):
+                raise RunError(error)
+            else:
+                self._serving.append(replica)
+        self._window = min(server.context_window, self._window or server.context_window)
+        self.loads |= {replica.url: load} if load else {}
+        self._changed()
+        try:
+            yield
+        finally:
+            self._left_at = time.monotonic()
+            if not replica.spoilt.done():
+                replica.spoilt.set_result("it has gone")
+            self._serving = [other for other in self._serving if other is not replica]
+            self._behind = [other for other in self._behind if other is not replica]
+            self._changed()
+
+    @asynccontextmanager
+    async def _attached(self, index: int) -> AsyncIterator[_Replica]:
+        url = self._model.base_url[index]
+
+        async def update(weights: Weights) -> None:
+            await update_replica(url, weights, self._model, self._api_key, self._http)
+
+        # Somebody else may restart it on old weights, so a server that has been away is admitted afresh.
+        async def watch() -> str:
+            timeout = aiohttp.ClientTimeout(total=self._model.hang_timeout)
+            with suppress(aiohttp.ClientError, OSError):
+                while True:
+                    async with self._http.get(url.removesuffix("/v1") + "/health", timeout=timeout) as response:
+                        if response.status >= 500:
+                            break
+                    await asyncio.sleep(1)
+            return f"{url} does not answer"
+
+        yield _Replica(index, url, update, watch)
+
+    @asynccontextmanager
+    async def _launched(self, index: int, pending_timeout: float) -> AsyncIterator[_Replica]:
+        async with AsyncExitStack() as stack:
+            actors = self._actors(stack)
+            try:
+                await asyncio.gather(*(result(actor.node.remote(), pending_timeout) for actor in actors))
+            except TimeoutError:
+                wanted = counted(self._gpus, "free GPU")
+                raise RunError(f"no node had {wanted} in {pending_timeout:g} s (workers.pending_timeout)") from None
+            stages: list[Stage | None] = [None]
+            if len(actors) > 1:
+                meeting = await result(actors[0].rendezvous.remote())
+                stages = [Stage(rank, *meeting) for rank in range(len(actors))]
+            stack.push_async_callback(_close, actors)
+            url, *_ = await asyncio.gather(
+                *(
+                    result(actor.start.remote(self._run_context, self._role, self._api_key, stage))
+                    for actor, stage in zip(actors, stages, strict=True)
+                )
+            )
+            yield _Replica(
+                index,
+                url,
+                update=lambda weights: result(actors[0].update.remote(weights)),
+                watch=lambda: _first([result(actor.watch.remote()) for actor in actors]),
+            )
+
+    def _actors(self, stack: AsyncExitStack) -> list[Any]:
+        """One for each pipeline stage. They get their GPUs together or not at all, so two replicas cannot deadlock."""
+        model = self._model
+        stages, gpus = model.pipeline_parallel, self._gpus // model.pipeline_parallel
+        places: list[dict[str, Any]] = [
+            {"label_selector": dict(model.labels), "scheduling_strategy": "SPREAD"}
+        ] * stages
+        if stages > 1 and gpus:
+            selectors = [dict(model.labels)] * stages if model.labels else None
+            group = ray.util.placement_group([{"GPU": gpus}] * stages, "PACK", bundle_label_selector=selectors)
+            stack.callback(ray.util.remove_placement_group, group)
+            places = [{"scheduling_strategy": PlacementGroupSchedulingStrategy(group, at)} for at in range(stages)]
+        actors: list[Any] = [
+            ray.remote(InferenceActor).options(num_cpus=0, num_gpus=gpus, **place).remote() for place in places
+        ]
+        for actor in actors:
+            stack.callback(ray.kill, actor)
+        return actors
+
+
+def _for_replica(weights: Weights, index: int, model: Model) -> Weights:
+    """In the trainer's NCCL group, each replica's ranks follow those of the replica before it."""
+    if not (joining := weights.transfer.get("init_info")):
+        return weights
+    offset = joining.get("rank_offset", 1) + index * model.tensor_parallel * model.pipeline_parallel
+    return replace(weights, transfer=weights.transfer | {"init_info": joining | {"rank_offset": offset}})
+
+
+async def _close(actors: Sequence[Any]) -> None:
+    await asyncio.gather(*(result(actor.close.remote(), 15) for actor in actors), return_exceptions=True)
+
+
+async def _first(reasons: Sequence[Awaitable[str]]) -> str:
+    tasks = [asyncio.ensure_future(reason) for reason in reasons]
+    try:
+        return await next(asyncio.as_completed(tasks))
+    except RayError as error:
+        return brief(error)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,94 @@
+"""The actors that write shards. They are kept, as starting a process costs far more than a typical shard.
+
+A writer sits beside a sandbox actor: that node is proven to see the output, and is held in any case.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from rollout_farm.errors import RunError
+from rollout_farm.farm.ray.actors import WriterActor
+from rollout_farm.farm.ray.connect import RayError, brief, on_node, ray, result
+from rollout_farm.farm.run_context import RunContext
+from rollout_farm.store.steps import StepPlan
+
+_TRIES = 10
+_SHARD_SECONDS = 3600
+_QUEUE_SECONDS = 5
+"""A shard that has waited this long for a writer gets another started, up to one for each rank."""
+
+
+@dataclass(eq=False, slots=True)
+class _Writer:
+    handle: Any
+    node: str | None
+    busy: bool = False
+    proven: bool = False
+
+
+class Writers:
+    def __init__(
+        self, run_context: RunContext, metadata: Mapping[str, str], homes: Callable[[], Sequence[str]], most: int
+    ) -> None:
+        """`homes` gives the nodes that a writer may be on, best first."""
+        self._run_context, self._metadata, self._homes, self._most = run_context, metadata, homes, most
+        self._writers: list[_Writer] = []
+        self._freed = asyncio.Condition()
+
+    def tend(self, expects_steps: bool) -> None:
+        """Have a writer warm before the first step, and hold no node that the sandboxes have left."""
+        homes = self._homes()
+        for writer in [each for each in self._writers if not each.busy and each.node not in homes]:
+            if homes or not expects_steps:
+                self._end(writer)
+        if expects_steps and homes and not self._writers:
+            self._start()
+
+    async def write(self, plan: StepPlan, rank: int) -> None:
+        for tries_left in reversed(range(_TRIES)):
+            writer = await self._take()
+            try:
+                await result(writer.handle.write.remote(plan, rank), _SHARD_SECONDS)
+                writer.proven = True
+                return
+            except (RayError, TimeoutError) as error:
+                self._end(writer)
+                if not tries_left:
+                    raise RunError(f"step {plan.step}, rank {rank} cannot be written: {brief(error)}") from None
+            finally:
+                writer.busy = False
+                async with self._freed:
+                    self._freed.notify_all()
+            await asyncio.sleep(1)
+
+    def close(self) -> None:
+        for writer in list(self._writers):
+            self._end(writer)
+
+    async def _take(self) -> _Writer:
+        since = time.monotonic()
+        async with self._freed:
+            while not (writer := next((each for each in self._writers if not each.busy), None)):
+                late = time.monotonic() - since >= _QUEUE_SECONDS and all(each.proven for each in self._writers)
+                if not self._writers or (late and len(self._writers) < self._most):
+                    self._start()
+                    continue
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_QUEUE_SECONDS):
+                        await self._freed.wait()
+        writer.busy = True
+        return writer
+
+    def _start(self) -> None:
+        node = min(self._homes(), key=lambda node: sum(each.node == node for each in self._writers), default=None)
+        place = on_node(node) if node else {"num_cpus": 0}
+        handle = ray.remote(WriterActor).options(**place).remote(self._run_context, self._metadata)
+        self._writers.append(_Writer(handle, node))
+
+    def _end(self, writer: _Writer) -> None:
+        self._writers.remove(writer)
+        ray.kill(writer.handle)

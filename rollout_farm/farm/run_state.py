@@ -1,0 +1,175 @@
+"""All that a run knows of its own past. A resumed run rebuilds it by reading the same commits again."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollout_farm.config.config import Config
+from rollout_farm.farm.plan import Mode, split_group_id
+from rollout_farm.farm.report.spending import Fate, Spending
+from rollout_farm.farm.report.summary import Results, Tally
+from rollout_farm.farm.scheduler.alarm import Alarm, symptoms
+from rollout_farm.farm.scheduler.budget import BudgetMeter
+from rollout_farm.scoring.blame import is_graded
+from rollout_farm.store.commits import Commit, Journal
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.scores import read_outcomes
+from rollout_farm.store.steps import StepPlan, step_summary
+from rollout_farm.trace.outcome import Outcome
+
+
+class RunState:
+    def __init__(self, config: Config, mode: Mode) -> None:
+        self._mode, self._run = mode, config.run
+        self._curriculum = mode == "serve" and config.serve.curriculum
+        self.held_out_labels = {taskset.label for taskset in config.held_out}
+        self.tally = Tally(config.run.pass_reward, config.run.group_size)
+        self.spending = Spending()
+        self.alarm = Alarm(config.run)
+        self.set_aside: dict[tuple[str, str], str] = {}
+        """By taskset and task: why `serve` draws it no more in this command."""
+        self.graded: dict[tuple[str, str], Outcome] = {}
+        """The latest graded rollout of each taskset and harness."""
+        self.meter = BudgetMeter(config.budget)
+        self.budget_spent = False
+        self.failed_attempts: Counter[str] = Counter()
+        """By component. The tally knows of a failure only once its retries and its group have ended."""
+        self.latest_failures: deque[dict[str, Any]] = deque(maxlen=5)
+        self.held_out: defaultdict[tuple[int, str], Results] = defaultdict(Results)
+        """By version and taskset."""
+        self.steps: list[dict[str, Any]] = []
+        self.unwritten: dict[int, StepPlan] = {}
+        self.equal_streaks: Counter[str] = Counter()
+        """For the curriculum: how many of a task's latest groups had equal rewards."""
+        self.pruned_before = 0
+        self.offers_answered = 0
+        self.accepted_offers: list[int] = []
+        self.version = 0
+
+        # Only a resumed run has these, and the first two shrink as it goes.
+        self.closed_earlier: set[str] = set()
+        self.open_earlier: dict[str, dict[str, Outcome]] = {}
+        self.task_digests: dict[tuple[str, str], str] = {}
+
+    def replay(self, folder: RunFolder, journal: Journal) -> None:
+        """Rollouts that a likely bug has struck, and that no step holds, are then owed again, and a commit says so."""
+        for commit in journal.read():
+            if again := commit.note.get("run_again"):
+                self.alarm.start_over(())
+                self._void(set(again))
+            for file in commit.scores:
+                self._replay_outcomes(read_outcomes(folder, file))
+            for id, fate in commit.note.get("dropped", {}).items():
+                self._close_earlier(id, fate)
+            for plan in commit.planned:
+                self.planned(plan, [self._close_earlier(id, "trained") for id in plan.group_ids])
+            self.committed(commit)
+        if again := [outcome.identity.trace_id for outcome in self.alarm.start_over(self._scored_earlier())]:
+            journal.append(note={"run_again": again})
+            self._void(set(again))
+        self._close_finished(list(self.open_earlier))
+        self.alarm.failed_earlier = {
+            id for id, group in self.open_earlier.items() if any(each.status == "failed" for each in group.values())
+        }
+
+    def attempted(self, outcome: Outcome) -> None:
+        self.meter.pay(outcome)
+        if is_graded(outcome):
+            self.graded[outcome.identity.taskset, outcome.identity.harness] = outcome
+        if outcome.status == "failed":
+            self.spending.failed(outcome)
+            identity, component = outcome.identity, outcome.component or "worker"
+            self.failed_attempts[component] += 1
+            which = {"taskset": identity.taskset, "task_id": identity.task_id, "attempt": identity.attempt}
+            self.latest_failures.append(which | {"component": component, "error": (outcome.error or "")[:300]})
+
+    def whole(self, group: Sequence[Outcome]) -> None:
+        identity = group[0].identity
+        pair, round = split_group_id(identity.group_id)
+        if identity.taskset in self.held_out_labels:
+            results = self.held_out[round, identity.taskset]
+            results.planned += len(group)
+            results.add(group, self._run.pass_reward, len(group))
+            self.tally.mishaps.add(group)
+            self.spending.closed(group, "held_out")
+            return
+        if self._mode == "serve":
+            self.tally.plan(identity.taskset, identity.harness, len(group))
+        self.tally.add(group)
+        if self._curriculum:
+            rewards = {outcome.reward for outcome in group} - {None}
+            self.equal_streaks[pair] = 0 if len(rewards) > 1 else self.equal_streaks[pair] + len(rewards)
+
+    def planned(self, plan: StepPlan, groups: Sequence[Sequence[Outcome]]) -> None:
+        self.unwritten[plan.step] = plan
+        self.steps.append(step_summary(plan, groups))
+
+    def committed(self, commit: Commit) -> None:
+        for step in commit.steps:
+            self.unwritten.pop(step, None)
+        self.pruned_before = max(self.pruned_before, commit.pruned_before or 0)
+        if "offer" in commit.note:
+            self.offers_answered = commit.note["offer"] + 1
+            if commit.note.get("version", 0) > self.version or "restored" in commit.note:
+                self.version = commit.note["version"]
+                self.accepted_offers.append(commit.note["offer"])
+
+    @property
+    def steps_written(self) -> int:
+        return min(self.unwritten, default=len(self.steps))
+
+    def summary(self) -> dict[str, Any]:
+        spent = dict(zip(("calls", "tokens"), self.meter.spent, strict=True))
+        summary = self.tally.as_dict() | {"spent": spent, "budget_spent": self.budget_spent}
+        if self._mode != "eval":
+            summary |= {"steps": self.steps[: self.steps_written], "spending": self.spending.as_rows()}
+        if self._mode == "serve":
+            summary["version"] = self.version
+            summary["held_out"] = [
+                {"version": version, "taskset": taskset, **results.as_dict()}
+                for (version, taskset), results in sorted(self.held_out.items())
+            ]
+        return summary
+
+    def _replay_outcomes(self, outcomes: Sequence[Outcome]) -> None:
+        """Those of one file together, since a ranked group that ran again replaces all of its earlier scores."""
+        for outcome in outcomes:
+            identity = outcome.identity
+            self.attempted(outcome)
+            self.task_digests[identity.taskset, identity.task_id] = identity.task_digest
+            self.open_earlier.setdefault(identity.group_id, {})[identity.rollout_id] = outcome
+            if outcome.status != "failed":
+                self.alarm.observe(outcome)
+        ids = dict.fromkeys(outcome.identity.group_id for outcome in outcomes)
+        self._close_finished(id for id in ids if not any(map(symptoms, self.open_earlier[id].values())))
+
+    def _close_finished(self, ids: Iterable[str]) -> None:
+        """A group that no step will take is closed once none of it can be run again."""
+        for id in ids:
+            members = list(self.open_earlier[id].values())
+            held_out = members[0].identity.taskset in self.held_out_labels
+            done = sum(member.status != "failed" for member in members)
+            if (held_out or self._mode == "eval") and done == (1 if held_out else self._run.group_size):
+                self._close_earlier(id, None)
+
+    def _scored_earlier(self) -> list[Outcome]:
+        return [each for group in self.open_earlier.values() for each in group.values() if each.status != "failed"]
+
+    def _void(self, trace_ids: Collection[str]) -> None:
+        for outcome in self._scored_earlier():
+            if (identity := outcome.identity).trace_id in trace_ids:
+                error = "harness: it was struck by what looks like a bug, and is to run again"
+                void = replace(outcome, status="failed", reward=None, error=error, component="harness")
+                self.open_earlier[identity.group_id][identity.rollout_id] = void
+                self.spending.failed(void)
+
+    def _close_earlier(self, id: str, fate: Fate | None) -> list[Outcome]:
+        self.closed_earlier.add(id)
+        group = list(self.open_earlier.pop(id, {}).values())
+        if group:
+            self.whole(group)
+            if fate:
+                self.spending.closed(group, fate)
+        return group

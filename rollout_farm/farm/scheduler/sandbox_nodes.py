@@ -1,0 +1,69 @@
+"""The nodes that sandboxes may go to. It has no Ray, sockets or clock inside."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rollout_farm.errors import ConfigError
+from rollout_farm.farm.scheduler.nodes import Node
+from rollout_farm.farm.scheduler.placement import Need, Placement
+
+_FIRST_EXCLUSION = 15
+_LONGEST_EXCLUSION = 900
+
+
+@dataclass(slots=True)
+class Exclusion:
+    reason: str
+    seconds: float
+    until: float
+
+
+class SandboxNodes:
+    """It keeps `placement` told of their sizes."""
+
+    def __init__(self, labels: Mapping[str, str], placement: Placement) -> None:
+        self._labels, self._placement = labels, placement
+        self._nodes: list[Node] = []
+        self.addresses: frozenset[str] = frozenset()
+        """Of every node ever seen, suitable or not."""
+        self.exclusions: dict[str, Exclusion] = {}
+        """The latest of each node, even if it is over."""
+        self.unfit: set[str] = set()
+
+    @property
+    def suitable(self) -> list[str]:
+        return [node.id for node in self._nodes if node.id]
+
+    def see(self, nodes: list[Node], now: float) -> bool:
+        """Says whether an exclusion has ended."""
+        if new := {node.address for node in nodes if node.address} - self.addresses:
+            self.addresses |= new
+        pardoned = {node for node in self.unfit if self.exclusions[node].until <= now}
+        self.unfit -= pardoned
+        self._keep(nodes)
+        return bool(pardoned)
+
+    def exclude(self, node: str, reason: str, now: float) -> float:
+        """For a time that doubles with each failure, which it gives."""
+        last = self.exclusions.get(node)
+        seconds = min(2 * last.seconds, _LONGEST_EXCLUSION) if last else _FIRST_EXCLUSION
+        self.exclusions[node] = Exclusion(reason, seconds, now + seconds)
+        self.unfit.add(node)
+        self._keep(self._nodes)
+        return seconds
+
+    def refuse_impossible(self, needs: Mapping[Need, str]) -> None:
+        """`needs` names a task for each size of sandbox."""
+        labels = f" with the labels {self._labels}" if self._labels else ""
+        for need, task in needs.items():
+            if not any(need.within(size) for size in self._placement.node_sizes):
+                if self.unfit:
+                    raise ConfigError(f"no node{labels} can run {task}: {self.exclusions[min(self.unfit)].reason}")
+                size = f"{need.cpus:g} CPUs" if need.cpus > 1 else "1 CPU"
+                size += f" and {need.memory_mb:g} MB" if need.memory_mb else ""
+                raise ConfigError(f"{task} needs {size}, and the cluster neither has nor can add such a node{labels}")
+
+    def _keep(self, nodes: list[Node]) -> None:
+        self._nodes = [n for n in nodes if n.cpus >= 1 and n.has(self._labels) and n.id not in self.unfit]
+        self._placement.node_sizes = list({Need(node.cpus, node.memory_mb) for node in self._nodes})
+        self._placement.gaps = [Need(node.free_cpus, node.free_memory_mb) for node in self._nodes if node.id]

@@ -1,0 +1,72 @@
+"""Hands out the groups that a run has yet to finish, in the plan's order."""
+
+import itertools
+from collections.abc import Iterator
+
+import xxhash
+
+from rollout_farm.config.config import Config
+from rollout_farm.errors import RunError
+from rollout_farm.farm.overlap import HeldOutTasks
+from rollout_farm.farm.plan import Group, Mode, groups_of, mixed, split_group_id
+from rollout_farm.farm.run_state import RunState
+from rollout_farm.tasksets.base import Taskset
+
+# Even a task that never varies is tried now and then: the model changes.
+_LEAST_CHANCE = 0.1
+
+
+def training_groups(config: Config, mode: Mode, run_state: RunState) -> Iterator[Group]:
+    """Each taskset once, or for `serve` without end and mixed by weight. Advancing it runs users' code."""
+    streams = [(_passes(taskset, config, mode, run_state), taskset.weight) for taskset in config.tasksets]
+    return _not_closed(mixed(streams), run_state)
+
+
+def held_out_groups(config: Config, version: int, run_state: RunState) -> Iterator[Group]:
+    streams = (groups_of(taskset, config.harnesses, 1, config.run.seed, version) for taskset in config.held_out)
+    return _not_closed(itertools.chain.from_iterable(streams), run_state)
+
+
+def _passes(taskset: Taskset, config: Config, mode: Mode, run_state: RunState) -> Iterator[Group]:
+    run = config.run
+    joined = _rounds_joined(taskset, config, run_state) if taskset.grows and mode == "serve" else {}
+    # The check before the run cannot see the tasks that are yet to come.
+    unchecked = mode == "serve" and (taskset.endless or any(each.grows for each in (taskset, *config.held_out)))
+    for round in itertools.count() if mode == "serve" else [0]:
+        held_out = HeldOutTasks(config) if unchecked and config.held_out else None
+        for group in _not_set_aside(groups_of(taskset, config.harnesses, run.group_size, run.seed, round), run_state):
+            pair = split_group_id(group.id)[0]
+            if round < joined.get(pair, 0) or (held_out and held_out.match(group.task)):
+                continue
+            begun = group.id in run_state.open_earlier or group.id in run_state.closed_earlier
+            chance = max(0.5 ** run_state.equal_streaks[pair], _LEAST_CHANCE)
+            if begun or chance == 1 or xxhash.xxh3_64_intdigest(group.id.encode(), run.seed) / 2**64 < chance:
+                yield group
+
+
+def _rounds_joined(taskset: Taskset, config: Config, run_state: RunState) -> dict[str, int]:
+    """The pass in which each task first ran, or else the latest. A resumed run owes it none of those before."""
+    pairs = {split_group_id(group.id)[0] for group in groups_of(taskset, config.harnesses, 1, config.run.seed)}
+    begun = map(split_group_id, (*run_state.closed_earlier, *run_state.open_earlier))
+    latest_first = sorted(((pair, round) for pair, round in begun if pair in pairs), key=lambda each: -each[1])
+    return dict.fromkeys(pairs, latest_first[0][1]) | dict(latest_first) if latest_first else {}
+
+
+def _not_set_aside(groups: Iterator[Group], run_state: RunState) -> Iterator[Group]:
+    any_left, broken = False, None
+    for group in groups:
+        if (key := (group.taskset, group.task.id)) in run_state.set_aside:
+            broken = key
+        else:
+            any_left = True
+            yield group
+    if broken and not any_left:
+        raise RunError(f"every task of {broken[0]} has been set aside; of {broken[1]!r}: {run_state.set_aside[broken]}")
+
+
+def _not_closed(groups: Iterator[Group], run_state: RunState) -> Iterator[Group]:
+    for group in groups:
+        if group.id in run_state.closed_earlier:
+            run_state.closed_earlier.remove(group.id)
+        else:
+            yield group

@@ -1,0 +1,140 @@
+"""The trainer's side of `serve`: takes its weights, evaluates them, and prunes the steps that it has released."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from math import inf
+from typing import Any
+
+import msgspec
+
+from rollout_farm.config.config import Config
+from rollout_farm.engines.weights import Weights, check_weights
+from rollout_farm.errors import ConfigError
+from rollout_farm.farm.run_state import RunState
+from rollout_farm.farm.scheduler.scheduler import Schedule
+from rollout_farm.farm.task_source import held_out_groups
+from rollout_farm.store.exchange import Offer, read_offer, read_released
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.samples import delete_step
+
+
+def current_weights(output: RunFolder, run_state: RunState) -> list[Weights]:
+    """What a resumed run's replicas must load: the last full weights, and the last adapter if it came after them."""
+    found: list[Weights] = []
+    for number in reversed(run_state.accepted_offers):
+        if (offer := read_offer(output, number)) and (offer.kind != "lora" or not found):
+            found.insert(0, _weights(offer))
+            if offer.kind != "lora":
+                break
+    return found
+
+
+class WeightWatcher:
+    def __init__(
+        self,
+        config: Config,
+        output: RunFolder,
+        run_state: RunState,
+        schedule: Schedule,
+        update: Callable[[Weights], Awaitable[str | None]],
+        commit: Callable[..., Awaitable[None]],
+        say: Callable[[str], None],
+    ) -> None:
+        self._config, self._output, self._run_state, self._schedule = config, output, run_state, schedule
+        self._update, self._commit, self._say = update, commit, say
+        self._poll = 0.1 if output.local else 1
+        self._evaluated = -1
+        self._lost = False
+        """Whether the run resumed on weights that came by NCCL, and has had no checkpoint since."""
+        self.busy = True
+        """Whether it is updating or evaluating, so that the trainer is not what the run waits for."""
+
+    @property
+    def done(self) -> bool:
+        """A run with a last step and held-out tasksets ends with the evaluation of that step's weights."""
+        return not self._config.held_out or (self._evaluated >= (self._config.serve.steps or 0) and not self.busy)
+
+    async def run(self) -> None:
+        run_state = self._run_state
+        self._evaluated = max((version for version, _ in run_state.held_out if version < run_state.version), default=-1)
+        self._lost = await self._rests_on_nccl()
+        while True:
+            await self._evaluate_if_due()
+            self.busy = False
+            if not await self._hear():
+                await self._prune()
+                await asyncio.sleep(self._poll)
+
+    async def _hear(self, newest: float = inf) -> bool:
+        """Answer the next offer, if there is one and its version is at most `newest`."""
+        number = self._run_state.offers_answered
+        offer = await asyncio.to_thread(read_offer, self._output, number)
+        if offer is None or offer.version > newest:
+            return False
+        self.busy = True
+        await self._commit(note={"offer": number, **await self._answer(offer)})
+        return True
+
+    async def _answer(self, offer: Offer) -> dict[str, Any]:
+        run_state = self._run_state
+        # Replicas that have missed the present version by NCCL can take it as a checkpoint.
+        restores = (offer.version, offer.kind) == (run_state.version, "checkpoint") and await self._rests_on_nccl()
+        if 0 < offer.version <= run_state.version and not restores:
+            # A trainer that has restarted from an earlier step is catching up. Versions only increase.
+            return {"version": run_state.version}
+        try:
+            if not 0 < offer.version <= len(run_state.steps):
+                raise ConfigError(
+                    f"a version counts the steps trained on, so it is from 1 to {len(run_state.steps)} now"
+                )
+            assert self._config.model is not None
+            await asyncio.to_thread(check_weights, _weights(offer), self._config.model)
+            refusal = await self._update(_weights(offer))
+        except ConfigError as error:
+            refusal = str(error)
+        if refusal is None:
+            self._lost &= offer.kind != "checkpoint"
+            return {"version": offer.version, **({"restored": True} if restores else {})}
+        self._say(f"version {offer.version} of the weights is refused: {refusal}")
+        return {"refused": refusal}
+
+    async def _rests_on_nccl(self) -> bool:
+        present = await asyncio.to_thread(current_weights, self._output, self._run_state)
+        return any(weights.kind == "nccl" for weights in present)
+
+    async def _evaluate_if_due(self) -> None:
+        """Newer weights wait meanwhile, so that a held-out score belongs to exactly one version."""
+        config, version = self._config, self._run_state.version
+        passed_a_mark = version // config.serve.eval_every > self._evaluated // config.serve.eval_every
+        if not config.held_out or version == self._evaluated or not (passed_a_mark or version == config.serve.steps):
+            return
+        groups = await asyncio.to_thread(lambda: list(held_out_groups(config, version, self._run_state)))
+        # No replica can run them yet, and the trainer may never save this version.
+        while groups and self._lost:
+            if not await self._hear():
+                await asyncio.sleep(self._poll)
+            elif self._run_state.version > version:
+                await self._evaluate_if_due()
+                return
+        self._schedule.evaluate(groups)
+        while self._schedule.evaluating:
+            if not await self._hear(newest=version):
+                await asyncio.sleep(self._poll)
+        self._evaluated = version
+        for taskset in config.held_out:
+            mean = self._run_state.held_out[version, taskset.label].mean
+            self._say(f"version {version} scores {'nothing' if mean is None else f'{mean:.3f}'} on {taskset.label}")
+
+    async def _prune(self) -> None:
+        run_state = self._run_state
+        if not self._config.serve.prune or run_state.pruned_before >= run_state.steps_written:
+            return
+        released = await asyncio.to_thread(read_released, self._output, self._config.shards.ranks)
+        if (before := min(released, run_state.steps_written)) > (first := run_state.pruned_before):
+            await self._commit(pruned_before=before)
+            for step in range(first, before):
+                await asyncio.to_thread(delete_step, self._output, step)
+
+
+def _weights(offer: Offer) -> Weights:
+    return Weights(**msgspec.structs.asdict(offer))

@@ -1,0 +1,77 @@
+"""Grades an agent's work, and repeats the grading for as long as that could help. The agent is never run again here."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from rollout_farm.errors import Component, Failure, Unexplained
+from rollout_farm.rollout.sandbox import Workplace
+from rollout_farm.runtimes.base import Downloads, Evidence
+from rollout_farm.scoring import blame
+
+T = TypeVar("T")
+_FIRST_PAUSE = 1.0
+
+
+async def repeated(
+    grade: Callable[[], Awaitable[T]], outage_timeout: float, evidence: Callable[[], Evidence] = Evidence
+) -> T:
+    """Raises Unexplained if `grade` fails twice with no cause in sight, and Failure if an outage does not end in time.
+
+    That Failure asks for another attempt only if the work is gone. `evidence` is of the agent's sandbox.
+    """
+    deadline, pause, unexplained, waited = time.monotonic() + outage_timeout, _FIRST_PAUSE, False, False
+    while True:
+        try:
+            return await grade()
+        except Unexplained:
+            if unexplained:
+                raise
+            unexplained = True
+        except Failure as failure:
+            if blame.loses_the_work(failure, evidence()):
+                raise
+            left = deadline - time.monotonic()
+            if not failure.retry or (waited and left <= 0):
+                failure.retry = False
+                raise
+            await asyncio.sleep(max(min(pause, left), 0))
+            pause, waited = 3 * pause, True
+
+
+class Grading:
+    """Of a live attempt, whose sandboxes have evidence to give."""
+
+    def __init__(
+        self, workplace: Workplace, outage_timeout: float, needed: Callable[[set[str]], Awaitable[set[str]]]
+    ) -> None:
+        """`needed` picks from some hosts those that the task's grader itself downloads from."""
+        self._workplace, self._outage_timeout, self._needed = workplace, outage_timeout, needed
+        self.downloads: dict[str, Downloads] = {}
+        """By host, in the latest try that asked it for anything."""
+
+    async def __call__(
+        self, component: Component, grade: Callable[[], Awaitable[T]], falls_short: Callable[[T], bool]
+    ) -> T:
+        """A result that `falls_short` may be down to a download that failed."""
+        workplace = self._workplace
+
+        async def once() -> T:
+            before, failure = await workplace.begin_watch(), None
+            try:
+                result = await grade()
+            except (Exception, SystemExit) as error:
+                failure = blame.of_exception(component, error)
+            seen = await workplace.seen_since(before)
+            self.downloads |= seen.downloads
+            failure = blame.weighed(failure, seen, workplace.exposed)
+            failed = {host for host, each in seen.downloads.items() if each.failures and not seen.over_limit}
+            doubtful = isinstance(failure, Unexplained) if failure else falls_short(result)
+            if failed and doubtful and (hosts := await self._needed(failed)):
+                raise Failure("grader", f"a download that it needs failed: {seen.downloads[min(hosts)].fault}")
+            if failure:
+                raise failure
+            return result
+
+        return await repeated(once, self._outage_timeout, lambda: workplace.latest)

@@ -1,0 +1,131 @@
+"""An agent's sandbox, if it has one. Its network is the agent's while an agent runs in it, and then that of grading."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from rollout_farm.errors import Failure, Unexplained
+from rollout_farm.rollout.context import RolloutContext
+from rollout_farm.rollout.side_calls import is_cancelled
+from rollout_farm.rollout.stages import blaming
+from rollout_farm.runtimes.base import Downloads, Evidence, Sandbox
+from rollout_farm.runtimes.spec import Network, SandboxSpec
+from rollout_farm.scoring import blame
+
+_NOTHING = Evidence()
+
+
+@dataclass(slots=True)
+class _Room:
+    sandbox: Sandbox
+    spec: SandboxSpec
+    agents_running: int = 0
+
+
+class Workplace:
+    def __init__(self, context: RolloutContext) -> None:
+        self.kept = False
+        """Whether it outlasts a taskset's `close_sandbox`, for another agent to look at."""
+        self.used = False
+        """Whether the attempt has had any sandbox, be it only for grading."""
+        self.latest = _NOTHING
+        """What `evidence` last gave."""
+        self._context, self._closing = context, AsyncExitStack()
+        self._room: _Room | None = None
+        self._of_others: list[Evidence] = []
+
+    @property
+    def sandbox(self) -> Sandbox | None:
+        return self._room.sandbox if self._room else None
+
+    @property
+    def exposed(self) -> bool:
+        """Whether the agent's commands ran on the node itself."""
+        return self.used and not self._context.runtime.isolates
+
+    async def open(self, spec: SandboxSpec, stack: AsyncExitStack) -> None:
+        """It ends with `stack` at the latest."""
+        await stack.enter_async_context(self._closing)
+        spec = spec.model_copy(update={"mounts": spec.mounts + self._context.mounts})
+        self._room = _Room(
+            await self._closing.enter_async_context(self._context.runtime.open(spec, self._context.owner)), spec
+        )
+        self.used = True
+
+    def share(self, host: "Workplace") -> None:
+        if host._room is None:
+            raise Failure("setup", "the agent whose sandbox it should share has none that is open", retry=False)
+        self._room, self.used = host._room, True
+
+    async def close(self) -> None:
+        if not self.kept:
+            await self.evidence()
+            self._room = None
+            await self._closing.aclose()
+
+    @asynccontextmanager
+    async def another(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
+        """A sandbox that the agent never touched."""
+        runtime, self.used = self._context.runtime, True
+        async with runtime.open(runtime.resolve(spec), self._context.owner) as sandbox:
+            try:
+                yield sandbox
+            finally:
+                if not is_cancelled():
+                    self._of_others.append(await sandbox.evidence())
+
+    async def evidence(self) -> Evidence:
+        """Of the agent's own sandbox."""
+        if self._room:
+            self.latest = await self._room.sandbox.evidence()
+        return self.latest
+
+    async def begin_watch(self) -> Evidence:
+        self._of_others = []
+        return await self.evidence()
+
+    async def seen_since(self, before: Evidence) -> Evidence:
+        """In all the attempt's sandboxes, since `begin_watch` gave `before`."""
+        if not self.used:
+            return _NOTHING
+        own = await self.evidence()
+        downloads = {}
+        for host, now in own.downloads.items():
+            if now != (was := before.downloads.get(host, Downloads())):
+                downloads[host] = Downloads(now.tries - was.tries, now.failures - was.failures, now.fault)
+        for other in self._of_others:
+            downloads |= {
+                host: each for host, each in other.downloads.items() if each.failures or host not in downloads
+            }
+        every = (own, *self._of_others)
+        return Evidence(
+            outside=next((each.outside for each in every if each.outside), None),
+            over_limit=next((each.over_limit for each in every if each.over_limit), None),
+            downloads=downloads,
+        )
+
+    @asynccontextmanager
+    async def occupied(self, network: Network | None) -> AsyncIterator[None]:
+        """For as long as an agent runs. What befell its sandbox outweighs whatever the agent seemed to do."""
+        if (room := self._room) is None:
+            yield
+            return
+        runtime = self._context.runtime
+        room.agents_running += 1
+        try:
+            with blaming("sandbox"):
+                declared = runtime.tighten("agent", network) if network else runtime.network(room.spec, "agent")
+                await room.sandbox.set_network(declared)
+            yield
+        finally:
+            room.agents_running -= 1
+            with blaming("sandbox"):
+                if not is_cancelled():
+                    death = (
+                        None if await room.sandbox.alive() else Unexplained("sandbox", "it died while the agent ran")
+                    )
+                    if failure := blame.weighed(death, await room.sandbox.evidence()):
+                        raise failure
+        if not room.agents_running:
+            with blaming("sandbox"):
+                await room.sandbox.set_network(runtime.network(room.spec, "grading"))

@@ -1,0 +1,112 @@
+"""The stages, driven in virtual time."""
+
+import heapq
+import itertools
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from rollout_farm.config.config import Config
+from rollout_farm.config.source import Source
+from rollout_farm.engines.load import Load
+from rollout_farm.farm.plan import Group
+from rollout_farm.farm.scheduler.dispatch import FIXED_SLOTS, Dispatcher, Parcel
+from rollout_farm.farm.scheduler.groups import OpenGroups
+from rollout_farm.rollout.review import Review
+from rollout_farm.tasksets.task import Task
+
+
+class Stages:
+    """Attempts without end, whose stages take about the given seconds. A tick is a second."""
+
+    def __init__(self, setup, agent, grading, concurrency=None):
+        config = Config.load(Source({"run": {"output": "unused", "concurrency": concurrency}}, Path()))
+        self.dispatcher, self.open_groups, self.numbers = Dispatcher(config), OpenGroups(1, 0), itertools.count()
+        self.dispatcher.admission.set_replicas([""])
+        self.setup, self.agent, self.grading = setup, agent, grading
+        self.now, self.events, self.most, self.agent_seconds = 0, [], Counter(), 0
+
+    def job(self):
+        self.open_groups.admit(Group(f"g-{next(self.numbers)}", "taskset", "chat", Task(id="t", prompt=""), "", 1))
+        return self.open_groups.ready.popleft()
+
+    def after(self, seconds, happen, id):
+        number = next(self.numbers)
+        heapq.heappush(self.events, (self.now + seconds * (0.5 + number * 0.618 % 1), number, happen, id))
+
+    def run(self, seconds=400):
+        dispatcher, self.agent_seconds = self.dispatcher, 0
+        for _ in range(seconds):
+            self.now += 1
+            while self.events and self.events[0][0] <= self.now:
+                _, _, happen, id = heapq.heappop(self.events)
+                happen(id, self.now)
+            for _ in range(dispatcher.room(self.now)):
+                dispatcher.take(self.job(), Parcel(b"", sets_up=bool(self.setup)))
+            self.carry_out()
+            self.most |= dispatcher.stages + Counter(all=dispatcher.under_way)
+            self.agent_seconds += dispatcher.stages["agent"]
+        return self
+
+    def carry_out(self):
+        for errand in self.dispatcher.dispatch(self.now).values():
+            for placed, asked in errand.starts:
+                if not asked:
+                    self.after(self.setup, self.dispatcher.ask, placed.claim.id)
+            for id, _ in errand.grants:
+                self.after(self.agent, self.grade, id)
+        for seat in self.dispatcher.resize(self.now).start:
+            seat.node = "node"
+            self.dispatcher.placement.ready(seat, self.now)
+
+    def grade(self, id, now):
+        self.dispatcher.release(id, now)
+        self.after(self.grading, self.dispatcher.settle, id)
+
+
+@pytest.mark.parametrize(("setup", "grading"), [(0, 0), (30, 0), (0, 30), (30, 30)])
+def test_set_up_and_grading_as_slow_as_the_agent_leave_no_slot_empty(setup, grading):
+    stages = Stages(setup, 30, grading).run(200).run(200)
+    assert stages.most["agent"] == FIXED_SLOTS
+    assert stages.agent_seconds > 0.97 * FIXED_SLOTS * 200
+
+
+def test_few_sandboxes_wait_where_set_up_is_quick():
+    stages = Stages(2, 100, 0).run(300)
+    assert stages.dispatcher.stages["setup"] + stages.dispatcher.stages["waiting"] <= 6
+
+
+@pytest.mark.parametrize(("setup", "grading"), [(10**6, 0), (100, 1), (1, 10**6)])
+def test_a_stage_that_is_stuck_holds_a_bounded_number(setup, grading):
+    assert Stages(setup, 2, grading).run().most["all"] <= 5 * FIXED_SLOTS
+
+
+@pytest.mark.parametrize("metered", [False, True])
+def test_an_explicit_number_is_the_most_under_way_in_all_stages(metered):
+    stages = Stages(10, 10, 10, concurrency=100)
+    if metered:
+        stages.dispatcher.admission.observe("", Load(0, 0, 0, 60_000), 4000, 0)
+    stages.run()
+    assert stages.most["all"] == 100
+    assert stages.most["agent"] == (60 if metered else 100)
+
+
+def test_an_attempt_that_ends_in_any_stage_leaves_nothing_behind():
+    stages = Stages(20, 20, 20).run(200)
+    dispatcher = stages.dispatcher
+    assert all(dispatcher.stages[stage] for stage in ("setup", "waiting", "agent", "grading"))
+    for job in [job for worker in dispatcher.placement.workers for job in dispatcher.on(worker)]:
+        dispatcher.settle(job.identity.attempt_id, stages.now)
+    assert not (dispatcher.attempts or +dispatcher.stages or dispatcher.admission.habits.running)
+    assert not dispatcher.dispatch(stages.now)
+    assert not any(seat.running or seat.unsettled for seat in dispatcher.placement.workers)
+
+
+def test_a_review_needs_no_slot():
+    stages = Stages(0, 10**6, 0).run(10)
+    job = stages.job()
+    stages.dispatcher.take(replace(job, review=Review(("an outcome",))), Parcel(b""))
+    stages.dispatcher.dispatch(stages.now)
+    assert stages.dispatcher.attempts[job.identity.attempt_id].stage == "grading"
