@@ -16,8 +16,9 @@ import xxhash
 from rollout_farm.errors import ConfigError, describe
 from rollout_farm.settings import Settings
 
-Group = Literal["tasksets", "harnesses", "runtimes", "dialects", "programs", "judges"]
+Group = Literal["tasksets", "harnesses", "runtimes", "dialects", "programs", "judges", "engines", "tool_formats"]
 Plugin = TypeVar("Plugin", bound=Settings)
+T = TypeVar("T")
 
 
 @cache
@@ -43,17 +44,22 @@ def load_plugin(group: Group, id: str, folder: Path) -> Any:
         raise ConfigError(f"the plug-in {id!r} failed to load: {describe(error)}") from error
 
 
+def load_class(group: Group, base: type[T], id: str, folder: Path) -> type[T]:
+    plugin = load_plugin(group, id, folder)
+    if not (isinstance(plugin, type) and issubclass(plugin, base)) or isabstract(plugin):
+        raise ConfigError(f"{id!r} is not a complete subclass of rollout_farm.{base.__name__}")
+    return plugin
+
+
 def load_section(group: Group, base: type[Plugin], values: dict[str, Any], folder: Path, where: str) -> Plugin:
     """The plug-in that a config section names by `id`, set up with the section's keys."""
     name = values.get("id")
     if not name or not isinstance(name, str):
         raise ConfigError(f"{where}.id is required: the name of a {base.__name__.lower()}, or 'file.py:Class'")
     try:
-        plugin = load_plugin(group, name, folder)
+        plugin = load_class(group, base, name, folder)
     except ConfigError as error:
         raise ConfigError(f"{where}.id: {error}") from error
-    if not (isinstance(plugin, type) and issubclass(plugin, base)) or isabstract(plugin):
-        raise ConfigError(f"{where}.id: {name!r} is not a complete subclass of rollout_farm.{base.__name__}")
     return plugin.parse(values, folder, where)
 
 

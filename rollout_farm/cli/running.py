@@ -184,7 +184,6 @@ async def _check(source: Source) -> None:
 
 async def _missing_here(config: "Config", uses_sandboxes: bool) -> list[str]:
     """Only warnings, as the run may be meant for other machines."""
-    from rollout_farm.engines.launch import check_installed
 
     missing = []
 
@@ -205,5 +204,5 @@ async def _missing_here(config: "Config", uses_sandboxes: bool) -> list[str]:
             await config.runtime.probe()
     if config.uses_model and config.model and not config.model.base_url:
         with noting():
-            check_installed(config.model)
+            config.model.plugin.check_installed()
     return missing

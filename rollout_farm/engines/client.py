@@ -1,4 +1,4 @@
-"""The one client of vLLM's token route, for the `vllm` and `local` engines alike."""
+"""The one client of vLLM's token route, which every engine that yields tokens serves."""
 
 import asyncio
 import json
@@ -15,11 +15,11 @@ import msgspec
 from rollout_farm.engines import wire
 from rollout_farm.engines.generation import Assembly, Generation, prompt_logprobs
 from rollout_farm.engines.inspection import takes_seeds
-from rollout_farm.engines.middleware.rollout_farm_middleware import ADAPTER_HEADER
 from rollout_farm.engines.retrying import OUTAGE_STATUSES, Outage, Tries, backoff
 from rollout_farm.engines.routing import Route, Router
 from rollout_farm.engines.settings import Model
 from rollout_farm.engines.throttle import HOLD_SECONDS, Throttle
+from rollout_farm.engines.vllm.middleware.rollout_farm_middleware import ADAPTER_HEADER
 from rollout_farm.engines.weights import Policy
 from rollout_farm.errors import ApiError, Failure, describe
 from rollout_farm.trace.calls import SamplingParams
@@ -70,7 +70,7 @@ class TokenEngine:
         self._policy = Policy()
         self._outage, self._throttle = Outage(), Throttle()
         self._has_replicas = asyncio.Event()
-        self._takes_seeds: bool | None = True if model.engine == "local" else None
+        self._takes_seeds, self._takes_schemas = model.plugin.takes_seeds, model.plugin.takes_schemas
         self._in_flight: dict[str, set[asyncio.Timeout]] = {}
 
     def set_replicas(self, urls: Sequence[str]) -> None:
@@ -116,8 +116,9 @@ class TokenEngine:
 
         A rollout that gives the same `speller` with each call has its history encoded only once.
         """
-        if schema is not None and self._model.engine == "local":
-            raise ApiError("invalid", "the 'local' engine cannot hold a reply to a JSON schema", "response_format")
+        if schema is not None and not self._takes_schemas:
+            problem = f"the {self._model.engine!r} engine cannot hold a reply to a JSON schema"
+            raise ApiError("invalid", problem, "response_format")
         budget = min(sampling.max_tokens or _UNLIMITED, self._room_after(prompt))
         parts = _image_parts(images)
         assembly = Assembly(experts_from)

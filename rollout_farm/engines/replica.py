@@ -1,4 +1,4 @@
-"""One running copy of a model: a `vllm serve` or a `local` server, as a process tree that cannot outlive us."""
+"""One running copy of a model: its engine's server, as a process tree that cannot outlive us."""
 
 import asyncio
 import errno
@@ -19,9 +19,10 @@ from typing import Any, Self
 import aiohttp
 import msgspec
 
-from rollout_farm.engines import launch, tether, wire
+from rollout_farm.engines import tether, wire
+from rollout_farm.engines.base import Stage
+from rollout_farm.engines.gpus import wait_for_gpus
 from rollout_farm.engines.health import Health
-from rollout_farm.engines.launch import Stage
 from rollout_farm.engines.settings import Model
 from rollout_farm.engines.weights import Weights, update_replica
 from rollout_farm.errors import RunError
@@ -65,13 +66,16 @@ class Replica:
         self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
-        env = launch.environment(self._model, self._host, self._api_key)
-        await launch.wait_for_gpus(self._model, env)
+        engine = self._model.plugin
+        env = engine.environment(self._host)
+        env.pop("VLLM_API_KEY", None)
+        env |= {"VLLM_API_KEY": self._api_key} if self._api_key else {}
+        await wait_for_gpus(engine.gpu_memory_share, env)
         async with AsyncExitStack() as stack:
             port = self._reserve_port(stack)
             self.url = f"http://[{self._host}]:{port}" if ":" in self._host else f"http://{self._host}:{port}"
             self._http = await stack.enter_async_context(aiohttp.ClientSession())
-            self._spawn(launch.command(self._model, self._host, port, self._stage), env)
+            self._spawn(engine.command(self._host, port, self._stage), env)
             # Shielded, as a cancellation would withdraw the work while it waits for a thread.
             stack.push_async_callback(lambda: asyncio.shield(asyncio.to_thread(self._end)))
             self._stack = stack.pop_all()

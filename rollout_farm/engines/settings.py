@@ -2,37 +2,26 @@
 
 import os
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
+from rollout_farm.engines.base import SERVER_KEYS, TEMPLATE_KEYS, Engine
 from rollout_farm.errors import ConfigError
-from rollout_farm.plugins import installed
+from rollout_farm.plugins import installed, load_class
 from rollout_farm.settings import ConfigPath, Settings, config_folder
 from rollout_farm.trace.calls import SamplingParams
 
-_TEMPLATE_KEYS = {"tokenizer", "chat_template", "template_args", "tool_format", "reasoning", "routed_experts"}
-_REPLICA_KEYS = {"replicas", "gpus", "labels", "env", "start_timeout", "hang_timeout", "lora"}
-_ENGINE_KEYS = {
-    "local": _TEMPLATE_KEYS | _REPLICA_KEYS | {"dtype", "max_batch"},
-    "vllm": _TEMPLATE_KEYS
-    | _REPLICA_KEYS
-    | {"base_url", "api_key_env", "executable", "args", "dtype", "tensor_parallel", "pipeline_parallel"},
-    "endpoint": {"base_url", "api_key_env", "dialect"},
-}
-
-_OUR_FLAGS = {
-    **dict.fromkeys(["--host", "--port", "--api-key", "--served-model-name", "--logprobs-mode"], ""),
-    **dict.fromkeys(["--tensor-parallel-size", "-tp"], "tensor_parallel"),
-    **dict.fromkeys(["--pipeline-parallel-size", "-pp"], "pipeline_parallel"),
-}
+_COMMON_KEYS = {"name", "engine", "context_window", "timeout", "retries"}
 
 
 class Model(Settings):
     name: str = Field(min_length=1)
     """A Hugging Face id or a model folder; for `endpoint`, the provider's name for the model."""
-    engine: Literal["local", "vllm", "endpoint"] = "local"
+    engine: str = "local"
+    """One of "local", "vllm" and "endpoint", an installed plug-in, or "file.py:Class"."""
     context_window: PositiveInt | None = None
     """In tokens. By default, the engine's own."""
     timeout: PositiveFloat = 3600
@@ -54,7 +43,7 @@ class Model(Settings):
     template_args: dict[str, Any] = {}
     """Variables for the template, such as `enable_thinking`."""
     tool_format: str | None = None
-    """How the model writes tool calls. By default, found by probing the template."""
+    """How the model writes tool calls: a name or "file.py:Class". By default, found by probing the template."""
     reasoning: Literal["keep", "strip"] = "keep"
     """Earlier reasoning, where the template would drop it: keep it in one branch, or strip it and branch."""
     routed_experts: bool = False
@@ -86,6 +75,9 @@ class Model(Settings):
     hang_timeout: PositiveFloat = 300
     """Seconds without any progress, while it has work and is not paused, after which a replica counts as hung."""
 
+    _folder: Path
+    _engine: type[Engine]
+
     @field_validator("base_url", "executable", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
@@ -102,38 +94,44 @@ class Model(Settings):
                 raise ValueError(f"{url!r} is not an http(s) URL, such as 'http://127.0.0.1:8000/v1'")
         return tuple(url.rstrip("/") for url in urls)
 
-    @field_validator("args")
-    @classmethod
-    def _not_our_flags(cls, args: tuple[str, ...]) -> tuple[str, ...]:
-        for arg in args:
-            if (flag := arg.partition("=")[0].replace("_", "-")) in _OUR_FLAGS:
-                instead = f"; use model.{_OUR_FLAGS[flag]}" if _OUR_FLAGS[flag] else ""
-                raise ValueError(f"the farm sets {flag} itself{instead}")
-        return args
-
     @field_validator("name", "tokenizer")
     @classmethod
     def _folder_beside_config(cls, name: str | None, info: ValidationInfo) -> str | None:
         folder = config_folder(info) / name if name else None
         return str(folder.resolve()) if folder and folder.is_dir() and any(folder.glob("*.json")) else name
 
+    def model_post_init(self, context: Any) -> None:
+        self._folder = Path((context or {}).get("folder", Path.cwd()))
+        try:
+            self._engine = load_class("engines", Engine, self.engine, self._folder)  # type: ignore[type-abstract]
+        except ConfigError as error:
+            raise ValueError(f"engine: {error}") from error
+
     @model_validator(mode="after")
     def _keys_suit_engine(self) -> Self:
         changed = {key for key, field in Model.model_fields.items() if getattr(self, key) != field.default}
-        for key in sorted(changed & set().union(*_ENGINE_KEYS.values()) - _ENGINE_KEYS[self.engine]):
+        for key in sorted(changed - _COMMON_KEYS - self._engine.keys):
             raise ValueError(f"{key!r} does not apply to the {self.engine!r} engine")
-        if self.engine == "endpoint" and len(self.base_url) != 1:
-            raise ValueError("the 'endpoint' engine needs one base_url")
-        if self.engine == "vllm" and self.base_url:
-            for key in sorted(changed & _ENGINE_KEYS["vllm"] - _TEMPLATE_KEYS - {"base_url", "api_key_env"}):
-                raise ValueError(f"{key!r} is for replicas that the farm starts, but base_url names running ones")
+        for key in sorted(changed - _COMMON_KEYS - TEMPLATE_KEYS - SERVER_KEYS - {"dialect"}) if self.base_url else ():
+            raise ValueError(f"{key!r} is for replicas that the farm starts, but base_url names running ones")
+        self.plugin.check_settings()
         if self.dialect not in installed("dialects"):
             raise ValueError(f"dialect {self.dialect!r} is not one of {', '.join(sorted(installed('dialects')))}")
         return self
 
     @property
+    def plugin(self) -> Engine:
+        """The engine that `engine` names."""
+        return self._engine(self)
+
+    @property
+    def folder(self) -> Path:
+        """The config's folder, from which a `file.py:Class` is found."""
+        return self._folder
+
+    @property
     def yields_tokens(self) -> bool:
-        return self.engine != "endpoint"
+        return self._engine.yields_tokens
 
     def flag(self, name: str) -> str | None:
         """The value that `args` gives a flag of vLLM's."""

@@ -13,7 +13,6 @@ import msgspec
 
 from rollout_farm.engines import wire
 from rollout_farm.engines.checkpoints import Base, check_adapter, read_checkpoint
-from rollout_farm.engines.launch import MAX_LORA_RANK
 from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ConfigError, Failure, describe
 
@@ -52,7 +51,7 @@ def policy_of(weights: Weights) -> Policy:
 def check_weights(weights: Weights, model: Model) -> None:
     """Names and shapes are compared with the model's own where this node has them. Blocks on the disk."""
     if not model.yields_tokens:
-        raise ConfigError("the 'endpoint' engine cannot take weights")
+        raise ConfigError(f"the {model.engine!r} engine cannot take weights")
     if type(weights.version) is not int or weights.version < 0:
         raise ConfigError(f"a version is a whole number from 0, not {weights.version!r}")
     if weights.kind not in ("checkpoint", "lora", "nccl"):
@@ -69,12 +68,11 @@ def check_weights(weights: Weights, model: Model) -> None:
     elif not (model.lora or model.base_url):
         raise ConfigError("replicas take LoRA adapters only with model.lora = true")
     else:
-        limited = model.engine == "vllm" and not model.base_url
-        check_adapter(folder, base, int(model.flag("--max-lora-rank") or MAX_LORA_RANK) if limited else None)
+        check_adapter(folder, base, model.plugin.max_lora_rank)
 
 
 def _check_transfer(transfer: dict[str, Any], model: Model, base: Base | None) -> None:
-    if model.engine != "vllm" or not (model.base_url or any("weight-transfer-config" in arg for arg in model.args)):
+    if not model.plugin.takes_nccl_weights:
         raise ConfigError("weights by NCCL need the 'vllm' engine, with --weight-transfer-config in model.args")
     try:
         info = transfer["update_info"]

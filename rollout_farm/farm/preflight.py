@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollout_farm.config.config import Config
-from rollout_farm.engines.endpoint import Endpoint
+from rollout_farm.engines.endpoint.client import Endpoint
 from rollout_farm.engines.inspection import inspect_server
-from rollout_farm.engines.launch import check_installed
 from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ConfigError, describe
 from rollout_farm.farm.overlap import refuse_overlap, steers_attempts
@@ -119,7 +118,7 @@ async def check_model(
             if images:
                 await check_takes_images(model, api_key, http)
         if installs and not model.base_url:
-            check_installed(model)
+            model.plugin.check_installed()
     except ConfigError as error:
         raise ConfigError(f"{where}: {error}") from error
 

@@ -6,7 +6,7 @@ import re
 import aiohttp
 
 from rollout_farm.engines.client import TokenEngine
-from rollout_farm.engines.endpoint import Endpoint
+from rollout_farm.engines.endpoint.client import Endpoint
 from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ConfigError
 from rollout_farm.proxy.controls import refusal_of_images
@@ -27,6 +27,7 @@ def renderer_for(model: Model) -> Renderer:
         template_args=model.template_args,
         tool_format=model.tool_format,
         reasoning=model.reasoning,
+        config_folder=model.folder,
     )
 
 

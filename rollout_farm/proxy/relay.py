@@ -4,8 +4,8 @@ import msgspec
 
 from rollout_farm.dialects.base import Request
 from rollout_farm.dialects.messages.upstream import DEFAULT_MAX_TOKENS
-from rollout_farm.engines.endpoint import Endpoint
-from rollout_farm.engines.estimate import estimate_tokens
+from rollout_farm.engines.endpoint.client import Endpoint
+from rollout_farm.engines.endpoint.estimate import estimate_tokens
 from rollout_farm.engines.settings import Model
 from rollout_farm.proxy.turns import Question, Turn
 

@@ -12,7 +12,7 @@ from rollout_farm.dialects.chat import Chat
 from rollout_farm.dialects.interactions import Interactions
 from rollout_farm.dialects.messages import Messages
 from rollout_farm.dialects.responses import Responses
-from rollout_farm.engines.estimate import estimate_tokens
+from rollout_farm.engines.endpoint.estimate import estimate_tokens
 from rollout_farm.errors import ApiError
 from rollout_farm.trace.calls import Usage
 from rollout_farm.trace.messages import Message

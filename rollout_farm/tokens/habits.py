@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from rollout_farm.tokens.formats.base import ToolFormat
+from rollout_farm.tokens.formats.json_calls import Hermes
+
 
 @dataclass(frozen=True, slots=True)
 class Habits:
@@ -21,7 +24,7 @@ class Habits:
     image_token: str | None = None
 
     shows_tools: bool = False
-    tool_format: str | None = None
+    tool_format: ToolFormat | None = None
     arguments: Literal["object", "string", "either"] | None = None
     """How it takes the arguments of earlier calls. None if it leaves those calls out."""
     parallel_calls: bool = True
@@ -38,3 +41,8 @@ class Habits:
     reasoning_key: str | None = None
     """The key of a message that it reads reasoning from; "content" if between the tags."""
     drops_reasoning: Literal["never", "at_user", "always"] = "never"
+
+    @property
+    def history_format(self) -> ToolFormat:
+        """How earlier calls are written, even for a template whose own format is unknown."""
+        return self.tool_format or Hermes("hermes")

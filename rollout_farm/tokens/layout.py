@@ -9,7 +9,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from rollout_farm.errors import ApiError
-from rollout_farm.tokens.formats import FORMATS
 from rollout_farm.tokens.formats.base import Written
 from rollout_farm.tokens.habits import Habits
 from rollout_farm.tokens.marks import Noted, Span, mark, unmark
@@ -182,7 +181,7 @@ class _Draft:
         turn: Turn = {"role": "assistant", "content": parts}
         if message.tool_calls and habits.arguments is None:
             calls = [Written(shield(call.name), shield(call.arguments or "{}")) for call in message.tool_calls]
-            parts.append(self._mark(index, FORMATS[habits.tool_format or "hermes"].write(calls), required=True))
+            parts.append(self._mark(index, habits.history_format.write(calls), required=True))
         if message.reasoning.strip() and habits.reasoning_key:
             reasoning = self._mark(index, shield(message.reasoning), required=False)
             if habits.reasoning_key == "content" and habits.thinking_tags:

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from rollout_farm.errors import ConfigError
 from rollout_farm.tokens.base import Renderer
-from rollout_farm.tokens.formats import FORMATS
+from rollout_farm.tokens.formats import load_format
 from rollout_farm.tokens.layout import Layout
 from rollout_farm.tokens.model_files import model_folder, own_template, read_json, read_text
 from rollout_farm.tokens.probe import probe
@@ -29,10 +29,10 @@ def load_renderer(
     template_args: Mapping[str, Any] = {},
     tool_format: str | None = None,
     reasoning: Literal["keep", "strip"] = "keep",
+    config_folder: Path = Path(),
 ) -> Renderer:
     """`source` is a Hugging Face id or a folder. Anything wrong with it is a ConfigError."""
-    if tool_format is not None and tool_format not in FORMATS:
-        raise ConfigError(f"tool_format {tool_format!r} is not one of {', '.join(FORMATS)}")
+    given_format = None if tool_format is None else load_format(tool_format, config_folder)
     for name in sorted(_OUR_VARIABLES & template_args.keys()):
         raise ConfigError(f"template_args cannot set {name!r}, which comes from each request")
     folder = model_folder(source)
@@ -54,7 +54,7 @@ def load_renderer(
     try:
         template = Template(template_source, {**named, **template_args})
         stops = [text for text, token_id in vocabulary.controls.items() if token_id in stop_ids]
-        habits = probe(template, vocabulary, stops, tool_format)
+        habits = probe(template, vocabulary, stops, given_format)
     except TemplateRefusal as error:
         where = chat_template or f"the chat template of {source!r}"
         raise ConfigError(f"{where} cannot be used: {' '.join(str(error).split())}") from None
@@ -62,13 +62,14 @@ def load_renderer(
     if not stop_ids:
         raise ConfigError(f"model {source!r} names no end token; set eos_token in its tokenizer_config.json")
 
+    probed = asdict(habits) | {"tool_format": habits.tool_format and habits.tool_format.name}
     fingerprint = {
         "tokenizer": tokenizer_hash,
         "template": xxhash.xxh3_64_hexdigest(template_source.encode()),
         "template_args": json.dumps(dict(template_args), sort_keys=True, default=str),
         "date": TODAY.date().isoformat(),
         "reasoning": reasoning,
-        **{name: found if isinstance(found, str) else json.dumps(found) for name, found in asdict(habits).items()},
+        **{name: found if isinstance(found, str) else json.dumps(found) for name, found in probed.items()},
     }
     return TemplateRenderer(
         Layout(template, vocabulary, habits),

@@ -9,7 +9,8 @@ from os.path import commonprefix
 from typing import Any
 
 from rollout_farm.errors import ApiError
-from rollout_farm.tokens.formats import FORMATS
+from rollout_farm.tokens.formats import installed_formats, load_format
+from rollout_farm.tokens.formats.base import ToolFormat
 from rollout_farm.tokens.habits import Habits
 from rollout_farm.tokens.layout import Layout
 from rollout_farm.tokens.template import Template, TemplateRefusal
@@ -31,7 +32,7 @@ _CALLING = Message("assistant", tool_calls=(_CALL,))
 _RESULT = Message.of("tool", "ProbeResult", tool_call_id=_CALL.id)
 
 
-def probe(template: Template, vocabulary: Vocabulary, stops: Collection[str], tool_format: str | None) -> Habits:
+def probe(template: Template, vocabulary: Vocabulary, stops: Collection[str], tool_format: ToolFormat | None) -> Habits:
     """Raises TemplateRefusal if the template cannot hold a plain conversation."""
     prober = _Prober(Layout(template, vocabulary, Habits()), set(stops))
     prober.plain_turns()
@@ -82,7 +83,7 @@ class _Prober:
         self._stops.update([end_token] if end_token else [])
         self._found(end_token=end_token)
 
-    def tools(self, tool_format: str | None) -> None:
+    def tools(self, tool_format: ToolFormat | None) -> None:
         offer = self._text([_USER], [_TOOL])
         self._found(shows_tools=_TOOL.name in offer)
         tools = self._tools = (_TOOL,) if self.layout.habits.shows_tools else ()
@@ -103,7 +104,7 @@ class _Prober:
         ending = min((after.partition(stop)[0] for stop in self._stops if stop in after), key=len, default=None)
         self._found(call_ending=ending)
         if self.layout.habits.arguments is None:
-            named = (name for name in ("granite", "hermes") if FORMATS[name].opening in offer)
+            named = (each for each in map(load_format, ("granite", "hermes")) if each.opening in offer)
             self._found(tool_format=tool_format or next(named, None), call_ending=None)
         elif tool_format or ending is None:
             self._found(tool_format=tool_format)
@@ -179,12 +180,12 @@ class _Prober:
         self._found(image_token=added[len(added) // 2] if added else None)
 
 
-def _format_of(call: str) -> str | None:
-    """The format that reads back the call which the template wrote."""
-    for name, candidate in FORMATS.items():
+def _format_of(call: str) -> ToolFormat | None:
+    """The format that reads back the call which the template wrote. Of several, one that opens its calls that way."""
+
+    def reads_back(candidate: ToolFormat) -> bool:
         calls = candidate.read(call, Tools((_TOOL,)))[1]
-        if [(call.name, call.arguments.replace(" ", "")) for call in calls] == [
-            (_TOOL.name, ARGUMENTS.replace(" ", ""))
-        ]:
-            return name
-    return None
+        found = [(each.name, each.arguments.replace(" ", "")) for each in calls]
+        return found == [(_TOOL.name, ARGUMENTS.replace(" ", ""))]
+
+    return min(filter(reads_back, installed_formats()), key=lambda each: each.opening not in call, default=None)

@@ -9,8 +9,8 @@ from functools import lru_cache
 from itertools import takewhile
 
 from rollout_farm.errors import ApiError
+from rollout_farm.plugins import installed
 from rollout_farm.tokens.base import Rendering
-from rollout_farm.tokens.formats import FORMATS
 from rollout_farm.tokens.layout import Layout, Page
 from rollout_farm.tokens.marks import Span
 from rollout_farm.tokens.probe import ARGUMENTS, LAST_ARGUMENT
@@ -93,7 +93,8 @@ class TemplateRenderer:
             problem = "the model's chat template would drop the tools; use another model, or set model.chat_template"
             raise ApiError("invalid", problem, "tools")
         if tools and not self.supports_tools:
-            problem = f"the model's chat template writes tool calls in no known tool_format ({', '.join(FORMATS)})"
+            known = ", ".join(sorted(installed("tool_formats")))
+            problem = f"the model's chat template writes tool calls in no known tool_format ({known})"
             raise ApiError("invalid", problem, "tools")
 
     def _stand_in(self, history: Sequence[Message]) -> list[Message]:
@@ -153,7 +154,7 @@ class TemplateRenderer:
 
     def _with_calls(self, text: str, span: Span, start: int, limit: int) -> Span:
         """Only the names of calls are marked, so widen `span` over their markup and arguments."""
-        opening = FORMATS[self._habits.tool_format or "hermes"].opening
+        opening = self._habits.history_format.opening
         reach = text.rfind(opening, max(start, span.start - len(opening) - 16), span.start)
         stop = self._stop.search(text, span.end, limit)
         return Span(reach if reach >= 0 else span.start, stop.start() if stop else span.end)

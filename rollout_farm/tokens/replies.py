@@ -4,7 +4,6 @@ import re
 import secrets
 from collections.abc import Sequence
 
-from rollout_farm.tokens.formats import FORMATS
 from rollout_farm.tokens.habits import Habits
 from rollout_farm.tokens.marks import GUARD, scrub, unguard
 from rollout_farm.tokens.vocabulary import Vocabulary
@@ -33,7 +32,7 @@ def read_reply(
         text = "\n".join(body for channel, body in messages if channel == "final")
     calls: tuple[ToolCall, ...] = ()
     if tools and habits.tool_format:
-        prose, written = FORMATS[habits.tool_format].read(text, tools)
+        prose, written = habits.tool_format.read(text, tools)
         text = prose.strip() if written else text
         calls = tuple(
             ToolCall(f"call_{secrets.token_hex(12)}", scrub(unguard(name)) or _NAMELESS, scrub(unguard(arguments)))

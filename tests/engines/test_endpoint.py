@@ -11,10 +11,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from rollout_farm.engines import endpoint as module
 from rollout_farm.engines import retrying
-from rollout_farm.engines.endpoint import Endpoint
-from rollout_farm.engines.estimate import estimate_tokens
+from rollout_farm.engines.endpoint import client as module
+from rollout_farm.engines.endpoint.client import Endpoint
+from rollout_farm.engines.endpoint.estimate import estimate_tokens
 from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ApiError, ConfigError, Failure
 from rollout_farm.testing.endpoint import ScriptedEndpoint

@@ -11,10 +11,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from rollout_farm.engines import launch
+from rollout_farm.engines import gpus
+from rollout_farm.engines.base import Stage
 from rollout_farm.engines.health import Health
 from rollout_farm.engines.inspection import inspect_server
-from rollout_farm.engines.launch import Stage, check_installed
 from rollout_farm.engines.replica import Replica
 from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ConfigError, RunError
@@ -181,7 +181,7 @@ async def test_a_replica_waits_for_its_gpus_and_names_one_that_stays_taken(tmp_p
     model = program("pass", env={"PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "3"})
     for name in "now", "next":
         (tmp_path / name).write_text("3, 25000, 140000\n")
-    monkeypatch.setattr(launch, "GPU_WAIT_SECONDS", 0)
+    monkeypatch.setattr(gpus, "GPU_WAIT_SECONDS", 0)
     with pytest.raises(RunError, match="GPU 3 has 25000 of 140000 MiB free"):
         await Replica(model).__aenter__()
     monkeypatch.undo()
@@ -192,7 +192,7 @@ async def test_a_replica_waits_for_its_gpus_and_names_one_that_stays_taken(tmp_p
 
 def test_only_later_pipeline_stages_are_headless():
     model = program("pass", tensor_parallel=8, pipeline_parallel=2)
-    first, second = (" ".join(launch.command(model, "127.0.0.1", 1, Stage(rank, "head", 5))) for rank in (0, 1))
+    first, second = (" ".join(model.plugin.command("127.0.0.1", 1, Stage(rank, "head", 5))) for rank in (0, 1))
     assert first.endswith("mp --nnodes 2 --node-rank 0 --master-addr head --master-port 5")
     assert second.endswith("mp --nnodes 2 --node-rank 1 --master-addr head --master-port 5 --headless")
     assert "--tensor-parallel-size 8 --pipeline-parallel-size 2" in first
@@ -200,10 +200,10 @@ def test_only_later_pipeline_stages_are_headless():
 
 def test_a_missing_program_or_extra_is_named(monkeypatch):
     with pytest.raises(ConfigError, match="no 'no-such-vllm' to run"):
-        check_installed(Model(name="m", engine="vllm", executable="no-such-vllm"))
+        Model(name="m", engine="vllm", executable="no-such-vllm").plugin.check_installed()
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ConfigError, match="needs torch; install the `local` extra"):
-        check_installed(Model(name="m"))
+        Model(name="m").plugin.check_installed()
 
 
 @pytest.mark.parametrize("flag", ["--logprobs-mode=raw_logprobs", "--api_key", "-tp"])

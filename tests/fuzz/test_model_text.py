@@ -11,13 +11,14 @@ from rollout_farm.judges.asking import fields
 from rollout_farm.judges.panel import reason_of, yes_or_no
 from rollout_farm.judges.ranking import places
 from rollout_farm.tasksets.harbor.atif import to_atif
-from rollout_farm.tokens.formats import FORMATS
+from rollout_farm.tokens.formats import installed_formats
 from rollout_farm.tokens.formats.base import Written
 from rollout_farm.trace.messages import Message, Tool, ToolCall, Tools
 from rollout_farm.trace.outcome import Identity, Outcome
 from rollout_farm.trace.trace import Node, Trace
 from tests.fuzz.damage import HALF, HUGE, TEXTS, documents, fuzz, no_hang, spliced
 
+FORMATS = {each.name: each for each in installed_formats()}
 each = pytest.mark.parametrize("name", FORMATS)
 ARGUMENTS = {"path": "a", "count": 1, "more": {"all": [True]}}
 SCHEMA = {"properties": {"path": {"type": "string"}, "count": {"$ref": "#/$defs/n"}}, "$defs": {"n": {"enum": [1]}}}

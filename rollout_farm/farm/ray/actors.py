@@ -13,7 +13,7 @@ from rollout_farm.farm.ray.connect import this_host, this_node
 from rollout_farm.farm.run_context import RunContext
 
 if TYPE_CHECKING:
-    from rollout_farm.engines.launch import Stage
+    from rollout_farm.engines.base import Stage
     from rollout_farm.engines.weights import Weights
     from rollout_farm.farm.proxy_host import Engines
     from rollout_farm.farm.worker import Order, Report
@@ -128,13 +128,12 @@ class InferenceActor(_Actor):
             return this_host(), listener.getsockname()[1]
 
     async def start(self, run_context: RunContext, role: str, api_key: str, stage: "Stage | None") -> str:
-        from rollout_farm.engines.launch import check_installed
         from rollout_farm.engines.replica import Replica
         from rollout_farm.farm.report.logs import Log, secrets_of
 
         config = await asyncio.to_thread(run_context.config)
         model = config.engine(role)
-        check_installed(model)
+        model.plugin.check_installed()
         # Ray sets this to 1 for an actor that reserves no CPU, which would leave a model on one core.
         os.environ.pop("OMP_NUM_THREADS", None)
         name = re.sub(r"[^\w.-]", "_", f"replica-{role}-{this_host()}-{os.getpid()}")

@@ -11,8 +11,8 @@ from typing import Any
 import aiohttp
 
 from rollout_farm.engines import retrying
+from rollout_farm.engines.base import Stage
 from rollout_farm.engines.inspection import inspect_server
-from rollout_farm.engines.launch import Stage
 from rollout_farm.engines.load import Load, read_load
 from rollout_farm.engines.settings import Model
 from rollout_farm.engines.weights import Policy, Weights, policy_of, update_replica
@@ -99,9 +99,7 @@ class ReplicaPool:
         where = f"node with the labels {model.labels}" if model.labels else "node"
         if not nodes:
             raise ConfigError(f"{model.name} cannot be placed: the cluster has no {where}")
-        default = model.tensor_parallel * model.pipeline_parallel
-        if model.engine != "vllm":
-            default = int(sum(node.gpus for node in nodes if node.id) >= taken + model.replicas)
+        default = model.plugin.default_gpus(sum(node.gpus for node in nodes if node.id) >= taken + model.replicas)
         self._gpus = default if model.gpus is None else model.gpus
         if each := self._gpus // model.pipeline_parallel:
             room = sum(node.gpus // each * node.count for node in nodes) * each - taken

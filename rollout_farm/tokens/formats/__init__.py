@@ -1,13 +1,20 @@
-"""How models write tool calls. A new format is one class, and one line here."""
+"""How models write tool calls. A new format is one class, and one entry point in `rollout_farm.tool_formats`."""
 
+from pathlib import Path
+
+from rollout_farm.errors import ConfigError
+from rollout_farm.plugins import installed, load_class
 from rollout_farm.tokens.formats.base import ToolFormat
-from rollout_farm.tokens.formats.json_calls import Granite, Hermes, Llama3
-from rollout_farm.tokens.formats.xml_calls import Glm, Qwen3Coder
 
-FORMATS: dict[str, ToolFormat] = {
-    "hermes": Hermes(),
-    "qwen3-coder": Qwen3Coder(),
-    "glm": Glm(),
-    "llama3": Llama3(),
-    "granite": Granite(),
-}
+
+def load_format(name: str, folder: Path = Path()) -> ToolFormat:
+    try:
+        return load_class("tool_formats", ToolFormat, name, folder)(name)  # type: ignore[type-abstract]
+    except ConfigError as error:
+        raise ConfigError(f"tool_format: {error}") from error
+
+
+def installed_formats() -> list[ToolFormat]:
+    """Ours come first, so that installing another never changes what probing finds for a model that we know."""
+    formats = map(load_format, sorted(installed("tool_formats")))
+    return sorted(formats, key=lambda each: not type(each).__module__.startswith(f"{__name__}."))

@@ -18,6 +18,9 @@ class ToolFormat(ABC):
     opening: str
     """What a call starts with."""
 
+    def __init__(self, name: str) -> None:
+        self.name = name
+
     @abstractmethod
     def read(self, text: str, tools: Tools) -> tuple[str, list[Written]]:
         """The prose of a reply, and its calls."""

@@ -22,8 +22,8 @@ from rollout_farm.dialects.reading import Json, decode, take
 from rollout_farm.dialects.sse import EventSplitter
 from rollout_farm.dialects.translation import PLAIN_ID
 from rollout_farm.dialects.writing import new_id
-from rollout_farm.engines.estimate import estimate_tokens
-from rollout_farm.engines.provider_errors import ProviderErrors, is_refusal
+from rollout_farm.engines.endpoint.estimate import estimate_tokens
+from rollout_farm.engines.endpoint.provider_errors import ProviderErrors, is_refusal
 from rollout_farm.engines.retrying import OUTAGE_STATUSES, Outage, Tries, retry_after, worth_retrying
 from rollout_farm.engines.settings import Model
 from rollout_farm.engines.throttle import HOLD_SECONDS, Throttle
