@@ -60,7 +60,6 @@ def _flaws(tried: dict[str, Outcome], pass_reward: float) -> list[tuple[str, str
         flaws.append(("free", f"doing nothing scores {noop.reward:g}"))
     elif cheat.reward is not None and cheat.reward > (noop.reward or 0):
         flaws.append(("cheatable", f"cheating scores {cheat.reward:g}"))
-    # Where a wrong answer breaks the grader, a policy can escape its 0.
     if oracle.status != "failed" and (broken := next((o for o in (noop, cheat) if o.status == "failed"), None)):
         flaws.append(("ungradable", f"under {broken.identity.harness}: {broken.error}"))
     return flaws

@@ -122,7 +122,7 @@ class Rollout:
         acted = attempt.began and attempt.sealed and (attempt.sealed.trace.num_turns or not self._owes_a_call())
         if not (isinstance(failure, Unexplained) and acted and (context.reward_names or context.program)):
             return None
-        return blame.ungraded(self._so_far, failure, context.taskset.floor, context.reward_names)
+        return blame.ungraded(self._so_far, failure, context.taskset.floor)
 
     def failed(self, failure: Failure) -> Outcome:
         return blame.voided(self._so_far, failure)

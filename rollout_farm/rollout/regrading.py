@@ -52,7 +52,7 @@ class Regrader:
         self.kept = [hook for hook in hooks if hook not in self.again]
         self.kept_rewards = _rewards(self.kept)
         self._floor = taskset.floor if taskset else 0.0
-        self._parts = [*(hook.name for hook in _rewards(hooks)), *(judge.label for judge in judges)]
+        self.parts = [*(hook.name for hook in _rewards(hooks)), *(judge.label for judge in judges if judge.weight)]
 
     async def graded(self, outcome: Outcome, case: Case, desk: Consultations) -> Outcome:
         """`outcome` has no judge's ruling. It comes back in doubt if it cannot be graded. Raises our own Failure."""
@@ -62,13 +62,13 @@ class Regrader:
             outcome = await self._repeated("grader", partial(self._rewarded, outcome, case))
         except Unexplained as failure:
             kept = {hook.name: outcome.rewards[hook.name] for hook in self.kept_rewards}
-            return blame.ungraded(replace(outcome, rewards=kept), failure, self._floor, self._parts)
+            return blame.ungraded(replace(outcome, rewards=kept), failure, self._floor)
         try:
             for judge in (judge for judge in self._judges if not judge.ranks_groups):
                 rule = partial(judged, judge, [outcome], [case], desk.open, desk.seed)
                 [outcome] = await self._repeated("judge", rule)
         except Unexplained as failure:
-            return blame.ungraded(outcome, failure, self._floor, self._parts)
+            return blame.ungraded(outcome, failure, self._floor)
         return outcome
 
     def can_replay(self, doubt: Outcome) -> bool:
@@ -115,8 +115,10 @@ class Regrader:
                 if fine == ids or not (fine or await works(judge, ids[0], Case(task, _answered(task, task.answer)))):
                     raise
                 for id in (id for id in ids if id not in fine):
-                    floored = blame.ungraded(outcomes[id], failure, self._floor, self._parts)
-                    outcomes[id] = blame.ruled(floored, {id: Blame("agent", "the same judge works on other text")})
+                    floored = blame.ungraded(outcomes[id], failure, self._floor)
+                    outcomes[id] = blame.ruled(
+                        floored, {id: Blame("agent", "the same judge works on other text")}, self.parts
+                    )
                 rulings = await rule(judge, fine, [cases[id] for id in fine])
             outcomes |= {outcome.identity.trace_id: outcome for outcome in rulings}
         return list(outcomes.values())

@@ -117,7 +117,7 @@ async def review(
             outcome = outcome if again.floored else again
         if doubts and "control" in attempt.logs:
             outcome = replace(outcome, logs=outcome.logs | {"control": attempt.logs["control"]})
-        return blame.ruled(outcome, verdicts)
+        return blame.ruled(outcome, verdicts, regrader.parts)
 
     outcomes = []
     for outcome in order.held:

@@ -93,15 +93,14 @@ def mishap_of(failure: Failure) -> tuple[Mishap, ...]:
     )
 
 
-def ungraded(outcome: Outcome, failure: Failure, floor: float, parts: Sequence[str]) -> Outcome:
-    """At the floor until a control has spoken. So are those of the reward's `parts` that were not worked out."""
+def ungraded(outcome: Outcome, failure: Failure, floor: float) -> Outcome:
+    """At the floor until a control has spoken."""
     cause = failure.cause or f"{failure.component}: {failure.message.partition(chr(10))[0]:.200}"
     mishaps = (*outcome.mishaps, *mishap_of(failure), Mishap("floor", cause, failure.traceback or str(failure)))
     return replace(
         outcome,
         status="scored",
         reward=floor,
-        rewards=dict.fromkeys(parts, floor) | outcome.rewards,
         flagged=False,
         component=failure.component,
         mishaps=mishaps,
@@ -121,7 +120,6 @@ def voided(outcome: Outcome, failure: Failure, on: Literal["task", "farm"] = "fa
         outcome,
         status="failed",
         reward=None,
-        rewards={} if outcome.floored else outcome.rewards,
         flagged=False,
         error=error,
         component=failure.component,
@@ -215,8 +213,11 @@ async def verdict(doubt: Outcome, peers: Peers, controls: Controls) -> Blame:
     return Blame("task" if peers.last_chance else "unknown", "no rollout of the taskset could be graded")
 
 
-def ruled(outcome: Outcome, verdicts: dict[str, Blame]) -> Outcome:
-    """`outcome` once the verdicts on its agents are in, by trace. An attempt stands or falls as one."""
+def ruled(outcome: Outcome, verdicts: dict[str, Blame], parts: Sequence[str]) -> Outcome:
+    """`outcome` once the verdicts on its agents are in, by trace. An attempt stands or falls as one.
+
+    Those of a solver's `parts` of the reward that were not worked out get the floor too, or their means would flatter.
+    """
     agents = []
     for each in every_agent([outcome]):
         if (blame := verdicts.get(each.identity.trace_id)) and each.blame and blame.on != "unknown":
@@ -225,6 +226,7 @@ def ruled(outcome: Outcome, verdicts: dict[str, Blame]) -> Outcome:
                 component = each.component or "grader"
                 failure = Failure(component, evidence.removeprefix(f"{component}: "), retry=False)
                 return voided(outcome, failure, blame.on)
-            each = replace(each, blame=Blame("agent", evidence))
+            floors = dict.fromkeys(parts, each.reward or 0.0) if each.floored and "run" in each.timing else {}
+            each = replace(each, rewards=floors | each.rewards, blame=Blame("agent", evidence))
         agents.append(each)
     return replace(agents[0], others=tuple(agents[1:]))

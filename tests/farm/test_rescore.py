@@ -240,17 +240,18 @@ async def test_a_signal_keeps_what_is_done_and_a_source_that_grew_is_taken_as_it
 
 
 async def test_a_judge_that_fails_gives_no_reward_and_is_tried_again_by_the_same_command(old, again, judge, tmp_path):
-    judge.confused_by.append("Rome, please")
-    with pytest.raises(RunError, match=r"failed on 1 of 6 rollouts.*On 'Italy': judge: rubric: gpt gave no readable"):
-        await again(old, "run.attempts=2", judges=[POLITE])
-    assert open_run(tmp_path / "new").summary["spent"]["calls"] == len(judge.requests) == 5 + 2 * 3
+    judge.confused_by.append("Italy")
+    with pytest.raises(RunError, match=r"failed on 3 of 6 rollouts.*On 'Italy': judge: rubric: gpt gave no readable"):
+        await again(old, judges=[POLITE])
+    # Each of Italy's three is judged twice and the control twice, and each judging asks three times.
+    assert open_run(tmp_path / "new").summary["spent"]["calls"] == len(judge.requests) == 3 + 4 * 2 * 3
 
-    accepted = await again(old, "run.attempts=1", "run.max_failed=0.2", judges=[POLITE], output="accepted")
-    assert rewards(accepted)["Rome, please"] is None and accepted.samples().num_rows == 5 and audit(accepted).ok
+    accepted = await again(old, "run.max_failed=0.5", judges=[POLITE], output="accepted")
+    assert rewards(accepted)["Rome, please"] is None and accepted.samples().num_rows == 3 and audit(accepted).ok
 
     judge.confused_by.clear()
     new = await again(old, judges=[POLITE])
-    assert rewards(new)["Rome, please"] == 1 and new.summary["spent"]["calls"] == 11 + 3 and audit(new).ok
+    assert rewards(new)["Rome, please"] == 1 and new.summary["spent"]["calls"] == 27 + 3 and audit(new).ok
 
 
 async def test_an_answer_may_be_corrected_but_not_a_prompt(old, again, tmp_path):

@@ -169,7 +169,7 @@ class Marker:
             verdicts = {doubt.identity.trace_id: await blame.verdict(doubt, peers, controls) for doubt in doubts}
         except Failure as failure:
             return [blame.voided(each, failure) if blame.doubts_in(each) else each for each in group]
-        return [blame.ruled(each, verdicts) for each in group]
+        return [blame.ruled(each, verdicts, self._regrader(label).parts) for each in group]
 
     async def _rank(self, outcomes: list[Outcome], desk: Consultations, cases: Mapping[str, Case]) -> list[Outcome]:
         rivals = [each for each in rivals_in(outcomes) if each.identity.trace_id in cases]

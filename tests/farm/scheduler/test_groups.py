@@ -91,7 +91,7 @@ def test_a_doubt_with_no_control_waits_for_the_first_graded_rollout(ending):
     for number in range(count):
         open_groups.admit(dataclasses.replace(GROUP, id=f"g{number}-0"))
     for job in take(open_groups):
-        open_groups.hold(ungraded(scored(job.identity), Unexplained("grader", "it raised"), 0, []))
+        open_groups.hold(ungraded(scored(job.identity), Unexplained("grader", "it raised"), 0))
     for job in take(open_groups):
         assert (job.review.stranger, job.review.last_chance) == (None, False)
         for outcome in job.review.held:
