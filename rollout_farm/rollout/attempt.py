@@ -5,19 +5,17 @@ left in doubt for the review of its group: see `blame.py`.
 """
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack
-from functools import partial
 
 from msgspec.structs import replace
 
-from rollout_farm.errors import Failure, Unexplained
-from rollout_farm.judges.base import Case, judged
+from rollout_farm.errors import Component, Failure, Unexplained
 from rollout_farm.rollout.context import sandbox_spec
 from rollout_farm.rollout.live import LiveAttempt
 from rollout_farm.scoring import blame
 from rollout_farm.tasksets.toolbox import clip
-from rollout_farm.trace.outcome import Identity, Mishap, Outcome, Status
+from rollout_farm.trace.outcome import Identity, Mishap, Outcome
 from rollout_farm.trace.secrets import Secrets
 from rollout_farm.trace.trace import Stop, Trace
 
@@ -36,7 +34,7 @@ class Rollout:
             attempt.stage,
         )
         self._attending = AsyncExitStack()
-        self._conducted = False
+        self._conducted = self._in_doubt = False
         self._so_far = Outcome(attempt.identity, "unscored")
 
     async def run(self) -> Outcome:
@@ -96,21 +94,21 @@ class Rollout:
         """Seal the trace, and apply the taskset's rewards and then the judges."""
         attempt, context = self._attempt, self._context
         trace = await self._seal(attempt.stop or "done")
-        if context.hooks.has_rewards or context.hooks.of("metric"):
-            async with self._stage("score", "grader"):
-                grade = partial(context.scorer.score, context.taskset, attempt, trace)
-                with attempt.in_tasks_code():
-                    scores = await attempt.grading("grader", grade, lambda scores: not context.passes(scores.reward))
-            status: Status = "unscored" if scores.reward is None else "scored"
-            self._so_far = Outcome(self._identity, status, scores.reward, scores.rewards, scores.metrics)
-        in_doubt = context.controls and context.controls.doubts(attempt, self._so_far.reward)
-        for judge in (judge for judge in context.judges if not judge.ranks_groups):
+        outcome = await context.pipeline.score(self._so_far, attempt, trace, self._grade)
+        return blame.doubted(outcome) if self._in_doubt else outcome
+
+    async def _grade(self, component: Component, grade: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        """One stage of the scoring pipeline: timed, watched for evidence, and repeated if that could help."""
+        attempt, context = self._attempt, self._context
+        if component == "judge":
             async with self._stage("judge", "judge"):
-                rule = partial(
-                    judged, judge, [self._so_far], [Case(attempt.task, trace)], attempt.consult, attempt.seed
-                )
-                [self._so_far] = await attempt.grading("judge", rule, lambda _: False)
-        return blame.doubted(self._so_far) if in_doubt else self._so_far
+                self._so_far = await attempt.grading("judge", grade, lambda _: False)
+            return self._so_far
+        async with self._stage("score", "grader"):
+            with attempt.in_tasks_code():
+                self._so_far = await attempt.grading("grader", grade, lambda each: not context.passes(each.reward))
+        self._in_doubt = bool(context.controls and context.controls.doubts(attempt, self._so_far.reward))
+        return self._so_far
 
     async def leave(self) -> None:
         """Give back early what the taskset attends, such as a place on a server."""
@@ -120,9 +118,9 @@ class Rollout:
         """The floor, pending a control, if the agent has acted and may have caused `failure`."""
         attempt, context = self._attempt, self._context
         acted = attempt.began and attempt.sealed and (attempt.sealed.trace.num_turns or not self._owes_a_call())
-        if not (isinstance(failure, Unexplained) and acted and (context.reward_names or context.program)):
+        if not (isinstance(failure, Unexplained) and acted and (context.pipeline.reward_names or context.program)):
             return None
-        return blame.ungraded(self._so_far, failure, context.taskset.floor)
+        return context.pipeline.floored(self._so_far, failure)
 
     def failed(self, failure: Failure) -> Outcome:
         return blame.voided(self._so_far, failure)

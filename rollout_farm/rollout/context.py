@@ -14,6 +14,7 @@ from rollout_farm.rollout.running_tasks import RunningTasks
 from rollout_farm.runtimes.base import Owner, Runtime
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.scoring.blame import Trial
+from rollout_farm.scoring.pipeline import Pipeline
 from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.hooks import Hooks
@@ -55,8 +56,8 @@ class RolloutContext:
     program: Program | None = None
 
     @property
-    def reward_names(self) -> list[str]:
-        return [*(hook.name for hook in self.hooks.of("reward")), *(j.label for j in self.judges if j.weight)]
+    def pipeline(self) -> Pipeline:
+        return Pipeline(self.taskset, self.judges, self.scorer, self.limits.outage_timeout, self.hooks)
 
     def passes(self, reward: float | None) -> bool:
         return reward is None or reward >= self.pass_reward

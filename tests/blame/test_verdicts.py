@@ -145,7 +145,7 @@ async def test_a_taskset_declares_its_floor(play):
 )
 @pytest.mark.parametrize(("failures", "verdict"), [(3, (1, None)), (10**6, (None, "farm"))])
 async def test_an_outage_in_grading_is_waited_out_and_is_never_the_floor(play, monkeypatch, fault, failures, verdict):
-    monkeypatch.setattr("rollout_farm.rollout.grading._FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("rollout_farm.scoring.repeating._FIRST_PAUSE", 0.001)
     methods = f"""
     @rf.reward(isolated=False)
     def correct(self, trace):

@@ -5,7 +5,7 @@ go, and every judge of the config rules afresh.
 """
 
 import asyncio
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +16,10 @@ from rollout_farm.config.config import Config
 from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.judges.base import Case, stored_weights
 from rollout_farm.proxy.client import ProxyClient
-from rollout_farm.rollout.regrading import Regrader, unjudged
-from rollout_farm.rollout.review import GroupControls, rivals_in, with_rivals
 from rollout_farm.rollout.side_calls import Consultations
 from rollout_farm.scoring import blame
+from rollout_farm.scoring.group import GroupScorer
+from rollout_farm.scoring.pipeline import Pipeline, without_judges
 from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.outcome import Outcome, every_agent
@@ -42,22 +42,22 @@ class Marker:
         self._config, self._scorer = config, scorer
         self._old_judges = stored_weights(stored)
         self._has_program = bool(stored.get("program"))
-        self._regraders: dict[str, Regrader] = {}
+        self._pipelines: dict[str, Pipeline] = {}
         self._strangers: dict[str, tuple[Outcome, Case]] = {}
         """The latest graded rollout of each taskset."""
         self._grading = 0
         """How many groups are at work on their own rollouts, and so may yet give one."""
         self._news = asyncio.Condition()
 
-    def _regrader(self, label: str) -> Regrader:
-        if label not in self._regraders:
+    def _pipeline(self, label: str) -> Pipeline:
+        if label not in self._pipelines:
             config = self._config
             tasksets = () if self._has_program else (*config.tasksets, *config.held_out)
             taskset = next((each for each in tasksets if each.label == label), None)
-            self._regraders[label] = Regrader(
+            self._pipelines[label] = Pipeline(
                 taskset, config.judges_of(label), self._scorer, config.limits.outage_timeout
             )
-        return self._regraders[label]
+        return self._pipelines[label]
 
     @property
     def _labels(self) -> list[str]:
@@ -66,17 +66,17 @@ class Marker:
     def remarks(self) -> Iterator[str]:
         if self._has_program:
             yield "the run had a [program], so only the judges' part of each reward can change"
-        for hook in (hook for label in self._labels for hook in self._regrader(label).kept):
+        for hook in (hook for label in self._labels for hook in self._pipeline(label).live_only):
             yield f"{hook.title} needs more than the task and the trace, so its stored value stands"
 
     def check(self, outcomes: Iterable[Outcome], tasks: Mapping[tuple[str, str], Task]) -> None:
         for outcome in filter(self._can_grade, filter(self.takes, every_agent(outcomes))):
-            kept = self._regrader(outcome.identity.taskset).kept_rewards
+            kept = self._pipeline(outcome.identity.taskset).live_only_rewards
             for hook in (hook for hook in kept if hook.name not in outcome.rewards):
                 needs = " and ".join(name for name in hook.wants if name not in ("task", "trace"))
                 raise ConfigError(f"{hook.title} has no stored value, and needs the rollout's {needs}, which is gone")
         for label in self._labels:
-            hooks = (*self._regrader(label).again, *self._regrader(label).kept)
+            hooks = (*self._pipeline(label).replayable, *self._pipeline(label).live_only)
             for name in {judge.label for judge in self._config.judges_of(label)} & {hook.name for hook in hooks}:
                 raise ConfigError(f"the judge {name!r} has the name of a reward of {label!r}; give it another")
         for (label, id), task in tasks.items():
@@ -96,7 +96,7 @@ class Marker:
         """One without a score can get one, if it failed only in being scored and lacks no stored value."""
         if outcome.status != "failed" and not outcome.floored:
             return True
-        kept, blamed = self._regrader(outcome.identity.taskset).kept_rewards, outcome.component or "grader"
+        kept, blamed = self._pipeline(outcome.identity.taskset).live_only_rewards, outcome.component or "grader"
         # A judge whose server is down blames the engine.
         in_judging = blamed == "judge" or "judge" in outcome.timing or (bool(outcome.rewards) and not outcome.floored)
         in_rewards = blamed == "grader" and "score" in outcome.timing and not kept
@@ -144,11 +144,12 @@ class Marker:
         if case is None or not self._can_grade(old):
             return old
         label = old.identity.taskset
-        outcome = await self._regrader(label).graded(unjudged(old, self._old_judges), case, desk)
+        outcome = await self._pipeline(label).score_again(
+            without_judges(old, self._old_judges), case, desk.open, desk.seed
+        )
         if blame.is_graded(outcome):
             self._strangers[label] = outcome, case
-        # Where it fails now is what a control must repeat.
-        return replace(outcome, timing={"score": 0.0} | outcome.timing) if outcome.floored else outcome
+        return outcome
 
     async def _settled(self, group: list[Outcome], desk: Consultations, cases: Mapping[str, Case]) -> list[Outcome]:
         label, doubts = group[0].identity.taskset, [doubt for each in group for doubt in blame.doubts_in(each)]
@@ -162,21 +163,31 @@ class Marker:
         async def trace_of(outcome: Outcome) -> Trace:
             return (strange if strange and outcome is stranger else cases[outcome.identity.trace_id]).trace
 
-        task = cases[doubts[0].identity.trace_id].task
-        controls = GroupControls(task, self._regrader(label), desk, trace_of)
+        scorer = self._group_scorer(doubts[0], desk, cases, trace_of)
         peers = blame.Peers([each for each in every_agent(group) if each.identity.trace_id in cases], stranger, True)
         try:
-            verdicts = {doubt.identity.trace_id: await blame.verdict(doubt, peers, controls) for doubt in doubts}
+            return [await scorer.settle(each, blame.doubts_in(each), peers) for each in group]
         except Failure as failure:
             return [blame.voided(each, failure) if blame.doubts_in(each) else each for each in group]
-        return [blame.ruled(each, verdicts, self._regrader(label).parts) for each in group]
 
     async def _rank(self, outcomes: list[Outcome], desk: Consultations, cases: Mapping[str, Case]) -> list[Outcome]:
-        rivals = [each for each in rivals_in(outcomes) if each.identity.trace_id in cases]
+        async def trace_of(outcome: Outcome) -> Trace:
+            return cases[outcome.identity.trace_id].trace
+
         try:
-            return with_rivals(outcomes, await self._regrader(outcomes[0].identity.taskset).ranked(rivals, cases, desk))
+            return await self._group_scorer(outcomes[0], desk, cases, trace_of).rank(outcomes)
         except Failure as failure:
             return [blame.voided(outcome, failure) for outcome in outcomes]
+
+    def _group_scorer(
+        self,
+        member: Outcome,
+        desk: Consultations,
+        cases: Mapping[str, Case],
+        trace_of: Callable[[Outcome], Awaitable[Trace]],
+    ) -> GroupScorer:
+        pipeline, task = self._pipeline(member.identity.taskset), cases[member.identity.trace_id].task
+        return GroupScorer(pipeline, task, trace_of, desk.open, desk.seed, self._has_program)
 
     def _of_old_judge(self, outcome: Outcome) -> bool:
         is_consultation = not outcome.trainable and "agent" not in outcome.timing

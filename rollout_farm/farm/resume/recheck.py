@@ -9,9 +9,8 @@ from typing import Any, cast
 
 from rollout_farm.config.config import Config
 from rollout_farm.errors import Failure, counted
-from rollout_farm.judges.base import Case
-from rollout_farm.rollout.regrading import Regrader
-from rollout_farm.rollout.side_calls import Consultations
+from rollout_farm.judges.base import Case, Consult
+from rollout_farm.scoring.pipeline import Pipeline
 from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.reader import Run
@@ -20,7 +19,7 @@ from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.outcome import Outcome
 
 _AT_ONCE = 32
-_NO_JUDGES = cast(Consultations, None)
+_NO_JUDGES = cast(Consult, None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,9 +86,9 @@ def _had_a_part(kind: str, label: str, outcome: Outcome) -> bool:
 class _Recheck:
     def __init__(self, run: Run, config: Config, label: str, scorer: Scorer) -> None:
         self._run, self._config, self._taskset = run, config, config.taskset(label)
-        self._regrader = Regrader(self._taskset, (), scorer, outage_timeout=0)
-        self._hooks = self._regrader.again
-        self._is_whole_reward = not (self._regrader.kept_rewards or config.judges_of(label) or config.program)
+        self._pipeline = Pipeline(self._taskset, (), scorer, outage_timeout=0)
+        self._hooks = self._pipeline.replayable
+        self._is_whole_reward = not (self._pipeline.live_only_rewards or config.judges_of(label) or config.program)
 
     async def first_difference(self, outcomes: Sequence[Outcome]) -> str | None:
         graded = list(filter(self._rests_on_hooks, outcomes))
@@ -122,7 +121,7 @@ class _Recheck:
         if task is None or trace is None:
             return "nothing can be checked, as it is gone"
         try:
-            new = await self._regrader.graded(old, Case(task, trace), _NO_JUDGES)
+            new = await self._pipeline.score_again(old, Case(task, trace), _NO_JUDGES, 0)
         except Failure as failure:
             return f"it cannot be checked now: {failure.message:.300}"
         if new.floored:
