@@ -16,7 +16,7 @@ from rollout_farm.proxy.control_server import Routes, control_routes
 from rollout_farm.proxy.controls import is_agents
 from rollout_farm.proxy.gate import Gate
 from rollout_farm.proxy.listening import listening
-from rollout_farm.proxy.recording import Recording, Terms
+from rollout_farm.proxy.recording import Observer, Recording, Terms
 from rollout_farm.proxy.rewriting import Rules
 from rollout_farm.proxy.sampler import Sampler
 from rollout_farm.proxy.server import agent_routes, same_key
@@ -50,6 +50,8 @@ class Proxy:
         self._dialects = dialects or {}
         self._terms, self._spool, self._teacher, self._others = terms, spool, teacher, others or {}
         self._slots: dict[str, _Slot] = {}
+        self.observer: Observer | None = None
+        """Given to each trace that it opens."""
         if teacher and isinstance(terms.answerer, Sampler):
             terms.answerer.fit_to(teacher)
 
@@ -93,6 +95,7 @@ class Proxy:
         recording = Recording(order.identity, f"rf-{secrets.token_hex(20)}", terms, order.seed)
         slot = self._slots[order.identity.trace_id] = _Slot(recording, order.worker, Gate(), order.part == "trained")
         recording.gate = slot.gate.halts if order.gated else None
+        recording.observer = self.observer
         max_tokens = terms.sampling.max_tokens if terms.sampling else None
         dialect = self._dialects.get(order.model, "chat")
         return Opened(recording.key, terms.answerer.name, terms.answerer.context_window, max_tokens, dialect)

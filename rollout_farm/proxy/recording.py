@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -29,6 +29,9 @@ from rollout_farm.trace.secrets import Secrets
 from rollout_farm.trace.trace import Cause, Stop, Trace, token_digest
 
 _REPLAYABLE = 8
+
+Observer = Callable[["Recording", Sequence[Message]], None]
+"""Is told of a trace's messages as they are sent and answered."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +71,7 @@ class Recording:
         self.route = Route(identity.group_id)
         self.gate: Callable[[], Awaitable[bool]] | None = None
         """Asked before each turn after the first; true stops the agent."""
+        self.observer: Observer | None = None
         self.ended = asyncio.Event()
         self.failure: Failure | None = None
         self.refusal: ApiError | None = None
@@ -120,6 +124,8 @@ class Recording:
         call = Call(request.dialect, hint.kind, SamplingParams(), time.time())
         try:
             question = self._question(request, headers, send, self._next_seed())
+            if self.observer:
+                self.observer(self, question.position.new)
             tokens = question.sampling.max_tokens or self.terms.answerer.safe_max_tokens
             self._sort_by_name(call, request.model)
             await self._admit(question, call.kind, tokens)
@@ -132,6 +138,8 @@ class Recording:
             raise
         except Exception as error:
             raise self.fail(error) from error
+        if self.observer:
+            self.observer(self, [self.masked(answer.reply).message])
         self.largest_request = max(self.largest_request, len(request.body))
         self._latest[body] = replace(answer, tail=None)
         if len(self._latest) > _REPLAYABLE:
@@ -178,6 +186,8 @@ class Recording:
         if secrets := self.terms.secrets:
             messages = [secrets.mask_message(message) for message in messages]
         self._graph.add_prompt(Position(Tools(), [], [], messages), None, None)
+        if self.observer:
+            self.observer(self, messages)
 
     def _sort_by_name(self, call: Call, model: str) -> None:
         """Once the model's name is used, every call under another is a side call: past, under way or yet to come."""
