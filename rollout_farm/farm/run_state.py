@@ -13,15 +13,21 @@ from rollout_farm.farm.report.summary import Results, Tally
 from rollout_farm.farm.scheduler.alarm import Alarm, symptoms
 from rollout_farm.farm.scheduler.budget import BudgetMeter
 from rollout_farm.scoring.blame import is_graded
-from rollout_farm.store.commits import Commit, Journal
+from rollout_farm.store.checkpoints import ScoreReader
+from rollout_farm.store.commits import Commit, Journal, Outline, PlanFile, read_plan, summary_of
+from rollout_farm.store.events import GroupsDropped, RunAgain
 from rollout_farm.store.folder import RunFolder
-from rollout_farm.store.scores import read_outcomes
+from rollout_farm.store.scores import SLIM_COLUMNS
+from rollout_farm.store.state import JournalState
 from rollout_farm.store.steps import StepPlan, step_summary
 from rollout_farm.trace.outcome import Outcome
 
 
-class RunState:
+class RunState(JournalState):
+    """The state of the journal, and the sums and open groups that the driver keeps of its scores."""
+
     def __init__(self, config: Config, mode: Mode) -> None:
+        super().__init__()
         self._mode, self._run = mode, config.run
         self._curriculum = mode == "serve" and config.serve.curriculum
         self.held_out_labels = {taskset.label for taskset in config.held_out}
@@ -43,10 +49,6 @@ class RunState:
         self.unwritten: dict[int, StepPlan] = {}
         self.equal_streaks: Counter[str] = Counter()
         """For the curriculum: how many of a task's latest groups had equal rewards."""
-        self.pruned_before = 0
-        self.offers_answered = 0
-        self.accepted_offers: list[int] = []
-        self.version = 0
 
         # Only a resumed run has these, and the first two shrink as it goes.
         self.closed_earlier: set[str] = set()
@@ -55,19 +57,24 @@ class RunState:
 
     def replay(self, folder: RunFolder, journal: Journal) -> None:
         """Rollouts that a likely bug has struck, and that no step holds, are then owed again, and a commit says so."""
-        for commit in journal.read():
-            if again := commit.note.get("run_again"):
-                self.alarm.start_over(())
-                self._void(set(again))
-            for file in commit.scores:
-                self._replay_outcomes(read_outcomes(folder, file))
-            for id, fate in commit.note.get("dropped", {}).items():
-                self._close_earlier(id, fate)
-            for plan in commit.planned:
-                self.planned(plan, [self._close_earlier(id, "trained") for id in plan.group_ids])
+        scores, plans = ScoreReader(folder, SLIM_COLUMNS), dict[int, PlanFile]()
+        for commit in journal.outlines():
+            for file in commit.score_files:
+                self._replay_outcomes(scores.outcomes(file))
+            for event in commit.events:
+                if isinstance(event, RunAgain):
+                    self.alarm.start_over(())
+                    self._void(set(event.trace_ids))
+                elif isinstance(event, GroupsDropped):
+                    for id, reason in event.reasons.items():
+                        self._close_earlier(id, reason)
+            for planned in commit.planned:
+                plans[planned.step], plan = planned, summary_of(folder, planned)
+                self.steps.append(step_summary(plan, [self._close_earlier(id, "trained") for id in plan.group_ids]))
             self.committed(commit)
-        if again := [outcome.identity.trace_id for outcome in self.alarm.start_over(self._scored_earlier())]:
-            journal.append(note={"run_again": again})
+        self.unwritten = {step: read_plan(folder, plan) for step, plan in plans.items() if step not in self.ranks}
+        if again := tuple(outcome.identity.trace_id for outcome in self.alarm.start_over(self._scored_earlier())):
+            self.committed(journal.append(events=[RunAgain(again)]))
             self._void(set(again))
         self._close_finished(list(self.open_earlier))
         self.alarm.failed_earlier = {
@@ -87,9 +94,8 @@ class RunState:
 
     def whole(self, group: Sequence[Outcome]) -> None:
         identity = group[0].identity
-        pair, round = split_group_id(identity.group_id)
         if identity.taskset in self.held_out_labels:
-            results = self.held_out[round, identity.taskset]
+            results = self.held_out[split_group_id(identity.group_id)[1], identity.taskset]
             results.planned += len(group)
             results.add(group, self._run.pass_reward, len(group))
             self.tally.mishaps.add(group)
@@ -99,22 +105,17 @@ class RunState:
             self.tally.plan(identity.taskset, identity.harness, len(group))
         self.tally.add(group)
         if self._curriculum:
-            rewards = {outcome.reward for outcome in group} - {None}
+            pair, rewards = split_group_id(identity.group_id)[0], {outcome.reward for outcome in group} - {None}
             self.equal_streaks[pair] = 0 if len(rewards) > 1 else self.equal_streaks[pair] + len(rewards)
 
     def planned(self, plan: StepPlan, groups: Sequence[Sequence[Outcome]]) -> None:
-        self.unwritten[plan.step] = plan
+        self.unwritten[plan.step], self.planned_ranks[plan.step] = plan, plan.ranks
         self.steps.append(step_summary(plan, groups))
 
-    def committed(self, commit: Commit) -> None:
+    def committed(self, commit: Commit | Outline) -> None:
+        super().committed(commit)
         for step in commit.steps:
             self.unwritten.pop(step, None)
-        self.pruned_before = max(self.pruned_before, commit.pruned_before or 0)
-        if "offer" in commit.note:
-            self.offers_answered = commit.note["offer"] + 1
-            if commit.note.get("version", 0) > self.version or "restored" in commit.note:
-                self.version = commit.note["version"]
-                self.accepted_offers.append(commit.note["offer"])
 
     @property
     def steps_written(self) -> int:

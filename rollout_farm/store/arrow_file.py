@@ -24,6 +24,21 @@ def write_file(
         summing.finish()
 
 
+def merged(batches: Iterable[pa.RecordBatch], most_bytes: int) -> Iterator[pa.RecordBatch]:
+    """Joins small batches, since each costs time and memory for every column. It splits none."""
+    held: list[pa.RecordBatch] = []
+    size = 0
+    for batch in batches:
+        if batch.num_rows:
+            held.append(batch)
+            size += batch.get_total_buffer_size()
+        if size >= most_bytes or len(held) >= 256:
+            yield pa.concat_batches(held)
+            held, size = [], 0
+    if held:
+        yield pa.concat_batches(held)
+
+
 def copy_file(source: RunFolder, target: RunFolder, path: str) -> None:
     data = ArrowFile(source, path).content()
     with target.writing(path) as copy:

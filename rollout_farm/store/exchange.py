@@ -1,7 +1,6 @@
 """What a trainer writes into a run folder: offers of new weights, and the steps that it no longer needs.
 
-The driver answers each offer in a commit, whose note has `offer` (its number) and either `version` or `refused`.
-It also has `restored` if the offer was taken though its version was not new.
+The driver answers each offer in a commit, with an `OfferAccepted` or an `OfferRefused`.
 """
 
 from typing import Any, Literal

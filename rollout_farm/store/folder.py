@@ -35,6 +35,8 @@ class RunFolder:
         """A file without which nothing is written, so that a folder that was deleted or replaced is left alone."""
         self.commits = 0
         """How many are known to have been made. The journal counts them, and the lease records that."""
+        self.unreadable: set[str] = set()
+        """Files of checkpoints that could not be read. Readers pass over them, and a driver writes them again."""
         uri = os.fspath(uri).removeprefix("file://")
         scheme, separator, rest = uri.partition("://")
         if not uri or (separator and (scheme not in ("s3", "gs") or not rest.partition("/")[0])):
@@ -140,18 +142,20 @@ class RunFolder:
             else:
                 self._bucket.delete(path)
 
-    def list(self, prefix: str = "") -> list[str]:
-        """The sorted paths of all files in or below the folder `prefix`."""
+    def list(self, prefix: str = "", after: str = "") -> list[str]:
+        """The sorted paths of all files in or below the folder `prefix`, or only those that sort after `after`."""
         prefix = prefix.strip("/")
         with self._reporting("list", prefix):
             if not self.local:
-                return sorted(entry["path"] for page in self._bucket.list(prefix or None) for entry in page)
-            return sorted(
+                pages = self._bucket.list(prefix or None, offset=after or None)
+                return sorted(entry["path"] for page in pages for entry in page)
+            paths = (
                 f"{parent}/{name}".removeprefix(self.uri).lstrip("/")
                 for parent, _, names in os.walk(self.local / prefix, onerror=_raise_unless_missing)
                 for name in names
                 if not name.endswith(".partial")
             )
+            return sorted(path for path in paths if path > after)
 
     def _staged(self, root: Path, path: str, replace: bool) -> AbstractContextManager[IO[bytes]]:
         self.check()

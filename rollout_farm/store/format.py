@@ -73,7 +73,7 @@ def read_struct(folder: RunFolder, path: str, kind: type[T]) -> T | None:
         raise damaged(f"{folder.uri}/{path}", error) from None
 
 
-def record_numbers(folder: RunFolder, prefix: str) -> list[int]:
+def record_numbers(folder: RunFolder, prefix: str, after: str = "") -> list[int]:
     """Of the numbered records in the folder `prefix`, in order."""
-    names = (path.removeprefix(f"{prefix}/").removesuffix(".json") for path in folder.list(prefix))
+    names = (path.removeprefix(f"{prefix}/").removesuffix(".json") for path in folder.list(prefix, after))
     return sorted(int(name) for name in names if name.isdecimal())

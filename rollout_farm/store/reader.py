@@ -1,7 +1,6 @@
 """Reads a run, finished or live. It sees commits only, and imports neither Ray nor torch."""
 
 import os
-import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
@@ -10,13 +9,13 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from rollout_farm.errors import ConfigError, StorageError
-from rollout_farm.store.arrow_file import ArrowFile
-from rollout_farm.store.commits import Journal
+from rollout_farm.store.arrow_file import ArrowFile, merged
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.format import CHECKED_FORMAT
 from rollout_farm.store.manifest import read_manifest, read_summary, require_manifest
 from rollout_farm.store.schemas import SAMPLES, SCORES, TRACES
-from rollout_farm.store.scores import score_batches, to_outcomes
+from rollout_farm.store.scores import to_outcomes
+from rollout_farm.store.state import History
 from rollout_farm.store.steps import shard_path
 from rollout_farm.store.text import unescape
 from rollout_farm.store.traces import TOKEN_COLUMNS, TraceFile
@@ -43,14 +42,7 @@ class Run:
         require_manifest(folder)
         folder.anchor = folder.anchor or "run.json"  # For the labels and offers that readers write.
         self.folder = folder
-        self._journal = Journal(folder)
-        self._refreshing = threading.Lock()
-        self._score_files: list[str] = []
-        self._run_again: set[str] = set()
-        """Scored attempts that a bug struck. They are not the last, even while no later one has ended."""
-        self._planned_ranks: dict[int, int] = {}
-        self._ranks: dict[int, int] = {}
-        self._pruned_before = 0
+        self._history = History(folder)
         self._trace_file = lru_cache(16)(partial(TraceFile, folder))
 
     def __repr__(self) -> str:
@@ -71,25 +63,25 @@ class Run:
     @property
     def steps(self) -> list[int]:
         """The steps that can be read: committed, and not pruned."""
-        self._refresh()
-        return sorted(step for step in list(self._ranks) if step >= self._pruned_before)
+        pruned_before = self.pruned_before
+        return sorted(step for step in list(self._history.ranks) if step >= pruned_before)
 
     @property
     def pruned_before(self) -> int:
-        self._refresh()
-        return self._pruned_before
+        self._history.refresh()
+        return self._history.pruned_before
 
     def ranks(self, step: int) -> int:
         """How many shards a step has."""
-        steps = self.steps
-        if 0 <= step < self._pruned_before:
-            raise ConfigError(f"step {step} of {self.folder.uri} was pruned; the first kept is {self._pruned_before}")
+        steps, first = self.steps, self._history.pruned_before
+        if 0 <= step < first:
+            raise ConfigError(f"step {step} of {self.folder.uri} was pruned; the first kept is {first}")
         if step not in steps:
             held = (
                 f"it has steps {steps[0]} to {steps[-1]}" if steps else "it has none; `generate` and `serve` make them"
             )
             raise ConfigError(f"{self.folder.uri} has no step {step!r} ({held})")
-        return self._ranks[step]
+        return self._history.ranks[step]
 
     def traces(self, columns: Sequence[str] | None = None, attempts: Attempts = "last") -> pa.Table:
         """One row per trace, with its score. The trace's own columns are null where an attempt left none."""
@@ -100,7 +92,7 @@ class Run:
     ) -> Iterator[pa.RecordBatch]:
         schema = _select(_JOINED, columns)
         scores = self._scores({*schema.names, "trace_id", "receipt"}, attempts)
-        return _merged(joined for batch in scores for joined in self._join(batch, schema))
+        return merged((joined for batch in scores for joined in self._join(batch, schema)), _BATCH_BYTES)
 
     def outcomes(self, attempts: Attempts = "last", logs: bool = False) -> Iterator[Outcome]:
         """The scores alone, in the order of their commits."""
@@ -137,23 +129,11 @@ class Run:
     ) -> Iterator[pa.RecordBatch]:
         return _narrowed(self._shards(step, rank, columns), columns)
 
-    def _refresh(self) -> None:
-        with self._refreshing:
-            for commit in self._journal.outlines():
-                self._score_files += commit.scores
-                self._run_again.update(commit.note.get("run_again", ()))
-                self._planned_ranks.update((plan.step, plan.ranks) for plan in commit.planned)
-                for step in commit.steps:
-                    if step not in self._planned_ranks:
-                        raise StorageError(f"commit {commit.number} of {self.folder.uri} has step {step} with no plan")
-                    self._ranks[step] = self._planned_ranks[step]
-                self._pruned_before = max(self._pruned_before, commit.pruned_before or 0)
-
     def _shards(self, step: int | None, rank: int | None, columns: Sequence[str] | None) -> Iterator[ArrowFile]:
         for number in self.steps if step is None else [step]:
             # A committed step never changes, so there is no need to look for new commits.
-            known = number in self._ranks and number >= self._pruned_before
-            ranks = self._ranks[number] if known else self.ranks(number)
+            known = number in self._history.ranks and number >= self._history.pruned_before
+            ranks = self._history.ranks[number] if known else self.ranks(number)
             if rank is not None and rank not in range(ranks):
                 raise ConfigError(f"step {number} of {self.folder.uri} has ranks 0 to {ranks - 1}, not {rank!r}")
             for each in range(ranks) if rank is None else [rank]:
@@ -166,17 +146,8 @@ class Run:
     def _scores(self, columns: Collection[str], attempts: Attempts) -> Iterator[pa.RecordBatch]:
         if attempts not in ("last", "all"):
             raise ConfigError(f"attempts should be 'last' or 'all', not {attempts!r}")
-        self._refresh()
-        files = list(self._score_files)
-        last: dict[str, int] = {}
-        for file in files if attempts == "last" else ():
-            for batch in score_batches(self.folder, file, ("trace_id", "rollout_id", "attempt")):
-                for (rollout, attempt), trace_id in zip(_attempts(batch), _trace_ids(batch), strict=True):
-                    last[rollout] = max(attempt + (trace_id in self._run_again), last.get(rollout, attempt))
-        for file in files:
-            for batch in score_batches(self.folder, file, {*columns, "rollout_id", "attempt"}):
-                keep = [attempt == last.get(rollout, attempt) for rollout, attempt in _attempts(batch)]
-                yield batch if all(keep) else batch.filter(pa.array(keep))
+        self._history.refresh()
+        yield from self._history.scores(columns, last=attempts == "last")
 
     def _locate(self, scores: pa.RecordBatch, columns: Collection[str]) -> Iterator[tuple[TraceFile | None, list[int]]]:
         """Groups the rows of `scores` by the record batch that holds their traces."""
@@ -229,22 +200,3 @@ def _trace_columns(tokens: bool) -> frozenset[str]:
 
 def _trace_ids(scores: pa.RecordBatch) -> list[str]:
     return list(unescape(scores["trace_id"].to_pylist()))
-
-
-def _attempts(scores: pa.RecordBatch) -> Iterator[tuple[str, int]]:
-    return zip(scores["rollout_id"].to_pylist(), scores["attempt"].to_pylist(), strict=True)
-
-
-def _merged(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """A run has many small files, and each batch of a table costs memory for every column."""
-    held: list[pa.RecordBatch] = []
-    size = 0
-    for batch in batches:
-        if batch.num_rows:
-            held.append(batch)
-            size += batch.get_total_buffer_size()
-        if size >= _BATCH_BYTES or len(held) >= 256:
-            yield pa.concat_batches(held)
-            held, size = [], 0
-    if held:
-        yield pa.concat_batches(held)

@@ -12,6 +12,7 @@ from rollout_farm.store.schemas import SCORES
 from rollout_farm.store.text import escape, unescaped_rows
 from rollout_farm.trace.outcome import Identity, Outcome, every_agent
 
+SLIM_COLUMNS = frozenset(SCORES.names) - {"logs", "verdicts"}
 _NUMBERS = ("rewards", "metrics", "timing")
 _SINCE_FORMAT_2 = {"mishaps": (), "tools_returned": (), "node": ""}
 _BATCH_BYTES = 16 * 2**20
@@ -36,7 +37,7 @@ def score_batches(folder: RunFolder, file: str, columns: Collection[str] | None)
 
 def read_outcomes(folder: RunFolder, file: str, logs: bool = False) -> list[Outcome]:
     """One for each attempt, as they were written."""
-    columns = None if logs else set(SCORES.names) - {"logs", "verdicts"}
+    columns = None if logs else SLIM_COLUMNS
     return gathered(outcome for batch in score_batches(folder, file, columns) for outcome in to_outcomes(batch))
 
 

@@ -34,6 +34,16 @@ class PlannedTrace(msgspec.Struct, frozen=True):
     floored: bool = False
 
 
+class PlanSummary(msgspec.Struct, frozen=True):
+    """All that a reader needs of a plan, unless it writes shards."""
+
+    step: int
+    group_ids: tuple[str, ...]
+    num_samples: int
+    num_tokens: int
+    mean_reward: float | None
+
+
 class StepPlan(msgspec.Struct, frozen=True):
     step: int
     ranks: int
@@ -48,6 +58,10 @@ class StepPlan(msgspec.Struct, frozen=True):
     @property
     def num_tokens(self) -> int:
         return sum(sample.num_tokens for trace in self.traces for sample in trace.samples)
+
+    @property
+    def mean_reward(self) -> float | None:
+        return sum(trace.reward for trace in self.traces) / len(self.traces) if self.traces else None
 
 
 class RankSize(msgspec.Struct, frozen=True):
@@ -99,13 +113,13 @@ def oldest_version(outcomes: Iterable[Outcome]) -> int | None:
     return min((receipt.policy_start for receipt in receipts if receipt.policy_start is not None), default=None)
 
 
-def step_summary(plan: StepPlan, groups: Sequence[Sequence[Outcome]]) -> dict[str, Any]:
+def step_summary(plan: StepPlan | PlanSummary, groups: Sequence[Sequence[Outcome]]) -> dict[str, Any]:
     return {
         "step": plan.step,
         "groups": len(groups),
         "samples": plan.num_samples,
         "tokens": plan.num_tokens,
-        "mean_reward": sum(trace.reward for trace in plan.traces) / len(plan.traces) if plan.traces else None,
+        "mean_reward": plan.mean_reward,
         "oldest_version": oldest_version(outcome for group in groups for outcome in group),
         **_behaviour([outcome for group in groups for outcome in group if outcome.status != "failed"]),
     }

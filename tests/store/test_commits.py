@@ -159,9 +159,9 @@ async def test_polling_a_live_run_lists_its_commits_once(tmp_path):
     listed = []
 
     class Watched(RunFolder):
-        def list(self, prefix=""):
+        def list(self, prefix="", after=""):
             listed.append(prefix)
-            return super().list(prefix)
+            return super().list(prefix, after)
 
     async with Lease(folder := RunFolder(tmp_path)):
         writer, reader = Journal(folder), Journal(Watched(tmp_path))

@@ -1,0 +1,142 @@
+"""What a run's commits add up to. Whoever needs the state of a run folds its journal with the classes here."""
+
+import threading
+from collections.abc import Collection, Iterator
+from itertools import islice
+
+import pyarrow as pa
+
+from rollout_farm.errors import StorageError
+from rollout_farm.store.checkpoints import ScoreFile, ScoreReader
+from rollout_farm.store.commits import Commit, Journal, Outline, PlanFile, summary_of
+from rollout_farm.store.events import Drop, GroupsDropped, OfferAccepted, OfferRefused, RunAgain, Spent
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.scores import SLIM_COLUMNS
+from rollout_farm.store.steps import PlanSummary
+from rollout_farm.store.text import unescape
+from rollout_farm.trace.outcome import Outcome
+
+
+class JournalState:
+    """Steps, pruning, weights and the attempts to run again. It keeps nothing for each rollout or commit."""
+
+    def __init__(self) -> None:
+        self.planned_ranks: dict[int, int] = {}
+        self.ranks: dict[int, int] = {}
+        """By step: how many shards it will have, and the same for the steps whose shards are all there."""
+        self.pruned_before = 0
+        self.run_again: set[str] = set()
+        """Scored attempts that a bug struck, by the lead's trace id."""
+        self.version = 0
+        self.offers_answered = 0
+        self.accepted_offers: list[int] = []
+        """The offers whose weights were loaded, but for adapters that the next has replaced."""
+        self.spent = (0, 0)
+        """A rescore's calls and tokens."""
+        self._serves_adapter = False
+
+    def committed(self, commit: Commit | Outline) -> None:
+        for plan in commit.planned:
+            self.planned_ranks[plan.step] = plan.ranks
+        for step in commit.steps:
+            if step not in self.planned_ranks:
+                raise StorageError(f"commit {commit.number} has step {step} with no plan")
+            self.ranks[step] = self.planned_ranks[step]
+        self.pruned_before = max(self.pruned_before, commit.pruned_before or 0)
+        for event in commit.events:
+            match event:
+                case RunAgain(trace_ids):
+                    self.run_again.update(trace_ids)
+                case Spent(calls, tokens):
+                    self.spent = max(self.spent, (calls, tokens))
+                case OfferRefused(offer):
+                    self.offers_answered = offer + 1
+                case OfferAccepted(offer, version, restored, adapter):
+                    self.offers_answered = offer + 1
+                    if version > self.version or restored:
+                        if adapter and self._serves_adapter:
+                            self.accepted_offers.pop()
+                        self.accepted_offers.append(offer)
+                        self.version, self._serves_adapter = version, adapter
+
+
+class History(JournalState):
+    """The state of a stored run, with its score files and the fate of each group. `refresh` reads on."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__()
+        self.folder = folder
+        self.commits = 0
+        self.score_files: list[ScoreFile] = []
+        self.trace_files: dict[str, None] = {}
+        self.plans: dict[int, PlanFile] = {}
+        self.dropped: dict[str, Drop] = {}
+        self.answers: dict[int, OfferAccepted | OfferRefused] = {}
+        """By the number of the offer."""
+        self._journal = Journal(folder)
+        self._refreshing = threading.Lock()
+        self._summaries: dict[int, PlanSummary] = {}
+
+    def refresh(self, commits: int | None = None) -> None:
+        """Fold the commits made since the last call, or only as many as bring the total to `commits`."""
+        with self._refreshing:
+            for commit in islice(self._journal.outlines(), None if commits is None else commits - self.commits):
+                self.committed(commit)
+
+    def committed(self, commit: Commit | Outline) -> None:
+        assert isinstance(commit, Outline)
+        super().committed(commit)
+        self.commits += 1
+        self.score_files += commit.score_files
+        self.trace_files.update(dict.fromkeys(commit.traces))
+        for plan in commit.planned:
+            self.plans[plan.step] = plan
+        for event in commit.events:
+            if isinstance(event, GroupsDropped):
+                self.dropped.update(event.reasons)
+            elif isinstance(event, OfferAccepted | OfferRefused):
+                self.answers[event.offer] = event
+
+    def plan(self, step: int) -> PlanSummary:
+        if step not in self._summaries:
+            self._summaries[step] = summary_of(self.folder, self.plans[step])
+        return self._summaries[step]
+
+    def step_of(self) -> dict[str, int]:
+        """The groups that steps have taken, in the order of the steps."""
+        return {id: step for step in list(self.plans) for id in self.plan(step).group_ids}
+
+    def scores(self, columns: Collection[str], last: bool) -> Iterator[pa.RecordBatch]:
+        """Rows of the scores table in the order of their commits: all, or those of the attempts that count."""
+        files = list(self.score_files)
+        counting = self._counting_attempts(files) if last else {}
+        for batch in ScoreReader(self.folder, {*columns, "rollout_id", "attempt"}).batches(files):
+            keep = [attempt == counting.get(rollout, attempt) for rollout, attempt in _attempts(batch)]
+            yield batch if all(keep) else batch.filter(pa.array(keep))
+
+    def groups(self) -> dict[str, list[tuple[Outcome, str]]]:
+        """By group: the attempt that counts of each rollout, without text, and the score file that has it in full.
+
+        The groups that steps took come first, in the order of the steps.
+        """
+        files = list(self.score_files)
+        counting, reader = self._counting_attempts(files), ScoreReader(self.folder, SLIM_COLUMNS)
+        groups: dict[str, dict[str, tuple[Outcome, str]]] = {id: {} for id in self.step_of()}
+        for file in files:
+            for outcome in reader.outcomes(file):
+                if (who := outcome.identity).attempt == counting.get(who.rollout_id, who.attempt):
+                    groups.setdefault(who.group_id, {})[who.rollout_id] = outcome, file.path
+        return {id: [members[rollout] for rollout in sorted(members)] for id, members in groups.items() if members}
+
+    def _counting_attempts(self, files: list[ScoreFile]) -> dict[str, int]:
+        """By rollout: its latest attempt. If that is to run again it is the next, so none counts until that ends."""
+        counting: dict[str, int] = {}
+        for batch in ScoreReader(self.folder, ("trace_id", "rollout_id", "attempt")).batches(files):
+            trace_ids = unescape(batch["trace_id"].to_pylist())
+            for (rollout, attempt), trace_id in zip(_attempts(batch), trace_ids, strict=True):
+                counting[rollout] = max(attempt + (trace_id in self.run_again), counting.get(rollout, attempt))
+        return counting
+
+
+def _attempts(scores: pa.RecordBatch) -> Iterator[tuple[str, int]]:
+    return zip(unescape(scores["rollout_id"].to_pylist()), scores["attempt"].to_pylist(), strict=True)
