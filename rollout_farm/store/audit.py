@@ -12,11 +12,13 @@ import numpy as np
 
 from rollout_farm.errors import FarmError, counted
 from rollout_farm.store.arrow_file import ArrowFile
+from rollout_farm.store.audit_checkpoints import check_checkpoints
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.exchange import read_offer
 from rollout_farm.store.format import record_numbers
 from rollout_farm.store.labels import read_labels
 from rollout_farm.store.reader import Run
+from rollout_farm.store.scores import score_batches, to_outcomes
 from rollout_farm.store.steps import PlannedTrace, RankSize, StepPlan
 from rollout_farm.store.text import unescape
 from rollout_farm.store.traces import TraceFile, receipt_of
@@ -47,6 +49,7 @@ class AuditReport:
 def audit(run: Run) -> AuditReport:
     auditor = _Auditor(run)
     auditor.collect("the run", auditor.check_files())
+    auditor.collect("the run", check_checkpoints(run.folder))
     auditor.collect("the run", auditor.check_run())
     return auditor.report
 
@@ -79,16 +82,17 @@ class _Auditor:
         yield from _fault(partial(read_labels, folder))
         for number in record_numbers(folder, "weights"):
             yield from _fault(partial(read_offer, folder, number))
-        for file in dict.fromkeys(file for each in Journal(folder).outlines() for file in (*each.scores, *each.traces)):
+        for file in dict.fromkeys(file for each in Journal(folder).read() for file in (*each.scores, *each.traces)):
             yield from _fault(partial(ArrowFile, folder, file))
 
     def check_run(self) -> Iterator[str]:
         # Steps first: on a live run, every score that they use is then among those read next.
         readable = set(self.run.steps)
         newest = max(readable, default=self.run.pruned_before - 1)
-        for outcome in self.run.outcomes("all"):
-            self.collect(f"trace {outcome.identity.trace_id}", self._check_outcome(outcome))
         seen: set[int] = set()
+        for file in (file for commit in Journal(self.run.folder).read() for file in commit.scores):
+            for outcome in (row for batch in score_batches(self.run.folder, file, None) for row in to_outcomes(batch)):
+                self.collect(f"trace {outcome.identity.trace_id}", self._check_outcome(outcome))
         for commit in Journal(self.run.folder).read():
             for plan in commit.planned:
                 if plan.step in seen:

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from rollout_farm.errors import StorageError
 from rollout_farm.store.arrow_file import ArrowFile, merged, write_file
 from rollout_farm.store.checkpoints import Checkpoint, read_index, write_index
-from rollout_farm.store.commits import commit_path, read_outline, summary_of
+from rollout_farm.store.commits import commit_path, read_outline, with_summaries
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.format import CHECKED_FORMAT
 from rollout_farm.store.schemas import SCORES
@@ -36,7 +36,7 @@ _POLL_SECONDS = 1.0
 _BUCKET_READERS = 16
 
 _COMMITS = pa.schema([("commit", pa.string()), ("rows", pa.list_(pa.int32()))], {"format": str(CHECKED_FORMAT)})
-_SCORES = pa.schema([field for field in SCORES if field.name != "logs"], {"format": str(CHECKED_FORMAT)})
+_SCORES = SCORES.remove(SCORES.get_field_index("logs"))
 _log = logging.getLogger(__name__)
 
 
@@ -110,10 +110,9 @@ class Checkpointer:
         while (number := self._first + len(self._commits)) < self._folder.commits and self._files < _MOST_FILES:
             if (commit := read_outline(self._folder, number)) is None:
                 raise StorageError(f"{self._folder.uri}/{commit_path(number)} is missing")
-            plans = tuple(replace(plan, summary=summary_of(self._folder, plan)) for plan in commit.planned)
-            record = json.dumps(msgspec.to_builtins(replace(commit, planned=plans)), separators=(",", ":"))
+            record = json.dumps(msgspec.to_builtins(with_summaries(self._folder, commit)), separators=(",", ":"))
             self._commits.append((record, commit.scores))
-            self._files += 1 + len(plans) + len(commit.scores)
+            self._files += 1 + len(commit.planned) + len(commit.scores)
 
     def _write_new(self) -> Checkpoint:
         def read(path: str) -> pa.RecordBatch:
@@ -137,10 +136,10 @@ class Checkpointer:
         return replace(checkpoint, size=size + commits.nbytes)
 
     def _write_merged(self, parts: Sequence[Checkpoint]) -> Checkpoint:
-        def batches(paths: list[str]) -> Iterator[pa.RecordBatch]:
+        def batches(paths: list[str], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
             for path in paths:
                 try:
-                    yield from ArrowFile(self._folder, path)
+                    yield from ArrowFile(self._folder, path, schema.names)
                 except StorageError:
                     self._folder.unreadable.add(path)
                     raise
@@ -150,7 +149,7 @@ class Checkpointer:
             (whole.scores, _SCORES, [part.scores for part in parts]),
             (whole.commits, _COMMITS, [part.commits for part in parts]),
         ):
-            write_file(self._folder, path, schema, merged(batches(paths), _BATCH_BYTES), compress=True)
+            write_file(self._folder, path, schema, merged(batches(paths, schema), _BATCH_BYTES), compress=True)
         return whole
 
 

@@ -94,10 +94,10 @@ class Journal:
         self._check_same_journal()
         yield from self._read(self._commit)
 
-    def outlines(self, checkpoints: bool = True) -> Iterator[Outline]:
+    def outlines(self) -> Iterator[Outline]:
         """The same commits in outline, from the checkpoints as far as they go."""
         self._check_same_journal()
-        if checkpoints and self._copied is None and self._first:
+        if self._copied is None and self._first:
             self._copied = self._from_checkpoints(self._first)
         for commit in self._copied or ():
             if commit.number == self._next:
@@ -132,8 +132,8 @@ class Journal:
         first = self._folder.get(commit_path(0))
         if self._first not in (None, first):
             raise StorageError(
-                f"{self._folder.uri}/{commit_path(0)} has changed or gone since it was read: if the run has been deleted or "
-                "replaced, open it again"
+                f"{self._folder.uri}/{commit_path(0)} has changed or gone since it was read: if the run has been "
+                "deleted or replaced, open it again"
             )
         self._first = first
 
@@ -227,6 +227,10 @@ def read_plan(folder: RunFolder, planned: PlanFile) -> StepPlan:
 
 def summary_of(folder: RunFolder, planned: PlanFile) -> PlanSummary:
     return planned.summary or msgspec.convert(read_plan(folder, planned), PlanSummary, from_attributes=True)
+
+
+def with_summaries(folder: RunFolder, commit: Outline) -> Outline:
+    return replace(commit, planned=tuple(replace(plan, summary=summary_of(folder, plan)) for plan in commit.planned))
 
 
 def commit_path(number: int) -> str:

@@ -42,7 +42,7 @@ class Run:
         require_manifest(folder)
         folder.anchor = folder.anchor or "run.json"  # For the labels and offers that readers write.
         self.folder = folder
-        self._history = History(folder)
+        self.history = History(folder)
         self._trace_file = lru_cache(16)(partial(TraceFile, folder))
 
     def __repr__(self) -> str:
@@ -64,16 +64,16 @@ class Run:
     def steps(self) -> list[int]:
         """The steps that can be read: committed, and not pruned."""
         pruned_before = self.pruned_before
-        return sorted(step for step in list(self._history.ranks) if step >= pruned_before)
+        return sorted(step for step in list(self.history.ranks) if step >= pruned_before)
 
     @property
     def pruned_before(self) -> int:
-        self._history.refresh()
-        return self._history.pruned_before
+        self.history.refresh()
+        return self.history.pruned_before
 
     def ranks(self, step: int) -> int:
         """How many shards a step has."""
-        steps, first = self.steps, self._history.pruned_before
+        steps, first = self.steps, self.history.pruned_before
         if 0 <= step < first:
             raise ConfigError(f"step {step} of {self.folder.uri} was pruned; the first kept is {first}")
         if step not in steps:
@@ -81,7 +81,7 @@ class Run:
                 f"it has steps {steps[0]} to {steps[-1]}" if steps else "it has none; `generate` and `serve` make them"
             )
             raise ConfigError(f"{self.folder.uri} has no step {step!r} ({held})")
-        return self._history.ranks[step]
+        return self.history.ranks[step]
 
     def traces(self, columns: Sequence[str] | None = None, attempts: Attempts = "last") -> pa.Table:
         """One row per trace, with its score. The trace's own columns are null where an attempt left none."""
@@ -132,8 +132,8 @@ class Run:
     def _shards(self, step: int | None, rank: int | None, columns: Sequence[str] | None) -> Iterator[ArrowFile]:
         for number in self.steps if step is None else [step]:
             # A committed step never changes, so there is no need to look for new commits.
-            known = number in self._history.ranks and number >= self._history.pruned_before
-            ranks = self._history.ranks[number] if known else self.ranks(number)
+            known = number in self.history.ranks and number >= self.history.pruned_before
+            ranks = self.history.ranks[number] if known else self.ranks(number)
             if rank is not None and rank not in range(ranks):
                 raise ConfigError(f"step {number} of {self.folder.uri} has ranks 0 to {ranks - 1}, not {rank!r}")
             for each in range(ranks) if rank is None else [rank]:
@@ -146,8 +146,8 @@ class Run:
     def _scores(self, columns: Collection[str], attempts: Attempts) -> Iterator[pa.RecordBatch]:
         if attempts not in ("last", "all"):
             raise ConfigError(f"attempts should be 'last' or 'all', not {attempts!r}")
-        self._history.refresh()
-        yield from self._history.scores(columns, last=attempts == "last")
+        self.history.refresh()
+        yield from self.history.scores(columns, last=attempts == "last")
 
     def _locate(self, scores: pa.RecordBatch, columns: Collection[str]) -> Iterator[tuple[TraceFile | None, list[int]]]:
         """Groups the rows of `scores` by the record batch that holds their traces."""

@@ -4,17 +4,23 @@ import threading
 from collections.abc import Collection, Iterator
 from itertools import islice
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from rollout_farm.errors import StorageError
+from rollout_farm.store.arrow_file import merged
 from rollout_farm.store.checkpoints import ScoreFile, ScoreReader
 from rollout_farm.store.commits import Commit, Journal, Outline, PlanFile, summary_of
 from rollout_farm.store.events import Drop, GroupsDropped, OfferAccepted, OfferRefused, RunAgain, Spent
 from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.schemas import SCORES
 from rollout_farm.store.scores import SLIM_COLUMNS
 from rollout_farm.store.steps import PlanSummary
-from rollout_farm.store.text import unescape
+from rollout_farm.store.text import escape
 from rollout_farm.trace.outcome import Outcome
+
+_ATTEMPT_COLUMNS = ("trace_id", "rollout_id", "attempt")
 
 
 class JournalState:
@@ -81,11 +87,10 @@ class History(JournalState):
         """Fold the commits made since the last call, or only as many as bring the total to `commits`."""
         with self._refreshing:
             for commit in islice(self._journal.outlines(), None if commits is None else commits - self.commits):
-                self.committed(commit)
+                self.add(commit)
 
-    def committed(self, commit: Commit | Outline) -> None:
-        assert isinstance(commit, Outline)
-        super().committed(commit)
+    def add(self, commit: Outline) -> None:
+        self.committed(commit)
         self.commits += 1
         self.score_files += commit.score_files
         self.trace_files.update(dict.fromkeys(commit.traces))
@@ -109,10 +114,11 @@ class History(JournalState):
     def scores(self, columns: Collection[str], last: bool) -> Iterator[pa.RecordBatch]:
         """Rows of the scores table in the order of their commits: all, or those of the attempts that count."""
         files = list(self.score_files)
-        counting = self._counting_attempts(files) if last else {}
-        for batch in ScoreReader(self.folder, {*columns, "rollout_id", "attempt"}).batches(files):
-            keep = [attempt == counting.get(rollout, attempt) for rollout, attempt in _attempts(batch)]
-            yield batch if all(keep) else batch.filter(pa.array(keep))
+        counting, start = self._counting_rows(files) if last else None, 0
+        for batch in ScoreReader(self.folder, columns).batches(files):
+            keep = None if counting is None else counting[start : start + len(batch)]
+            start += len(batch)
+            yield batch if keep is None or keep.all() else batch.filter(keep)
 
     def groups(self) -> dict[str, list[tuple[Outcome, str]]]:
         """By group: the attempt that counts of each rollout, without text, and the score file that has it in full.
@@ -120,23 +126,29 @@ class History(JournalState):
         The groups that steps took come first, in the order of the steps.
         """
         files = list(self.score_files)
-        counting, reader = self._counting_attempts(files), ScoreReader(self.folder, SLIM_COLUMNS)
+        counting, row, reader = self._counting_rows(files), 0, ScoreReader(self.folder, SLIM_COLUMNS)
         groups: dict[str, dict[str, tuple[Outcome, str]]] = {id: {} for id in self.step_of()}
         for file in files:
             for outcome in reader.outcomes(file):
-                if (who := outcome.identity).attempt == counting.get(who.rollout_id, who.attempt):
-                    groups.setdefault(who.group_id, {})[who.rollout_id] = outcome, file.path
+                if counting[row]:
+                    groups.setdefault(outcome.identity.group_id, {})[outcome.identity.rollout_id] = outcome, file.path
+                row += 1 + len(outcome.others)
         return {id: [members[rollout] for rollout in sorted(members)] for id, members in groups.items() if members}
 
-    def _counting_attempts(self, files: list[ScoreFile]) -> dict[str, int]:
-        """By rollout: its latest attempt. If that is to run again it is the next, so none counts until that ends."""
-        counting: dict[str, int] = {}
-        for batch in ScoreReader(self.folder, ("trace_id", "rollout_id", "attempt")).batches(files):
-            trace_ids = unescape(batch["trace_id"].to_pylist())
-            for (rollout, attempt), trace_id in zip(_attempts(batch), trace_ids, strict=True):
-                counting[rollout] = max(attempt + (trace_id in self.run_again), counting.get(rollout, attempt))
-        return counting
+    def _counting_rows(self, files: list[ScoreFile]) -> NDArray[np.bool_]:
+        batches = ScoreReader(self.folder, _ATTEMPT_COLUMNS).batches(files)
+        joined = merged((batch.select(_ATTEMPT_COLUMNS) for batch in batches), most_bytes=2**24)
+        table = pa.Table.from_batches(joined, pa.schema(map(SCORES.field, _ATTEMPT_COLUMNS)))
+        return counting_rows(table, list(self.run_again))
 
 
-def _attempts(scores: pa.RecordBatch) -> Iterator[tuple[str, int]]:
-    return zip(unescape(scores["rollout_id"].to_pylist()), scores["attempt"].to_pylist(), strict=True)
+def counting_rows(scores: pa.Table | pa.RecordBatch, run_again: Collection[str]) -> NDArray[np.bool_]:
+    """Which rows are of the attempt that counts: their rollout's latest, unless that is to run again."""
+    import pyarrow.compute as pc  # A feed never needs it, and it is slow to load.
+
+    rollouts = np.asarray(pc.index_in(scores["rollout_id"], pc.unique(scores["rollout_id"])), np.int64)
+    attempts = np.asarray(scores["attempt"], np.int64)
+    struck = np.asarray(pc.is_in(scores["trace_id"], pa.array(escape(list(run_again)), pa.string())), np.int64)
+    counting = np.zeros(len(scores), np.int64)
+    np.maximum.at(counting, rollouts, attempts + struck)
+    return np.asarray(attempts == counting[rollouts])

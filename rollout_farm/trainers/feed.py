@@ -18,7 +18,7 @@ from typing import Any, Literal
 import msgspec
 
 from rollout_farm.errors import ConfigError, RunError
-from rollout_farm.store.commits import Journal
+from rollout_farm.store.events import OfferRefused
 from rollout_farm.store.exchange import Offer, write_offer, write_release
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import read_manifest
@@ -46,7 +46,6 @@ class Feed:
         self.rank, self.timeout, self._grace = rank, timeout, grace
         self._folder = RunFolder(run)
         self._poll = 0.05 if self._folder.local else 1.0
-        self._journal = Journal(self._folder)
         self._unanswered: dict[int, int] = {}
         """By the number of the offer: its version."""
 
@@ -158,13 +157,17 @@ class Feed:
         return False
 
     def _hear_answers(self) -> None:
-        for commit in self._journal.outlines() if self._unanswered else ():
-            if (version := self._unanswered.pop(commit.note.get("offer", -1), None)) is None:
-                continue
-            if "refused" in commit.note:
-                raise ConfigError(f"the farm refused version {version} of the weights: {commit.note['refused']}")
-            if commit.note["version"] > version:
-                _log.warning("the farm keeps version %d, and ignores version %d", commit.note["version"], version)
+        if not self._unanswered:
+            return
+        self.run.history.refresh()
+        for offer in sorted(self._unanswered):
+            if (answer := self.run.history.answers.get(offer)) is None:
+                return
+            version = self._unanswered.pop(offer)
+            if isinstance(answer, OfferRefused):
+                raise ConfigError(f"the farm refused version {version} of the weights: {answer.reason}")
+            if answer.version > version:
+                _log.warning("the farm keeps version %d, and ignores version %d", answer.version, version)
 
     def _manifest(self) -> dict[str, Any]:
         return read_manifest(self.run.folder) or {}

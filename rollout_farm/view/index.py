@@ -4,19 +4,19 @@ import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from rollout_farm.errors import FarmError, StorageError
-from rollout_farm.store.commits import Commit, Journal
+from rollout_farm.store.checkpoints import ScoreReader
+from rollout_farm.store.commits import Journal, Outline, with_summaries
 from rollout_farm.store.labels import Label, read_labels
 from rollout_farm.store.manifest import read_manifest
 from rollout_farm.store.reader import Run
 from rollout_farm.store.schemas import SCORES
-from rollout_farm.store.scores import score_batches
+from rollout_farm.store.state import History
 from rollout_farm.store.status import SILENCE_SECONDS, read_status
 from rollout_farm.view.snapshot import READ_COLUMNS, Snapshot, flatten
 
@@ -34,33 +34,37 @@ class Index:
         self.config: dict[str, Any] = self.manifest.get("config", {})
         self.snapshot = Snapshot(flatten(pa.RecordBatch.from_pylist([], SCORES)))
         self.labels: dict[str, Label] = {}
-        self.commits = 0
         self.caught_up = False
         self.state: str | None = None
         """As `status` gives it. None until a silent driver has had its time."""
         self.fault: str | None = None
         self._journal = Journal(run.folder)
-        self._waiting: list[Commit] = []
-        self._appetite = _FIRST_FILES
+        self._history = History(run.folder)
+        self._copies = ScoreReader(run.folder, READ_COLUMNS)
+        self._waiting: list[Outline] = []
+        self._files_at_once = _FIRST_FILES
         self._label_files = 0
         self._labelling = threading.Lock()
         self._last_heard = time.monotonic()
-        self._planned: dict[int, dict[str, Any]] = {}
+
+    @property
+    def commits(self) -> int:
+        return self._history.commits
 
     def advance(self) -> bool:
         """Read some more, and say whether there is more still. After a fault, the same files are tried again."""
         try:
             self.look_for_labels()
             try:
-                more = self._gather()
+                more = self._queue_commits()
             finally:
-                self._take_in()
+                self._read_waiting()
             if not more:
                 self.caught_up = True
         except StorageError as error:
-            self.fault, self._appetite = str(error), 1  # What comes before the fault can still be shown.
+            self.fault, self._files_at_once = str(error), 1  # What comes before the fault can still be shown.
             return False
-        self.fault, self._appetite = None, min(2 * self._appetite, _MOST_FILES)
+        self.fault, self._files_at_once = None, min(2 * self._files_at_once, _MOST_FILES)
         return more
 
     def look_for_labels(self) -> None:
@@ -69,7 +73,7 @@ class Index:
                 self.labels, self._label_files = read_labels(self.run.folder), count
 
     def listen(self) -> None:
-        """Look at the driver's heart for a moment, and not for as long as `status` does, which would delay Ctrl-C."""
+        """Watch the driver's heartbeat for a moment, not as long as `status` does, which would delay Ctrl-C."""
         try:
             state = read_status(self.run.folder, _LISTEN_SECONDS)["state"]
         except FarmError:
@@ -80,52 +84,51 @@ class Index:
         elif time.monotonic() - self._last_heard > SILENCE_SECONDS:
             self.state = state
 
-    def _gather(self) -> bool:
+    def _queue_commits(self) -> bool:
         files = sum(len(commit.scores) or 1 for commit in self._waiting)
-        for commit in self._journal.read() if files < self._appetite else ():
+        for commit in self._journal.outlines() if files < self._files_at_once else ():
             self._waiting.append(commit)
-            if (files := files + (len(commit.scores) or 1)) >= self._appetite:
+            if (files := files + (len(commit.scores) or 1)) >= self._files_at_once:
                 break
-        return files >= self._appetite
+        return files >= self._files_at_once
 
-    def _take_in(self) -> None:
+    def _read_waiting(self) -> None:
         """The waiting commits, up to the first that has a file which cannot be read."""
-        read: list[list[pa.RecordBatch]] = []
+        read: list[tuple[Outline, list[pa.RecordBatch]]] = []
+        # A checkpoint is read in order, and needs no request for each file.
+        in_order = self.run.folder.local or any(commit.copies for commit in self._waiting)
         with ThreadPoolExecutor(_BUCKET_READERS) as pool:
             try:
-                for batches in (map if self.run.folder.local else pool.map)(self._scores, self._waiting):
-                    read.append(batches)
+                for each in (map if in_order else pool.map)(self._read, self._waiting):
+                    read.append(each)
             finally:
                 if read:
-                    self._publish(self._waiting[: len(read)], read)
+                    self._publish(read)
                     del self._waiting[: len(read)]
 
-    def _scores(self, commit: Commit) -> list[pa.RecordBatch]:
-        """One batch for each file."""
-        files = (list(score_batches(self.run.folder, file, READ_COLUMNS)) for file in commit.scores)
-        return [batches[0] if len(batches) == 1 else pa.concat_batches(batches) for batches in files]
+    def _read(self, commit: Outline) -> tuple[Outline, list[pa.RecordBatch]]:
+        """The commit with its plans' summaries, and one batch for each of its score files."""
+        files = (list(self._copies.batches([file])) for file in commit.score_files)
+        scores = [batches[0] if len(batches) == 1 else pa.concat_batches(batches) for batches in files]
+        return with_summaries(self.run.folder, commit), scores
 
-    def _publish(self, commits: list[Commit], read: list[list[pa.RecordBatch]]) -> None:
-        old = self.snapshot
-        rows, count, seconds = old.rows, len(old), defaultdict(float, old.seconds)
-        files, steps, step_of, dropped = list(old.files), list(old.steps), dict(old.step_of), dict(old.dropped)
-        for commit, batches in zip(commits, read, strict=True):
+    def _publish(self, read: list[tuple[Outline, list[pa.RecordBatch]]]) -> None:
+        old, history = self.snapshot, self._history
+        rows, count, seconds, files = old.rows, len(old), defaultdict(float, old.seconds), list(old.files)
+        for commit, batches in read:
+            history.add(commit)
             for file, batch in zip(commit.scores, batches, strict=True):
                 files.append((count, file))
                 count += batch.num_rows
-            for plan in commit.planned:
-                step_of |= dict.fromkeys(plan.group_ids, plan.step)
-                mean = fmean(trace.reward for trace in plan.traces) if plan.traces else None
-                self._planned[plan.step] = {"step": plan.step, "mean_reward": mean, "samples": plan.num_samples}
-            steps += [self._planned.pop(step) for step in commit.steps if step in self._planned]
-            dropped |= commit.note.get("dropped", {})
         if count > len(old):
-            new = pa.concat_batches([batch for batches in read for batch in batches])
+            new = pa.concat_batches([batch for _, batches in read for batch in batches])
             rows = pa.concat_batches([rows, flatten(new)])
             timing = new["timing"].filter(new["lead"])
             stages = timing.keys.dictionary_encode()
             sums = np.bincount(stages.indices.to_numpy(), timing.items.to_numpy())
             for stage, total in zip(stages.dictionary.to_pylist(), sums.tolist(), strict=True):
                 seconds[stage] += total
-        self.snapshot = Snapshot(rows, files, sorted(steps, key=lambda each: each["step"]), step_of, dropped, seconds)
-        self.commits += len(commits)
+        plans = map(history.plan, sorted(history.ranks))
+        steps = [{"step": plan.step, "mean_reward": plan.mean_reward, "samples": plan.num_samples} for plan in plans]
+        step_of = history.step_of() if any(commit.planned for commit, _ in read) else old.step_of
+        self.snapshot = Snapshot(rows, files, steps, step_of, dict(history.dropped), seconds, list(history.run_again))

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rollout_farm.errors import ConfigError
+from rollout_farm.store.state import counting_rows
 
 Mask = NDArray[np.bool_]
 
@@ -55,6 +56,7 @@ class Snapshot:
     """Both by group: the step that took it, or why none did."""
     seconds: Mapping[str, float] = field(default_factory=dict)
     """By stage, over every attempt."""
+    run_again: Sequence[str] = ()
     _coded: dict[str, Coded] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -78,11 +80,8 @@ class Snapshot:
 
     @cached_property
     def last(self) -> Mask:
-        """The rows of each rollout's last attempt."""
-        rollouts, attempts = self.rows["rollout_id"].dictionary_encode().indices.to_numpy(), self.numbers("attempt")
-        latest = np.zeros(len(self))
-        np.maximum.at(latest, rollouts, attempts)
-        return np.asarray(attempts == latest[rollouts])
+        """The rows of the attempts that count."""
+        return counting_rows(self.rows, self.run_again)
 
     @cached_property
     def standing(self) -> Mask:

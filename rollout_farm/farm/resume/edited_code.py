@@ -33,7 +33,7 @@ async def why_begin_again(
         if not (outcomes := await asyncio.to_thread(list, run.outcomes())):
             return None
         check_same_run(stored, manifest, output.uri)
-        # The books also owe again the scored rollouts that a bug has struck.
+        # A replay also owes again the scored rollouts that a bug has struck.
         await asyncio.to_thread(run_state.replay, output, Journal(output))
         check_same_tasks(config, run_state.task_digests, output.uri)
         earlier = (each for group in run_state.open_earlier.values() for each in group.values())

@@ -12,7 +12,6 @@ from rollout_farm.errors import Failure, counted
 from rollout_farm.judges.base import Case, Consult
 from rollout_farm.scoring.pipeline import Pipeline
 from rollout_farm.scoring.scorer import Scorer
-from rollout_farm.store.commits import Journal
 from rollout_farm.store.reader import Run
 from rollout_farm.tasksets.source import iter_tasks
 from rollout_farm.tasksets.task import Task
@@ -74,7 +73,8 @@ async def why_scores_differ(
 
 def has_steps(run: Run) -> bool:
     """Planned ones too, and those that were pruned."""
-    return any(outline.planned for outline in Journal(run.folder).outlines())
+    run.history.refresh()
+    return bool(run.history.plans)
 
 
 def _had_a_part(kind: str, label: str, outcome: Outcome) -> bool:
