@@ -1,6 +1,5 @@
 """Reads a config file, and applies `KEY=VALUE` overrides to it."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -11,6 +10,7 @@ from typing import Any
 
 from rollout_farm.documents import flaw_in
 from rollout_farm.errors import ConfigError
+from rollout_farm.text_files import read_text
 
 # What comes along from a web page or a word processor, and is hard to see.
 _PASTED = {
@@ -30,15 +30,10 @@ class Source:
 
 def read_source(path: Path, overrides: Sequence[str] = ()) -> Source:
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        text = read_text(path)
         values = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
     except OSError as error:
         raise ConfigError(f"cannot read the config {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
     except (ValueError, RecursionError) as error:
         hint = "".join(f"; {advice}" for pattern, advice in _PASTED.items() if re.search(pattern, text))
         raise ConfigError(f"{path} cannot be parsed: {error}{hint}") from None

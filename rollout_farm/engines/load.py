@@ -1,7 +1,5 @@
 """How full a replica is, as its /metrics page says."""
 
-import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -9,10 +7,7 @@ import aiohttp
 
 from rollout_farm.engines import wire
 
-_GAUGE = re.compile(
-    r"\nvllm:(num_requests_running|num_requests_waiting|kv_cache_usage_perc|cache_config_info)(\{.*\})? (\S+)"
-)
-_LABEL = re.compile(r'\b(kv_cache_size_tokens|num_gpu_blocks|block_size)="(\d{1,15})"')
+_GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "cache_config_info")
 _PATIENCE = aiohttp.ClientTimeout(total=10)
 _MOST_BYTES = 16 << 20
 
@@ -28,24 +23,29 @@ class Load:
 
 def parse_load(metrics: str) -> Load | None:
     """None unless the page tells of both queue and cache. A data-parallel server's engines count as one."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    # Most of the page is histograms, which are slow to parse.
+    starts = tuple(f"vllm:{name}{end}" for name in _GAUGES for end in " {")
+    lines = "\n".join(line for line in metrics.split("\n") if line.startswith(starts))
     gauges: defaultdict[str, list[float]] = defaultdict(list)
-    for name, labels, text in _GAUGE.findall(f"\n{metrics}"):
-        try:
-            value = _cache_tokens(labels) if name == "cache_config_info" else float(text)
-        except ValueError:
-            return None
-        if not 0 <= value < math.inf:
-            return None
-        gauges[name].append(value)
-    if len(gauges) < 4 or not (tokens := int(sum(gauges["cache_config_info"]))):
+    try:
+        for sample in (each for family in text_string_to_metric_families(lines) for each in family.samples):
+            name = sample.name.removeprefix("vllm:")
+            gauges[name].append(_cache_tokens(sample.labels) if name == "cache_config_info" else sample.value)
+    except (ValueError, IndexError):
+        return None
+    if not all(0 <= value < 1e15 for values in gauges.values() for value in values):
+        return None
+    if len(gauges) < len(_GAUGES) or not (tokens := int(sum(gauges["cache_config_info"]))):
         return None
     usage = gauges["kv_cache_usage_perc"]
     running, waiting = (int(sum(gauges[f"num_requests_{state}"])) for state in ("running", "waiting"))
     return Load(running, waiting, tokens * sum(usage) / len(usage), tokens)
 
 
-def _cache_tokens(labels: str) -> int:
-    sizes = {name: int(value) for name, value in _LABEL.findall(labels)}
+def _cache_tokens(labels: dict[str, str]) -> int:
+    sizes = {name: int(value) for name, value in labels.items() if value.isdecimal()}
     # The product is wrong for a model with several kinds of layer, but older releases give nothing else.
     return sizes.get("kv_cache_size_tokens") or sizes.get("num_gpu_blocks", 0) * sizes.get("block_size", 0)
 

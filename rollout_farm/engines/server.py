@@ -167,6 +167,8 @@ class _Routes:
         return _json({"object": "list", "data": [{"object": "model", **card} for card in cards]})
 
     async def metrics(self, request: web.Request) -> web.Response:
+        from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
         waiting = min(self.backend.waiting, self.open_requests)
         values: dict[str, float] = {
             "num_requests_running": self.open_requests - waiting,
@@ -175,10 +177,13 @@ class _Routes:
             "generation_tokens_total": self.backend.generation_tokens,
             "iteration_tokens_total_count": self.backend.steps,
         }
+        registry = CollectorRegistry()
         if size := self.backend.cache_tokens:
             values["kv_cache_usage_perc"] = min(self.backend.used_tokens / size, 1)
-            values[f'cache_config_info{{kv_cache_size_tokens="{size}"}}'] = 1
-        return web.Response(text="".join(f"vllm:{name} {value}\n" for name, value in values.items()))
+            Gauge("vllm:cache_config_info", "", ["kv_cache_size_tokens"], registry=registry).labels(size).set(1)
+        for name, value in values.items():
+            Gauge(f"vllm:{name}", "", registry=registry).set(value)
+        return web.Response(body=generate_latest(registry), content_type="text/plain")
 
     async def pause(self, request: web.Request) -> web.Response:
         if (mode := request.query.get("mode", "abort")) not in ("abort", "keep"):

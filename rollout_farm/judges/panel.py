@@ -17,6 +17,7 @@ from rollout_farm.judges.base import Consult, Judge, Ruling
 from rollout_farm.judges.transcript import AFTER_LABEL, Exhibit
 from rollout_farm.settings import ConfigPath
 from rollout_farm.tasksets.task import Task
+from rollout_farm.text_files import read_text
 from rollout_farm.trace.access import ModelAccess
 from rollout_farm.trace.outcome import Verdict
 
@@ -58,10 +59,9 @@ class Panel(Judge):
     @cached_property
     def _shared_source(self) -> str:
         try:
-            return self.source_file.read_text("utf-8-sig") if self.source_file else ""
-        except (OSError, UnicodeDecodeError) as error:
-            reason = getattr(error, "strerror", "it is not UTF-8 text")
-            raise ValueError(f"cannot read source_file {self.source_file}: {reason}") from None
+            return read_text(self.source_file) if self.source_file else ""
+        except OSError as error:
+            raise ValueError(f"cannot read source_file {self.source_file}: {error.strerror}") from None
 
     def model_names(self) -> Collection[str | None]:
         return self.models or (None,)

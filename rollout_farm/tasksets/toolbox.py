@@ -26,8 +26,7 @@ MAX_TEXT = 64 << 10
 MAX_IMAGE_BYTES = 16 << 20
 
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-_ARGS_SECTION = re.compile(r"^(?:Args|Arguments|Parameters):\n((?:[ \t]+.*\n?)+)", re.MULTILINE)
-_ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*?\))?:(.*(?:\n\1[ \t]+.*)*)", re.MULTILINE)
+_GOOGLE_ARGS = re.compile(r"^(?:Args|Arguments|Parameters|Params):\n(?:[ \t]+.*\n?|\n)+", re.MULTILINE)
 
 
 def clip(text: str, limit: int = MAX_TEXT) -> str:
@@ -42,15 +41,25 @@ class _Untitled(GenerateJsonSchema):
         return False
 
 
+def _split_docstring(docstring: str) -> tuple[str, dict[str, str]]:
+    """The tool's description and each argument's, from a docstring in the style of Google, NumPy or Sphinx."""
+    from docstring_parser import DocstringStyle, compose, parse
+
+    parsed = parse(docstring)
+    notes = {each.arg_name: " ".join(each.description.split()) for each in parsed.params if each.description}
+    if not notes:
+        return docstring, notes
+    if parsed.style is DocstringStyle.GOOGLE:  # The parser drops the prose after a section, which the model must see.
+        return _GOOGLE_ARGS.sub("", docstring), notes
+    parsed.meta = [each for each in parsed.meta if each not in parsed.params]
+    return compose(parsed), notes
+
+
 class FunctionTool:
     def __init__(self, hook: "Hook") -> None:
         self.hook = hook
-        description = inspect.getdoc(hook.function) or ""
-        notes = {}
-        if section := _ARGS_SECTION.search(description):
-            notes = {name: " ".join(note.split()) for _, name, note in _ARGUMENT.findall(section[1])}
-            description = description[: section.start()] + description[section.end() :].lstrip()
         try:
+            description, notes = _split_docstring(inspect.getdoc(hook.function) or "")
             self._model = self._arguments_model(notes)
             schema = self._model.model_json_schema(schema_generator=_Untitled)
         except Exception as error:

@@ -1,9 +1,12 @@
 import codecs
 import os
+import re
+import sys
 import zipfile
 
 import pytest
 
+from rollout_farm.errors import ConfigError
 from rollout_farm.forge.docs.reading import files_in, passages, read_document
 from rollout_farm.forge.maker import Dropped
 
@@ -37,12 +40,25 @@ def test_an_encoding_that_cannot_be_told_is_skipped_until_it_is_named(tmp_path):
 def test_pages_word_files_and_pdfs_give_their_text_alone(tmp_path):
     page = "<style>p {}</style><h1>A &amp; B</h1><p>One <b>wo</b>rd\n  more<script>x</script><table><td>1<td>2</table>"
     (tmp_path / "a.html").write_text(page)
-    assert read_document(tmp_path / "a.html", None).split() == ["A", "&", "B", "One", "word", "more", "1", "2"]
+    assert re.findall(r"[\w&]+", read_document(tmp_path / "a.html", None)) == [
+        "A",
+        "&",
+        "B",
+        "One",
+        "word",
+        "more",
+        "1",
+        "2",
+    ]
+    page = "<form><p>Café <a href='/far'>menu</a><img src='data:image/png;base64,AAAA'></p></form><footer>Open</footer>"
+    (tmp_path / "b.html").write_bytes(page.encode("cp1252"))
+    assert read_document(tmp_path / "b.html", None) == "Café menu\n\nOpen"
 
     with zipfile.ZipFile(tmp_path / "a.docx", "w") as archive:
         body = "<p><r><t>Sp</t></r><r><t>lit</t></r><del><r><delText>gone</delText></r></del></p><p><r><t>B</t></r></p>"
         space = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
-        archive.writestr("word/document.xml", f'<document xmlns="{space}"><body>{body}</body></document>')
+        markup = f'<document xmlns:w="{space}"><body>{body}</body></document>'
+        archive.writestr("word/document.xml", re.sub("(</?)", r"\1w:", markup))
     assert read_document(tmp_path / "a.docx", None) == "Split\n\nB"
 
     from matplotlib.figure import Figure
@@ -54,6 +70,21 @@ def test_pages_word_files_and_pdfs_give_their_text_alone(tmp_path):
     assert read_document(tmp_path / "a.pdf", None) == "The pier is 41 m long."
     with pytest.raises(Dropped, match="OCR"):
         read_document(tmp_path / "scan.pdf", None)
+
+
+@pytest.mark.parametrize("name", ["a.pdf", "a.docx"])
+def test_a_damaged_document_is_dropped(tmp_path, name):
+    (tmp_path / name).write_bytes(b"%PDF-1.4 cut short")
+    with pytest.raises(Dropped, match="unreadable_document"):
+        read_document(tmp_path / name, None)
+
+
+def test_only_a_document_that_must_be_converted_needs_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "kreuzberg", None)
+    (tmp_path / "a.md").write_text(TEXT)
+    assert read_document(tmp_path / "a.md", None) == TEXT
+    with pytest.raises(ConfigError, match=r"a\.pdf needs .* pip install 'rollout-farm\[forge\]'"):
+        read_document(tmp_path / "a.pdf", None)
 
 
 def test_what_is_no_document_neither_hangs_nor_is_read(tmp_path):

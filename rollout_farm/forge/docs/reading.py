@@ -1,23 +1,26 @@
 """The text of a folder's documents, in passages."""
 
-import logging
 import os
 import re
 import unicodedata
-import zipfile
 from collections.abc import Iterator
-from html.parser import HTMLParser
 from pathlib import Path
-from xml.etree import ElementTree
+from types import ModuleType
 
-from rollout_farm.errors import describe
+from rollout_farm.errors import ConfigError, describe
 from rollout_farm.forge.maker import Dropped
-from rollout_farm.tasksets.rows.encoding import detect_encoding
+from rollout_farm.text_files import read_lines
 
 _MOST_BYTES = 64 << 20
 _TEXT = frozenset({"", ".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".adoc", ".org", ".tex"})
-_PAGES = frozenset({".html", ".htm", ".xhtml"})
-_WORD = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
+_CONVERTED = {
+    ".htm": "text/html",
+    ".html": "text/html",
+    ".xhtml": "text/html",
+    ".pdf": "application/pdf",
+    ".docx": "application/vnd.openxmlformats-officedocument.wordprocessingml.document",
+}
+_INLINE_TAGS = ["a", "b", "em", "i", "img", "strong", "svg"]
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\x7f\xad\u200b\ufeff\ud800-\udfff]")
 _BREAKS = (r"\n\n", r"\n", r"[.!?]\s|[\u3002\uff01\uff1f]", r"\s")
 
@@ -34,13 +37,13 @@ def files_in(folder: Path, but: Path) -> Iterator[Path]:
 def read_document(path: Path, encoding: str | None) -> str:
     """Raises Dropped if it has no text that we can read."""
     suffix = path.suffix.lower()
-    if suffix not in {*_TEXT, *_PAGES, ".pdf", ".docx"}:
+    if suffix not in {*_TEXT, *_CONVERTED}:
         raise Dropped("unsupported_document", f"{suffix} is none of text, Markdown, HTML, PDF and .docx")
+    converter = _import_converter(path) if suffix in _CONVERTED else None
     try:
         if not path.is_file() or path.stat().st_size > _MOST_BYTES:
             raise ValueError(f"it is not a plain file of at most {_MOST_BYTES >> 20} MiB")
-        text = _pdf(path) if suffix == ".pdf" else _docx(path) if suffix == ".docx" else _plain(path, encoding)
-        text = _Page.text_of(text) if suffix in _PAGES else text
+        text = _convert(converter, path, encoding) if converter else _plain(path, encoding)
     except Exception as error:  # A damaged file can make a parser raise anything.
         raise Dropped("unreadable_document", describe(error)) from None
     lines = (line.rstrip() for line in _INVISIBLE.sub("", unicodedata.normalize("NFC", text)).splitlines())
@@ -65,51 +68,30 @@ def passages(text: str, size: int) -> Iterator[str]:
 
 
 def _plain(path: Path, encoding: str | None) -> str:
-    text = path.read_text(detect_encoding(path, encoding))
+    text = "".join(read_lines(path, encoding))
     if "\0" in text:
         raise ValueError("it is not text")
     return text
 
 
-def _pdf(path: Path) -> str:
-    from pypdf import PdfReader
-
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)
-    return "\n\n".join(page.extract_text() for page in PdfReader(path).pages)
-
-
-def _docx(path: Path) -> str:
-    with zipfile.ZipFile(path) as archive:
-        if archive.getinfo("word/document.xml").file_size > _MOST_BYTES:
-            raise ValueError(f"it unpacks to more than {_MOST_BYTES >> 20} MiB")
-        body = ElementTree.fromstring(archive.read("word/document.xml"))
-    marks = {f"{_WORD}p": "\n\n", f"{_WORD}br": "\n", f"{_WORD}tab": " ", f"{_WORD}noBreakHyphen": "-"}
-    return "".join(node.text or "" if node.tag == f"{_WORD}t" else marks.get(node.tag, "") for node in body.iter())
+def _import_converter(path: Path) -> ModuleType:
+    try:
+        import kreuzberg
+    except ImportError:
+        raise ConfigError(
+            f"reading {path} needs another package: pip install 'rollout-farm[forge]', or leave it out with `include`"
+        ) from None
+    return kreuzberg
 
 
-class _Page(HTMLParser):
-    _UNSEEN = ("script", "style")
-    _INLINE = frozenset({"a", "abbr", "b", "code", "em", "font", "i", "mark", "small", "span", "strong", "sub", "u"})
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._pieces: list[str] = []
-        self._hidden = False
-
-    @classmethod
-    def text_of(cls, markup: str) -> str:
-        page = cls()
-        page.feed(markup)
-        page.close()
-        return re.sub(r" *\n *", "\n", "".join(page._pieces))
-
-    def handle_starttag(self, tag: str, attrs: object) -> None:
-        self.handle_endtag(tag)
-        self._hidden = tag in self._UNSEEN
-
-    def handle_endtag(self, tag: str) -> None:
-        self._hidden = False
-        self._pieces.append("" if tag in self._INLINE else " " if tag in ("td", "th", "sup") else "\n")
-
-    def handle_data(self, data: str) -> None:
-        self._pieces.append("" if self._hidden else re.sub(r"\s+", " ", data))
+def _convert(kreuzberg: ModuleType, path: Path, encoding: str | None) -> str:
+    kind = _CONVERTED[path.suffix.lower()]
+    is_page = kind == "text/html"
+    config = kreuzberg.ExtractionConfig(
+        use_cache=False,  # It would leave the documents' text in another folder.
+        enable_quality_processing=False,
+        output_format="markdown" if is_page else "plain",  # Its plain text of a page leaves parts out.
+        html_options={"strip_tags": _INLINE_TAGS, "preprocessing": {"enabled": False}},
+    )
+    data = _plain(path, encoding).encode() if is_page else path.read_bytes()
+    return str(kreuzberg.extract_bytes_sync(data, kind, config).content)

@@ -12,10 +12,10 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+from rollout_farm import text_files
 from rollout_farm.errors import ConfigError
 from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.runtimes.shielding import finish
-from rollout_farm.tasksets.rows.encoding import detect_encoding
 
 _CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*(?:\n|\Z))*(?:[ \t]*\n)*", re.IGNORECASE)
 _LITTER = {".git", "__pycache__", ".DS_Store"}
@@ -23,7 +23,7 @@ _LITTER = {".git", "__pycache__", ".DS_Store"}
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(detect_encoding(path, None)).removeprefix("\ufeff")
+        return text_files.read_text(path)
     except OSError as error:
         raise ConfigError(f"{path} could not be read: {error.strerror}") from None
 

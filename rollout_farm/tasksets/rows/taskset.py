@@ -10,11 +10,12 @@ from rollout_farm.errors import ConfigError, describe
 from rollout_farm.settings import ConfigPath, config_folder
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.rows.delimited import delimited_rows
-from rollout_farm.tasksets.rows.encoding import detect_encoding
 from rollout_farm.tasksets.rows.jsonl import json_rows
 from rollout_farm.tasksets.rows.row import Row
+from rollout_farm.text_files import read_lines
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_NOT_TEXT = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")
 
 
 class RowTaskset(Taskset):
@@ -23,15 +24,15 @@ class RowTaskset(Taskset):
     path: ConfigPath | None = None
     """A JSONL, JSON, CSV, TSV or Parquet file."""
     encoding: str | None = None
-    """Of `path`. UTF-8, UTF-16 and Windows-1252 are recognised without it."""
+    """The encoding of the file at `path`. UTF-8, UTF-16 and Windows-1252 are recognised without it."""
     dataset: str | None = None
     """A Hugging Face dataset, by name or as a folder. It needs the extra `datasets`."""
     split: str = "train"
     """Which part of the data to take."""
     subset: str | None = None
-    """Of a `dataset` that has several."""
+    """Which subset to take, of a `dataset` that has several."""
     revision: str | None = None
-    """Of a `dataset`: a branch, a tag or a commit."""
+    """The branch, tag or commit of a `dataset`."""
 
     needs_source: ClassVar[bool] = True
 
@@ -85,14 +86,15 @@ def read_rows(path: Path, wanted: Sequence[str], encoding: str | None = None) ->
         if suffix == ".parquet":
             yield from _parquet_rows(path)
             return
-        with path.open(encoding=detect_encoding(path, encoding)) as file:
-            # Files that were joined have a byte-order mark at each seam, and DOS ends a file with Ctrl-Z.
-            lines = (line.lstrip("\ufeff").rstrip("\x1a") for line in file)
-            if suffix in (".csv", ".tsv"):
-                yield from delimited_rows(lines, str(path), wanted, "," if suffix == ".csv" else "\t")
-            else:
-                for row in json_rows(lines, str(path)):
-                    yield from _unwrapped(row, wanted)
+        with path.open("rb") as file:
+            if file.read(4).startswith(_NOT_TEXT):
+                raise ConfigError(f"{path} is a workbook, an archive or Parquet, not text; save it as CSV or JSONL")
+        lines = read_lines(path, encoding)
+        if suffix in (".csv", ".tsv"):
+            yield from delimited_rows(lines, str(path), wanted, "," if suffix == ".csv" else "\t")
+        else:
+            for row in json_rows(lines, str(path)):
+                yield from _unwrapped(row, wanted)
     except OSError as error:
         raise ConfigError(f"{path} could not be read: {error.strerror or error}") from error
 

@@ -1,0 +1,71 @@
+import pytest
+
+from rollout_farm.errors import ConfigError
+from rollout_farm.text_files import read_lines, read_text
+
+WESTERN = [
+    "Café",
+    "It costs £5",
+    "Who\u2019s there?",
+    "São Paulo",
+    "Is 20° warm?",
+    "½ + ½",
+    "niño",
+    "5 \xd7 3",
+    "Straße",
+]
+PLAIN = "How many apples has Tom?,5\n" * 20_000
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "a.csv"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_one_accent_is_read_in_a_short_file_and_at_the_end_of_a_long_one(file, encoding):
+    for text in (*(f"prompt,answer\n{each},1\n" for each in WESTERN), f"{PLAIN}Café,1\n", "Café,1\n" * 50_000):
+        file.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+        assert read_text(file) == text
+
+
+@pytest.mark.parametrize(
+    "text", ["", "BM25,é", "%PDF-1.4 é", "a\x01\x02\x03", "+AGEAYgBj- \x1b$B", "# coding: latin-1\né"]
+)
+def test_utf_8_is_never_taken_for_something_else(file, text):
+    file.write_text(text, "utf-8")
+    assert read_text(file) == text
+
+
+@pytest.mark.parametrize("before", ["prompt,answer\n", PLAIN], ids=["short", "long"])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Привет, мир", "cp1251"),
+        ("Łódź leży w Polsce", "cp1250"),
+        ("東京はどこですか", "cp932"),
+        ("中国的首都是哪里", "gbk"),
+        ("Café", "mac_roman"),
+        ("Café", "cp850"),
+    ],
+)
+def test_another_encoding_is_refused_with_its_line_until_it_is_named(file, before, text, encoding):
+    file.write_bytes((before + text).encode(encoding))
+    with pytest.raises(
+        ConfigError, match=f"line {len(before.splitlines()) + 1}: the text is not UTF-8.*set `encoding`"
+    ):
+        list(read_lines(file, None))
+    assert "".join(read_lines(file, encoding)) == before + text
+
+
+@pytest.mark.parametrize("text", WESTERN)
+def test_a_stray_byte_does_not_garble_the_rest_of_a_utf_8_file(file, text):
+    file.write_bytes(f"{text}\n".encode() + b"caf\xe9\n")
+    with pytest.raises(ConfigError, match=r"line 2: the text is not UTF-8; save the file as UTF-8$"):
+        read_text(file)
+
+
+def test_a_git_lfs_pointer_is_not_taken_for_its_file(file):
+    file.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ConfigError, match="git lfs pull"):
+        read_text(file)
