@@ -154,7 +154,7 @@ class LocalCluster:
     def role_of(process):
         with suppress(psutil.Error):
             line = " ".join(process.cmdline())
-            if "tether.py" not in line:
+            if "lifetime.py" not in line:
                 return next((role for mark, role in _ROLES.items() if mark in line), None)
         return None
 

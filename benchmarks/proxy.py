@@ -115,7 +115,7 @@ class _Ours(_Side):
         self._output = output
 
     async def open(self, name, engine):
-        self._client = ProxyClient(msgspec.json.decode(self.address, type=Address), self.http)
+        self._client = ProxyClient(msgspec.json.decode(self.address, type=Address))
         opened = await self._client.open(Open(Identity(name, name, 1, name, "task", "", "benchmark", "agent"), seed=0))
         return f"{self._client.address.agents}/r/{name}", opened.key
 

@@ -19,13 +19,14 @@ from typing import Any, Self
 import aiohttp
 import msgspec
 
-from rollout_farm.engines import tether, wire
+from rollout_farm.engines import wire
 from rollout_farm.engines.base import Stage
 from rollout_farm.engines.gpus import wait_for_gpus
 from rollout_farm.engines.health import Health
 from rollout_farm.engines.settings import Model
 from rollout_farm.engines.weights import Weights, update_replica
 from rollout_farm.errors import RunError
+from rollout_farm.process import lifetime
 
 _GRACE_SECONDS = 5
 _ERROR_LINE = re.compile(r"(\w+(Error|Exception)|\berror): .*")
@@ -176,8 +177,8 @@ class Replica:
     def _spawn(self, command: list[str], env: dict[str, str]) -> None:
         # Not asyncio's subprocess: that one is not seen to exit while a grandchild holds its output open.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", tether.__file__, *command],
-            env={**env, tether.MARK: self._mark},
+            lifetime.watched(command, self._mark),
+            env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -224,7 +225,7 @@ class Replica:
         self._process.send_signal(signal.SIGCONT)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_GRACE_SECONDS)
-        if stuck := tether.end_session(self.pid, self._mark):
+        if stuck := lifetime.end_session(self.pid, self._mark):
             log.warning("processes %s of %s outlast SIGKILL, and may still hold its GPUs", stuck, self._name)
         self._process.poll()
         assert self._process.stdin is not None

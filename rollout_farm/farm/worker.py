@@ -143,7 +143,7 @@ class Worker:
         """A grant is an attempt and its replica."""
         # Ray may deliver orders after the halt that followed them.
         for order in () if self._halted else orders:
-            id, proxy = order.identity.attempt_id, ProxyClient(order.proxy, self._context(order).http)
+            id, proxy = order.identity.attempt_id, ProxyClient(order.proxy)
             self._slots[id] = Slot(proxy, order.asked, partial(self._want, id))
             task = asyncio.create_task(self._host(order, proxy))
             self._playing.add(task)

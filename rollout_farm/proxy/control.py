@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from rollout_farm.errors import Component, Failure, Unexplained
+from rollout_farm.errors import Component, Failure, StorageError, Unexplained, describe
+from rollout_farm.process.rpc import Codec
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.outcome import Identity, Receipt
 from rollout_farm.trace.trace import Stop, Trace
@@ -12,7 +13,9 @@ from rollout_farm.trace.trace import Stop, Trace
 
 class Address(msgspec.Struct, frozen=True):
     agents: str
-    control: str
+    """The URL at which agents call the model."""
+    control: tuple[str, int]
+    """The host and the port for the messages in this file."""
     secret: str
 
 
@@ -101,3 +104,19 @@ class Stored(msgspec.Struct, frozen=True):
     """Wait until a file of traces is durable."""
 
     file: str
+
+
+def _dump_error(error: BaseException) -> bytes:
+    if not isinstance(error, Failure):
+        error = Failure("store" if isinstance(error, StorageError) else "proxy", describe(error))
+    message = error.message.encode(errors="replace").decode()
+    return msgspec.msgpack.encode((isinstance(error, Unexplained), error.component, message, error.retry))
+
+
+def _load_error(data: bytes) -> Failure:
+    unexplained, component, message, retry = msgspec.msgpack.decode(data)
+    return (Unexplained if unexplained else Failure)(component, message, retry)
+
+
+CODEC = Codec(msgspec.msgpack.encode, bytes, _dump_error, _load_error, max_bytes=1 << 30)
+"""A message arrives as bytes, and is decoded by the code that knows its type. Every error arrives as a Failure."""

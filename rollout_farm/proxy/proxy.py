@@ -2,17 +2,20 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from rollout_farm.engines.routing import Route
 from rollout_farm.engines.settings import Sampling
 from rollout_farm.engines.wire import root_url
 from rollout_farm.errors import ApiError, Failure, FarmError, Unexplained
-from rollout_farm.proxy.control import Address, Open, Opened, Peek, Seal, Sealed, Sighting, Steer, Stored, Watch
-from rollout_farm.proxy.control_server import Routes, control_routes
+from rollout_farm.process import rpc
+from rollout_farm.proxy.control import CODEC, Address, Open, Opened, Peek, Seal, Sealed, Sighting, Steer, Stored, Watch
 from rollout_farm.proxy.controls import is_agents
 from rollout_farm.proxy.gate import Gate
 from rollout_farm.proxy.listening import listening
@@ -58,7 +61,7 @@ class Proxy:
     @asynccontextmanager
     async def serving(self, host: str = "127.0.0.1") -> AsyncIterator[Address]:
         secret = secrets.token_urlsafe(24)
-        routes: Routes = {
+        methods: dict[str, tuple[type, Callable[[Any], Awaitable[object]]]] = {
             "open": (Open, self._open),
             "watch": (Watch, self._watch),
             "peek": (Peek, self._peek),
@@ -66,11 +69,16 @@ class Proxy:
             "seal": (Seal, self._seal),
             "stored": (Stored, self._stored),
         }
+
+        async def answer(method: str, body: bytes) -> object:
+            request, handler = methods[method]
+            return await handler(msgspec.msgpack.decode(body, type=request))
+
         async with (
             listening(agent_routes(self._find, self._terms.settings), host) as agents,
-            listening(control_routes(routes, lambda given: same_key(given, secret)), host) as controls,
+            rpc.listen(host, secret, CODEC, answer) as port,
         ):
-            yield Address(agents, controls, secret)
+            yield Address(agents, (host, port), secret)
 
     def drop(self, worker: str) -> None:
         """Forget the open traces of a worker that has died. Their keys stop working."""

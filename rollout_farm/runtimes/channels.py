@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Protocol
 
+from rollout_farm.process import lifetime
 from rollout_farm.runtimes.output import Output
 from rollout_farm.runtimes.shielding import finish
 
@@ -127,13 +128,13 @@ class Child(Pipes):
         await finish(exit_of(self.process))
 
 
-class Script(Child):
-    """One of the programs in `scripts/`. Its first argument is a socket, whose closing tells either side's end."""
+class Supervised(Child):
+    """A channel to a program under a supervisor. `hang_up` kills all its processes, and `ended` waits for them."""
 
-    def __init__(self, name: str, arguments: Sequence[str], env: Mapping[str, str], pass_fds: Sequence[int] = ()):
+    def __init__(self, argv: Sequence[str], env: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            super().__init__([*script(name), str(theirs.fileno()), *arguments], env, [theirs.fileno(), *pass_fds])
+            super().__init__(lifetime.supervised(list(argv), theirs.fileno()), env, [theirs.fileno()])
             self._lifeline = Descriptor(ours.detach())
         self.ended = asyncio.create_task(self._watch())
 

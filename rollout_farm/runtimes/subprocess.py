@@ -20,7 +20,7 @@ from rollout_farm.errors import ConfigError, Failure, Unexplained, describe
 from rollout_farm.runtimes import leases
 from rollout_farm.runtimes.archives import copying_out, unpack
 from rollout_farm.runtimes.base import Evidence, Owner, Runtime, Sandbox
-from rollout_farm.runtimes.channels import Channel, Script
+from rollout_farm.runtimes.channels import Channel, Supervised
 from rollout_farm.runtimes.disk import DiskWatch, space_taken
 from rollout_farm.runtimes.jobs import Job
 from rollout_farm.runtimes.shell import ShellSandbox
@@ -65,7 +65,7 @@ class Subprocess(Runtime):
             await finish(sandbox.close())
 
     async def reap(self, run: str | None = None) -> int:
-        # A dead maker's processes are gone already: their keepers saw it hang up.
+        # A dead maker's processes are gone already: their supervisors saw it hang up.
         folders = Path(tempfile.gettempdir()).glob(f"{PREFIX}{'*' if run is None else _label(run)}.*.*")
         orphans = [folder for folder in folders if leases.is_dead(folder.name.split(".")[2])]
         for folder in orphans:
@@ -77,7 +77,7 @@ class _Folder(ShellSandbox):
     def __init__(self, folder: Path, spec: SandboxSpec) -> None:
         super().__init__(str(folder / "work" / (spec.workdir or "")), spec.env)
         self._folder = folder
-        self._keepers: set[Script] = set()
+        self._supervisors: set[Supervised] = set()
         self._closed = False
         # With no limit, one that fills the disk could not be told from its victims.
         disk_mb = spec.disk_mb or max(LEAST_DISK_MB, shutil.disk_usage(folder).free // 2 >> 20)
@@ -145,7 +145,7 @@ class _Folder(ShellSandbox):
         return not self._closed
 
     async def evidence(self) -> Evidence:
-        # A keeper's death is none: the commands can kill it, and go on without it.
+        # A supervisor's death is none: the commands can kill it, and go on without it.
         if not self._closed:
             await self._disk.check()
         return Evidence(self._disk.outside, self._disk.over_limit)
@@ -159,23 +159,23 @@ class _Folder(ShellSandbox):
             await asyncio.to_thread(_remove, self._folder)
 
     async def _end_commands(self) -> None:
-        await _end(list(self._keepers))
+        await _end(list(self._supervisors))
 
     async def _start(self, argv: Sequence[str], user: str | None, service: str) -> Channel:
         self._check(user, service)
         try:
-            keeper = Script("keeper.py", argv, self._clean_environment())
+            supervisor = Supervised(argv, self._clean_environment())
         except OSError as error:
             # Earlier commands may have used up the user's processes or memory.
             kind = Unexplained if error.errno in (errno.EAGAIN, errno.ENOMEM) else Failure
             raise kind("sandbox", f"a command could not start: {describe(error)}") from error
-        self._keepers.add(keeper)
-        keeper.ended.add_done_callback(lambda _: self._keepers.discard(keeper))
-        keeper.ended.add_done_callback(lambda _: self._disk.sample())
-        return keeper
+        self._supervisors.add(supervisor)
+        supervisor.ended.add_done_callback(lambda _: self._supervisors.discard(supervisor))
+        supervisor.ended.add_done_callback(lambda _: self._disk.sample())
+        return supervisor
 
     async def _kill(self, job: Job, service: str) -> None:
-        await _end([keeper for keeper in self._keepers if keeper is job.channel])
+        await _end([supervisor for supervisor in self._supervisors if supervisor is job.channel])
 
     def _check(self, user: str | None, service: str) -> None:
         if self._closed:
@@ -194,10 +194,10 @@ class _Folder(ShellSandbox):
         }
 
 
-async def _end(keepers: Sequence[Script]) -> None:
-    for keeper in keepers:
-        keeper.hang_up()
-    if keepers and (await asyncio.wait([keeper.ended for keeper in keepers], timeout=KILL_TIMEOUT))[1]:
+async def _end(supervisors: Sequence[Supervised]) -> None:
+    for supervisor in supervisors:
+        supervisor.hang_up()
+    if supervisors and (await asyncio.wait([supervisor.ended for supervisor in supervisors], timeout=KILL_TIMEOUT))[1]:
         raise Unexplained("sandbox", f"a command's processes were still there {KILL_TIMEOUT} s after SIGKILL")
 
 

@@ -1,82 +1,45 @@
-"""The program of a worker process: it runs one hook at a time, on its main thread, where signals work."""
+"""The program of a reward process: it runs one hook at a time, on its main thread, where signals work."""
 
 import asyncio
-import ctypes
 import inspect
-import itertools
 import os
 import pickle
 import signal
 import socket
 import sys
-import threading
-import time
 from collections.abc import Awaitable, Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from rollout_farm.errors import Failure, describe
 from rollout_farm.plugins import load_object
-from rollout_farm.scoring.channel import Call, Channel, Done, Recipe, SandboxCall, SandboxReply, Started, pack_state
+from rollout_farm.process import rpc
+from rollout_farm.scoring.messages import CODEC, SANDBOX_METHODS, HookReply, HookRequest, TasksetSpec, pack_state
 from rollout_farm.scoring.result import Result, failed, raised, returned
 from rollout_farm.tasksets.hooks import Hooks
 
-_FORWARDED = ("exec", "write_file", "read_file", "upload", "download", "set_network", "expose", "alive")
-_PR_SET_PDEATHSIG = 1
-
-
-class _Parent:
-    """The scorer, as seen from here."""
-
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
-        self.calls: asyncio.Queue[Call] = asyncio.Queue(1)
-        self._replies: dict[int, asyncio.Future[SandboxReply]] = {}
-        self._ids = itertools.count()
-
-    async def listen(self) -> None:
-        try:
-            while True:
-                message = await self.channel.receive()
-                if isinstance(message, Call):
-                    await self.calls.put(message)
-                elif isinstance(message, SandboxReply):
-                    waiting = self._replies.get(message.id)
-                    if waiting and not waiting.done():
-                        waiting.set_result(message)
-        except (EOFError, ConnectionError):
-            _die()
-
-    async def ask(self, method: str, *args: Any, **options: Any) -> Any:
-        number = next(self._ids)
-        self._replies[number] = asyncio.get_running_loop().create_future()
-        try:
-            self.channel.post(SandboxCall(number, method, args, options))
-            reply = await self._replies[number]
-        except asyncio.CancelledError:
-            self.channel.post(SandboxCall(number, None, (), {}))
-            raise
-        finally:
-            del self._replies[number]
-        if reply.error:
-            raise reply.error
-        return reply.result
-
 
 class _RemoteSandbox:
-    def __init__(self, parent: _Parent, workdir: str) -> None:
-        self._parent = parent
+    def __init__(self, scorer: rpc.Peer, workdir: str) -> None:
+        self._scorer = scorer
         self.workdir = workdir
+        self.closed = False
 
     def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
-        if name not in _FORWARDED:
-            raise AttributeError(f"an isolated hook's sandbox has only {', '.join(_FORWARDED)}; see isolated=False")
-        return partial(self._parent.ask, name)
+        async def forward(*args: Any, **options: Any) -> Any:
+            if self.closed:  # A task that one hook left running must not reach the next attempt's sandbox.
+                raise RuntimeError("the hook that was given this sandbox has returned")
+            return await self._scorer.call(name, (args, options))
+
+        if name not in SANDBOX_METHODS:
+            methods = ", ".join(SANDBOX_METHODS)
+            raise AttributeError(f"an isolated hook's sandbox has only {methods}; see isolated=False")
+        return forward
 
 
 class _State(dict[str, Any]):
-    """An attempt's state, which is loud about the values that could not be brought here."""
+    """An attempt's state, in which reading a value that did not pickle raises an error that says so."""
 
     def __init__(self, packed: dict[str, bytes | str]) -> None:
         super().__init__({key: pickle.loads(data) for key, data in packed.items() if isinstance(data, bytes)})
@@ -95,68 +58,61 @@ class _State(dict[str, Any]):
 
 
 @cache
-def _hooks(recipe: Recipe) -> Hooks:
-    folder = Path(recipe.folder)
-    cls = load_object(recipe.cls, folder)
-    return Hooks(cls.parse(pickle.loads(recipe.settings), folder))
+def _hooks(spec: TasksetSpec) -> Hooks:
+    folder = Path(spec.folder)
+    cls = load_object(spec.cls, folder)
+    return Hooks(cls.parse(pickle.loads(spec.settings), folder))
 
 
-def _serve(call: Call, parent: _Parent, loop: asyncio.AbstractEventLoop) -> Done:
+def _run(request: HookRequest, scorer: rpc.Peer, loop: asyncio.AbstractEventLoop) -> HookReply:
     try:
-        hook = _hooks(call.recipe).named[call.hook]
-        arguments = pickle.loads(call.arguments)
-        state = _State(call.state or {})
+        hook = _hooks(request.taskset).named[request.hook]
+        arguments = pickle.loads(request.arguments)
+        state = _State(request.state or {})
     except Exception as error:
-        reason = f"{call.hook} could not be loaded in its worker process: {describe(error)}"
-        return Done(Result(failure=Failure("grader", reason, retry=False)), {}, [])
-    if call.state is not None:
+        reason = f"{request.hook} could not be loaded in its worker process: {describe(error)}"
+        return HookReply(Result(failure=Failure("grader", reason, retry=False)), {}, [])
+    if request.state is not None:
         arguments["state"] = state
-    if call.workdir is not None:
-        arguments["sandbox"] = _RemoteSandbox(parent, call.workdir)
+    if request.workdir is not None:
+        arguments["sandbox"] = _RemoteSandbox(scorer, request.workdir)
     before = pack_state(state)
-    parent.channel.post(Started())
-    loop.run_until_complete(parent.channel.flush())
+    loop.run_until_complete(scorer.call("started"))
     try:
         result = hook.function(**arguments)
         result = returned(hook, loop.run_until_complete(result) if inspect.isawaitable(result) else result)
     except BaseException as error:
         result = raised(hook, error)
     signal.alarm(0)
+    if request.workdir is not None:
+        arguments["sandbox"].closed = True
     changed = {}
     for key, data in pack_state(state).items():
         if isinstance(data, str):
             result = failed(hook, f"set state[{key!r}], which does not pickle ({data}), so it needs isolated=False")
         elif data != before.get(key):
             changed[key] = data
-    return Done(result, changed, [key for key in before if key not in state])
+    return HookReply(result, changed, [key for key in before if key not in state])
 
 
-def _die() -> None:
-    os.killpg(os.getpid(), signal.SIGKILL)
+def main(descriptor: int) -> None:
+    """The event loop stands still while a plain hook runs, so that the hook may run a loop of its own."""
 
+    async def enqueue(_: str, request: HookRequest) -> HookReply:
+        reply: asyncio.Future[HookReply] = loop.create_future()
+        await requests.put((request, reply))
+        return await reply
 
-def _die_with(parent: int) -> None:
-    if sys.platform == "linux":
-        # The kernel's signal works even while a hook spins in C code that holds the interpreter's lock.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
-        _die()
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def main(descriptor: int, parent_pid: int) -> None:
-    _die_with(parent_pid)
     os.set_inheritable(descriptor, False)
     loop = asyncio.new_event_loop()
-    parent = _Parent(loop.run_until_complete(Channel.open(socket.socket(fileno=descriptor))))
-    listening = loop.create_task(parent.listen())
-    while not listening.done():
-        parent.channel.post(_serve(loop.run_until_complete(parent.calls.get()), parent, loop))
+    requests: asyncio.Queue[tuple[HookRequest, asyncio.Future[HookReply]]] = asyncio.Queue(1)
+    scorer = rpc.Peer(CODEC, enqueue)
+    running = loop.create_task(scorer.run(rpc.streams_of(socket.socket(fileno=descriptor))))
+    running.add_done_callback(lambda _: os._exit(1))
+    while True:
+        request, reply = loop.run_until_complete(requests.get())
+        reply.set_result(_run(request, scorer, loop))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))
+    main(int(sys.argv[1]))

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from rollout_farm.errors import Failure, Unexplained, describe
-from rollout_farm.scoring.channel import Recipe
+from rollout_farm.scoring.messages import TasksetSpec
 from rollout_farm.scoring.result import Result, failed, not_run, raised, returned
-from rollout_farm.scoring.worker import Worker
+from rollout_farm.scoring.reward_process import RewardProcess
 from rollout_farm.tasksets.base import Attempt, Taskset
 from rollout_farm.tasksets.hooks import Hook, Hooks
 from rollout_farm.trace.outcome import Mishap
@@ -35,11 +35,11 @@ class Scorer:
         self._folder = folder.absolute()
         self._timeout = timeout
         self._slots = asyncio.Semaphore(workers)
-        self._idle: list[Worker] = []
-        self._workers: set[Worker] = set()
+        self._idle: list[RewardProcess] = []
+        self._workers: set[RewardProcess] = set()
         # By identity, as settings need not be hashable. Holding the taskset keeps its id from being reused.
         self._hooks: dict[int, tuple[Taskset, Hooks]] = {}
-        self._recipes: dict[int, Recipe] = {}
+        self._specs: dict[int, TasksetSpec] = {}
 
     async def __aenter__(self) -> Self:
         return self
@@ -82,9 +82,9 @@ class Scorer:
         arguments = hook.arguments(attempt, trace.without_tokens() if "trace" in hook.wants else None)
         timeout = hook.role.timeout or self._timeout
         if hook.role.isolated:
-            if id(taskset) not in self._recipes:
-                self._recipes[id(taskset)] = _recipe(taskset, self._folder)
-            result = await self._call_in_worker(self._recipes[id(taskset)], hook, arguments, timeout)
+            if id(taskset) not in self._specs:
+                self._specs[id(taskset)] = _taskset_spec(taskset, self._folder)
+            result = await self._call_in_worker(self._specs[id(taskset)], hook, arguments, timeout)
         else:
             result = await _call_here(hook, arguments, timeout)
         if result.log:
@@ -96,24 +96,24 @@ class Scorer:
             raise failure
         return result
 
-    async def _call_in_worker(self, recipe: Recipe, hook: Hook, arguments: dict[str, Any], timeout: float) -> Result:
+    async def _call_in_worker(self, spec: TasksetSpec, hook: Hook, arguments: dict[str, Any], timeout: float) -> Result:
         async with self._slots:
             while self._idle and not self._idle[-1].alive:
                 await self._discard(self._idle.pop())
             try:
-                worker = self._idle.pop() if self._idle else Worker()
+                worker = self._idle.pop() if self._idle else RewardProcess()
             except OSError as error:
                 return not_run(hook, f"could not be given a process: {describe(error)}", retry=True)
             self._workers.add(worker)
             try:
-                return await worker.call(recipe, hook, arguments, timeout)
+                return await worker.call(spec, hook, arguments, timeout)
             finally:
                 if worker.alive:
                     self._idle.append(worker)
                 else:
                     await self._discard(worker)
 
-    async def _discard(self, worker: Worker) -> None:
+    async def _discard(self, worker: RewardProcess) -> None:
         worker.kill()
         await worker.wait()
         self._workers.discard(worker)
@@ -129,7 +129,7 @@ async def _call_here(hook: Hook, arguments: dict[str, Any], timeout: float) -> R
         return failed(hook, f"did not finish in {timeout:g} s") if deadline.expired() else raised(hook, error)
 
 
-def _recipe(taskset: Taskset, folder: Path) -> Recipe:
+def _taskset_spec(taskset: Taskset, folder: Path) -> TasksetSpec:
     cls = type(taskset)
     module = sys.modules.get(cls.__module__)
     if cls.__module__ == "__main__" or getattr(module, cls.__name__, None) is not cls:
@@ -141,4 +141,4 @@ def _recipe(taskset: Taskset, folder: Path) -> Recipe:
         settings = pickle.dumps(taskset.model_dump(by_alias=True, exclude_unset=True, round_trip=True, warnings=False))
     except Exception as error:
         raise Failure("grader", f"the settings of {taskset.label} do not pickle: {describe(error)}", False) from error
-    return Recipe(f"{source}:{cls.__name__}", settings, str(folder))
+    return TasksetSpec(f"{source}:{cls.__name__}", settings, str(folder))

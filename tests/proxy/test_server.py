@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from rollout_farm.dialects.base import Reply
+from rollout_farm.process import rpc
 from rollout_farm.proxy import server
 from rollout_farm.proxy.recording import Recording
 from rollout_farm.testing.endpoint import ScriptedEndpoint
@@ -58,9 +59,10 @@ async def test_a_key_opens_its_own_rollout_only_and_only_until_the_seal(rig, dia
 async def test_an_agents_key_does_not_open_the_control_routes(rig):
     farm = await rig(lambda prompt: "Hi.")
     agent = await farm.agent()
-    for base in (farm.host.address.control, farm.host.address.agents):
-        async with farm.http.post(f"{base}/open", headers={"authorization": agent.key}) as response:
-            assert response.status == 401
+    async with farm.http.post(f"{farm.host.address.agents}/open", headers={"authorization": agent.key}) as response:
+        assert response.status == 401
+    with pytest.raises(ConnectionRefusedError, match="did not accept the secret"):
+        await rpc.connect(*farm.host.address.control, agent.key)
 
 
 @each_dialect

@@ -70,6 +70,12 @@ class Boxed(Empty):
             await sandbox.read_file("missing")
         except FileNotFoundError:
             return Score(1, log=f"{sandbox.workdir} {first.stdout} {second.stdout}")
+
+class Careless(Empty):
+    @rf.reward
+    async def late(self, sandbox):
+        earlier, sys.kept = getattr(sys, "kept", sandbox), sandbox
+        return (await earlier.exec("true")).exit_code
 """
 
 
@@ -174,6 +180,22 @@ async def test_sandbox_calls_are_forwarded_with_their_errors(load, tmp_path):
         one.sandbox.dead = True
         with pytest.raises(Failure, match="sandbox: gone"):
             await scorer.score(taskset, one, replying(""))
+
+
+async def test_a_sandbox_that_a_hook_kept_does_not_lead_to_the_next_attempts(load, tmp_path):
+    class Sandbox:
+        workdir, used = "/app", False
+
+        async def exec(self, command):
+            self.used = True
+            return Result(0, "", "")
+
+    taskset, first, second = load("Careless"), Sandbox(), Sandbox()
+    async with Scorer(tmp_path, 60) as scorer:
+        await scorer.score(taskset, attempt(first), replying(""))
+        with pytest.raises(Failure, match="was given this sandbox has returned"):
+            await scorer.score(taskset, attempt(second), replying(""))
+    assert (first.used, second.used) == (True, False)
 
 
 @pytest.mark.heavy

@@ -72,7 +72,7 @@ async def judges_proxy(
         host = hosted_proxy(config, run_context.folder, run_context.output, dict(engines), "127.0.0.1")
         hosts.append(await stack.enter_async_context(host))
         hosts[0].update(engines)
-        yield ProxyClient(hosts[0].address, http)
+        yield ProxyClient(hosts[0].address)
 
 
 async def _end(task: asyncio.Task[None]) -> None:

@@ -18,11 +18,15 @@ from pathlib import Path
 from typing import Any, cast
 
 from rollout_farm.errors import Component, ConfigError, Failure, Unexplained
+from rollout_farm.process import lifetime, rpc
 from rollout_farm.tasksets.verifiers.bridge import start
-from rollout_farm.tasksets.verifiers.bridge.channel import Channel, Closed, Fault, Handler, Json
+from rollout_farm.tasksets.verifiers.bridge.messages import CODEC, Fault, Json
 
 _SECONDS_TO_LOAD = 1800
 _SECONDS_TO_CLOSE = 60
+_GRACE_SECONDS = 30
+"""After we hang up or die, a bridge has this long to delete what it holds at services."""
+_MAX_PRINTED = 2000
 _NO_REPORTING = {
     "PRIME_RUNS_MODE": "disabled",
     "WANDB_MODE": "disabled",
@@ -34,7 +38,7 @@ _NO_REPORTING = {
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class BridgeSpec:
     python: Path
     folder: Path
     environment: str
@@ -42,28 +46,30 @@ class Recipe:
 
 
 class Connection:
-    def __init__(self, recipe: Recipe) -> None:
-        self._listeners: dict[str, tuple[asyncio.AbstractEventLoop, Handler]] = {}
-        ours, theirs = socket.socketpair()
-        with theirs:
+    def __init__(self, spec: BridgeSpec) -> None:
+        self._listeners: dict[str, tuple[asyncio.AbstractEventLoop, rpc.Handler]] = {}
+        (ours, theirs), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
+        with theirs, their_lifeline:
             try:
-                process = _start(recipe, theirs)
+                process = _start(spec, theirs, their_lifeline)
             except OSError as error:
                 ours.close()
-                env = json.loads(recipe.environment)["env"]
+                lifeline.close()
+                env = json.loads(spec.environment)["env"]
                 raise ConfigError(
-                    f"cannot run {recipe.python}: {error.strerror}. `python` names an interpreter that has verifiers "
+                    f"cannot run {spec.python}: {error.strerror}. `python` names an interpreter that has verifiers "
                     f"and {env}. Make one with: uv venv DIR && uv pip install --python DIR verifiers PACKAGE"
                 ) from None
-        self._channel = Channel(ours, self._dispatch)
-        self._running = asyncio.run_coroutine_threadsafe(self._channel.run(), _portal())
-        self._last_words: Future[str] = Future()
-        self._last_words.set_running_or_notify_cancel()
-        threading.Thread(target=self._await_end, args=(process,), daemon=True).start()
+        self._peer = rpc.Peer(CODEC, self._dispatch)
+        self._running = asyncio.run_coroutine_threadsafe(self._peer.run(rpc.streams_of(ours)), _background_loop())
+        self._running.add_done_callback(lambda _: _shut_down(lifeline))
+        self._exit_report: Future[str] = Future()
+        self._exit_report.set_running_or_notify_cancel()
+        threading.Thread(target=self._await_end, args=(process, lifeline), daemon=True).start()
 
     @property
     def alive(self) -> bool:
-        return not (self._channel.closed or self._running.done())
+        return not (self._peer.closed or self._running.done())
 
     def hang_up(self) -> None:
         self._running.cancel()
@@ -74,8 +80,8 @@ class Connection:
             return self._submit(method, arguments).result(_SECONDS_TO_LOAD)
         except Fault as fault:
             raise ConfigError(fault.message) from None
-        except Closed:
-            raise ConfigError(self._obituary()) from None
+        except rpc.Closed:
+            raise ConfigError(self._why_ended()) from None
         except TimeoutError:
             self.hang_up()
             raise ConfigError(f"the environment was not loaded after {_SECONDS_TO_LOAD} s") from None
@@ -89,8 +95,8 @@ class Connection:
             component = cast(Component, "environment" if fault.blame == "config" else fault.blame)
             kind = Failure if fault.ours or fault.blame in ("config", "setup") else Unexplained
             raise kind(component, fault.message, fault.retry) from None
-        except Closed:
-            raise Failure("environment", await asyncio.to_thread(self._obituary)) from None
+        except rpc.Closed:
+            raise Failure("environment", await asyncio.to_thread(self._why_ended)) from None
 
     def forget(self, name: str) -> None:
         self._submit("close", {"name": name})
@@ -108,7 +114,7 @@ class Connection:
         self.hang_up()
 
     @contextmanager
-    def listening(self, name: str, handler: Handler) -> Iterator[None]:
+    def listening(self, name: str, handler: rpc.Handler) -> Iterator[None]:
         """`handler` answers, on the caller's event loop, what the episode `name` asks of us."""
         self._listeners[name] = asyncio.get_running_loop(), handler
         try:
@@ -117,7 +123,7 @@ class Connection:
             del self._listeners[name]
 
     def _submit(self, method: str, arguments: Json) -> Future[Any]:
-        return asyncio.run_coroutine_threadsafe(self._channel.call(method, **arguments), _portal())
+        return asyncio.run_coroutine_threadsafe(self._peer.call(method, arguments), _background_loop())
 
     async def _dispatch(self, method: str, arguments: Json) -> Any:
         loop, handler = self._listeners[arguments.pop("name")]
@@ -127,48 +133,61 @@ class Connection:
 
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(answer(), loop))
 
-    def _await_end(self, process: subprocess.Popen[bytes]) -> None:
-        with process:
-            assert process.stderr is not None
-            process.wait()
-            self._last_words.set_result(process.stderr.read(1 << 16).decode(errors="replace").strip())
+    def _await_end(self, process: subprocess.Popen[bytes], lifeline: socket.socket) -> None:
+        """Reports the bridge's exit status and the last that it printed."""
+        with process, lifeline:
+            assert process.stdout is not None
+            process.wait()  # It only forks the supervisor.
+            tail = b""
+            while printed := os.read(process.stdout.fileno(), 1 << 16):
+                tail = (tail + printed)[-_MAX_PRINTED:]
+            status = lifeline.recv(16).decode() or "unknown"
+            self._exit_report.set_result(f"exit status {status}\n{tail.decode(errors='replace')}".strip())
 
-    def _obituary(self) -> str:
+    def _why_ended(self) -> str:
         if self._running.cancelled():
             return "the environment's process stopped answering, and was ended"
         with suppress(TimeoutError):
-            return f"the environment's process ended: {self._last_words.result(5)}"
+            return f"the environment's process ended: {self._exit_report.result(5)}"
         return "the environment's process ended"
 
 
-def connect(recipe: Recipe) -> Connection:
+def connect(spec: BridgeSpec) -> Connection:
     with _connecting:
-        if recipe not in _connections or not _connections[recipe].alive:
-            _connections[recipe] = Connection(recipe)
-        return _connections[recipe]
+        if spec not in _connections or not _connections[spec].alive:
+            _connections[spec] = Connection(spec)
+        return _connections[spec]
 
 
-def _start(recipe: Recipe, connection: socket.socket) -> subprocess.Popen[bytes]:
+def _start(spec: BridgeSpec, connection: socket.socket, lifeline: socket.socket) -> subprocess.Popen[bytes]:
+    (spec.folder / spec.python).stat()  # So that a missing interpreter raises here, and not in the supervisor.
     # It gets our variables, since it may need keys for its judges and sandboxes, but not those that choose our modules.
     variables = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
-    variables["PATH"] = os.pathsep.join([str(recipe.python.parent), os.environ.get("PATH", os.defpath)])
+    variables["PATH"] = os.pathsep.join([str(spec.python.parent), os.environ.get("PATH", os.defpath)])
     return subprocess.Popen(
-        [recipe.python, start.__file__],
+        lifetime.supervised([str(spec.python), start.__file__], lifeline.fileno(), _GRACE_SECONDS),
         stdin=connection.fileno(),
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        cwd=recipe.folder,
-        env=variables | _NO_REPORTING | {"ROLLOUT_FARM_ENVIRONMENT": recipe.environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        pass_fds=[lifeline.fileno()],
+        cwd=spec.folder,
+        env=variables | _NO_REPORTING | {"ROLLOUT_FARM_ENVIRONMENT": spec.environment},
         start_new_session=True,
     )
 
 
+def _shut_down(lifeline: socket.socket) -> None:
+    """Start the grace period. The exit status can still be read."""
+    with suppress(OSError):
+        lifeline.shutdown(socket.SHUT_WR)
+
+
 @functools.cache
-def _portal() -> asyncio.AbstractEventLoop:
+def _background_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="verifiers", daemon=True).start()
     return loop
 
 
-_connections: dict[Recipe, Connection] = {}
+_connections: dict[BridgeSpec, Connection] = {}
 _connecting = threading.Lock()

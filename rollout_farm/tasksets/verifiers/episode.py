@@ -13,7 +13,7 @@ from typing import Any, cast
 from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.tasksets.base import Attempt
 from rollout_farm.tasksets.hooks import Score
-from rollout_farm.tasksets.verifiers.bridge.channel import Fault, Json
+from rollout_farm.tasksets.verifiers.bridge.messages import Fault, Json
 from rollout_farm.tasksets.verifiers.connection import Connection
 from rollout_farm.tasksets.verifiers.translation import Row, message_from, trace_for_verifiers
 from rollout_farm.trace.messages import Message, Tool

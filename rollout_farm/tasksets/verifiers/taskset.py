@@ -17,8 +17,8 @@ from rollout_farm.tasksets.base import Attempt, Taskset
 from rollout_farm.tasksets.hooks import Score, reward, stop
 from rollout_farm.tasksets.task import Task
 from rollout_farm.tasksets.tools import ToolSource
-from rollout_farm.tasksets.verifiers.bridge.channel import Json
-from rollout_farm.tasksets.verifiers.connection import Recipe, connect
+from rollout_farm.tasksets.verifiers.bridge.messages import Json
+from rollout_farm.tasksets.verifiers.connection import BridgeSpec, connect
 from rollout_farm.tasksets.verifiers.episode import ClassicEpisode, Episode, V1Episode
 from rollout_farm.tasksets.verifiers.translation import task_from
 from rollout_farm.trace.messages import Tool
@@ -74,7 +74,7 @@ class Verifiers(Taskset, ToolSource):
 
     def tasks(self) -> Iterator[Task]:
         self._describe()
-        connection, name, count = connect(self._recipe()), secrets.token_hex(8), 8
+        connection, name, count = connect(self._bridge_spec()), secrets.token_hex(8), 8
         try:
             while page := connection.ask("list", name=name, count=count):
                 yield from map(task_from, page)
@@ -84,7 +84,7 @@ class Verifiers(Taskset, ToolSource):
 
     @asynccontextmanager
     async def attend(self, attempt: Attempt) -> AsyncIterator[None]:
-        connection = connect(self._recipe())
+        connection = connect(self._bridge_spec())
         episode: Episode
         if self.drives_model:
             chosen = (self.system_prompt or "") if "system_prompt" in self.model_fields_set else None
@@ -110,9 +110,9 @@ class Verifiers(Taskset, ToolSource):
         episode: Episode = state[_EPISODE]
         return await episode.score(trace)
 
-    def _recipe(self) -> Recipe:
+    def _bridge_spec(self) -> BridgeSpec:
         environment = json.dumps({"env": self.env, "args": self.args, "split": self.split})
-        return Recipe(self.python or Path(sys.executable), self._folder, environment)
+        return BridgeSpec(self.python or Path(sys.executable), self._folder, environment)
 
     def _has(self, trait: str) -> bool:
         return bool(self._describe().get(trait))
@@ -122,7 +122,7 @@ class Verifiers(Taskset, ToolSource):
         if self._description is None:
             connection = None
             try:
-                connection = connect(self._recipe())
+                connection = connect(self._bridge_spec())
                 self._description = connection.ask("describe")
             except ConfigError as error:
                 if connection:

@@ -9,7 +9,7 @@ from rollout_farm.dialects.chat.request import read_message
 from rollout_farm.errors import ApiError, ConfigError
 from rollout_farm.runtimes.spec import Network, SandboxSpec
 from rollout_farm.tasksets.task import Task
-from rollout_farm.tasksets.verifiers.bridge.channel import Json
+from rollout_farm.tasksets.verifiers.bridge.messages import Json
 from rollout_farm.trace.messages import Image, Message, Text
 from rollout_farm.trace.trace import Trace
 

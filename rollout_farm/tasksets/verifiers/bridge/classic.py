@@ -15,8 +15,8 @@ import openai
 import verifiers as vf
 
 from . import watching
-from .channel import Fault, Json, causes
 from .loading import refusal
+from .messages import Fault, Json, causes
 
 _CONTAINERS = ("Rubric", "RubricGroup", "EnvGroupRubric")
 
@@ -94,7 +94,7 @@ class _Client(openai.AsyncOpenAI):
 class Episode:
     def __init__(self, host: Host, ask: Callable[..., Awaitable[Any]]) -> None:
         self._host, self._ask = host, ask
-        self._seen = watching.Sightings()
+        self._seen = watching.Observed()
         self._rollout: asyncio.Task[None] | None = None
 
     async def begin(self, row: str, system_prompt: str | None) -> None:
@@ -159,7 +159,7 @@ class Episode:
 
     async def score(self) -> Json:
         state = self._state()
-        watching.current.set(seen := watching.Sightings(state))  # Afresh, as scoring is repeated after a fault.
+        watching.current.set(seen := watching.Observed(state))  # Afresh, as scoring is repeated after a fault.
         try:
             await self._host.score(state)
         except Exception as error:

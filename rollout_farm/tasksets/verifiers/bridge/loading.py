@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .channel import Fault, Json
+from .messages import Fault, Json
 
 # From the first up to, but without, the second.
 _CLASSIC = ((0, 1, 9), (0, 4))

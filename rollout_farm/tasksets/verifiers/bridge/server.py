@@ -1,4 +1,4 @@
-"""Hosts one environment, with many episodes at once, until its maker hangs up."""
+"""Hosts one environment, with many episodes at once, until its owner hangs up."""
 
 import asyncio
 import functools
@@ -10,22 +10,27 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from .channel import Channel, Fault, Json
+from rollout_farm.process.rpc import Peer, streams_of
+
 from .loading import load
+from .messages import CODEC, Fault, Json
 
 _PAGE_BYTES = 1 << 20
 
 
 class _Server:
-    def __init__(self, connection: socket.socket, host: Any) -> None:
+    def __init__(self, host: Any) -> None:
         self._host = host
-        self._channel = Channel(connection, self._handle)
+        self._peer = Peer(CODEC, self._handle)
         self._listings: dict[str, Iterator[Json]] = {}
         self._episodes: dict[str, Any] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
-    async def run(self) -> None:
-        await self._channel.run()
+    async def run(self, connection: socket.socket) -> None:
+        await self._peer.run(streams_of(connection))
+        # Our output may have lost its reader, and a `print` must not break the clean-up.
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         with suppress(Exception):
             await asyncio.wait([self._close(name) for name in list(self._episodes)] + [*self._closing], timeout=15)
         with suppress(Exception):
@@ -44,8 +49,11 @@ class _Server:
             self._listings.pop(name, None)
             return await asyncio.shield(self._close(name)) if name in self._episodes else None
         if method == "begin":
-            self._episodes[name] = self._host.episode(functools.partial(self._channel.call, name=name))
+            self._episodes[name] = self._host.episode(functools.partial(self._ask, name=name))
         return await getattr(self._episodes[name], method)(**arguments)
+
+    async def _ask(self, method: str, **arguments: Any) -> Any:
+        return await self._peer.call(method, arguments)
 
     def _page(self, name: str, count: int) -> list[Json]:
         """The next tasks of a listing; none at its end."""
@@ -71,4 +79,4 @@ def serve(connection: socket.socket) -> None:
         host = load(**json.loads(os.environ.pop("ROLLOUT_FARM_ENVIRONMENT")))
     except (Exception, SystemExit) as error:
         host = Fault.of("config", error, "loading it")
-    asyncio.run(_Server(connection, host).run())
+    asyncio.run(_Server(host).run(connection))

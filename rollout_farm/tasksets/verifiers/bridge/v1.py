@@ -22,8 +22,8 @@ from verifiers.v1.session import call_hook, hook_boundary
 from verifiers.v1.utils import loaders
 from verifiers.v1.utils.decorators import discover_decorated
 
-from .channel import Fault, Json
 from .loading import refusal
+from .messages import Fault, Json
 from .v1_runtime import SandboxRuntime
 from .v1_trace import fill
 

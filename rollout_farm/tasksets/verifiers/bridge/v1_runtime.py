@@ -10,7 +10,7 @@ from verifiers.v1.errors import SandboxError
 from verifiers.v1.runtimes import BaseRuntimeInfo, ProgramResult, Runtime
 from verifiers.v1.utils.paths import CACHE_DIR
 
-from .channel import Fault
+from .messages import Fault
 
 _MOST_BYTES = 64 << 20
 

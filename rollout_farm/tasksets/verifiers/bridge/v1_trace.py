@@ -8,7 +8,7 @@ from verifiers.v1.graph import MessageNode
 from verifiers.v1.trace import ModelCall
 from verifiers.v1.types import Tool
 
-from .channel import Json
+from .messages import Json
 
 
 def fill(trace: Any, ours: Json) -> None:

@@ -16,11 +16,11 @@ from typing import Any
 
 import verifiers as vf
 
-from .channel import Fault, causes
+from .messages import Fault, causes
 
 
 @dataclass
-class Sightings:
+class Observed:
     state: Any = None
     """The episode's state from its start, as a rollout that is cancelled returns none."""
     fault: Fault | None = None
@@ -28,7 +28,7 @@ class Sightings:
     """Whether we have cancelled the rollout."""
 
 
-current: ContextVar[Sightings] = ContextVar("sightings")
+current: ContextVar[Observed] = ContextVar("observed")
 
 
 def watch() -> None:

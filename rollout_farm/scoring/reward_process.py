@@ -1,4 +1,4 @@
-"""A worker process, as its scorer holds it. Killing it ends whatever a hook was doing."""
+"""The scorer's handle on a process that runs isolated hooks. Killing it ends whatever a hook was doing."""
 
 import asyncio
 import os
@@ -8,11 +8,13 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from math import isfinite
 from typing import Any
 
 from rollout_farm.errors import describe
+from rollout_farm.process import lifetime, rpc
 from rollout_farm.runtimes.base import Sandbox
-from rollout_farm.scoring.channel import Call, Channel, Done, Recipe, SandboxCall, SandboxReply, Started, pack_state
+from rollout_farm.scoring.messages import CODEC, HookReply, HookRequest, TasksetSpec, pack_state
 from rollout_farm.scoring.result import Result, failed, not_run
 from rollout_farm.tasksets.hooks import Hook
 
@@ -20,15 +22,15 @@ _LOAD_SECONDS = 300
 _MAX_PRINTED = 16 << 10
 
 
-class Worker:
+class RewardProcess:
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
         self._output, output = os.pipe()
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-Pum", "rollout_farm.scoring.child", str(theirs.fileno()), str(os.getpid())],
+                lifetime.watched([sys.executable, "-Pum", "rollout_farm.scoring.child", str(theirs.fileno())]),
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)},
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 pass_fds=[theirs.fileno()],
@@ -41,7 +43,10 @@ class Worker:
         finally:
             theirs.close()
             os.close(output)
-        self._channel: Channel | None = None
+        self._peer = rpc.Peer(CODEC, self._answer)
+        self._running = asyncio.create_task(self._connect())
+        self._running.add_done_callback(lambda _: self._socket.close())
+        self._sandbox: Sandbox | None = None
         self._printed = b""
         self._killed = False
         os.set_blocking(self._output, False)
@@ -49,60 +54,64 @@ class Worker:
 
     @property
     def alive(self) -> bool:
-        return not self._killed and self._process.poll() is None
+        return not (self._killed or self._peer.closed) and self._process.poll() is None
 
-    async def call(self, recipe: Recipe, hook: Hook, arguments: dict[str, Any], timeout: float) -> Result:
-        """If the hook does not come back, or this is cancelled, the worker is killed."""
+    async def call(self, taskset: TasksetSpec, hook: Hook, arguments: dict[str, Any], timeout: float) -> Result:
+        """If the hook does not come back, or this is cancelled, the process is killed."""
         state, sandbox = arguments.pop("state", None), arguments.pop("sandbox", None)
         try:
             packed = None if state is None else pack_state(state)
-            call = Call(recipe, hook.name, pickle.dumps(arguments), packed, sandbox.workdir if sandbox else None)
+            request = HookRequest(
+                taskset, hook.name, pickle.dumps(arguments), packed, sandbox.workdir if sandbox else None
+            )
         except Exception as error:
             return not_run(hook, f"cannot be sent its task, which does not pickle: {describe(error)}", retry=False)
         self._printed = b""
         try:
-            done = await self._exchange(call, sandbox, timeout)
+            reply = await self._run(request, sandbox, timeout)
         except TimeoutError:
             self.kill()
             return failed(hook, f"did not finish in {timeout:g} s", self._log())
-        except (EOFError, ConnectionError):
+        except rpc.Closed:
             self.kill()
             return failed(hook, f"ended its process with status {await self.wait()}", self._log())
+        except Exception as error:
+            self.kill()
+            return failed(hook, f"gave a result that cannot be passed on: {describe(error)}", self._log())
         except BaseException:
             self.kill()
             raise
         self._read_output()
-        done.result.log = "\n".join(filter(None, [done.result.log, self._log()]))
+        reply.result.log = "\n".join(filter(None, [reply.result.log, self._log()]))
         if state is not None:
             try:
-                state.update({key: pickle.loads(data) for key, data in done.changed.items()})
+                state.update({key: pickle.loads(data) for key, data in reply.changed.items()})
             except Exception as error:
                 return failed(hook, f"left a value in its state that cannot be read back: {describe(error)}")
-            for key in done.removed:
+            for key in reply.removed:
                 state.pop(key, None)
-        return done.result
+        return reply.result
 
-    async def _exchange(self, call: Call, sandbox: Sandbox, timeout: float) -> Done:
-        channel = self._channel = self._channel or await Channel.open(self._socket)
-        forwarded: dict[int, asyncio.Task[None]] = {}
-        channel.post(call)
+    async def _connect(self) -> None:
+        # From here on the socket is the streams' to close.
+        await self._peer.run(rpc.streams_of(socket.socket(fileno=self._socket.detach())))
+
+    async def _run(self, request: HookRequest, sandbox: Sandbox, timeout: float) -> HookReply:
+        self._sandbox, self._timeout = sandbox, timeout
         try:
-            async with asyncio.timeout(_LOAD_SECONDS):
-                message = await channel.receive()
-            async with asyncio.timeout(None if timeout == float("inf") else timeout):
-                while isinstance(message, Started | SandboxCall):
-                    if isinstance(message, SandboxCall) and message.method:
-                        forwarded = {key: task for key, task in forwarded.items() if not task.done()}
-                        forwarded[message.id] = asyncio.create_task(_forward(channel, sandbox, message))
-                    elif isinstance(message, SandboxCall) and message.id in forwarded:
-                        forwarded[message.id].cancel()
-                    message = await channel.receive()
+            async with asyncio.timeout(_LOAD_SECONDS) as self._deadline:
+                reply: HookReply = await self._peer.call("run", request)
+                return reply
         finally:
-            for task in forwarded.values():
-                task.cancel()
-            await asyncio.gather(*forwarded.values(), return_exceptions=True)
-        assert isinstance(message, Done)
-        return message
+            self._sandbox = None
+            await self._peer.cancel_handlers()
+
+    async def _answer(self, method: str, argument: Any) -> Any:
+        if method == "started":
+            now = asyncio.get_running_loop().time()
+            return self._deadline.reschedule(now + self._timeout if isfinite(self._timeout) else None)
+        args, options = argument
+        return await getattr(self._sandbox, method)(*args, **options)
 
     def _read_output(self) -> None:
         with suppress(BlockingIOError):
@@ -123,7 +132,9 @@ class Worker:
         self._read_output()
         asyncio.get_running_loop().remove_reader(self._output)
         os.close(self._output)
-        (self._channel or self._socket).close()
+        self._running.cancel()
+        assert self._process.stdin is not None
+        self._process.stdin.close()
 
     async def wait(self) -> int | None:
         """After `kill`: its exit status, or None if the kernel has not let go of it after some seconds."""
@@ -132,14 +143,3 @@ class Worker:
                 break
             await asyncio.sleep(0.01)
         return self._process.returncode
-
-
-async def _forward(channel: Channel, sandbox: Sandbox, call: SandboxCall) -> None:
-    try:
-        result = await getattr(sandbox, str(call.method))(*call.args, **call.options)
-        channel.post(SandboxReply(call.id, result, None))
-    except Exception as error:
-        try:
-            channel.post(SandboxReply(call.id, None, pickle.loads(pickle.dumps(error))))
-        except Exception:
-            channel.post(SandboxReply(call.id, None, RuntimeError(describe(error))))
