@@ -8,7 +8,7 @@ import time
 import rollout_farm as rf
 from rollout_farm.farm.ray import writer_pool as writers
 from rollout_farm.proxy.client import ProxyClient
-from rollout_farm.rollout.attempt import Rollout
+from rollout_farm.rollout.attempt import LiveAttempt
 from rollout_farm.trace.outcome import Outcome, Receipt
 
 
@@ -24,7 +24,7 @@ class Hollow(rf.Taskset):
 
 
 async def _run(rollout):
-    identity = rollout._identity
+    identity = rollout.identity
     reward = (int(identity.task_id) % 4 + 1) / 4
     receipt = Receipt(f"traces/{time.time():.0f}.arrow", 1, 20, 10, 0, (30,), (10,), 0, 0, None)
     timing = dict.fromkeys(("setup", "agent", "run", "score", "engine", "total"), 0.1)
@@ -48,4 +48,4 @@ def _idle_writer():
     return WriterActor
 
 
-Rollout.run, ProxyClient.stored, writers.WriterActor = _run, _stored, _idle_writer()
+LiveAttempt.run, ProxyClient.stored, writers.WriterActor = _run, _stored, _idle_writer()

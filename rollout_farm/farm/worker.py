@@ -17,9 +17,9 @@ from rollout_farm.farm.slot import Slot
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.proxy.control import Address
-from rollout_farm.rollout.attempt import failed_outcome
 from rollout_farm.rollout.context import RolloutContext, sandbox_spec
 from rollout_farm.rollout.controls import Controls
+from rollout_farm.rollout.outcomes import failed_outcome
 from rollout_farm.rollout.review import Review, is_held, review
 from rollout_farm.rollout.running_tasks import RunningTasks
 from rollout_farm.rollout.team import play

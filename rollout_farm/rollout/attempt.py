@@ -1,174 +1,300 @@
-"""One attempt of one rollout, from set-up to score. It needs a proxy and a runtime, but no Ray.
+"""One agent's attempt at one task: its sandbox is opened, its harness is called, its trace is sealed and scored.
 
-What the agent did is scored, and a fault of ours is a failure with no reward. Where it could be either, the outcome is
-left in doubt for the review of its group: see `blame.py`.
+Read `LiveAttempt` from the top. It needs a proxy and a runtime, but no Ray. What the agent did is scored, and a fault
+of ours gets no reward. Where it could be either, the outcome is left in doubt: see `scoring/blame.py`.
 """
 
-import socket
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, asynccontextmanager
+from typing import Any
 
-from msgspec.structs import replace
-
-from rollout_farm.errors import Component, Failure, Unexplained
-from rollout_farm.rollout.context import sandbox_spec
-from rollout_farm.rollout.live import LiveAttempt
+from rollout_farm.errors import Component, Failure
+from rollout_farm.harnesses.base import Assignment
+from rollout_farm.programs.base import Agent
+from rollout_farm.proxy.client import ProxyClient
+from rollout_farm.proxy.control import Open, Seal, Sealed
+from rollout_farm.rollout import outcomes
+from rollout_farm.rollout.context import RolloutContext, sandbox_spec
+from rollout_farm.rollout.grading import Grading
+from rollout_farm.rollout.limits import Supervisor, Work
+from rollout_farm.rollout.sandbox import Sandboxes
+from rollout_farm.rollout.side_calls import Consultations
+from rollout_farm.runtimes.base import Sandbox
+from rollout_farm.runtimes.spec import Network, SandboxSpec
 from rollout_farm.scoring import blame
-from rollout_farm.tasksets.toolbox import clip
+from rollout_farm.tasksets.base import Taskset
+from rollout_farm.tasksets.source import system_prompt
+from rollout_farm.tasksets.task import McpServer, Task
+from rollout_farm.tasksets.thread import HookThread
+from rollout_farm.trace.access import ModelAccess
+from rollout_farm.trace.messages import Message
 from rollout_farm.trace.outcome import Identity, Mishap, Outcome
-from rollout_farm.trace.secrets import Secrets
 from rollout_farm.trace.trace import Stop, Trace
 
-MAX_LOG_CHARACTERS = 8 << 20
-_NODE = socket.gethostname()
+_DEFAULT_TIMEOUT = 3600
+_LONE_AGENT = Agent()
+
+HoldSlot = Callable[[str], AbstractAsyncContextManager[None]]
+"""Waits for the attempt's inference slot, and keeps it while the agent of the given trace runs."""
 
 
-class Rollout:
-    """`run` is the whole of a lone agent's attempt. For an agent of a team, its program calls the stages."""
+class LiveAttempt:
+    """Its taskset sees it as an `Attempt`."""
 
-    def __init__(self, attempt: LiveAttempt) -> None:
-        self._attempt, self._identity, self._context, self._stage = (
-            attempt,
-            attempt.identity,
-            attempt.context,
-            attempt.stage,
-        )
-        self._attending = AsyncExitStack()
-        self._conducted = self._in_doubt = False
-        self._so_far = Outcome(attempt.identity, "unscored")
+    def __init__(
+        self,
+        identity: Identity,
+        task: Task,
+        seed: int,
+        context: RolloutContext,
+        proxy: ProxyClient,
+        hold_slot: HoldSlot | None = None,
+        agent: Agent = _LONE_AGENT,
+    ) -> None:
+        self.identity, self.seed, self.context, self.proxy, self.agent = identity, seed, context, proxy, agent
+        self.task = self.given_task = task  # `localize` makes `task` this node's copy.
+        self.state: dict[str, Any] = {}
+        self.logs: dict[str, str] = {}
+        self.timing: dict[str, float] = {}
+        self.mishaps: list[Mishap] = []
+        self.tools_returned: set[str] = set()
+        self.thread, self.sandboxes = HookThread(), Sandboxes(context)
+        self.grading = Grading(self.sandboxes, context.limits.outage_timeout, self._needed_hosts)
+        self.consultations = Consultations(identity, seed, proxy, context.owner.worker)
+        self.solves = True  # False for an agent of a team that is not given the task.
+        self.conducted = self.agent_began = False
+        self.stop: Stop | None = None  # How the agent's latest run ended.
+        self.sealed: Sealed | None = None
+        self.so_far = Outcome(identity, "unscored")  # What is scored already, should the rest of the scoring fail.
+        self._hold_slot, self._attended = hold_slot, AsyncExitStack()
+        self._supervisor = Supervisor(proxy, identity.trace_id, self._should_stop if context.hooks.has_stops else None)
+        self._model: ModelAccess | None = None
+        self._agent_failure: Failure | None = None  # It stands even if the taskset catches it.
+        self._said_without_model: list[Message] = []
 
     async def run(self) -> Outcome:
-        """Raises nothing but cancellation."""
+        """The whole attempt of a lone agent. Raises nothing but cancellation."""
         outcome: Outcome | None = None
         try:
-            async with self._stage("total", "sandbox"), AsyncExitStack() as stack:
+            async with self.stage("total", "sandbox"), AsyncExitStack() as stack:
                 await self.set_up(stack)
                 await self.conduct()
-                outcome = await self.score()
+                outcome = await self.grade()
         except Failure as failure:
             # A sandbox that resists removal takes nothing from a score that we already have.
-            outcome = outcome or self.ungraded(failure) or self.failed(failure)
-        return self.completed(outcome)
+            outcome = outcome or outcomes.floored(self, failure) or blame.voided(self.so_far, failure)
+        return outcomes.completed(self, outcome)
 
     async def set_up(self, stack: AsyncExitStack) -> None:
         """Open the sandbox, let the taskset prepare it, and open the trace. `stack` closes what must be closed."""
-        attempt, context = self._attempt, self._context
-        async with self._stage("setup", "setup", context.limits.setup_timeout):
-            await attempt.localize()
-            shared = attempt.workplace.sandbox is not None
-            program = context.program if attempt.solves else None
-            if not shared and (
-                spec := sandbox_spec(attempt.task, context.hooks, context.harness, context.runtime, program)
+        context, agent = self.context, self.agent
+        stack.callback(self.thread.close)
+        async with self.stage("setup", "setup", context.limits.setup_timeout):
+            await self.localize()
+            program = context.program if self.solves else None
+            if self.sandboxes.own is None and (
+                spec := sandbox_spec(self.task, context.hooks, context.harness, context.runtime, program)
             ):
-                await attempt.workplace.open(spec, stack)
-            await stack.enter_async_context(self._attending)
-            await self._attending.enter_async_context(context.taskset.attend(attempt))
-            with attempt.in_tasks_code():
-                await context.hooks.setup(attempt)
-        await attempt.open_trace()
+                await self.sandboxes.open(spec, stack)
+            await stack.enter_async_context(self._attended)
+            await self._attended.enter_async_context(context.taskset.attend(self))
+            with self._in_tasks_code():
+                await context.hooks.setup(self)
+        request = Open(
+            self.identity,
+            self.seed,
+            context.owner.worker,
+            gated=context.hooks.has_stops,
+            model=agent.model,
+            part="trained" if agent.trains else "untrained",
+            sampling=agent.sampling.model_dump() if agent.sampling else None,
+            secrets=dict(context.taskset.secrets()),
+            shares_key=context.taskset.drives_model or context.harness.shares_key,
+        )
+        self._model = self.proxy.access(self.identity.trace_id, await self.proxy.open(request))
 
     async def conduct(self) -> None:
-        """The taskset runs the harness: once, unless the task has several steps."""
-        attempt, self._conducted = self._attempt, True
-        failure = None
+        """The taskset calls `run_agent`: once, unless the task has several steps."""
+        self.conducted, failure = True, None
         try:
-            async with self._stage("run", "grader"):
-                await self._context.taskset.conduct(attempt)
+            async with self.stage("run", "grader"):
+                await self.context.taskset.conduct(self)
         except Failure as raised:
             failure = raised
-        if failure := attempt.failure or failure:
-            failure = blame.weighed(failure, await attempt.workplace.evidence(), attempt.workplace.exposed) or failure
-            await self.interrupt(failure)
+        if failure := self._agent_failure or failure:
+            failure = blame.weighed(failure, await self.sandboxes.evidence(), self.sandboxes.exposed) or failure
+            await self.seal(await outcomes.stop_after(self, failure))
             raise failure
 
-    async def interrupt(self, failure: Failure) -> None:
-        """Seal the trace after a failure. One that may yet get the floor must stay fit for training."""
-        attempt = self._attempt
-        stands = isinstance(failure, Unexplained) and attempt.began
-        if stands and (not self._owes_a_call() or (await attempt.trace()).num_turns):
-            await self._seal(attempt.stop if attempt.stop not in (None, "failed") else "crashed")
-        else:
-            await self._seal(attempt.stop if failure.component == "grader" and attempt.stop else "failed")
-
-    async def score(self) -> Outcome:
-        """Seal the trace, and apply the taskset's rewards and then the judges."""
-        attempt, context = self._attempt, self._context
-        trace = await self._seal(attempt.stop or "done")
-        outcome = await context.pipeline.score(self._so_far, attempt, trace, self._grade)
-        return blame.doubted(outcome) if self._in_doubt else outcome
-
-    async def _grade(self, component: Component, grade: Callable[[], Awaitable[Outcome]]) -> Outcome:
-        """One stage of the scoring pipeline: timed, watched for evidence, and repeated if that could help."""
-        attempt, context = self._attempt, self._context
-        if component == "judge":
-            async with self._stage("judge", "judge"):
-                self._so_far = await attempt.grading("judge", grade, lambda _: False)
-            return self._so_far
-        async with self._stage("score", "grader"):
-            with attempt.in_tasks_code():
-                self._so_far = await attempt.grading("grader", grade, lambda each: not context.passes(each.reward))
-        self._in_doubt = bool(context.controls and context.controls.doubts(attempt, self._so_far.reward))
-        return self._so_far
-
-    async def leave(self) -> None:
-        """Give back early what the taskset attends, such as a place on a server."""
-        await self._attending.aclose()
-
-    def ungraded(self, failure: Failure) -> Outcome | None:
-        """The floor, pending a control, if the agent has acted and may have caused `failure`."""
-        attempt, context = self._attempt, self._context
-        acted = attempt.began and attempt.sealed and (attempt.sealed.trace.num_turns or not self._owes_a_call())
-        if not (isinstance(failure, Unexplained) and acted and (context.pipeline.reward_names or context.program)):
-            return None
-        return context.pipeline.floored(self._so_far, failure)
-
-    def failed(self, failure: Failure) -> Outcome:
-        return blame.voided(self._so_far, failure)
-
-    def completed(self, outcome: Outcome) -> Outcome:
-        """`outcome` with all else that is stored beside a score."""
-        attempt, sealed = self._attempt, self._attempt.sealed
-        mask = Secrets(self._context.taskset.secrets()).mask
-        mishaps = (*outcome.mishaps, *attempt.mishaps.values(), *(_cut_off(sealed.trace) if sealed else ()))
-        return replace(
-            outcome,
-            stop=sealed.trace.stop if sealed else None,
-            receipt=sealed.receipt if sealed else None,
-            timing=self._stage.timing | ({"engine": sealed.waited} if sealed else {}),
-            logs={name: clip(mask(log), MAX_LOG_CHARACTERS) for name, log in attempt.logs.items() if log},
-            error=outcome.error and mask(outcome.error),
-            blame=outcome.blame and replace(outcome.blame, evidence=mask(outcome.blame.evidence)),
-            mishaps=tuple(replace(each, cause=mask(each.cause), traceback=mask(each.traceback)) for each in mishaps),
-            tools_returned=tuple(sorted(attempt.tools_returned)),
-            trainable=attempt.agent.trains,
-            node=_NODE,
-            others=tuple(attempt.consultations.outcomes),
+    async def run_agent(
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        timeout: float | None = None,
+        user: str | None = None,
+        env: Mapping[str, str] | None = None,
+        network: Network | None = None,
+        mcp_servers: Sequence[McpServer] = (),
+        skills: str | None = None,
+    ) -> Stop:
+        context, own_prompt = self.context, self.agent.system_prompt
+        assignment = Assignment(
+            prompt=(Message.of("user", prompt),) if isinstance(prompt, str) else tuple(prompt),
+            system_prompt=system_prompt(context.taskset, self.task) if own_prompt is None else own_prompt or None,
+            model=self.model,
+            toolbox=context.hooks.toolbox(self, context.limits.tool_timeout, self._in_tasks_code),
+            sandbox=self.sandboxes.own,
+            http=context.http,
+            user=user,
+            env=env or {},
+            mcp_servers=mcp_servers,
+            skills=skills,
+            solve=lambda: context.taskset.solve(self),
+            cheat=lambda: context.taskset.cheat(self),
         )
+        async with self._keeping_failure(), self.sandboxes.occupied(network):
+            return await self.run_harness(assignment, timeout)
 
-    async def _seal(self, stop: Stop) -> Trace:
-        """Close the trace, and raise what the proxy knows against scoring it."""
-        sealed = await self._attempt.seal_trace(stop)
-        if failure := sealed.error:
+    async def run_harness(self, assignment: Assignment, timeout: float | None) -> Stop:
+        return await self._within_limits(lambda: self.context.harness.run(assignment), timeout, assignment.prompt)
+
+    async def _within_limits(self, work: Work, timeout: float | None, prompt: Sequence[Message] = ()) -> Stop:
+        seconds = self.context.limits.timeout or timeout or _DEFAULT_TIMEOUT
+        async with AsyncExitStack() as slot:
+            if self._hold_slot:
+                async with self.stage("slot", "worker"):
+                    await slot.enter_async_context(self._hold_slot(self.identity.trace_id))
+            async with self.stage("agent", "harness"):
+                self.agent_began = True
+                self.stop, exit = await self._supervisor.run(work, seconds)
+        self.logs["harness"] = self.logs.get("harness", "") + exit.log
+        if self.stop == "crashed":
+            self.note(outcomes.crash(self.context.harness.label, exit.log))
+        if exit.reply is not None:
+            self._said_without_model += [*prompt, Message.of("assistant", exit.reply)]
+        if self.stop == "failed":
+            raise Failure("engine", "a model call failed")  # The seal brings the proxy's own account.
+        return self.stop
+
+    async def seal(self, stop: Stop) -> Trace:
+        """Close the trace. Raises Failure if it is not fit to be scored."""
+        self.sealed = await self.proxy.seal(Seal(self.identity.trace_id, stop, self._said_without_model))
+        if failure := self.sealed.error or outcomes.never_called_model(self, self.sealed, stop):
             raise failure
-        if stop != "failed" and self._owes_a_call() and not sealed.trace.num_turns:
-            if sealed.refusal:
-                raise Failure("harness", f"its first model call was refused: {sealed.refusal}", retry=False)
-            last_words = self._attempt.logs.get("harness", "").strip()[-300:]
-            raise Failure("harness", f"it ended ({stop}) without calling the model. {last_words}".strip())
-        return sealed.trace
+        return self.sealed.trace
 
-    def _owes_a_call(self) -> bool:
-        if not (self._conducted or self._attempt.stop):
-            return False  # An agent of a team that was never asked anything.
-        if self._context.taskset.drives_model:
-            return not self._attempt.consultations.outcomes
-        return self._context.harness.uses_model
+    async def grade(self) -> Outcome:
+        """Seal the trace, and apply the taskset's rewards and then the judges."""
+        context, in_doubt = self.context, False
 
+        async def step(component: Component, score: Callable[[], Awaitable[Outcome]]) -> Outcome:
+            nonlocal in_doubt
+            if component == "judge":
+                async with self.stage("judge", "judge"):
+                    self.so_far = await self.grading("judge", score, lambda _: False)
+            else:
+                async with self.stage("score", "grader"):
+                    with self._in_tasks_code():
+                        self.so_far = await self.grading("grader", score, lambda got: not context.passes(got.reward))
+                in_doubt = bool(context.controls and context.controls.doubts(self, self.so_far.reward))
+            return self.so_far
 
-def _cut_off(trace: Trace) -> Iterator[Mishap]:
-    if count := sum(call.finish == "length" and call.kind != "side" for call in trace.calls):
-        yield Mishap("cut_off", "a reply reached its limit of tokens", count=count)
+        trace = await self.seal(self.stop or "done")
+        outcome = await context.pipeline.score(self.so_far, self, trace, step)
+        return blame.doubted(outcome) if in_doubt else outcome
 
+    # What those steps lean on.
 
-def failed_outcome(identity: Identity, failure: Failure) -> Outcome:
-    return replace(blame.voided(Outcome(identity, "unscored"), failure), node=_NODE)
+    @asynccontextmanager
+    async def stage(self, name: str, component: Component, seconds: float | None = None) -> AsyncIterator[None]:
+        """Time the stage `name`, and blame `component` for what goes wrong in it."""
+        started, deadline = time.monotonic(), asyncio.timeout(seconds)
+        try:
+            with outcomes.blaming(component):
+                async with deadline:
+                    yield
+        except Failure as failure:
+            if deadline.expired():
+                raise Failure(component, f"not done after {seconds:g} s (limits.{name}_timeout)") from failure
+            raise
+        finally:
+            self.timing[name] = self.timing.get(name, 0) + time.monotonic() - started
+
+    async def localize(self) -> None:
+        if type(self.context.taskset).localize is not Taskset.localize:
+            self.task = await asyncio.to_thread(self.context.taskset.localize, self.given_task)
+
+    def _in_tasks_code(self) -> AbstractContextManager[None]:
+        """Around the taskset's own code, which could take the whole worker down."""
+        return self.context.running_tasks.running(self.identity.trace_id)
+
+    @asynccontextmanager
+    async def _keeping_failure(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            self._agent_failure = self._agent_failure or failure
+            raise
+
+    async def _should_stop(self, trace: Trace) -> bool:
+        condition = await self.context.scorer.should_stop(self.context.taskset, self, trace)
+        self.logs["stop"] = condition or ""
+        return condition is not None
+
+    async def _needed_hosts(self, hosts: set[str]) -> set[str]:
+        return await self.context.controls.needed(self, hosts) if self.context.controls else set()
+
+    # The rest of what a taskset may call. `Attempt` in tasksets/base.py describes each.
+
+    @property
+    def sandbox(self) -> Sandbox:
+        if self.sandboxes.own is None:
+            raise Failure("setup", "this attempt has no open sandbox; give the task a `sandbox`", retry=False)
+        return self.sandboxes.own
+
+    @property
+    def model(self) -> ModelAccess:
+        if self._model is None:
+            raise Failure("setup", "the agent's trace opens after set-up; use `consult` before that", retry=False)
+        return self._model
+
+    @property
+    def outage_timeout(self) -> float:
+        return self.context.limits.outage_timeout
+
+    async def run_loop(self, loop: Work, *, timeout: float | None = None) -> Stop:
+        async with self._keeping_failure():
+            return await self._within_limits(loop, timeout)
+
+    def consult(self, name: str, model: str | None = None) -> AbstractAsyncContextManager[ModelAccess]:
+        return self.consultations.open(name, model)
+
+    async def trace(self) -> Trace:
+        return self.sealed.trace if self.sealed else await self.proxy.peek(self.identity.trace_id)
+
+    def note(self, mishap: Mishap) -> None:
+        outcomes.add_mishap(self.mishaps, mishap)
+
+    async def graded(self, grading: Callable[[], Awaitable[float | None]]) -> float | None:
+        return await self.grading("grader", grading, lambda reward: not self.context.passes(reward))
+
+    def waiting(self) -> AbstractContextManager[None]:
+        return self._supervisor.waiting()
+
+    def halt(self) -> None:
+        self._supervisor.halt()
+
+    async def stopped(self) -> Stop | None:
+        seen = await self._supervisor.look()
+        return seen.stop or ("context_full" if seen.overflowed else None)
+
+    async def set_network(self, network: Network) -> None:
+        await self.sandbox.set_network(self.context.runtime.tighten("grading", network))
+
+    async def close_sandbox(self) -> None:
+        await self.sandboxes.close()
+
+    def open_sandbox(self, spec: SandboxSpec) -> AbstractAsyncContextManager[Sandbox]:
+        return self.sandboxes.another(spec)

@@ -22,7 +22,7 @@ from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.outcome import Outcome
 
 if TYPE_CHECKING:
-    from rollout_farm.rollout.live import LiveAttempt
+    from rollout_farm.rollout.attempt import LiveAttempt
 
 
 class Controls(Protocol):

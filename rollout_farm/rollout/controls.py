@@ -14,8 +14,7 @@ from msgspec.structs import replace as replace_fields
 
 from rollout_farm.harnesses.oracle import Noop, Oracle
 from rollout_farm.programs.base import Agent
-from rollout_farm.rollout.attempt import Rollout
-from rollout_farm.rollout.live import LiveAttempt
+from rollout_farm.rollout.attempt import LiveAttempt
 from rollout_farm.scoring.blame import Trial
 from rollout_farm.store.scores import slim
 from rollout_farm.trace.outcome import Outcome
@@ -52,7 +51,7 @@ class Controls:
 
     def doubts(self, attempt: LiveAttempt, reward: float | None) -> bool:
         """Take note of a taskset's own reward, and say whether it needs a control."""
-        if reward is None or not attempt.workplace.used:
+        if reward is None or not attempt.sandboxes.used:
             return False
         known, taskset = self._known(attempt), attempt.context.taskset
         known.earned |= reward > taskset.floor
@@ -130,7 +129,7 @@ async def _play(asker: LiveAttempt, solves: bool) -> tuple[LiveAttempt, Outcome]
     )
     identity = replace_fields(asker.identity, trace_id=uuid.uuid4().hex, agent="control")
     attempt = LiveAttempt(identity, asker.given_task, asker.seed, context, asker.proxy, agent=Agent(trainable=False))
-    outcome = await Rollout(attempt).run()
+    outcome = await attempt.run()
     asker.consultations.outcomes += outcome.others  # What its rewards asked of a model is paid for.
     return attempt, outcome
 

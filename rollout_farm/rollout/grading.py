@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from rollout_farm.errors import Component, Failure, Unexplained
-from rollout_farm.rollout.sandbox import Workplace
+from rollout_farm.rollout.sandbox import Sandboxes
 from rollout_farm.runtimes.base import Downloads
 from rollout_farm.scoring import blame
 from rollout_farm.scoring.repeating import repeated
@@ -16,10 +16,10 @@ class Grading:
     """Of a live attempt, whose sandboxes have evidence to give."""
 
     def __init__(
-        self, workplace: Workplace, outage_timeout: float, needed: Callable[[set[str]], Awaitable[set[str]]]
+        self, sandboxes: Sandboxes, outage_timeout: float, needed: Callable[[set[str]], Awaitable[set[str]]]
     ) -> None:
         """`needed` picks from some hosts those that the task's grader itself downloads from."""
-        self._workplace, self._outage_timeout, self._needed = workplace, outage_timeout, needed
+        self._sandboxes, self._outage_timeout, self._needed = sandboxes, outage_timeout, needed
         self.downloads: dict[str, Downloads] = {}
         """By host, in the latest try that asked it for anything."""
 
@@ -27,17 +27,17 @@ class Grading:
         self, component: Component, grade: Callable[[], Awaitable[T]], falls_short: Callable[[T], bool]
     ) -> T:
         """A result that `falls_short` may be down to a download that failed."""
-        workplace = self._workplace
+        sandboxes = self._sandboxes
 
         async def once() -> T:
-            before, failure = await workplace.begin_watch(), None
+            before, failure = await sandboxes.begin_watch(), None
             try:
                 result = await grade()
             except (Exception, SystemExit) as error:
                 failure = blame.of_exception(component, error)
-            seen = await workplace.seen_since(before)
+            seen = await sandboxes.seen_since(before)
             self.downloads |= seen.downloads
-            failure = blame.weighed(failure, seen, workplace.exposed)
+            failure = blame.weighed(failure, seen, sandboxes.exposed)
             failed = {host for host, each in seen.downloads.items() if each.failures and not seen.over_limit}
             doubtful = isinstance(failure, Unexplained) if failure else falls_short(result)
             if failed and doubtful and (hosts := await self._needed(failed)):
@@ -46,4 +46,4 @@ class Grading:
                 raise failure
             return result
 
-        return await repeated(once, self._outage_timeout, lambda: workplace.latest)
+        return await repeated(once, self._outage_timeout, lambda: sandboxes.latest)

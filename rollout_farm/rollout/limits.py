@@ -1,10 +1,9 @@
 """Runs an agent until it ends by itself or at a limit. Its clock stands still while it waits for the engine."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollout_farm.errors import Failure, Unexplained
@@ -25,6 +24,8 @@ class Supervisor:
     trace_id: str
     should_stop: Callable[[Trace], Awaitable[bool]] | None
     """Asked between turns."""
+    _now: Callable[[], float] = field(default_factory=lambda: asyncio.get_running_loop().time)
+    """The loop's clock, which `try` stops while the user is in a debugger."""
     _halted: bool = False
     _ran: bool = False
     _running: Sequence[asyncio.Task[Any]] = ()
@@ -39,14 +40,14 @@ class Supervisor:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        self._waited, self._waiting_since, self._waits = self._excused(), time.monotonic(), self._waits + 1
+        self._waited, self._waiting_since, self._waits = self._excused(), self._now(), self._waits + 1
         try:
             yield
         finally:
-            self._waited, self._waiting_since, self._waits = self._excused(), time.monotonic(), self._waits - 1
+            self._waited, self._waiting_since, self._waits = self._excused(), self._now(), self._waits - 1
 
     def _excused(self) -> float:
-        return self._waited + (time.monotonic() - self._waiting_since if self._waits else 0)
+        return self._waited + (self._now() - self._waiting_since if self._waits else 0)
 
     async def look(self) -> Sighting:
         return await self.proxy.watch(Watch(self.trace_id, 0))
@@ -88,20 +89,20 @@ class Supervisor:
 
     async def _watch(self, seconds: float, waited: float) -> Stop:
         """Return once the agent must stop."""
-        deadline, halt = time.monotonic() + seconds - waited - self._excused(), None
+        deadline, halt = self._now() + seconds - waited - self._excused(), None
         if not self.should_stop:
             await asyncio.sleep(min(seconds, 1))  # Most short rollouts end before they need a watch at all.
         while True:
-            left = deadline + waited + self._excused() - time.monotonic()
+            left = deadline + waited + self._excused() - self._now()
             sighting = await self.proxy.watch(Watch(self.trace_id, min(max(left, 0.1), 60), halt))
             waited, halt = sighting.waited, None
             if sighting.stop:
                 return sighting.stop
             if sighting.at_gate and self.should_stop:
-                started = time.monotonic()
+                started = self._now()
                 halt = await self.should_stop(sighting.at_gate)
-                deadline += time.monotonic() - started
-            elif time.monotonic() >= deadline + waited + self._excused():
+                deadline += self._now() - started
+            elif self._now() >= deadline + waited + self._excused():
                 return "timeout"
 
 

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from rollout_farm.errors import Failure
 from rollout_farm.proxy.client import ProxyClient
+from rollout_farm.rollout.attempt import LiveAttempt
 from rollout_farm.rollout.context import RolloutContext
-from rollout_farm.rollout.live import LiveAttempt
-from rollout_farm.rollout.stages import blaming
+from rollout_farm.rollout.outcomes import blaming
 from rollout_farm.runtimes.base import Evidence
 from rollout_farm.scoring import blame
 from rollout_farm.scoring.blame import Peers, Trial
@@ -96,7 +96,7 @@ async def review(
             outcomes = await scorer.rank(outcomes)
         except Failure as failure:
             outcomes = [outcome if outcome.status == "failed" else _voided(outcome, failure) for outcome in outcomes]
-    first, spent = outcomes[0], attempt.stage.timing
+    first, spent = outcomes[0], attempt.timing
     timing = first.timing | {name: first.timing.get(name, 0) + seconds for name, seconds in spent.items()}
     outcomes[0] = replace(first, timing=timing, others=(*first.others, *attempt.consultations.outcomes))
     return outcomes, final

@@ -1,4 +1,4 @@
-"""An agent's sandbox, if it has one. Its network is the agent's while an agent runs in it, and then that of grading."""
+"""An attempt's sandboxes: the agent's own, if it has one, and any that are opened only for grading."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.rollout.context import RolloutContext
+from rollout_farm.rollout.outcomes import blaming
 from rollout_farm.rollout.side_calls import is_cancelled
-from rollout_farm.rollout.stages import blaming
 from rollout_farm.runtimes.base import Downloads, Evidence, Sandbox
 from rollout_farm.runtimes.spec import Network, SandboxSpec
 from rollout_farm.scoring import blame
@@ -16,13 +16,15 @@ _NOTHING = Evidence()
 
 
 @dataclass(slots=True)
-class _Room:
+class _Own:
+    """Several agents of a team may share it."""
+
     sandbox: Sandbox
     spec: SandboxSpec
     agents_running: int = 0
 
 
-class Workplace:
+class Sandboxes:
     def __init__(self, context: RolloutContext) -> None:
         self.kept = False
         """Whether it outlasts a taskset's `close_sandbox`, for another agent to look at."""
@@ -31,12 +33,12 @@ class Workplace:
         self.latest = _NOTHING
         """What `evidence` last gave."""
         self._context, self._closing = context, AsyncExitStack()
-        self._room: _Room | None = None
+        self._own: _Own | None = None
         self._of_others: list[Evidence] = []
 
     @property
-    def sandbox(self) -> Sandbox | None:
-        return self._room.sandbox if self._room else None
+    def own(self) -> Sandbox | None:
+        return self._own.sandbox if self._own else None
 
     @property
     def exposed(self) -> bool:
@@ -47,20 +49,20 @@ class Workplace:
         """It ends with `stack` at the latest."""
         await stack.enter_async_context(self._closing)
         spec = spec.model_copy(update={"mounts": spec.mounts + self._context.mounts})
-        self._room = _Room(
+        self._own = _Own(
             await self._closing.enter_async_context(self._context.runtime.open(spec, self._context.owner)), spec
         )
         self.used = True
 
-    def share(self, host: "Workplace") -> None:
-        if host._room is None:
+    def share(self, host: "Sandboxes") -> None:
+        if host._own is None:
             raise Failure("setup", "the agent whose sandbox it should share has none that is open", retry=False)
-        self._room, self.used = host._room, True
+        self._own, self.used = host._own, True
 
     async def close(self) -> None:
         if not self.kept:
             await self.evidence()
-            self._room = None
+            self._own = None
             await self._closing.aclose()
 
     @asynccontextmanager
@@ -76,8 +78,8 @@ class Workplace:
 
     async def evidence(self) -> Evidence:
         """Of the agent's own sandbox."""
-        if self._room:
-            self.latest = await self._room.sandbox.evidence()
+        if self._own:
+            self.latest = await self._own.sandbox.evidence()
         return self.latest
 
     async def begin_watch(self) -> Evidence:
@@ -106,26 +108,27 @@ class Workplace:
 
     @asynccontextmanager
     async def occupied(self, network: Network | None) -> AsyncIterator[None]:
-        """For as long as an agent runs. What befell its sandbox outweighs whatever the agent seemed to do."""
-        if (room := self._room) is None:
+        """Inside it the network is the agent's, and after it that of grading.
+
+        What befell the sandbox outweighs whatever the agent seemed to do.
+        """
+        if (own := self._own) is None:
             yield
             return
         runtime = self._context.runtime
-        room.agents_running += 1
+        own.agents_running += 1
         try:
             with blaming("sandbox"):
-                declared = runtime.tighten("agent", network) if network else runtime.network(room.spec, "agent")
-                await room.sandbox.set_network(declared)
+                declared = runtime.tighten("agent", network) if network else runtime.network(own.spec, "agent")
+                await own.sandbox.set_network(declared)
             yield
         finally:
-            room.agents_running -= 1
+            own.agents_running -= 1
             with blaming("sandbox"):
                 if not is_cancelled():
-                    death = (
-                        None if await room.sandbox.alive() else Unexplained("sandbox", "it died while the agent ran")
-                    )
-                    if failure := blame.weighed(death, await room.sandbox.evidence()):
+                    death = None if await own.sandbox.alive() else Unexplained("sandbox", "it died while the agent ran")
+                    if failure := blame.weighed(death, await own.sandbox.evidence()):
                         raise failure
-        if not room.agents_running:
+        if not own.agents_running:
             with blaming("sandbox"):
-                await room.sandbox.set_network(runtime.network(room.spec, "grading"))
+                await own.sandbox.set_network(runtime.network(own.spec, "grading"))

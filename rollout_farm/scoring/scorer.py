@@ -1,7 +1,6 @@
 """Calls a taskset's rewards, metrics and stop conditions. One that misbehaves fails its own rollout, and no other."""
 
 import asyncio
-import inspect
 import pickle
 import sys
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from rollout_farm.scoring.result import Result, failed, not_run, raised, returne
 from rollout_farm.scoring.reward_process import RewardProcess
 from rollout_farm.tasksets.base import Attempt, Taskset
 from rollout_farm.tasksets.hooks import Hook, Hooks
+from rollout_farm.tasksets.thread import Overdue
 from rollout_farm.trace.outcome import Mishap
 from rollout_farm.trace.trace import Trace
 
@@ -82,11 +82,9 @@ class Scorer:
         arguments = hook.arguments(attempt, trace.without_tokens() if "trace" in hook.wants else None)
         timeout = hook.role.timeout or self._timeout
         if hook.role.isolated:
-            if id(taskset) not in self._specs:
-                self._specs[id(taskset)] = _taskset_spec(taskset, self._folder)
-            result = await self._call_in_worker(self._specs[id(taskset)], hook, arguments, timeout)
+            result = await self.call_isolated(taskset, hook, arguments, timeout)
         else:
-            result = await _call_here(hook, arguments, timeout)
+            result = await _call_here(hook, attempt, arguments, timeout)
         if result.log:
             attempt.logs[hook.name] = result.log
         if (failure := result.failure) and hook.role.kind == "metric" and isinstance(failure, Unexplained):
@@ -96,7 +94,11 @@ class Scorer:
             raise failure
         return result
 
-    async def _call_in_worker(self, spec: TasksetSpec, hook: Hook, arguments: dict[str, Any], timeout: float) -> Result:
+    async def call_isolated(self, taskset: Taskset, hook: Hook, arguments: dict[str, Any], timeout: float) -> Result:
+        """In a process that can be killed."""
+        if id(taskset) not in self._specs:
+            self._specs[id(taskset)] = _taskset_spec(taskset, self._folder)
+        spec = self._specs[id(taskset)]
         async with self._slots:
             while self._idle and not self._idle[-1].alive:
                 await self._discard(self._idle.pop())
@@ -119,14 +121,13 @@ class Scorer:
         self._workers.discard(worker)
 
 
-async def _call_here(hook: Hook, arguments: dict[str, Any], timeout: float) -> Result:
-    deadline = asyncio.timeout(timeout if isfinite(timeout) else None)
+async def _call_here(hook: Hook, attempt: Attempt, arguments: dict[str, Any], timeout: float) -> Result:
     try:
-        async with deadline:
-            result = hook.function(**arguments)
-            return returned(hook, await result if inspect.isawaitable(result) else result)
+        return returned(hook, await hook.call(attempt, arguments, timeout))
+    except Overdue as late:
+        return failed(hook, str(late))
     except (Exception, SystemExit) as error:
-        return failed(hook, f"did not finish in {timeout:g} s") if deadline.expired() else raised(hook, error)
+        return raised(hook, error)
 
 
 def _taskset_spec(taskset: Taskset, folder: Path) -> TasksetSpec:

@@ -12,6 +12,7 @@ from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.runtimes.spec import Network, SandboxSpec
 from rollout_farm.settings import ConfigPath, Settings
 from rollout_farm.tasksets.task import McpServer, Task
+from rollout_farm.tasksets.thread import HookThread
 from rollout_farm.trace.access import ModelAccess
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.outcome import Mishap
@@ -70,6 +71,9 @@ class Attempt(Protocol):
         """Another sandbox, which the agent never touched."""
 
     # The rest, like `network`, `mcp_servers` and `skills` above, serves the built-in tasksets and may change.
+
+    thread: HookThread
+    """Where its plain hooks run."""
 
     @property
     def outage_timeout(self) -> float:

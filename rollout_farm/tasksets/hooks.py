@@ -5,16 +5,17 @@ Users' code raises ordinary exceptions. Whoever calls a hook assigns the blame.
 
 import asyncio
 import inspect
-import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from math import isfinite
 from typing import Any, Literal, TypeVar, overload
 
 from rollout_farm.errors import ConfigError, Failure, describe
 from rollout_farm.tasksets.base import Attempt, Taskset
+from rollout_farm.tasksets.thread import Overdue
 from rollout_farm.tasksets.toolbox import FunctionTool, FunctionToolbox
 from rollout_farm.tasksets.tools import Toolbox, ToolSource
 from rollout_farm.trace.trace import Trace
@@ -24,6 +25,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ROLE = "__rollout_farm_role__"
 _INJECTED = ("task", "trace", "state", "sandbox", "attempt")
+
+exception_reporter: ContextVar[Callable[[BaseException], None] | None] = ContextVar("exception_reporter", default=None)
+"""`try` sets it, to show an exception in the user's code before it is turned into a tool result or a failure."""
+
+
+def report_exception(error: BaseException) -> None:
+    if reporter := exception_reporter.get():
+        reporter(error)
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,23 +141,27 @@ class Hook:
         given = {"attempt": attempt, "trace": trace}
         return {name: given[name] if name in given else getattr(attempt, name) for name in self.wants}
 
-    async def call_off_loop(self, arguments: Mapping[str, Any]) -> Any:
-        """Await it, or give it a thread of its own: one that hangs must hold up neither a pool nor the exit."""
-        if self.is_async:
-            return await self.function(**arguments)
-        future: Future[Any] = Future()
-        future.set_running_or_notify_cancel()
-
-        def run() -> None:
+    async def call(self, attempt: Attempt, arguments: Mapping[str, Any], timeout: float | None = None) -> Any:
+        """Call it in this process. Raises Overdue after `timeout`, and otherwise whatever it raises."""
+        threaded, function = self._needs_thread(attempt), partial(self.function, **arguments)
+        async with attempt.thread.lock if threaded else nullcontext():
+            deadline = asyncio.timeout(timeout if timeout is None or isfinite(timeout) else None)
             try:
-                future.set_result(self.function(**arguments))
-            except BaseException as error:
-                # asyncio cannot carry StopIteration in a future, and would let SystemExit end the loop.
-                plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
-                future.set_exception(error if plain else RuntimeError(describe(error)))
+                async with deadline:
+                    result = await attempt.thread.run(function) if threaded else function()
+                    return await result if inspect.isawaitable(result) else result
+            except (Exception, SystemExit) as error:
+                if deadline.expired() and not (self.role.kind == "tool" and isinstance(error, Failure)):
+                    raise Overdue(f"did not finish in {timeout:g} s") from error
+                report_exception(error)
+                raise
 
-        threading.Thread(target=run, name=self.title, daemon=True).start()
-        return await asyncio.wrap_future(future)
+    def _needs_thread(self, attempt: Attempt) -> bool:
+        """A plain set-up or tool may block. Any other plain hook follows them there, if it can see what they made."""
+        if self.is_async:
+            return False
+        sees_state = "state" in self.wants or "attempt" in self.wants
+        return self.role.kind in ("setup", "tool") or (sees_state and attempt.thread.started)
 
 
 class Hooks:
@@ -184,11 +197,17 @@ class Hooks:
     async def setup(self, attempt: Attempt) -> None:
         for hook in self.of("setup"):
             try:
-                await hook.call_off_loop(hook.arguments(attempt))
+                await hook.call(attempt, hook.arguments(attempt))
             except Failure:
                 raise
             except (Exception, SystemExit) as error:
                 raise Failure("setup", f"{hook.title} raised {describe(error)}") from error
 
-    def toolbox(self, attempt: Attempt, timeout: float | None = 600) -> Toolbox:
-        return FunctionToolbox(self._tools, attempt, timeout, self._source)
+    def toolbox(
+        self,
+        attempt: Attempt,
+        timeout: float | None = 600,
+        around: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> Toolbox:
+        """`around` is entered for each call."""
+        return FunctionToolbox(self._tools, attempt, timeout, self._source, around)

@@ -1,10 +1,10 @@
 """Python functions as tools: a schema from the signature, and a bounded result for the model."""
 
-import asyncio
 import errno
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -14,6 +14,7 @@ from pydantic_core import to_json
 
 from rollout_farm.errors import ConfigError, Failure, Unexplained, counted, describe
 from rollout_farm.tasksets.base import Attempt
+from rollout_farm.tasksets.thread import Overdue
 from rollout_farm.tasksets.tool_errors import mishap_of
 from rollout_farm.tasksets.tools import ToolSource
 from rollout_farm.trace.messages import Image, Message, Part, Text, Tool, ToolCall
@@ -93,7 +94,8 @@ class FunctionToolbox:
         functions: Sequence[FunctionTool],
         attempt: Attempt,
         timeout: float | None,
-        source: ToolSource | None = None,
+        source: ToolSource | None,
+        around: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.tools = (*(function.tool for function in functions), *(source.tools_of(attempt) if source else ()))
         self._names = [tool.name for tool in self.tools]
@@ -103,9 +105,11 @@ class FunctionToolbox:
         self._source = source
         self._attempt = attempt
         self._timeout = timeout
+        self._around = around
 
     async def call(self, call: ToolCall) -> Message:
-        return Message("tool", _parts(await self._result(call)), tool_call_id=call.id)
+        with self._around():
+            return Message("tool", _parts(await self._result(call)), tool_call_id=call.id)
 
     async def _result(self, call: ToolCall) -> object:
         if call.name not in self._names:
@@ -118,17 +122,15 @@ class FunctionToolbox:
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, e['loc'])) or 'arguments'}: {e['msg']}" for e in error.errors())
             return f"Error: bad arguments for {call.name}. {'; '.join(problems)}"
-        hook, deadline = function.hook, asyncio.timeout(self._timeout)
+        hook = function.hook
         try:
-            async with deadline:
-                result = await hook.call_off_loop(arguments | hook.arguments(self._attempt))
+            result = await hook.call(self._attempt, arguments | hook.arguments(self._attempt), self._timeout)
         except Failure:
             raise
+        except Overdue as late:
+            self._attempt.note(Mishap("tool_exception", f"{hook.title}: {late}", broken_tool=call.name))
+            return f"Error: {call.name} {late}."
         except (Exception, SystemExit) as error:
-            if deadline.expired():
-                late = f"did not finish in {self._timeout:g} s"
-                self._attempt.note(Mishap("tool_exception", f"{hook.title}: {late}", broken_tool=call.name))
-                return f"Error: {call.name} {late}."
             self._attempt.note(mishap_of(error, hook.title, call.name, hook.function, arguments))
             # The node may be short of room, or the agent may have asked for too much.
             if isinstance(error, OSError) and error.errno in _SHORTAGES:

@@ -320,7 +320,7 @@ async def test_a_long_log_is_kept_up_to_its_limit(play, monkeypatch):
     """
     await play(lambda prompt: "Done.", methods)
     assert [len(outcome.logs["mine"]) for outcome in play.farm.run.outcomes(logs=True)] == [1_200_000]
-    monkeypatch.setattr("rollout_farm.rollout.attempt.MAX_LOG_CHARACTERS", 200_000)
+    monkeypatch.setattr("rollout_farm.rollout.outcomes.MAX_LOG_CHARACTERS", 200_000)
     assert "[1,000,000 characters left out]" in (await play(lambda prompt: "Done.", methods))[0].logs["mine"]
 
 

@@ -13,7 +13,7 @@ from rollout_farm.errors import ConfigError
 from rollout_farm.testing.engine import Say, ScriptedEngine
 from tests.conversations import call
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 TABLE = [{"id": "table", "path": "tasks.jsonl"}]
 
 

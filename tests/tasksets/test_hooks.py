@@ -10,6 +10,7 @@ import pytest
 import rollout_farm as rf
 from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.tasksets.hooks import Hooks
+from rollout_farm.tasksets.thread import HookThread
 from rollout_farm.trace.messages import Image, Text, Tool, ToolCall
 
 
@@ -54,7 +55,7 @@ def attempt(answer="1"):
 
 def recorder():
     mishaps = []
-    return {"mishaps": mishaps, "note": mishaps.append, "tools_returned": set()}
+    return {"mishaps": mishaps, "note": mishaps.append, "tools_returned": set(), "thread": HookThread()}
 
 
 async def call(name, arguments):
