@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from rollout_farm.exports import on_first_use
 
 if TYPE_CHECKING:
+    from rollout_farm.engines.base import Engine as Engine
     from rollout_farm.errors import ConfigError as ConfigError
     from rollout_farm.errors import Failure as Failure
     from rollout_farm.errors import FarmError as FarmError
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from rollout_farm.tasksets.hooks import stop as stop
     from rollout_farm.tasksets.hooks import tool as tool
     from rollout_farm.tasksets.task import Task as Task
+    from rollout_farm.tokens.formats.base import ToolFormat as ToolFormat
     from rollout_farm.trace.messages import Image as Image
     from rollout_farm.trace.messages import Message as Message
     from rollout_farm.trace.messages import Text as Text
@@ -48,6 +50,7 @@ _EXPORTS = {
     "Block": "proxy.rewriting",
     "Case": "judges.base",
     "ConfigError": "errors",
+    "Engine": "engines.base",
     "Exit": "harnesses.base",
     "Failure": "errors",
     "FarmError": "errors",
@@ -68,6 +71,7 @@ _EXPORTS = {
     "Text": "trace.messages",
     "Tool": "trace.messages",
     "ToolCall": "trace.messages",
+    "ToolFormat": "tokens.formats.base",
     "Trace": "trace.trace",
     "Verdict": "trace.outcome",
     "metric": "tasksets.hooks",

@@ -7,8 +7,8 @@ import sys
 import typer
 
 from rollout_farm.cli import forging, judging, running, starting, status, stored, viewing
-from rollout_farm.cli.text import printable
 from rollout_farm.errors import ConfigError, FarmError
+from rollout_farm.terminal import printable
 
 # At Python's 700, a fifth of a command's imports goes on looking for garbage that is not there.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rollout_farm.cli.text import printable, say
 from rollout_farm.errors import RunError, counted
+from rollout_farm.terminal import printable, say
 
 _SHOWN_FAILURES = 5
 _MISHAPS = {

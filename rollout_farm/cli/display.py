@@ -9,9 +9,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from rollout_farm.cli.text import printable
 from rollout_farm.errors import counted
 from rollout_farm.farm.report.progress import Progress
+from rollout_farm.terminal import printable
 
 _LOG_SECONDS = 10
 _UNCHANGED_LOG_SECONDS = 60

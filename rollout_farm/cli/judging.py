@@ -8,8 +8,8 @@ import typer
 from rollout_farm.cli.arguments import NewRun, RunPath, overrides_such_as
 from rollout_farm.cli.closing import print_summary, print_table, raise_if_stopped
 from rollout_farm.cli.running import run_async
-from rollout_farm.cli.text import say
 from rollout_farm.errors import ConfigError, counted
+from rollout_farm.terminal import say
 
 if TYPE_CHECKING:
     from rollout_farm.judges.review import Review

@@ -12,9 +12,9 @@ import typer
 
 from rollout_farm.cli.arguments import ConfigFile, Overrides
 from rollout_farm.cli.closing import print_summary, print_table, raise_if_stopped
-from rollout_farm.cli.text import say
 from rollout_farm.config.source import Source, read_source
 from rollout_farm.errors import ConfigError, RunError, counted
+from rollout_farm.terminal import say
 
 if TYPE_CHECKING:
     from rollout_farm.config.config import Config

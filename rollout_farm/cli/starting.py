@@ -12,8 +12,8 @@ from typing import Annotated
 
 import typer
 
-from rollout_farm.cli.text import say
 from rollout_farm.errors import ConfigError
+from rollout_farm.terminal import say
 
 _TEMPLATES = Path(__file__).with_name("templates")
 

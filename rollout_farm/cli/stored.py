@@ -7,9 +7,9 @@ import typer
 
 from rollout_farm.cli.arguments import NewRun, RunPath, overrides_such_as
 from rollout_farm.cli.closing import what_steps_hold
-from rollout_farm.cli.text import say
 from rollout_farm.config.source import apply_override
 from rollout_farm.errors import ConfigError, RunError, counted
+from rollout_farm.terminal import say
 
 _SHOWN_PROBLEMS = 20
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rollout_farm.cli.arguments import RunPath
-from rollout_farm.cli.text import say
+from rollout_farm.terminal import say
 
 
 def view(
