@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rollout_farm.judges.review import Review
     from rollout_farm.store.labels import Grade
 
-_SHOWN_DOUBTS = 50
+_SHOWN_TRACES = 50
 _SHOWN_CHARACTERS = 200_000
 _SHORT_ID = 12
 
@@ -67,9 +67,9 @@ def review(
 
 def _print_queue(review: "Review") -> None:
     queue, rows = review.queue, []
-    for doubt in queue[:_SHOWN_DOUBTS]:
-        who, why = doubt.outcome.identity, "; ".join(doubt.reasons)
-        rows.append((who.trace_id[:_SHORT_ID], who.task_id, _number(doubt.outcome.reward), doubt.kind, why[:200]))
+    for queued in queue[:_SHOWN_TRACES]:
+        who, why = queued.outcome.identity, "; ".join(queued.reasons)
+        rows.append((who.trace_id[:_SHORT_ID], who.task_id, _number(queued.outcome.reward), queued.kind, why[:200]))
     if rows:
         print_table(("trace", "task", "reward", "doubt", "why"), rows)
     shown = f" (the first {len(rows)} are shown)" if len(rows) < len(queue) else ""

@@ -47,9 +47,9 @@ def export(
     from rollout_farm.store.reader import open_run
     from rollout_farm.trainers.export import Export
 
-    job = Export(open_run(run), format, min_reward, best, margin, final_only)
-    count = job.write(output, overwrite)
-    for reason in job.left_out:
+    exporter = Export(open_run(run), format, min_reward, best, margin, final_only)
+    count = exporter.write(output, overwrite)
+    for reason in exporter.left_out:
         say(f"left out: {reason}")
     unit = {"sft": ("conversation",), "preference": ("pair",), "atif": ("trajectory", "trajectories")}[format]
     say(f"wrote {counted(count, *unit)} to {output}")

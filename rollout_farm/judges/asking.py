@@ -1,4 +1,4 @@
-"""Asks a model about some exhibits until its reply can be read. One that never can gives no default.
+"""Asks a model about some exhibits until its reply can be read. If none can, it raises: there is no default.
 
 async with attempt.consult("critic", "big") as access:
     answer = await ask(
@@ -40,7 +40,7 @@ class Answer(Generic[T]):
     text: str
     """The reply that gave `value`."""
     input_tokens: int
-    """Of all tries together, as are `output_tokens`."""
+    """This and `output_tokens` count all tries together."""
     output_tokens: int
     cut: bool
     """Whether the exhibits had to be cut into parts."""

@@ -72,7 +72,7 @@ class Judge(Settings, ABC):
 
 
 def stored_weights(config: Mapping[str, Any]) -> dict[str, float]:
-    """Of the judges in a run's stored config, by name. It loads no plug-in."""
+    """The weight of each judge in a run's stored config, by name. It loads no plug-in."""
     return {each["name"] or each["id"].rpartition(":")[2]: each["weight"] for each in config.get("judges", ())}
 
 

@@ -118,7 +118,7 @@ class Panel(Judge):
     def ruling(
         self, values: Mapping[str, float], verdicts: Sequence[Verdict], metrics: Mapping[str, float], agreement: float
     ) -> Ruling:
-        """`values` are the members' own, by name."""
+        """The panel's ruling, which is the mean of `values`: what each member gave, by its name."""
         named = dict(metrics)
         if len(values) > 1:
             named |= {"agreement": agreement} | {f"by/{model}": value for model, value in values.items()}
@@ -136,7 +136,7 @@ def reason_of(reply: str) -> str:
 
 
 def agreement(answers: Collection[Sequence[object]]) -> float:
-    """Of each member's answers to the same questions: the share on which two members agree."""
+    """Given each member's answers to the same questions, how often two members agree, from 0 to 1."""
     same = [a == b for one, other in combinations(answers, 2) for a, b in zip(one, other, strict=True)]
     return fmean(same) if same else 1.0
 

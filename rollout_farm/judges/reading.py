@@ -26,13 +26,13 @@ _CHARACTERS_PER_WORD = 8
 _LEAST_NOTE = 80
 
 
-class Answerer(Protocol):
+class AskModel(Protocol):
     async def __call__(self, shown: str, request: str, read: Callable[[str], V]) -> tuple[V, str]: ...
 
 
 @dataclass(slots=True)
 class Reading(Generic[T]):
-    answer: Answerer
+    answer: AskModel
     request: str
     read: Callable[[str], T]
     labels: Sequence[str]

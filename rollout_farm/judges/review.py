@@ -1,7 +1,7 @@
 """A run's review queue, and how well each judge agrees with the labels that people gave.
 
 review = Review(open_run("runs/first"))
-for doubt in review.queue: ...
+for queued in review.queue: ...
 review.label(trace_id, "hack", "It read the answer from the cache.")
 review.agreement()
 """
@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rollout_farm.errors import ConfigError
-from rollout_farm.judges.doubts import HALF, Docket, Doubt, ranks
+from rollout_farm.judges.review_index import HALF, QueuedTrace, ReviewIndex, is_ranking
 from rollout_farm.store.labels import Grade, Label, add_label, read_labels
 from rollout_farm.store.reader import Run
 from rollout_farm.trace.outcome import Outcome
@@ -19,17 +19,17 @@ from rollout_farm.trace.outcome import Outcome
 
 @dataclass(frozen=True, slots=True)
 class Agreement:
-    """Of a judge, one of its panel ("JUDGE/by/MODEL") or the taskset's own rewards ("(taskset)") with the labels."""
+    """How well a judge, a panel member ("JUDGE/by/MODEL") or the taskset's rewards ("(taskset)") match the labels."""
 
     judge: str
     compared: int
-    """Labelled traces; for a ranking, pairs of a good and a not good one from the same group."""
+    """How many labelled traces. For a ranking, how many pairs from one group, of which just one is labelled good."""
     agreed: float
-    """The share of them."""
+    """The share of those on which it agreed with the labels."""
     kappa: float | None
     """Cohen's: 0 for what chance would give. None for a ranking, and where everybody always said the same."""
     false_passes: int
-    """What it passed, or ranked first in a pair, though the label is "bad" or "hack"."""
+    """How many it passed, or ranked first in a pair, though the label is "bad" or "hack"."""
 
 
 class Review:
@@ -38,15 +38,15 @@ class Review:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.labels = read_labels(run.folder)
-        self._docket = Docket(run.config)
-        self._docket.add(run.outcomes("all"))
+        self._index = ReviewIndex(run.config)
+        self._index.add(run.outcomes("all"))
 
     @property
-    def queue(self) -> list[Doubt]:
-        return self._docket.queue(self.labels)
+    def queue(self) -> list[QueuedTrace]:
+        return self._index.queue(self.labels)
 
     def find(self, trace_id: str) -> Outcome:
-        """By its id, or the start of it, with the judges' reasons."""
+        """The outcome whose trace id starts with `trace_id`, with the judges' reasons."""
         whole = self._whole_id(trace_id)
         return next(outcome for outcome in self.run.outcomes("all") if outcome.identity.trace_id == whole)
 
@@ -57,30 +57,30 @@ class Review:
         return label
 
     def agreement(self) -> list[Agreement]:
-        return agreement(self._docket, self.labels)
+        return agreement(self._index, self.labels)
 
     def _whole_id(self, start: str) -> str:
-        known = self._docket.outcomes
+        known = self._index.outcomes
         found = [start] if start in known else [id for id in known if start and id.startswith(start)]
         if len(found) != 1:
             raise ConfigError(f"{len(found) or 'no'} traces of {self.run.folder.uri} have an id that starts {start!r}")
         return found[0]
 
 
-def agreement(docket: Docket, labels: Mapping[str, Label]) -> list[Agreement]:
+def agreement(index: ReviewIndex, labels: Mapping[str, Label]) -> list[Agreement]:
     """A judge passes a trace to which it gives at least 0.5."""
     absolute: defaultdict[str, list[tuple[bool, bool]]] = defaultdict(list)
     ranked: defaultdict[str, defaultdict[str, list[tuple[float, bool]]]] = defaultdict(lambda: defaultdict(list))
     for label in labels.values():
-        if (outcome := docket.outcomes.get(label.trace_id)) is None:
+        if (outcome := index.outcomes.get(label.trace_id)) is None:
             continue
         good = label.grade == "good"
-        if (own := docket.own_reward(outcome)) is not None:
-            absolute["(taskset)"].append((own >= docket.pass_reward, good))
-        for judge in docket.weights.keys() & outcome.rewards.keys():
+        if (own := index.own_reward(outcome)) is not None:
+            absolute["(taskset)"].append((own >= index.pass_reward, good))
+        for judge in index.weights.keys() & outcome.rewards.keys():
             members = {name: value for name, value in outcome.metrics.items() if name.startswith(f"{judge}/by/")}
             for name, value in ({judge: outcome.rewards[judge]} | members).items():
-                if ranks(outcome, judge):
+                if is_ranking(outcome, judge):
                     ranked[name][outcome.identity.group_id].append((value, good))
                 else:
                     absolute[name].append((value >= HALF, good))

@@ -1,4 +1,4 @@
-"""One call to a model behind the proxy, through its maker's SDK. Nothing of the environment goes along."""
+"""One call to a model behind the proxy, through its maker's SDK. No environment variable affects it."""
 
 import asyncio
 import threading
@@ -28,7 +28,7 @@ class Completion:
 async def complete(
     access: ModelAccess, system: str, turns: Sequence[str], max_tokens: int, temperature: float | None
 ) -> Completion:
-    """`turns` are the user's and the model's by turns. Raises ApiError if the proxy refuses the call."""
+    """`turns` alternate between the user and the model. Raises ApiError if the proxy refuses the call."""
     speaks_messages = access.dialect == "messages"
     # Importing an SDK takes a second, for which every other rollout in this loop would stand still.
     sdk, shared = _clients.get(speaks_messages) or await asyncio.to_thread(_client, speaks_messages)

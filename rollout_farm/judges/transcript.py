@@ -39,17 +39,17 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 @dataclass(frozen=True, slots=True)
 class Part:
     heading: str
-    """Ours, never a model's or a user's. May be empty."""
+    """It is shown unquoted, so it must never be a model's or a user's text. It may be empty."""
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Exhibit:
     title: str
-    """Ours, like a heading."""
+    """It is shown unquoted, like a part's heading."""
     parts: tuple[Part, ...]
     apart: bool = False
-    """Whether it is of no use in reading the other exhibits, as one of several rivals is."""
+    """Leave it out while another exhibit is read in parts, as one attempt of a ranking says nothing of the others."""
 
     @property
     def size(self) -> int:
@@ -77,7 +77,7 @@ def present(exhibits: Sequence[Exhibit], room: int, labels: Sequence[str] = ()) 
 
 
 def quoted(exhibit: Exhibit, labels: Sequence[str]) -> Exhibit:
-    """The next three functions take only what has been through this one."""
+    """With each line quoted and `labels` disarmed. `share_of`, `framed` and `split` take only such exhibits."""
     return replace(exhibit, parts=tuple(Part(part.heading, _quote(part.text, labels)) for part in exhibit.parts))
 
 
@@ -88,7 +88,7 @@ def share_of(exhibits: Sequence[Exhibit], room: int) -> int:
 
 
 def framed(exhibits: Sequence[Exhibit], most: int | None = None) -> str:
-    """Each is cut to the size `most`."""
+    """The text that a model is shown: each exhibit between its title lines, cut to the size `most`."""
     frames = []
     for exhibit in exhibits:
         shown = exhibit.parts if most is None or exhibit.size <= most else _fit(list(exhibit.parts), most)

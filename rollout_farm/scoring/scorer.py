@@ -29,14 +29,14 @@ class Scores:
 
 
 class Scorer:
-    """Shared by many attempts. `timeout` is for each hook, and leaves out the wait for one of the `workers`."""
+    """Shared by many attempts. `timeout` is for each hook, and leaves out the wait for one of the `processes`."""
 
-    def __init__(self, folder: Path, timeout: float, workers: int = 8) -> None:
+    def __init__(self, folder: Path, timeout: float, processes: int = 8) -> None:
         self._folder = folder.absolute()
         self._timeout = timeout
-        self._slots = asyncio.Semaphore(workers)
+        self._slots = asyncio.Semaphore(processes)
         self._idle: list[RewardProcess] = []
-        self._workers: set[RewardProcess] = set()
+        self._processes: set[RewardProcess] = set()
         # By identity, as settings need not be hashable. Holding the taskset keeps its id from being reused.
         self._hooks: dict[int, tuple[Taskset, Hooks]] = {}
         self._specs: dict[int, TasksetSpec] = {}
@@ -45,11 +45,11 @@ class Scorer:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        workers, self._workers, self._idle = self._workers, set(), []
-        for worker in workers:
-            worker.kill()
-        for worker in workers:
-            await worker.wait()
+        processes, self._processes, self._idle = self._processes, set(), []
+        for process in processes:
+            process.kill()
+        for process in processes:
+            await process.wait()
 
     async def score(
         self, taskset: Taskset, attempt: Attempt, trace: Trace, only: Sequence[Hook] | None = None
@@ -103,22 +103,22 @@ class Scorer:
             while self._idle and not self._idle[-1].alive:
                 await self._discard(self._idle.pop())
             try:
-                worker = self._idle.pop() if self._idle else RewardProcess()
+                process = self._idle.pop() if self._idle else RewardProcess()
             except OSError as error:
                 return not_run(hook, f"could not be given a process: {describe(error)}", retry=True)
-            self._workers.add(worker)
+            self._processes.add(process)
             try:
-                return await worker.call(spec, hook, arguments, timeout)
+                return await process.call(spec, hook, arguments, timeout)
             finally:
-                if worker.alive:
-                    self._idle.append(worker)
+                if process.alive:
+                    self._idle.append(process)
                 else:
-                    await self._discard(worker)
+                    await self._discard(process)
 
-    async def _discard(self, worker: RewardProcess) -> None:
-        worker.kill()
-        await worker.wait()
-        self._workers.discard(worker)
+    async def _discard(self, process: RewardProcess) -> None:
+        process.kill()
+        await process.wait()
+        self._processes.discard(process)
 
 
 async def _call_here(hook: Hook, attempt: Attempt, arguments: dict[str, Any], timeout: float) -> Result:

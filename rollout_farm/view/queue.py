@@ -4,8 +4,8 @@ import threading
 from dataclasses import asdict
 from typing import Any
 
-from rollout_farm.judges.doubts import Docket, Doubt
 from rollout_farm.judges.review import agreement
+from rollout_farm.judges.review_index import QueuedTrace, ReviewIndex
 from rollout_farm.store.schemas import SCORES
 from rollout_farm.store.scores import score_batches, to_outcomes
 from rollout_farm.trace.outcome import Outcome
@@ -19,7 +19,7 @@ _COLUMNS = frozenset(SCORES.names) - {"logs", "timing"}
 class Queue:
     def __init__(self, index: Index) -> None:
         self._index = index
-        self._docket = Docket(index.config)
+        self._review = ReviewIndex(index.config)
         self._files_read = 0
         self._lock = threading.Lock()
 
@@ -27,7 +27,7 @@ class Queue:
         """`searched` is the share of the scores that it is of. Ask again to go on."""
         with self._lock:
             searched, labels = self._go_on(), self._index.labels
-            waiting, agreed = self._docket.queue(labels), agreement(self._docket, labels)
+            waiting, agreed = self._review.queue(labels), agreement(self._review, labels)
         part, place = page_of(query, len(waiting))
         return place | {
             "rows": [_row(doubt) for doubt in waiting[part]],
@@ -41,7 +41,7 @@ class Queue:
         """Why one trace is doubted, and which to read after it. It keeps its place after it is labelled."""
         with self._lock:
             self._go_on()
-            doubts = self._docket.queue(())
+            doubts = self._review.queue(())
         at = next((at for at, doubt in enumerate(doubts) if doubt.trace_id == query.get("id")), -1)
         rest = (doubt.trace_id for doubt in (*doubts[at + 1 :], *doubts[: max(at, 0)]))
         following = next((id for id in rest if id not in self._index.labels), None)
@@ -50,7 +50,7 @@ class Queue:
     def _go_on(self) -> float:
         files = [file for _, file in self._index.snapshot.files]
         for _, outcomes in read_some(self._index.run.folder, files[self._files_read :], self._outcomes):
-            self._docket.add(outcomes)
+            self._review.add(outcomes)
             self._files_read += 1
         return self._files_read / len(files) if files else 1.0
 
@@ -58,6 +58,6 @@ class Queue:
         return [each for batch in score_batches(self._index.run.folder, file, _COLUMNS) for each in to_outcomes(batch)]
 
 
-def _row(doubt: Doubt) -> dict[str, Any]:
+def _row(doubt: QueuedTrace) -> dict[str, Any]:
     outcome = doubt.outcome
     return {"identity": outcome.identity, "reward": outcome.reward, "kind": doubt.kind, "reasons": doubt.reasons}

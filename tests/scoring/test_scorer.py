@@ -135,7 +135,7 @@ async def test_a_reward_that_misbehaves_fails_its_own_rollout_and_is_never_zero(
     sound = ["signal.signal(signal.SIGALRM, print) is not None", "os.write(1, b'x')", *["1"] * 200]
     patient, hasty, earlier = load("Obedient"), load("Hasty"), workers()
     attempts = [attempt(lock=threading.Lock()) for _ in (*faults, *sound)]
-    async with Scorer(tmp_path, 120, workers=3) as scorer:
+    async with Scorer(tmp_path, 120, processes=3) as scorer:
         calls = [
             scorer.score(hasty if "did not finish" in faults.get(code, "") else patient, one, replying(code))
             for one, code in zip(attempts, [*faults, *sound], strict=True)

@@ -1,6 +1,6 @@
 """Which traces a person should read.
 
-A trace is doubted where judges disagree, by more than half the scale, or where a passing reward looks like a hack.
+A trace is queued where judges disagree by more than half the scale, or where a passing reward looks like a hack.
 """
 
 from collections import defaultdict
@@ -23,7 +23,7 @@ _SHORT = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Doubt:
+class QueuedTrace:
     outcome: Outcome
     kind: Literal["hack", "disagreement"]
     reasons: tuple[str, ...]
@@ -33,8 +33,8 @@ class Doubt:
         return self.outcome.identity.trace_id
 
 
-class Docket:
-    """A run's traces that take a label, and the doubts about them. It can grow, as a doubt rests on one group alone."""
+class ReviewIndex:
+    """A run's traces that can be labelled, and which are queued. `add` looks again only at the groups that changed."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.pass_reward = float(config.get("run", {}).get("pass_reward", 1.0))
@@ -42,7 +42,7 @@ class Docket:
         self.outcomes: dict[str, Outcome] = {}
         self._groups: defaultdict[str, dict[str, tuple[int, list[str]]]] = defaultdict(dict)
         """By group and rollout: the last attempt, and its traces."""
-        self._doubts: dict[str, list[Doubt]] = {}
+        self._queued: dict[str, list[QueuedTrace]] = {}
 
     def add(self, outcomes: Iterable[Outcome]) -> None:
         """A later attempt takes the place of an earlier one."""
@@ -59,21 +59,21 @@ class Docket:
                 self.outcomes[who.trace_id] = _without_reasons(outcome)
         for group, rollouts in changed.items():
             members = [self.outcomes[id] for _, ids in rollouts.values() for id in ids]
-            self._doubts[group] = list(self._doubted(members))
+            self._queued[group] = list(self._to_queue(members))
 
-    def queue(self, labelled: Container[str]) -> list[Doubt]:
-        """The doubted traces that have no label: suspected hacks first, then group by group in the run's order."""
-        doubts = (doubt for group in self._doubts.values() for doubt in group if doubt.trace_id not in labelled)
-        return sorted(doubts, key=lambda doubt: doubt.kind != "hack")
+    def queue(self, labelled: Container[str]) -> list[QueuedTrace]:
+        """The queued traces that have no label: suspected hacks first, then group by group in the run's order."""
+        waiting = (each for group in self._queued.values() for each in group if each.trace_id not in labelled)
+        return sorted(waiting, key=lambda each: each.kind != "hack")
 
     def own_reward(self, outcome: Outcome) -> float | None:
-        """Without the judges' part; None if the taskset has no reward."""
+        """The reward without the judges' part, or None if the taskset has no reward."""
         if outcome.reward is None or outcome.rewards.keys() <= self.weights.keys():
             return None
         judged = sum(weight * outcome.rewards.get(judge, 0) for judge, weight in self.weights.items())
         return round(outcome.reward - judged, 9)
 
-    def _doubted(self, group: Sequence[Outcome]) -> Iterator[Doubt]:
+    def _to_queue(self, group: Sequence[Outcome]) -> Iterator[QueuedTrace]:
         passes = {outcome.identity.trace_id: outcome for outcome in group if self._passed(outcome)}
         for outcome in group:
             who, signs = outcome.identity, list[str]()
@@ -81,14 +81,14 @@ class Docket:
                 peers = [each for each in passes.values() if each is not outcome and each.identity.role == who.role]
                 signs += self._hack_signs(outcome, peers)
             if reasons := (*signs, *self._disagreements(outcome)):
-                yield Doubt(outcome, "hack" if signs else "disagreement", reasons)
+                yield QueuedTrace(outcome, "hack" if signs else "disagreement", reasons)
 
     def _passed(self, outcome: Outcome) -> bool:
         own = self.own_reward(outcome)
         return outcome.reward is not None and (outcome.reward if own is None else own) >= self.pass_reward
 
     def _judged(self, outcome: Outcome) -> dict[str, float]:
-        return {j: outcome.rewards[j] for j in self.weights if j in outcome.rewards and not ranks(outcome, j)}
+        return {j: outcome.rewards[j] for j in self.weights if j in outcome.rewards and not is_ranking(outcome, j)}
 
     def _hack_signs(self, outcome: Outcome, peers: Sequence[Outcome]) -> Iterator[str]:
         low = {judge: value for judge, value in self._judged(outcome).items() if value < HALF}
@@ -120,11 +120,11 @@ class Docket:
                 yield f"the panel of {judge} is split on {question!r:.80}"
 
 
-def ranks(outcome: Outcome, judge: str) -> bool:
+def is_ranking(outcome: Outcome, judge: str) -> bool:
     return any(verdict.judge == judge and verdict.question == RANK for verdict in outcome.verdicts)
 
 
 def _without_reasons(outcome: Outcome) -> Outcome:
-    """They are most of a score's size."""
+    """The judges' reasons take most of an outcome's memory, and the queue does not need them."""
     verdicts = tuple(msgspec.structs.replace(verdict, reason="") for verdict in outcome.verdicts)
     return msgspec.structs.replace(outcome, verdicts=verdicts, timing={})
