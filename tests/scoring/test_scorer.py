@@ -13,6 +13,7 @@ from rollout_farm.runtimes.base import Result
 from rollout_farm.scoring.scorer import Scorer, Scores
 from rollout_farm.tasksets.source import load_taskset
 from rollout_farm.tasksets.task import Task
+from rollout_farm.tasksets.thread import HookThread
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.trace import Trace
 
@@ -86,7 +87,8 @@ def load(tmp_path):
 
 
 def attempt(sandbox=None, **state):
-    return SimpleNamespace(task=Task(id="t", prompt="2+2?", answer="4"), state=state, logs={}, sandbox=sandbox)
+    task = Task(id="t", prompt="2+2?", answer="4")
+    return SimpleNamespace(task=task, state=state, logs={}, sandbox=sandbox, thread=HookThread())
 
 
 def workers():
