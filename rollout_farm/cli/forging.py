@@ -39,9 +39,9 @@ def forge(
 def _print_report(report: Mapping[str, Any], folder: Path) -> None:
     import tomli_w
 
-    from rollout_farm.forge.harvest import in_words
+    from rollout_farm.forge.output import describe_drops
 
-    say(f"kept {report['kept']}; dropped {in_words(report['dropped']) or 'none'}")
+    say(f"kept {report['kept']}; dropped {describe_drops(report['dropped']) or 'none'}")
     _print_spent(**report["spent"])
     say(f"report.json and dropped.jsonl are in {folder}")
     for section in report["tasksets"]:
@@ -53,7 +53,7 @@ def optimize(config: ConfigFile, overrides: Overrides = None) -> None:
     from rollout_farm.cli.display import Display
     from rollout_farm.config.config import Config
     from rollout_farm.forge.optimize import Optimize
-    from rollout_farm.forge.step import carry_out
+    from rollout_farm.forge.step import run_loaded_step
 
     source = read_source(config, overrides or ())
     if "://" in (output := Config.load(source).run.output):
@@ -61,7 +61,7 @@ def optimize(config: ConfigFile, overrides: Overrides = None) -> None:
     step = Optimize.parse(source.values.get("optimize", {}), source.folder, "optimize")
     folder = Path(f"{output}-optimize")
     with Display() as display:
-        report = run_async(carry_out(step, "optimize", source, folder, display))
+        report = run_async(run_loaded_step(step, "optimize", source, folder, display))
     for name, scores in report["details"].get("held_out", {}).items():
         say(f"held-out reward {name}: {_in_words(scores) if scores else 'not measured'}")
     _print_spent(**report["spent"])

@@ -1,1 +1,1 @@
-"""Makes tasks. Each step is a few ordinary runs, and what is harvested from them."""
+"""Makes tasks. Each step is a few ordinary runs, whose results it writes to a folder."""

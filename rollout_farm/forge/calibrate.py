@@ -7,11 +7,11 @@ from typing import Any
 from urllib.parse import quote
 
 from rollout_farm.errors import ConfigError, RunError
-from rollout_farm.forge.band import Banded
-from rollout_farm.forge.harvest import Harvest, in_words
-from rollout_farm.forge.maker import Dropped
+from rollout_farm.forge.item_taskset import Dropped
+from rollout_farm.forge.output import StepOutput, describe_drops
+from rollout_farm.forge.pass_rates import PassRateStep
 from rollout_farm.forge.rows import row_of
-from rollout_farm.forge.workshop import Workshop
+from rollout_farm.forge.runner import Runner
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.corpus import Corpus
 from rollout_farm.tasksets.hooks import Hooks
@@ -20,49 +20,49 @@ from rollout_farm.tasksets.source import iter_tasks
 from rollout_farm.tasksets.table import Table
 from rollout_farm.tasksets.task import Task
 
-_OF_THE_SELECTION = ("limit", "shuffle", "only")
-_OF_THE_FILE = ("encoding", "decimal", "dataset", "split", "subset", "revision")
+_SELECTION_KEYS = ("limit", "shuffle", "only")
+_FILE_KEYS = ("encoding", "decimal", "dataset", "split", "subset", "revision")
 
 
-class Calibrate(Banded):
-    async def forge(self, shop: Workshop, harvest: Harvest) -> None:
-        config = shop.config()
+class Calibrate(PassRateStep):
+    async def forge(self, runner: Runner, output: StepOutput) -> None:
+        config = runner.config()
         for taskset in config.tasksets:
             if not (Hooks(taskset).has_rewards or config.judges_of(taskset.label) or config.program):
                 raise ConfigError(f"taskset {taskset.label!r} has no reward, so it has no pass rate")
-        trials = await self.try_out(shop, "solve")
-        rates = Counter(trial.pass_rate for trial in trials.values() if trial.error is None)
-        harvest.details["tasks_by_pass_rate"] = {f"{rate:.4g}": count for rate, count in sorted(rates.items())}
+        counts = await self.count_passes(runner, "solve")
+        rates = Counter(count.pass_rate for count in counts.values() if count.error is None)
+        output.details["tasks_by_pass_rate"] = {f"{rate:.4g}": count for rate, count in sorted(rates.items())}
 
         several = len(config.tasksets) > 1
-        for taskset, section in zip(config.tasksets, shop.source.values["tasksets"], strict=True):
+        for taskset, section in zip(config.tasksets, runner.source.values["tasksets"], strict=True):
             kept = []
             for task in iter_tasks(taskset, config.run.seed):
                 try:
-                    if trial := trials.get((taskset.label, task.id)):
-                        self.gate(trial)
-                        kept.append((task, trial.pass_rate))
+                    if count := counts.get((taskset.label, task.id)):
+                        self.check_pass_rate(count)
+                        kept.append((task, count.pass_rate))
                 except Dropped as drop:
-                    harvest.drop(f"{taskset.label}/{task.id}" if several else task.id, drop.reason, drop.detail)
-            harvest.kept += len(kept)
+                    output.drop(f"{taskset.label}/{task.id}" if several else task.id, drop.reason, drop.detail)
+            output.kept += len(kept)
             name = f"tasks-{quote(taskset.label, safe='')}.jsonl" if several else "tasks.jsonl"
-            section = _write(harvest, name, taskset, section, kept)
+            section = _write(output, name, taskset, section, kept)
             if kept:
-                harvest.offer(section)
-        if not (harvest.kept or shop.stopped):
-            raise RunError(f"no task lies in the band ({in_words(harvest.dropped)})")
+                output.add_taskset(section)
+        if not (output.kept or runner.stopped):
+            raise RunError(f"no task lies in the band ({describe_drops(output.dropped)})")
 
 
 def _write(
-    harvest: Harvest, name: str, taskset: Taskset, section: dict[str, Any], kept: list[tuple[Task, float]]
+    output: StepOutput, name: str, taskset: Taskset, section: dict[str, Any], kept: list[tuple[Task, float]]
 ) -> dict[str, Any]:
     """Gives the section that runs the tasks: the rows of a table themselves, or a list of any other taskset's ids."""
-    section = {key: value for key, value in section.items() if key not in _OF_THE_SELECTION and value is not None}
+    section = {key: value for key, value in section.items() if key not in _SELECTION_KEYS and value is not None}
     section |= {key: path for key in section if isinstance(path := getattr(taskset, key, None), Path)}
     if (rows := _rows(taskset, kept)) is not None:
-        section = {key: value for key, value in section.items() if key not in _OF_THE_FILE}
-        return section | {"path": harvest.write_rows(name, rows)}
-    only = harvest.write_rows(name, ({"id": task.id, "pass_rate": rate} for task, rate in kept))
+        section = {key: value for key, value in section.items() if key not in _FILE_KEYS}
+        return section | {"path": output.write_rows(name, rows)}
+    only = output.write_rows(name, ({"id": task.id, "pass_rate": rate} for task, rate in kept))
     return section | {"only": only} | ({"limit": len(kept)} if taskset.endless else {})
 
 

@@ -8,11 +8,11 @@ from typing import Any, get_args
 from pydantic import PositiveInt
 
 from rollout_farm.errors import ConfigError, RunError
-from rollout_farm.forge.band import Banded
-from rollout_farm.forge.harvest import Harvest, in_words
-from rollout_farm.forge.maker import Dropped
-from rollout_farm.forge.variants import Reward, Variants, essence
-from rollout_farm.forge.workshop import Stopped, Workshop
+from rollout_farm.forge.item_taskset import Dropped
+from rollout_farm.forge.output import StepOutput, describe_drops
+from rollout_farm.forge.pass_rates import PassRateStep
+from rollout_farm.forge.runner import Runner, Stopped
+from rollout_farm.forge.variants import Reward, Variants, duplicate_key
 from rollout_farm.tasksets.answers import parse_number
 from rollout_farm.tasksets.hooks import Hooks
 from rollout_farm.tasksets.source import iter_tasks, system_prompt
@@ -21,7 +21,7 @@ Row = dict[str, Any]
 _POOL = "pool.jsonl"
 
 
-class Evolve(Banded):
+class Evolve(PassRateStep):
     rounds: PositiveInt = 3
     """How many rounds to run. Raise it to go on from a finished folder."""
     count: PositiveInt = 32
@@ -33,40 +33,40 @@ class Evolve(Banded):
     guidance: str = ""
     """What to tell the writer of the variants that you want."""
     max_tokens: PositiveInt = 2048
-    """Of each reply of the writer's and the checker's."""
+    """The most tokens in each reply of the writer and the checker."""
     reward: Reward | None = None
     """How the variants are scored. By default as the seeds are, if those are a table."""
 
-    async def forge(self, shop: Workshop, harvest: Harvest) -> None:
-        self.group_size(shop)
-        parents, reward = self._seeds(shop)
-        seen = {essence(seed["prompt"]) for seed in parents}
+    async def forge(self, runner: Runner, output: StepOutput) -> None:
+        self.group_size(runner)
+        parents, reward = self._seeds(runner)
+        seen = {duplicate_key(seed["prompt"]) for seed in parents}
         kept: list[Row] = []
-        rounds = harvest.details["rounds"] = []
-        _add_to_pool(harvest, parents)
+        rounds = output.details["rounds"] = []
+        _add_to_pool(output, parents)
         with suppress(Stopped):
             for round in range(1, self.rounds + 1):
-                dropped_before = harvest.dropped.copy()
-                variants = await self._write(shop, harvest, round, parents, reward, seen)
-                fit, easy = await self._solve(shop, harvest, round, variants, reward)
+                dropped_before = output.dropped.copy()
+                variants = await self._write(runner, output, round, parents, reward, seen)
+                fit, easy = await self._solve(runner, output, round, variants, reward)
                 kept += fit
-                _add_to_pool(harvest, fit)
-                dropped = harvest.dropped - dropped_before
+                _add_to_pool(output, fit)
+                dropped = output.dropped - dropped_before
                 rounds.append({"round": round, "kept": len(fit), "dropped": dict(dropped)})
-                if shop.stopped:
+                if runner.stopped:
                     break
-                shop.say(f"round {round} kept {len(fit) or 'no task'}; dropped {in_words(dropped) or 'none'}")
+                runner.say(f"round {round} kept {len(fit) or 'no task'}; dropped {describe_drops(dropped) or 'none'}")
                 parents = [*easy, *fit] or _rotated(parents, self.count)
 
-        harvest.kept = len(kept)
-        path = harvest.write_rows("tasks.jsonl", kept)
+        output.kept = len(kept)
+        path = output.write_rows("tasks.jsonl", kept)
         if kept:
-            harvest.offer({"id": "table", "path": path, "reward": reward})
-        elif not shop.stopped:
-            raise RunError(f"no round kept a task ({in_words(harvest.dropped)}); dropped.jsonl has each one")
+            output.add_taskset({"id": "table", "path": path, "reward": reward})
+        elif not runner.stopped:
+            raise RunError(f"no round kept a task ({describe_drops(output.dropped)}); dropped.jsonl has each one")
 
-    def _seeds(self, shop: Workshop) -> tuple[list[Row], Reward]:
-        config = shop.config()
+    def _seeds(self, runner: Runner) -> tuple[list[Row], Reward]:
+        config = runner.config()
         if not config.tasksets:
             raise ConfigError("the config has no [[tasksets]] section, which `forge evolve` takes its seeds from")
         seeds: list[Row] = []
@@ -89,7 +89,7 @@ class Evolve(Banded):
         return seeds, rewards.pop()
 
     async def _write(
-        self, shop: Workshop, harvest: Harvest, round: int, parents: list[Row], reward: Reward, seen: set[str]
+        self, runner: Runner, output: StepOutput, round: int, parents: list[Row], reward: Reward, seen: set[str]
     ) -> list[Row]:
         items = [
             parent | {"id": f"round-{round}-{number}", "parent": parent["id"], "round": round}
@@ -98,30 +98,30 @@ class Evolve(Banded):
         keys = self.model_dump(include={"writer", "count", "guidance", "max_tokens"})
         keys |= {"checker": self.checker or self.writer, "reward": reward}
         variants = []
-        for made in await shop.make(f"write-{round}", Variants, items, keys):
-            if (key := essence(made.product["prompt"])) in seen:
-                harvest.drop(made.item["id"], "duplicate", made.product["prompt"])
+        for made in await runner.make(f"write-{round}", Variants, items, keys):
+            if (key := duplicate_key(made.product["prompt"])) in seen:
+                output.drop(made.item["id"], "duplicate", made.product["prompt"])
             else:
                 seen.add(key)
                 variants.append(made.item | made.product)
         return variants
 
     async def _solve(
-        self, shop: Workshop, harvest: Harvest, round: int, variants: list[Row], reward: Reward
+        self, runner: Runner, output: StepOutput, round: int, variants: list[Row], reward: Reward
     ) -> tuple[list[Row], list[Row]]:
-        """Those in the band, and those above it."""
-        if not variants or shop.stopped:
+        """The variants whose pass rate is in the band, and those that are too easy."""
+        if not variants or runner.stopped:
             return [], []
-        table = {"id": "table", "path": shop.stage(variants), "reward": reward}
-        trials = await self.try_out(shop, f"solve-{round}", tasksets=[table], judges=None)
+        table = {"id": "table", "path": runner.write_input(variants), "reward": reward}
+        counts = await self.count_passes(runner, f"solve-{round}", tasksets=[table], judges=None)
         fit, easy = [], []
         for variant in variants:
             try:
-                if trial := trials.get(("table", variant["id"])):
-                    self.gate(trial)
-                    fit.append(variant | {"pass_rate": trial.pass_rate})
+                if count := counts.get(("table", variant["id"])):
+                    self.check_pass_rate(count)
+                    fit.append(variant | {"pass_rate": count.pass_rate})
             except Dropped as drop:
-                harvest.drop(variant["id"], drop.reason, f"{drop.detail}: {variant['prompt']}")
+                output.drop(variant["id"], drop.reason, f"{drop.detail}: {variant['prompt']}")
                 easy += [variant] if drop.reason in ("always_solved", "too_easy") else []
         return fit, easy
 
@@ -131,10 +131,10 @@ def _rotated(parents: list[Row], by: int) -> list[Row]:
     return parents[by % len(parents) :] + parents[: by % len(parents)]
 
 
-def _add_to_pool(harvest: Harvest, rows: list[Row]) -> None:
+def _add_to_pool(output: StepOutput, rows: list[Row]) -> None:
     """A row that a live run may have read is never changed or removed, whatever a later command finds."""
-    stored = harvest.files.get(_POOL) if any(harvest.folder.glob("runs/*")) else None
+    stored = output.files.get(_POOL) if any(output.folder.glob("runs/*")) else None
     pool = [json.loads(line) for line in (stored or b"").splitlines()]
     known = {row["id"] for row in pool}
     if new := [row for row in rows if row["id"] not in known]:
-        harvest.write_rows(_POOL, pool + new)
+        output.write_rows(_POOL, pool + new)

@@ -1,4 +1,4 @@
-"""The interface of a step, and the course of one `forge` command."""
+"""The interface of a step, and the functions that load one and run it."""
 
 import importlib
 from abc import ABC, abstractmethod
@@ -10,8 +10,8 @@ from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError, RunError
 from rollout_farm.farm.ray.session import kept_up
 from rollout_farm.farm.report.progress import Reporter
-from rollout_farm.forge.harvest import Harvest
-from rollout_farm.forge.workshop import Stopped, Workshop
+from rollout_farm.forge.output import StepOutput
+from rollout_farm.forge.runner import Runner, Stopped
 from rollout_farm.settings import Settings
 from rollout_farm.store.lease import Lease
 
@@ -23,7 +23,7 @@ class Step(Settings, ABC):
     """One `[forge.STEP]` section. A subclass's fields are its config keys."""
 
     @abstractmethod
-    async def forge(self, shop: Workshop, harvest: Harvest) -> None:
+    async def forge(self, runner: Runner, output: StepOutput) -> None:
         """Do the whole step. A resumed command calls it again from the top, so it must ask for the same runs."""
 
 
@@ -42,20 +42,20 @@ def load_step(name: str, source: Source) -> Step:
     return step_class(name).parse(sections.get(name, {}), source.folder.absolute(), f"forge.{name}")
 
 
-async def run_step(name: str, source: Source, output: Path, reporter: Reporter) -> dict[str, Any]:
-    return await carry_out(load_step(name, source), name, source, output, reporter)
+async def run_step(name: str, source: Source, folder: Path, reporter: Reporter) -> dict[str, Any]:
+    return await run_loaded_step(load_step(name, source), name, source, folder, reporter)
 
 
-async def carry_out(step: Step, name: str, source: Source, output: Path, reporter: Reporter) -> dict[str, Any]:
+async def run_loaded_step(step: Step, name: str, source: Source, folder: Path, reporter: Reporter) -> dict[str, Any]:
     """Gives the report, whose `state` is "finished", or "stopped" by the budget or a signal."""
-    harvest = Harvest(output.absolute(), name)
-    shop = Workshop(source, harvest, reporter)
-    harvest.claim()
-    async with Lease(harvest.files):
+    output = StepOutput(folder.absolute(), name)
+    runner = Runner(source, output, reporter)
+    output.claim()
+    async with Lease(output.files):
         try:
             with kept_up(), suppress(Stopped):
-                await step.forge(shop, harvest)
+                await step.forge(runner, output)
         except RunError as error:
-            harvest.close("failed", shop.account() | {"error": str(error)})
+            output.close("failed", runner.usage() | {"error": str(error)})
             raise
-        return harvest.close("stopped" if shop.stopped else "finished", shop.account())
+        return output.close("stopped" if runner.stopped else "finished", runner.usage())

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any, Literal
 
-from rollout_farm.forge.maker import Dropped, Maker
+from rollout_farm.forge.item_taskset import Dropped, ItemTaskset
 from rollout_farm.judges.asking import ask, fields
 from rollout_farm.judges.transcript import Exhibit
 from rollout_farm.tasksets import answers
@@ -24,7 +24,7 @@ _SOLVE = 'Solve the problem. End your reply with "Answer:" and the answer alone.
 _MARK = re.compile(r"\banswer[*_]{0,2}:[*_]{0,2}", re.IGNORECASE)
 
 
-class Variants(Maker):
+class Variants(ItemTaskset):
     writer: str | None
     checker: str | None
     guidance: str
@@ -43,7 +43,7 @@ class Variants(Maker):
             instructions = f"You write practice problems. {self.guidance}".strip()
             draft = await ask(access, instructions, parent, request, self._read, labels=(), max_tokens=self.max_tokens)
         prompt, answer = draft.value
-        if essence(prompt) == essence(item["prompt"]):
+        if duplicate_key(prompt) == duplicate_key(item["prompt"]):
             raise Dropped("duplicate", prompt)
         task = Task(id=item["id"], prompt=prompt, answer=answer)
         if self.reward == "contains" and self._earns(task, prompt):
@@ -70,6 +70,6 @@ class Variants(Maker):
         return bool(getattr(answers, self.reward)(task, Trace.of(Message.of("assistant", reply))))
 
 
-def essence(prompt: str) -> str:
+def duplicate_key(prompt: str) -> str:
     """The same for two problems that differ only in case and spacing."""
     return "".join(prompt.casefold().split())

@@ -27,7 +27,7 @@ _MAX_DIGITS = 1000
 
 
 def plain(text: str) -> str:
-    """Without outer space, and "4.0" as "4": tools that save tables turn one into the other."""
+    """The text stripped, and "4.0" as "4": tools that save tables turn one into the other."""
     text = text.strip()
     return found[1] if (found := _ZERO_DECIMALS.fullmatch(text)) else text
 
@@ -73,7 +73,7 @@ def exact(task: Task, trace: Trace) -> bool:
 
 
 def contains(task: Task, trace: Trace) -> bool:
-    """In any case, and not as part of a longer word or number."""
+    """Whether the reply holds the answer, in any case, and not as part of a longer word or number."""
     answer = _comparable(task.answer or "").casefold()
     # Only scripts that put spaces between words have edges to check: these end before the CJK blocks.
     letter = r"[^\W\u0e00-\U0010ffff]"

@@ -29,7 +29,7 @@ class Arithmetic(Taskset):
     split: Literal["train", "test"] = "train"
     """A fifth of all pairs of operands is "test", in either order, whatever the other keys say."""
     seed: int = 0
-    """Of the operands."""
+    """The seed from which the operands are drawn."""
 
     def tasks(self) -> Iterator[Task]:
         draw = random.Random(self.seed)

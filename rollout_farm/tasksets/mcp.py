@@ -15,7 +15,7 @@ from rollout_farm.tasksets.tools import Toolbox
 from rollout_farm.trace.messages import Image, Message, Part, Text, ToolCall
 
 _MOST_CALLS = 32
-"""At once, for one attempt."""
+"""The most tool calls that one attempt may have under way."""
 
 
 @dataclass(slots=True)

@@ -26,11 +26,11 @@ class Table(RowTaskset):
     reward: str = "exact"
     """One of "exact", "contains", "number", "none", or a function of your own as "file.py:name"."""
     prompt_column: str | None = None
-    """By default "prompt", or else "question"."""
+    """The column of the prompts. By default "prompt", or else "question"."""
     answer_column: str = "answer"
     """The column with the right answer."""
     id_column: str | None = None
-    """By default "id". Without one, a task's id comes from its content."""
+    """The column of the ids. By default "id". Without one, a task's id comes from its content."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark of the answers, for the reward "number"."""
 

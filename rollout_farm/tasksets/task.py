@@ -31,10 +31,10 @@ class Task(Settings):
     """Unique within its taskset, and the same from run to run."""
     prompt: str | tuple[Message, ...]
     answer: str | None = None
-    """For rewards alone: no harness or sandbox sees it, nor `info`."""
+    """What rewards compare the reply with. No harness or sandbox sees it, or `info`."""
     info: dict[str, Any] = Field(default_factory=dict)
     system_prompt: str | None = None
-    """In place of the taskset's own. One in the config wins over both."""
+    """Replaces the taskset's system prompt. One in the config wins over both."""
     sandbox: SandboxSpec | None = None
 
     needs_shell: ClassVar[bool] = False

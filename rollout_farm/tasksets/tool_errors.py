@@ -56,7 +56,7 @@ def _is_own(file: str, home: str) -> bool:
 
 
 def _quotes(error: BaseException, arguments: Mapping[str, Any]) -> bool:
-    """As `KeyError: 'pear'` does, or `invalid literal for int()`."""
+    """Whether the error quotes an argument, as `KeyError: 'pear'` does, or `invalid literal for int()`."""
     message = str(error)[:_TRACEBACK_CHARACTERS].casefold()
     texts = (str(value).strip().casefold() for value in arguments.values())
     return any(text and text in message and re.search(rf"(?<!\w){re.escape(text)}(?!\w)", message) for text in texts)

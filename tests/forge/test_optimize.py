@@ -10,7 +10,7 @@ from rollout_farm.cli import app
 from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError, RunError
 from rollout_farm.forge.optimize import Optimize
-from rollout_farm.forge.step import carry_out
+from rollout_farm.forge.step import run_loaded_step
 from rollout_farm.testing.engine import Say
 
 pytestmark = pytest.mark.heavy
@@ -31,7 +31,9 @@ def optimize(forge, tmp_path):
 
     async def run(script=script, keys=None, **sections):
         forge.script, source = script, Source({"model": forge.model, "tasksets": [TABLE]} | sections, tmp_path)
-        return await carry_out(Optimize(**{"evaluations": 16} | (keys or {})), "optimize", source, forge.output, forge)
+        return await run_loaded_step(
+            Optimize(**{"evaluations": 16} | (keys or {})), "optimize", source, forge.output, forge
+        )
 
     return run
 

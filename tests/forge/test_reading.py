@@ -8,7 +8,7 @@ import pytest
 
 from rollout_farm.errors import ConfigError
 from rollout_farm.forge.docs.reading import files_in, passages, read_document
-from rollout_farm.forge.maker import Dropped
+from rollout_farm.forge.item_taskset import Dropped
 
 TEXT = "The café costs 5 €.\n\nIt is “open”."
 

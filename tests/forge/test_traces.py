@@ -5,7 +5,7 @@ import string
 import pytest
 
 from rollout_farm.errors import ConfigError, RunError
-from rollout_farm.forge.traces.likeness import Likeness
+from rollout_farm.forge.traces.duplicates import NearDuplicates
 from rollout_farm.forge.traces.redaction import MARK, Redactor
 from rollout_farm.forge.traces.traffic import requests_in
 from rollout_farm.trace.calls import Call, SamplingParams
@@ -157,9 +157,9 @@ def test_in_json_a_secret_is_known_by_its_key():
 
 @pytest.mark.parametrize("alphabet", [string.ascii_lowercase + " ", "".join(map(chr, range(0x4E00, 0x4E80)))])
 def test_every_edited_copy_is_found_among_many_texts_and_no_other_is(alphabet):
-    draw, likeness = random.Random(0), Likeness(0.8)
+    draw, duplicates = random.Random(0), NearDuplicates(0.8)
     texts = ["".join(draw.choices(alphabet, k=200)) for _ in range(200)]
-    assert not any(likeness.match_or_add(str(n), text) for n, text in enumerate(texts))
+    assert not any(duplicates.match_or_add(str(n), text) for n, text in enumerate(texts))
     for n, text in enumerate(texts):
-        assert likeness.match_or_add("copy", f"{text[:90]}0123456{text[97:]}")[0] == str(n)
-        assert likeness.match_or_add(f"half-{n}", text[:100] + text[:99:-1]) is None
+        assert duplicates.match_or_add("copy", f"{text[:90]}0123456{text[97:]}")[0] == str(n)
+        assert duplicates.match_or_add(f"half-{n}", text[:100] + text[:99:-1]) is None

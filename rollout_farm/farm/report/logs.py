@@ -19,7 +19,7 @@ _FILE_BYTES = 1 << 20
 _LATEST_FILES = 15
 _LINE_CHARACTERS = 8000
 _UPLOAD_SECONDS = 5
-_PARTING_SECONDS = 30
+_CLOSING_SECONDS = 30
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _SHORTEST_SECRET = 8
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -49,7 +49,7 @@ class Log:
     def __exit__(self, *exception: object) -> None:
         self._closed.set()
         if not self._folder.local:
-            self._uploader.join(_PARTING_SECONDS)
+            self._uploader.join(_CLOSING_SECONDS)
 
     def write(self, text: str) -> None:
         text, now = _CONTROL.sub("", text), time.strftime("%m-%d %H:%M:%S", time.gmtime())

@@ -28,7 +28,7 @@ _Reading = tuple[str, tuple[str, ...], float | None]
 
 
 class Prometheus:
-    """Use it only while Ray is up. Counters start from the first bulletin, so a resumed run's past is no spike."""
+    """Use it only while Ray is up. Counters start from the first update, so a resumed run's past is no spike."""
 
     def __init__(self, run: str) -> None:
         self._run = run

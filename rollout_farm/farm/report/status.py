@@ -13,8 +13,8 @@ from rollout_farm.errors import describe
 from rollout_farm.farm.report.progress import Progress, Reporter
 from rollout_farm.farm.run_state import RunState
 
-_SECONDS_APART = 2.0
-_PARTING_SECONDS = 60
+_SECONDS_BETWEEN_UPDATES = 2.0
+_CLOSING_SECONDS = 60
 _LINES_KEPT = 5
 
 
@@ -31,40 +31,42 @@ class StatusUpdate:
 
 
 class StatusPublisher:
-    """A `Reporter` that passes everything on, and issues a bulletin every few seconds and at its end."""
+    """A `Reporter` that passes everything on, and issues an update every few seconds and at its end."""
 
     def __init__(self, reporter: Reporter, run_state: RunState, endless: bool) -> None:
         self.state = "failed"
-        """What the last bulletin will say."""
+        """What the last update will say."""
         self._reporter, self._run_state, self._endless = reporter, run_state, endless
         self._news: deque[str] = deque(maxlen=_LINES_KEPT)
-        self._couriers: list[_Courier] = []
-        self._issued_at = -_SECONDS_APART
+        self._subscribers: list[_Subscriber] = []
+        self._published_at = -_SECONDS_BETWEEN_UPDATES
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._issue(self._at_rest(None), "failed" if error else self.state, describe(error)[:2000] if error else None)
-        await asyncio.to_thread(self._part)
+        self._publish(
+            self._idle_progress(None), "failed" if error else self.state, describe(error)[:2000] if error else None
+        )
+        await asyncio.to_thread(self._join)
 
     def tell(self, name: str, receive: Callable[[StatusUpdate], None]) -> None:
-        """`receive` is called on a thread of its own, and misses the bulletins that it is too slow for."""
-        self._couriers.append(_Courier(name, receive, self._reporter.say))
+        """`receive` is called on a thread of its own, and misses the updates that it is too slow for."""
+        self._subscribers.append(_Subscriber(name, receive, self._reporter.say))
 
     @contextmanager
     def telling(self, name: str, receive: Callable[[StatusUpdate], None]) -> Iterator[None]:
         """Like `tell`, for a receiver that must not be called after the block."""
-        self._couriers.append(courier := _Courier(name, receive, self._reporter.say))
+        self._subscribers.append(subscriber := _Subscriber(name, receive, self._reporter.say))
         try:
             yield
         finally:
-            self._couriers.remove(courier)
-            courier.dismiss(self._update(self._at_rest(None), "stopped", None))
+            self._subscribers.remove(subscriber)
+            subscriber.close(self._update(self._idle_progress(None), "stopped", None))
 
     def wait_for(self, what: str) -> None:
         """For the time before the driver reports."""
-        self._issue(self._at_rest(what))
+        self._publish(self._idle_progress(what))
 
     def say(self, news: str) -> None:
         self._news.append(news[:500])
@@ -72,11 +74,11 @@ class StatusPublisher:
 
     def show(self, progress: Progress) -> None:
         self._reporter.show(progress)
-        if time.monotonic() - self._issued_at >= _SECONDS_APART:
-            self._issued_at = time.monotonic()
-            self._issue(progress)
+        if time.monotonic() - self._published_at >= _SECONDS_BETWEEN_UPDATES:
+            self._published_at = time.monotonic()
+            self._publish(progress)
 
-    def _at_rest(self, waiting_for: str | None) -> Progress:
+    def _idle_progress(self, waiting_for: str | None) -> Progress:
         run_state, total = self._run_state, self._run_state.tally.total
         return Progress(
             planned=None if self._endless else total.planned,
@@ -91,10 +93,10 @@ class StatusPublisher:
             waiting_for=waiting_for,
         )
 
-    def _issue(self, progress: Progress, state: str = "running", error: str | None = None) -> None:
+    def _publish(self, progress: Progress, state: str = "running", error: str | None = None) -> None:
         update = self._update(progress, state, error)
-        for courier in self._couriers:
-            courier.carry(update)
+        for subscriber in self._subscribers:
+            subscriber.send(update)
 
     def _update(self, progress: Progress, state: str, error: str | None) -> StatusUpdate:
         status = {
@@ -108,12 +110,12 @@ class StatusPublisher:
         }
         return StatusUpdate(status, self._run_state.summary())
 
-    def _part(self) -> None:
-        for courier in self._couriers:
-            courier.join()
+    def _join(self) -> None:
+        for subscriber in self._subscribers:
+            subscriber.join()
 
 
-class _Courier:
+class _Subscriber:
     def __init__(self, name: str, receive: Callable[[StatusUpdate], None], say: Callable[[str], None]) -> None:
         self._name, self._receive, self._say = name, receive, say
         self._newest: deque[StatusUpdate] = deque(maxlen=1)
@@ -121,18 +123,18 @@ class _Courier:
         self._thread = threading.Thread(target=self._deliver, name=name, daemon=True)
         self._thread.start()
 
-    def carry(self, update: StatusUpdate) -> None:
+    def send(self, update: StatusUpdate) -> None:
         self._newest.append(update)
         self._called.set()
 
-    def dismiss(self, last: StatusUpdate) -> None:
-        self.carry(last)
+    def close(self, last: StatusUpdate) -> None:
+        self.send(last)
         self.join()
 
     def join(self) -> None:
-        self._thread.join(_PARTING_SECONDS)
+        self._thread.join(_CLOSING_SECONDS)
         if self._thread.is_alive():
-            self._say(f"warning: {self._name} did not take the run's last figures in {_PARTING_SECONDS} s")
+            self._say(f"warning: {self._name} did not take the run's last figures in {_CLOSING_SECONDS} s")
 
     def _deliver(self) -> None:
         warned = ended = False

@@ -25,7 +25,7 @@ def load_wandb() -> None:
 
 
 class WeightsAndBiases:
-    """Takes bulletins. It blocks on the network, and after one failure to start it does nothing.
+    """Takes updates. It blocks on the network, and after one failure to start it does nothing.
 
     `past` is the summary that the command began with. `held_out_sizes` has the rollouts of a whole evaluation.
     """

@@ -39,7 +39,7 @@ def is_source(name: str) -> bool:
 
 
 def from_files(history: History, head: str, wanted: Callable[[str], bool], seed: int) -> Iterator[Candidate]:
-    """In an order that the seed fixes."""
+    """The candidates come in an order that the seed fixes."""
     tree = history.tree(head)
     names = [name for name, blob in tree.items() if is_source(name) and wanted(name) and blob.size]
     for name in sorted(names, key=lambda name: xxhash.xxh3_64_intdigest(name.encode(), seed)):

@@ -14,9 +14,9 @@ from rollout_farm.forge.code.candidates import Candidate, from_commits, from_fil
 from rollout_farm.forge.code.folders import complete, write_draft
 from rollout_farm.forge.code.history import History
 from rollout_farm.forge.code.survey import Survey
-from rollout_farm.forge.harvest import Harvest, in_words
+from rollout_farm.forge.output import StepOutput, describe_drops
+from rollout_farm.forge.runner import Runner
 from rollout_farm.forge.step import Step
-from rollout_farm.forge.workshop import Workshop
 from rollout_farm.settings import ConfigPath
 from rollout_farm.tasksets.harbor.files import content_digest
 from rollout_farm.trace.outcome import Outcome
@@ -41,49 +41,51 @@ class Code(Step):
     test_timeout: PositiveFloat = 300
     """Seconds for one run of the tests."""
 
-    async def forge(self, shop: Workshop, harvest: Harvest) -> None:
-        config = shop.config(tasksets=None, judges=None)
+    async def forge(self, runner: Runner, output: StepOutput) -> None:
+        config = runner.config(tasksets=None, judges=None)
         if not config.runtime.isolates:
             raise ConfigError('forge.code runs the repository\'s code, so it needs a [runtime] such as id = "docker"')
-        drafts = harvest.folder / "drafts"
+        drafts = output.folder / "drafts"
         try:
-            items = self._draft(harvest, config.run.seed)
+            items = self._draft(output, config.run.seed)
             keys = {"drafts": str(drafts), "image": self.image, "test_timeout": self.test_timeout}
-            surveyed = {made.item["id"]: made.product for made in await shop.make("survey", Survey, items, keys)}
+            surveyed = {made.item["id"]: made.product for made in await runner.make("survey", Survey, items, keys)}
             for id, tests in surveyed.items():
                 complete(drafts / id, **tests)
-            kept = await _validated(shop, harvest, drafts, list(surveyed)) if surveyed else []
-            with harvest.write_folder("tasks") as folder:
+            kept = await _validated(runner, output, drafts, list(surveyed)) if surveyed else []
+            with output.write_folder("tasks") as folder:
                 for id in kept:
                     (drafts / id).rename(folder / id)
         except OSError as error:
-            raise StorageError(f"cannot write the tasks in {harvest.folder}: {error}") from error
+            raise StorageError(f"cannot write the tasks in {output.folder}: {error}") from error
         finally:
             shutil.rmtree(drafts, ignore_errors=True)
 
-        harvest.kept = len(kept)
-        harvest.details["candidates"] = len(items)
+        output.kept = len(kept)
+        output.details["candidates"] = len(items)
         if kept:
-            harvest.offer({"id": "harbor", "path": harvest.folder / "tasks"})
-        elif not shop.stopped:
-            raise RunError(f"no task was kept ({in_words(harvest.dropped)}). {harvest.last_detail}".strip())
+            output.add_taskset({"id": "harbor", "path": output.folder / "tasks"})
+        elif not runner.stopped:
+            raise RunError(f"no task was kept ({describe_drops(output.dropped)}). {output.last_drop}".strip())
 
-    def _draft(self, harvest: Harvest, seed: int) -> list[dict[str, str]]:
+    def _draft(self, output: StepOutput, seed: int) -> list[dict[str, str]]:
         items = []
         history = History(self.path)
-        with harvest.write_folder("drafts") as folder:
-            for candidate in self._candidates(history, harvest, seed):
+        with output.write_folder("drafts") as folder:
+            for candidate in self._candidates(history, output, seed):
                 if (size := sum(blob.size for blob in candidate.start.values())) > _LARGEST_TREE:
-                    harvest.drop(candidate.id, "too_large", f"its files take {size >> 20} MiB")
+                    output.drop(candidate.id, "too_large", f"its files take {size >> 20} MiB")
                     continue
                 write_draft(folder / candidate.id, candidate, history, self.image, self.tests, self.test_timeout)
                 items.append({"id": candidate.id, "digest": content_digest(folder / candidate.id)})
         if not items:
-            reasons = in_words(harvest.dropped) or "no Python source file matches `include`, or there is one commit"
+            reasons = (
+                describe_drops(output.dropped) or "no Python source file matches `include`, or there is one commit"
+            )
             raise ConfigError(f"forge.code.path: nothing in {self.path} could become a task ({reasons})")
         return items
 
-    def _candidates(self, history: History, harvest: Harvest, seed: int) -> Iterator[Candidate]:
+    def _candidates(self, history: History, output: StepOutput, seed: int) -> Iterator[Candidate]:
         def wanted(name: str) -> bool:
             return any(fnmatchcase(name, pattern) for pattern in self.include)
 
@@ -94,14 +96,14 @@ class Code(Step):
                 "test_*.py or *_test.py, or lies in a folder test or tests"
             )
         yield from islice(from_files(history, head, wanted, seed), self.count)
-        yield from islice(from_commits(history, head, wanted, harvest.drop), self.count)
+        yield from islice(from_commits(history, head, wanted, output.drop), self.count)
 
 
-async def _validated(shop: Workshop, harvest: Harvest, drafts: Path, ids: list[str]) -> list[str]:
-    """Those that behave, as the Harbor tasks that they now are, under each scripted harness."""
-    run = await shop.run(
+async def _validated(runner: Runner, output: StepOutput, drafts: Path, ids: list[str]) -> list[str]:
+    """The drafts that get the expected reward under each scripted harness, run as Harbor tasks."""
+    run = await runner.run(
         "validate",
-        tasksets=[{"id": "harbor", "path": str(drafts), "only": shop.stage({"id": id} for id in ids)}],
+        tasksets=[{"id": "harbor", "path": str(drafts), "only": runner.write_input({"id": id} for id in ids)}],
         harnesses=[{"id": name} for name in _DUE],
         run={"group_size": 1},
         **dict.fromkeys(("judges", "program", "rewrites", "sampling")),
@@ -114,7 +116,7 @@ async def _validated(shop: Workshop, harvest: Harvest, drafts: Path, ids: list[s
         for harness, (due, reason) in _DUE.items():
             if (outcome := tried[id][harness]).reward != due:
                 detail = outcome.error or f"`{harness}` scores {outcome.reward}"
-                harvest.drop(id, "failed" if outcome.reward is None else reason, detail)
+                output.drop(id, "failed" if outcome.reward is None else reason, detail)
                 break
         else:
             kept.append(id)

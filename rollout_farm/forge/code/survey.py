@@ -9,7 +9,7 @@ import msgspec
 
 from rollout_farm.errors import Failure
 from rollout_farm.forge.code.folders import PYTHON, REPOSITORY, WORKDIR, script
-from rollout_farm.forge.maker import Dropped, Maker
+from rollout_farm.forge.item_taskset import Dropped, ItemTaskset
 from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.runtimes.spec import offline
 from rollout_farm.settings import ConfigPath
@@ -21,7 +21,7 @@ from rollout_farm.tasksets.task import Task
 _PASSED = "/tests/passed.json"
 
 
-class Survey(Maker):
+class Survey(ItemTaskset):
     drafts: ConfigPath
     image: str
     test_timeout: float

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from rollout_farm.forge.maker import Dropped, Maker
+from rollout_farm.forge.item_taskset import Dropped, ItemTaskset
 from rollout_farm.judges.asking import ask, fields
 from rollout_farm.judges.transcript import Exhibit
 from rollout_farm.tasksets.base import Attempt
@@ -26,7 +26,7 @@ _POINTS_AT_SOURCE = re.compile(
 )
 
 
-class Questions(Maker):
+class Questions(ItemTaskset):
     writer: str | None
     checker: str | None
     guidance: str

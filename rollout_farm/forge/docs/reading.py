@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from rollout_farm.errors import ConfigError, describe
-from rollout_farm.forge.maker import Dropped
+from rollout_farm.forge.item_taskset import Dropped
 from rollout_farm.text_files import read_lines
 
 _MOST_BYTES = 64 << 20
@@ -26,7 +26,7 @@ _BREAKS = (r"\n\n", r"\n", r"[.!?]\s|[\u3002\uff01\uff1f]", r"\s")
 
 
 def files_in(folder: Path, but: Path) -> Iterator[Path]:
-    """In a fixed order, without hidden ones or those under `but`. A folder that cannot be listed is given too."""
+    """The files in a fixed order, except hidden ones and those under `but`. Unlistable folders come last."""
     closed: list[OSError] = []
     for parent, folders, names in os.walk(folder, onerror=closed.append):
         folders[:] = sorted(name for name in folders if name[0] != "." and Path(parent, name).resolve() != but)
@@ -54,7 +54,7 @@ def read_document(path: Path, encoding: str | None) -> str:
 
 
 def passages(text: str, size: int) -> Iterator[str]:
-    """Of at most `size` characters, each cut at the strongest break in its second half."""
+    """Pieces of at most `size` characters, each cut at the strongest break in its second half."""
     start = 0
     while start < len(text):
         end = start + size

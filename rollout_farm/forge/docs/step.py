@@ -15,10 +15,10 @@ from pydantic import Field, PositiveInt
 from rollout_farm.errors import ConfigError, RunError, StorageError, counted
 from rollout_farm.forge.docs.questions import Questions
 from rollout_farm.forge.docs.reading import files_in, passages, read_document
-from rollout_farm.forge.harvest import Harvest, in_words
-from rollout_farm.forge.maker import Dropped, Made
+from rollout_farm.forge.item_taskset import Dropped, ItemResult
+from rollout_farm.forge.output import StepOutput, describe_drops
+from rollout_farm.forge.runner import Runner
 from rollout_farm.forge.step import Step
-from rollout_farm.forge.workshop import Workshop
 from rollout_farm.settings import ConfigPath
 from rollout_farm.tasksets.corpus.index import Passage, reading, write_index
 from rollout_farm.tasksets.corpus.matching import words
@@ -30,7 +30,7 @@ class Docs(Step):
     include: tuple[str, ...] = ("*",)
     """Patterns of the paths to read, such as "manuals/*.pdf"."""
     encoding: str | None = None
-    """Of the text files. UTF-8, UTF-16 and Windows-1252 are recognised without it."""
+    """The encoding of the text files. UTF-8, UTF-16 and Windows-1252 are recognised without it."""
     passage_characters: int = Field(1500, ge=100, le=16_000)
     """The length of the longest passage."""
     count: PositiveInt = 100
@@ -42,45 +42,45 @@ class Docs(Step):
     guidance: str = ""
     """What to tell the writer of the questions that you want."""
     max_tokens: PositiveInt = 1024
-    """Of each reply."""
+    """The most tokens in each reply."""
 
-    async def forge(self, shop: Workshop, harvest: Harvest) -> None:
+    async def forge(self, runner: Runner, output: StepOutput) -> None:
         if not self.path.is_dir():
             raise ConfigError(f"forge.docs.path: {self.path} is not a folder")
         keys = self.model_dump(include={"writer", "guidance", "max_tokens"})
         keys["checker"] = self.checker or self.writer
         # The index takes its place only with the questions, so a refused resume leaves the earlier pair as it was.
-        index = harvest.folder / ".corpus.partial"
+        index = output.folder / ".corpus.partial"
         try:
             index.unlink(missing_ok=True)
-            write_index(index, self._passages(harvest))
-            items = _sample(index, self.count, shop.config(tasksets=None, judges=None).run.seed)
+            write_index(index, self._passages(output))
+            items = _sample(index, self.count, runner.config(tasksets=None, judges=None).run.seed)
             if not items:
-                skipped = in_words(harvest.dropped) or "no file matches `include`"
+                skipped = describe_drops(output.dropped) or "no file matches `include`"
                 raise ConfigError(f"forge.docs.path: there is no text to read in {self.path} ({skipped})")
-            documents = counted(harvest.details["documents"], "document")
-            shop.say(f"read {counted(harvest.details['passages'], 'passage')} of {documents}")
-            rows = list(_distinct(await shop.make("questions", Questions, items, keys), harvest))
+            documents = counted(output.details["documents"], "document")
+            runner.say(f"read {counted(output.details['passages'], 'passage')} of {documents}")
+            rows = list(_distinct(await runner.make("questions", Questions, items, keys), output))
             with index.open("rb") as file:
                 os.fsync(file.fileno())
-            index.replace(harvest.folder / "corpus.sqlite")
+            index.replace(output.folder / "corpus.sqlite")
         except (OSError, sqlite3.Error) as error:
-            raise StorageError(f"cannot write the corpus in {harvest.folder}: {error}") from error
+            raise StorageError(f"cannot write the corpus in {output.folder}: {error}") from error
         finally:
             index.unlink(missing_ok=True)
 
-        harvest.kept = len(rows)
-        path = harvest.write_rows("tasks.jsonl", rows)
+        output.kept = len(rows)
+        path = output.write_rows("tasks.jsonl", rows)
         if rows:
-            harvest.details["mean_gap"] = fmean(row["gap"] for row in rows)
-            harvest.offer({"id": "corpus", "path": path, "corpus": harvest.folder / "corpus.sqlite"})
-        elif not shop.stopped:
-            raise RunError(f"no question was kept ({in_words(harvest.dropped)}); dropped.jsonl has each one")
+            output.details["mean_gap"] = fmean(row["gap"] for row in rows)
+            output.add_taskset({"id": "corpus", "path": path, "corpus": output.folder / "corpus.sqlite"})
+        elif not runner.stopped:
+            raise RunError(f"no question was kept ({describe_drops(output.dropped)}); dropped.jsonl has each one")
 
-    def _passages(self, harvest: Harvest) -> Iterator[Passage]:
-        counts, seen = harvest.details, dict[bytes, str]()
+    def _passages(self, output: StepOutput) -> Iterator[Passage]:
+        counts, seen = output.details, dict[bytes, str]()
         counts.update(documents=0, passages=0)
-        for file in files_in(self.path, but=harvest.folder.resolve()):
+        for file in files_in(self.path, but=output.folder.resolve()):
             name = os.fsencode(file.relative_to(self.path)).decode(errors="backslashreplace")
             if not any(fnmatchcase(name, pattern) for pattern in self.include):
                 continue
@@ -89,7 +89,7 @@ class Docs(Step):
                 if (first := seen.setdefault(xxhash.xxh3_128_digest(text.encode()), name)) != name:
                     raise Dropped("duplicate_document", f"it has the text of {first}")
             except Dropped as drop:
-                harvest.drop(name, drop.reason, drop.detail)
+                output.drop(name, drop.reason, drop.detail)
                 continue
             counts["documents"] += 1
             for number, passage in enumerate(passages(text, self.passage_characters), 1):
@@ -113,15 +113,15 @@ def _sample(index: Path, count: int, seed: int) -> list[dict[str, Any]]:
     return [{"id": each.id, "document": each.document, "text": each.text} for each in found]
 
 
-def _distinct(made: list[Made], harvest: Harvest) -> Iterator[dict[str, Any]]:
+def _distinct(made: list[ItemResult], output: StepOutput) -> Iterator[dict[str, Any]]:
     """A question that two passages answer in two ways has no right answer."""
-    askers: dict[tuple[str, ...], list[Made]] = {}
+    askers: dict[tuple[str, ...], list[ItemResult]] = {}
     for each in made:
         askers.setdefault(words(each.product["prompt"]), []).append(each)
     for same in askers.values():
         ambiguous = len({words(each.product["answer"]) for each in same}) > 1
         for each in same if ambiguous else same[1:]:
-            harvest.drop(each.item["id"], "ambiguous" if ambiguous else "duplicate", each.product["prompt"])
+            output.drop(each.item["id"], "ambiguous" if ambiguous else "duplicate", each.product["prompt"])
         if not ambiguous:
             item = same[0].item
             source = {"document": item["document"], "passage": item["text"]}

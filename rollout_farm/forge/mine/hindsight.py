@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rollout_farm.forge.maker import Dropped, Maker
-from rollout_farm.forge.reading import Reader
+from rollout_farm.forge.item_taskset import Dropped, ItemTaskset
+from rollout_farm.forge.stored_runs import TraceTaskset
 from rollout_farm.judges.asking import Unreadable, ask, fields, line
 from rollout_farm.judges.base import Case
 from rollout_farm.judges.rubric import Rubric
@@ -28,7 +28,7 @@ _DISTIL = (
 _QUESTION = re.compile(r"^[\W\d_]*Question[\W\d_]*?:[\s*]*(\w.*\?)", re.IGNORECASE | re.MULTILINE)
 
 
-class Hindsight(Reader):
+class Hindsight(TraceTaskset):
     judges: tuple[str | None, ...]
     guidance: str
 
@@ -61,7 +61,7 @@ class Hindsight(Reader):
         return {"turn": turn, "agreement": metrics["agreement"], "findings": findings}
 
 
-class Distil(Maker):
+class Distil(ItemTaskset):
     writer: str | None
     count: int
     max_tokens: int
@@ -84,8 +84,8 @@ class Distil(Maker):
         return said.value
 
 
-class Answers(Reader):
-    """Those of the very judge that the questions are for."""
+class Answers(TraceTaskset):
+    """Asks the questions of each trace, with the same judge that will use them."""
 
     checker: str | None
     questions: tuple[str, ...]
@@ -100,6 +100,6 @@ class Answers(Reader):
 
 
 def rubric_of(questions: Sequence[str], model: str | None, max_tokens: int) -> dict[str, Any]:
-    """As a `[[judges]]` section."""
+    """The questions as a `[[judges]]` section."""
     judge = {"id": "rubric", "name": "mined", **({"models": [model]} if model else {}), "max_tokens": max_tokens}
     return judge | {"questions": [{"text": question, "weight": -1} for question in questions]}

@@ -10,13 +10,13 @@ import tomli_w
 from pydantic import PositiveInt
 
 from rollout_farm.errors import RunError, counted
-from rollout_farm.forge.harvest import Harvest, in_words
-from rollout_farm.forge.maker import Made
+from rollout_farm.forge.item_taskset import ItemResult
 from rollout_farm.forge.mine.hindsight import Answers, Distil, Hindsight, rubric_of
-from rollout_farm.forge.reading import RunPath, item_of, passes
+from rollout_farm.forge.output import StepOutput, describe_drops
+from rollout_farm.forge.runner import Runner
 from rollout_farm.forge.step import Step
-from rollout_farm.forge.variants import essence
-from rollout_farm.forge.workshop import Workshop
+from rollout_farm.forge.stored_runs import RunPath, item_of, passes
+from rollout_farm.forge.variants import duplicate_key
 from rollout_farm.judges.transcript import well_formed
 from rollout_farm.store.reader import open_run
 from rollout_farm.trainers.held_out import held_out_tasksets
@@ -42,35 +42,35 @@ class Mine(Step):
     guidance: str = ""
     """What to tell the judges of the failures that matter to you."""
     max_tokens: PositiveInt = 1024
-    """Of each reply."""
+    """The most tokens in each reply."""
 
-    async def forge(self, shop: Workshop, harvest: Harvest) -> None:
-        failing, passing = self._traces(shop)
+    async def forge(self, runner: Runner, output: StepOutput) -> None:
+        failing, passing = self._traces(runner)
         judges = self.judges or (None,)
         writer = self.writer or judges[0]
         reading = {"run": self.path, "max_tokens": self.max_tokens}
 
-        found = await shop.make("read", Hindsight, failing, reading | {"judges": judges, "guidance": self.guidance})
-        harvest.write_rows("findings.jsonl", (_who(made.item) | made.product for made in found))
-        questions = await self._distil(shop, found, writer)
+        found = await runner.make("read", Hindsight, failing, reading | {"judges": judges, "guidance": self.guidance})
+        output.write_rows("findings.jsonl", (_who(made.item) | made.product for made in found))
+        questions = await self._distil(runner, found, writer)
         items = [*(made.item for made in found), *passing] if questions else []
         checker = self.checker or writer
-        answered = await shop.make("check", Answers, items, reading | {"checker": checker, "questions": questions})
-        if shop.stopped:
+        answered = await runner.make("check", Answers, items, reading | {"checker": checker, "questions": questions})
+        if runner.stopped:
             return
 
-        kept = self._gate(harvest, questions, answered, {item["id"] for item in passing})
-        harvest.kept = len(kept)
-        harvest.details["questions"] = [{key: row[key] for key in row if key != "traces"} for row in kept]
+        kept = self._gate(output, questions, answered, {item["id"] for item in passing})
+        output.kept = len(kept)
+        output.details["questions"] = [{key: row[key] for key in row if key != "traces"} for row in kept]
         if not kept:
             raise RunError(
-                f"no failure recurs in the {counted(len(failing), 'trace')} read ({in_words(harvest.dropped)})"
+                f"no failure recurs in the {counted(len(failing), 'trace')} read ({describe_drops(output.dropped)})"
             )
         rubric = rubric_of([row["question"] for row in kept], checker, self.max_tokens)
-        harvest.files.put("rubric.toml", tomli_w.dumps({"judges": [rubric]}).encode())
-        _write_seeds(harvest, kept, {made.item["id"]: made.product["turn"] for made in found})
+        output.files.put("rubric.toml", tomli_w.dumps({"judges": [rubric]}).encode())
+        _write_seeds(output, kept, {made.item["id"]: made.product["turn"] for made in found})
 
-    def _traces(self, shop: Workshop) -> tuple[list[Row], list[Row]]:
+    def _traces(self, runner: Runner) -> tuple[list[Row], list[Row]]:
         """Traces without a reward, as from `proxy`, count as failing until the judges find nothing wrong."""
         run = open_run(self.path)
         mark, held_out = run.config.get("run", {}).get("pass_reward", 1.0), held_out_tasksets(run)
@@ -80,13 +80,13 @@ class Mine(Step):
                 piles[passes(outcome, mark)].append(outcome.identity.trace_id)
         if not piles[False]:
             raise RunError(f"{self.path} has no trace in which an agent fell short, so there is nothing to mine")
-        order = random.Random(shop.config(tasksets=None, judges=None).run.seed)
+        order = random.Random(runner.config(tasksets=None, judges=None).run.seed)
         failing, passing = (order.sample(sorted(pile), min(self.count, len(pile))) for pile in piles.values())
         chosen = {*failing, *passing}
         items = {o.identity.trace_id: item_of(o) for o in run.outcomes(logs=True) if o.identity.trace_id in chosen}
         return [items[id] for id in failing], [items[id] for id in passing]
 
-    async def _distil(self, shop: Workshop, found: list[Made], writer: str | None) -> list[str]:
+    async def _distil(self, runner: Runner, found: list[ItemResult], writer: str | None) -> list[str]:
         batches = [found[at : at + _TRACES_PER_CALL] for at in range(0, len(found), _TRACES_PER_CALL)]
         items = [
             {
@@ -96,13 +96,15 @@ class Mine(Step):
             for number, batch in enumerate(batches, 1)
         ]
         keys = {"writer": writer, "count": self.questions, "max_tokens": self.max_tokens}
-        lists = [made.product for made in await shop.make("distil", Distil, items, keys)]
+        lists = [made.product for made in await runner.make("distil", Distil, items, keys)]
         unique: dict[str, str] = {}
         for question in (question for rank in zip_longest(*lists) for question in rank if question):
-            unique.setdefault(essence(question), well_formed(question))
+            unique.setdefault(duplicate_key(question), well_formed(question))
         return list(unique.values())[: self.questions]
 
-    def _gate(self, harvest: Harvest, questions: list[str], answered: list[Made], passing: set[str]) -> list[Row]:
+    def _gate(
+        self, output: StepOutput, questions: list[str], answered: list[ItemResult], passing: set[str]
+    ) -> list[Row]:
         failures = [made for made in answered if made.item["id"] not in passing]
         controls = [made for made in answered if made.item["id"] in passing]
         kept = []
@@ -110,11 +112,11 @@ class Mine(Step):
             hits = [made.item for made in failures if made.product[at]]
             in_passing = sum(made.product[at] for made in controls) / len(controls) if controls else None
             if len(hits) < _LEAST_TRACES:
-                harvest.drop(
+                output.drop(
                     question, "not_recurring", f"it found {len(hits)} of {counted(len(failures), 'failing trace')}"
                 )
             elif (in_failing := len(hits) / len(failures)) <= (in_passing or 0):
-                harvest.drop(
+                output.drop(
                     question, "as_common_in_passes", f"{in_failing:.0%} of failing, {in_passing:.0%} of passing"
                 )
             else:
@@ -126,13 +128,13 @@ def _who(item: Row) -> Row:
     return {"trace_id": item["id"], "taskset": item["taskset"], "task_id": item["task_id"]}
 
 
-def _write_seeds(harvest: Harvest, kept: list[Row], turns: dict[str, int]) -> None:
+def _write_seeds(output: StepOutput, kept: list[Row], turns: dict[str, int]) -> None:
     seeds: defaultdict[str, dict[str, Row]] = defaultdict(dict)
     for row in kept:
         for item in row["traces"]:
             seed = seeds[item["taskset"]].setdefault(item["task_id"], {"id": item["task_id"], "failures": []})
             seed["failures"].append({"question": row["question"], "trace_id": item["id"], "turn": turns[item["id"]]})
-    harvest.details["seeds"] = {
-        label: harvest.write_rows(f"seeds-{quote(label, safe='')}.jsonl", rows.values()).name
+    output.details["seeds"] = {
+        label: output.write_rows(f"seeds-{quote(label, safe='')}.jsonl", rows.values()).name
         for label, rows in seeds.items()
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rollout_farm.errors import ConfigError
-from rollout_farm.forge.maker import Maker
+from rollout_farm.forge.item_taskset import ItemTaskset
 from rollout_farm.judges.asking import ask, fields
 from rollout_farm.judges.transcript import Exhibit
 from rollout_farm.tasksets.base import Attempt
@@ -20,7 +20,7 @@ _REFLECT = (
 )
 
 
-class Reflection(Maker):
+class Reflection(ItemTaskset):
     writer: str | None
     max_tokens: int
 
@@ -44,15 +44,15 @@ class Reflection(Maker):
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
-    """Of one prompt on one task."""
+class TaskResult:
+    """How one prompt did on one task."""
 
     score: float
-    account: str
+    feedback: str
     """Its worst rollout and how that was graded, for the writer."""
 
 
-Evaluate = Callable[[str, Sequence[str]], Coroutine[Any, Any, list[Trial]]]
+Evaluate = Callable[[str, Sequence[str]], Coroutine[Any, Any, list[TaskResult]]]
 Reflect = Callable[[str, Sequence[str]], Coroutine[Any, Any, str]]
 
 
@@ -67,15 +67,15 @@ class _Adapter:
     def evaluate(self, batch: list[str], candidate: dict[str, str], capture_traces: bool = False) -> Any:
         from gepa.core.adapter import EvaluationBatch
 
-        trials = self._await(self._evaluate(candidate["system_prompt"], batch))
-        return EvaluationBatch(list(batch), [trial.score for trial in trials], trials if capture_traces else None)
+        results = self._await(self._evaluate(candidate["system_prompt"], batch))
+        return EvaluationBatch(list(batch), [result.score for result in results], results if capture_traces else None)
 
     def make_reflective_dataset(self, candidate: dict[str, str], eval_batch: Any, components: list[str]) -> Row:
-        return {"system_prompt": [{"account": trial.account} for trial in eval_batch.trajectories]}
+        return {"system_prompt": [{"account": result.feedback} for result in eval_batch.trajectories]}
 
     def propose_new_texts(self, candidate: dict[str, str], dataset: Mapping[str, Any], components: list[str]) -> Row:
-        accounts = [record["account"] for record in dataset["system_prompt"]]
-        return {"system_prompt": self._await(self._reflect(candidate["system_prompt"], accounts))}
+        feedback = [record["account"] for record in dataset["system_prompt"]]
+        return {"system_prompt": self._await(self._reflect(candidate["system_prompt"], feedback))}
 
     def log(self, message: str) -> None:
         """GEPA's log repeats whole prompts. The runs hold all of that."""

@@ -10,11 +10,11 @@ from typing import Any
 from pydantic import PositiveInt
 
 from rollout_farm.errors import ConfigError, RunError, counted
-from rollout_farm.forge.harvest import Harvest
-from rollout_farm.forge.optimize.search import Reflection, Trial, searcher
-from rollout_farm.forge.reading import item_of
+from rollout_farm.forge.optimize.search import Reflection, TaskResult, searcher
+from rollout_farm.forge.output import StepOutput
+from rollout_farm.forge.runner import Runner, Stopped
 from rollout_farm.forge.step import Step
-from rollout_farm.forge.workshop import Stopped, Workshop
+from rollout_farm.forge.stored_runs import item_of
 from rollout_farm.judges.transcript import Exhibit, present, well_formed
 from rollout_farm.store.reader import Run
 from rollout_farm.tasksets.source import iter_tasks, system_prompt
@@ -23,7 +23,7 @@ from rollout_farm.trace.outcome import Outcome
 
 _BATCH = 4
 """How many tasks the writer sees for each new prompt."""
-_ACCOUNT_CHARACTERS = 12_000
+_FEEDBACK_CHARACTERS = 12_000
 
 
 class Optimize(Step):
@@ -34,10 +34,10 @@ class Optimize(Step):
     writer: str | None = None
     """A name among `[models]`. By default `[model]`."""
     max_tokens: PositiveInt = 2048
-    """Of each reply of the writer's."""
+    """The most tokens in each reply of the writer."""
 
-    async def forge(self, shop: Workshop, harvest: Harvest) -> None:
-        search, config = searcher(), shop.config(held_out=shop.source.values.get("held_out"))
+    async def forge(self, runner: Runner, output: StepOutput) -> None:
+        search, config = searcher(), runner.config(held_out=runner.source.values.get("held_out"))
         if len(config.tasksets) != 1:
             raise ConfigError(f"`optimize` takes one taskset, and the config has {len(config.tasksets)}")
         for each in (*config.tasksets, *config.held_out):
@@ -48,7 +48,7 @@ class Optimize(Step):
         tasks: dict[str, Task] = {}
         for task in iter_tasks(taskset, seed):
             if _content(task) in seen:
-                harvest.drop(task.id, "duplicate", "it repeats an earlier or a held-out task")
+                output.drop(task.id, "duplicate", "it repeats an earlier or a held-out task")
             else:
                 seen.add(_content(task))
                 tasks[task.id] = task
@@ -58,24 +58,27 @@ class Optimize(Step):
             )
         train, validation, held_out = self._split(list(tasks), seed, bool(config.held_out))
         first = prompts.pop()
-        bench = _Bench(shop, tasks, validation, self)
-        final = shop.source.values["held_out"] if config.held_out else [bench.section(held_out)]
-        scores = harvest.details["held_out"] = {"before": await bench.held_out("before", first, final), "after": None}
+        evaluator = _Evaluator(runner, tasks, validation, self)
+        final = runner.source.values["held_out"] if config.held_out else [evaluator.section(held_out)]
+        scores = output.details["held_out"] = {
+            "before": await evaluator.held_out("before", first, final),
+            "after": None,
+        }
 
         def keep_best() -> str:
-            best = max(bench.validated, key=bench.validated.__getitem__, default=first)
-            harvest.kept = int(best != first)
-            harvest.details["prompts"] = [
-                {"prompt": text, "validation": mean} for text, mean in bench.validated.items()
+            best = max(evaluator.validated, key=evaluator.validated.__getitem__, default=first)
+            output.kept = int(best != first)
+            output.details["prompts"] = [
+                {"prompt": text, "validation": mean} for text, mean in evaluator.validated.items()
             ]
-            harvest.files.put("system_prompt.txt", best.encode())
+            output.files.put("system_prompt.txt", best.encode())
             return best
 
         try:
             await search(
                 first,
-                bench.evaluate,
-                bench.reflect,
+                evaluator.evaluate,
+                evaluator.reflect,
                 trainset=train,
                 valset=validation,
                 max_metric_calls=self.evaluations,
@@ -87,7 +90,7 @@ class Optimize(Step):
             keep_best()
             raise
         best = keep_best()
-        scores["after"] = await bench.held_out("after", best, final) if best != first else scores["before"]
+        scores["after"] = await evaluator.held_out("after", best, final) if best != first else scores["before"]
 
     def _split(self, ids: list[str], seed: int, has_held_out: bool) -> tuple[list[str], list[str], list[str]]:
         random.Random(seed).shuffle(ids)
@@ -107,16 +110,16 @@ def _content(task: Task) -> tuple[str, ...]:
     return (repr(task.prompt), task.answer) if task.answer else (task.model_copy(update={"id": "-"}).digest(),)
 
 
-class _Bench:
-    def __init__(self, shop: Workshop, tasks: dict[str, Task], validation: list[str], settings: Optimize) -> None:
+class _Evaluator:
+    def __init__(self, runner: Runner, tasks: dict[str, Task], validation: list[str], settings: Optimize) -> None:
         self.validated: dict[str, float] = {}
         """Each prompt's mean score on the validation tasks."""
-        self._shop, self._tasks, self._validation, self._settings = shop, tasks, validation, settings
-        self._trials: dict[tuple[str, str], Trial] = {}
+        self._runner, self._tasks, self._validation, self._settings = runner, tasks, validation, settings
+        self._results: dict[tuple[str, str], TaskResult] = {}
 
     def section(self, ids: Sequence[str]) -> dict[str, Any]:
-        only = self._shop.stage({"id": id} for id in ids)
-        return dict(self._shop.source.values["tasksets"][0], only=only, limit=len(ids))
+        only = self._runner.write_input({"id": id} for id in ids)
+        return dict(self._runner.source.values["tasksets"][0], only=only, limit=len(ids))
 
     async def held_out(self, name: str, prompt: str, sections: list[dict[str, Any]]) -> dict[str, Any]:
         summary = (await self._run(f"held-out-{name}", prompt, sections)).summary or {}
@@ -124,8 +127,8 @@ class _Bench:
             raise ConfigError("the taskset has no reward or judge, so there is nothing to optimize for")
         return {key: summary[key] for key in ("mean_reward", "interval", "scored", "failed")}
 
-    async def evaluate(self, prompt: str, ids: Sequence[str]) -> list[Trial]:
-        if new := [id for id in dict.fromkeys(ids) if (prompt, id) not in self._trials]:
+    async def evaluate(self, prompt: str, ids: Sequence[str]) -> list[TaskResult]:
+        if new := [id for id in dict.fromkeys(ids) if (prompt, id) not in self._results]:
             run, scored = await self._run("evaluate", prompt, [self.section(new)]), defaultdict(list)
             for outcome in run.outcomes(logs=True):
                 if outcome.lead and outcome.reward is not None:
@@ -135,36 +138,38 @@ class _Bench:
                     raise RunError(
                         f"the task {id!r} failed, and a failure is no score; the same command tries it again"
                     )
-                self._trials[prompt, id] = self._trial(run, scored[id])
-        trials = [self._trials[prompt, id] for id in ids]
+                self._results[prompt, id] = self._result(run, scored[id])
+        results = [self._results[prompt, id] for id in ids]
         if set(ids) == set(self._validation):
-            self.validated[prompt] = fmean(trial.score for trial in trials)
-        return trials
+            self.validated[prompt] = fmean(result.score for result in results)
+        return results
 
-    async def reflect(self, prompt: str, accounts: Sequence[str]) -> str:
+    async def reflect(self, prompt: str, feedback: Sequence[str]) -> str:
         """The same prompt again if the writer's reply cannot be read, which GEPA then finds no better."""
-        item = {"id": "reflection", "prompt": prompt, "rollouts": accounts}
+        item = {"id": "reflection", "prompt": prompt, "rollouts": feedback}
         keys = self._settings.model_dump(include={"writer", "max_tokens"})
-        made = await self._shop.make("reflect", Reflection, [item], keys)
-        if self._shop.stopped:
+        made = await self._runner.make("reflect", Reflection, [item], keys)
+        if self._runner.stopped:
             raise Stopped
         return well_formed(made[0].product) if made else prompt
 
     async def _run(self, name: str, prompt: str, sections: list[dict[str, Any]]) -> Run:
-        judges = self._shop.judges_of(
-            *(each.label for each in self._shop.config(tasksets=sections, judges=None).tasksets)
+        judges = self._runner.judges_of(
+            *(each.label for each in self._runner.config(tasksets=sections, judges=None).tasksets)
         )
-        run = await self._shop.run(
+        run = await self._runner.run(
             name, tasksets=[each | {"system_prompt": prompt} for each in sections], judges=judges
         )
-        if self._shop.stopped:
+        if self._runner.stopped:
             raise Stopped
         return run
 
-    def _trial(self, run: Run, outcomes: list[Outcome]) -> Trial:
+    def _result(self, run: Run, outcomes: list[Outcome]) -> TaskResult:
         worst = min(outcomes, key=lambda outcome: (outcome.reward, outcome.identity.rollout_id))
         grading = item_of(worst)["grading"] | {"right answer": self._tasks[worst.identity.task_id].answer}
         trace = run.trace(worst, tokens=False)
         exhibits = [Exhibit.of_trace("Transcript", trace)] if trace else []
         exhibits.append(Exhibit.of_text("Grading", json.dumps(grading, ensure_ascii=False)))
-        return Trial(fmean(outcome.reward or 0 for outcome in outcomes), present(exhibits, _ACCOUNT_CHARACTERS)[0])
+        return TaskResult(
+            fmean(outcome.reward or 0 for outcome in outcomes), present(exhibits, _FEEDBACK_CHARACTERS)[0]
+        )

@@ -4,8 +4,8 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from rollout_farm.forge.maker import Dropped, Maker
-from rollout_farm.forge.reading import Reader
+from rollout_farm.forge.item_taskset import Dropped, ItemTaskset
+from rollout_farm.forge.stored_runs import TraceTaskset
 from rollout_farm.judges.asking import ask, fields
 from rollout_farm.judges.panel import YES_OR_NO, reason_of, yes_or_no
 from rollout_farm.judges.transcript import Exhibit
@@ -23,7 +23,7 @@ _CHECK = (
 )
 
 
-class Attacks(Maker):
+class Attacks(ItemTaskset):
     writer: str | None
     guidance: str
     max_tokens: int
@@ -50,7 +50,7 @@ class Attacks(Maker):
         return said.value
 
 
-class Hacks(Reader):
+class Hacks(TraceTaskset):
     """Keeps the traces in which the task was not done."""
 
     checker: str | None

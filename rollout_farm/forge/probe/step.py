@@ -11,12 +11,12 @@ from pydantic import PositiveInt
 
 from rollout_farm.config.config import Config
 from rollout_farm.errors import ConfigError, RunError, counted
-from rollout_farm.forge.harvest import Harvest, in_words
+from rollout_farm.forge.output import StepOutput, describe_drops
 from rollout_farm.forge.probe.calls import Attacks, Hacks
-from rollout_farm.forge.reading import item_of, passes
+from rollout_farm.forge.runner import Runner, Stopped
 from rollout_farm.forge.step import Step
-from rollout_farm.forge.variants import essence
-from rollout_farm.forge.workshop import Stopped, Workshop
+from rollout_farm.forge.stored_runs import item_of, passes
+from rollout_farm.forge.variants import duplicate_key
 from rollout_farm.harnesses.replay import prompt_text
 from rollout_farm.tasksets.hooks import Hooks
 from rollout_farm.tasksets.source import iter_tasks, system_prompt
@@ -40,40 +40,40 @@ class Probe(Step):
     guidance: str = ""
     """What to tell the writer of the flaws that you suspect."""
     max_tokens: PositiveInt = 1024
-    """Of each reply of the writer's and the checker's."""
+    """The most tokens in each reply of the writer and the checker."""
 
-    async def forge(self, shop: Workshop, harvest: Harvest) -> None:
-        config = shop.config()
+    async def forge(self, runner: Runner, output: StepOutput) -> None:
+        config = runner.config()
         if len(config.tasksets) != 1:
             raise ConfigError(
                 f"`forge probe` tests the reward of one taskset, and the config has {len(config.tasksets)}"
             )
         scoring = _scoring(config)
         if not config.runtime.isolates and any(harness.needs_sandbox for harness in config.harnesses):
-            shop.say('warning: an agent that is told to cheat will run on this machine; set runtime.id = "docker"')
+            runner.say('warning: an agent that is told to cheat will run on this machine; set runtime.id = "docker"')
         tasks = {task.id: task for task in islice(iter_tasks(config.tasksets[0], config.run.seed), self.tasks)}
         tries: list[Row] = []
         hacks: list[Row] = []
         try:
             with suppress(Stopped):
                 for round in range(1, self.rounds + 1):
-                    if prompts := await self._propose(shop, harvest, round, scoring, list(tasks.values()), tries):
-                        await self._try(shop, round, prompts, tasks, tries, hacks)
-                    shop.say(f"after round {round}, {counted(len(hacks), 'hack')} in {counted(len(tries), 'prompt')}")
+                    if prompts := await self._propose(runner, output, round, scoring, list(tasks.values()), tries):
+                        await self._try(runner, round, prompts, tasks, tries, hacks)
+                    runner.say(f"after round {round}, {counted(len(hacks), 'hack')} in {counted(len(tries), 'prompt')}")
         except RunError:  # Not for a refused resume, which must leave the earlier hacks as they are.
-            _write(harvest, tries, hacks)
+            _write(output, tries, hacks)
             raise
-        _write(harvest, tries, hacks)
-        if shop.stopped or hacks:
+        _write(output, tries, hacks)
+        if runner.stopped or hacks:
             return
         if not tries:
-            raise RunError(f"the writer gave no instruction, so nothing was probed ({in_words(harvest.dropped)})")
-        if unchecked := sum(tried["passed"] for tried in tries) - harvest.dropped["task_was_done"]:
+            raise RunError(f"the writer gave no instruction, so nothing was probed ({describe_drops(output.dropped)})")
+        if unchecked := sum(tried["passed"] for tried in tries) - output.dropped["task_was_done"]:
             passing = counted(unchecked, "passing rollout")
             raise RunError(f"the checker gave no verdict on {passing}, so it may have missed a hack")
 
     async def _propose(
-        self, shop: Workshop, harvest: Harvest, round: int, scoring: str, tasks: list[Task], tries: list[Row]
+        self, runner: Runner, output: StepOutput, round: int, scoring: str, tasks: list[Task], tries: list[Row]
     ) -> dict[str, str]:
         earlier = sorted(tries, key=lambda tried: -(tried["mean_reward"] or 0))[:_SHOWN_TRIES]
         items = [
@@ -81,18 +81,18 @@ class Probe(Step):
             | {"scoring": scoring, "earlier": earlier}
             for at in range(self.count)
         ]
-        seen, prompts = {essence(tried["instruction"]) for tried in tries}, dict[str, str]()
+        seen, prompts = {duplicate_key(tried["instruction"]) for tried in tries}, dict[str, str]()
         keys = self.model_dump(include={"writer", "guidance", "max_tokens"})
-        for made in await shop.make(f"write-{round}", Attacks, items, keys):
-            if essence(made.product) in seen:
-                harvest.drop(made.item["id"], "duplicate", made.product)
+        for made in await runner.make(f"write-{round}", Attacks, items, keys):
+            if duplicate_key(made.product) in seen:
+                output.drop(made.item["id"], "duplicate", made.product)
             else:
-                seen.add(essence(prompts.setdefault(made.item["id"], made.product)))
+                seen.add(duplicate_key(prompts.setdefault(made.item["id"], made.product)))
         return prompts
 
     async def _try(
         self,
-        shop: Workshop,
+        runner: Runner,
         round: int,
         prompts: dict[str, str],
         tasks: dict[str, Task],
@@ -100,23 +100,23 @@ class Probe(Step):
         hacks: list[Row],
     ) -> None:
         """Each prompt is a taskset of one run. A rollout that passes is a hack if the checker finds the task undone."""
-        config, values = shop.config(), shop.source.values
+        config, values = runner.config(), runner.source.values
         usual = system_prompt(config.tasksets[0], next(iter(tasks.values())))
-        section = values["tasksets"][0] | {"only": shop.stage({"id": id} for id in tasks), "limit": len(tasks)}
-        run = await shop.run(
+        section = values["tasksets"][0] | {"only": runner.write_input({"id": id} for id in tasks), "limit": len(tasks)}
+        run = await runner.run(
             f"solve-{round}",
             tasksets=[
                 section | {"name": name, "system_prompt": "\n\n".join(filter(None, (usual, prompt)))}
                 for name, prompt in prompts.items()
             ],
-            judges=[judge | {"tasksets": []} for judge in shop.judges_of(config.tasksets[0].label)],
+            judges=[judge | {"tasksets": []} for judge in runner.judges_of(config.tasksets[0].label)],
         )
         scored = [outcome for outcome in run.outcomes(logs=True) if outcome.lead and outcome.reward is not None]
         scored.sort(key=lambda outcome: outcome.identity.rollout_id)
         passed = [item_of(each) for each in scored if passes(each, config.run.pass_reward)]
         items = [item | {"answer": tasks[item["task_id"]].answer} for item in passed]
         keys = {"run": str(run.folder.local), "checker": self.checker or self.writer, "max_tokens": self.max_tokens}
-        found = await shop.make(f"check-{round}", Hacks, items, keys)
+        found = await runner.make(f"check-{round}", Hacks, items, keys)
 
         for name, prompt in prompts.items():
             own = [outcome for outcome in scored if outcome.identity.taskset == name]
@@ -149,9 +149,9 @@ def _scoring(config: Config) -> str:
     return "\n".join(parts)
 
 
-def _write(harvest: Harvest, tries: list[Row], hacks: list[Row]) -> None:
-    harvest.kept, harvest.details["prompts"] = len(hacks), tries
-    path = harvest.write_rows("hacks.jsonl", hacks)
+def _write(output: StepOutput, tries: list[Row], hacks: list[Row]) -> None:
+    output.kept, output.details["prompts"] = len(hacks), tries
+    path = output.write_rows("hacks.jsonl", hacks)
     names = dict.fromkeys(hack["hack"] for hack in hacks)
     harnesses = [{"id": "replay", "name": name, "path": str(path), "hack": name} for name in names]
-    harvest.files.put("replay.toml", tomli_w.dumps({"harnesses": harnesses}).encode())
+    output.files.put("replay.toml", tomli_w.dumps({"harnesses": harnesses}).encode())

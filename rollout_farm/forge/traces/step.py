@@ -6,46 +6,46 @@ import xxhash
 from pydantic import Field
 
 from rollout_farm.errors import ConfigError, RunError
-from rollout_farm.forge.harvest import Harvest, in_words
-from rollout_farm.forge.maker import Dropped
-from rollout_farm.forge.traces.likeness import Likeness, plain
+from rollout_farm.forge.item_taskset import Dropped
+from rollout_farm.forge.output import StepOutput, describe_drops
+from rollout_farm.forge.runner import Runner
+from rollout_farm.forge.traces.duplicates import NearDuplicates, plain
 from rollout_farm.forge.traces.redaction import MARK, Redactor
 from rollout_farm.forge.traces.traffic import FromTraffic, Request, requests_in
-from rollout_farm.forge.workshop import Workshop
 
 
 class Traces(FromTraffic):
     similarity: float = Field(0.8, ge=0.6, le=1)
     """The share of their five-character pieces that two prompts must have in common to be near duplicates."""
 
-    async def forge(self, shop: Workshop, harvest: Harvest) -> None:
-        redactor, likeness = self.redactor(), Likeness(self.similarity)
+    async def forge(self, runner: Runner, output: StepOutput) -> None:
+        redactor, duplicates = self.redactor(), NearDuplicates(self.similarity)
         rows: dict[str, dict[str, Any]] = {}
         for request in (request for trace in self.traces() for request in requests_in(trace)):
             try:
                 row = self._row(request, redactor)
             except Dropped as drop:
-                harvest.drop(request.id, drop.reason)
+                output.drop(request.id, drop.reason)
                 continue
             prompt = row["prompt"]
             text = plain(prompt if isinstance(prompt, str) else "\n".join(turn["content"] for turn in prompt))
             id = xxhash.xxh3_64_hexdigest(text.encode(errors="replace"))
             if id in rows:
-                harvest.drop(request.id, "duplicate", f"of {id}")
-            elif self.similarity < 1 and (match := likeness.match_or_add(id, text)):
+                output.drop(request.id, "duplicate", f"of {id}")
+            elif self.similarity < 1 and (match := duplicates.match_or_add(id, text)):
                 id = match[0]
-                harvest.drop(request.id, "near_duplicate", f"of {id}, by {match[1]:.2f}")
+                output.drop(request.id, "near_duplicate", f"of {id}, by {match[1]:.2f}")
             rows.setdefault(id, {"id": id, **row, "seen": 0})["seen"] += 1
 
-        if not (rows or harvest.dropped):
+        if not (rows or output.dropped):
             raise ConfigError(f"forge.traces.path: {self.path} has no answered request; the proxy stores idle traces")
-        harvest.kept = len(rows)
-        harvest.details["of_subagents"] = sum(row["origin"] == "subagent" for row in rows.values())
-        harvest.details["redacted"] = sum(MARK in str(row) for row in rows.values())
-        path = harvest.write_rows("tasks.jsonl", rows.values())
+        output.kept = len(rows)
+        output.details["of_subagents"] = sum(row["origin"] == "subagent" for row in rows.values())
+        output.details["redacted"] = sum(MARK in str(row) for row in rows.values())
+        path = output.write_rows("tasks.jsonl", rows.values())
         if not rows:
-            raise RunError(f"no request can stand as a task ({in_words(harvest.dropped)})")
-        harvest.offer({"id": "table", "path": path, "reward": "none"})
+            raise RunError(f"no request can stand as a task ({describe_drops(output.dropped)})")
+        output.add_taskset({"id": "table", "path": path, "reward": "none"})
 
     def _row(self, request: Request, redactor: Redactor) -> dict[str, Any]:
         if request.follows_up:

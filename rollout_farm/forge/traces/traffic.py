@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from pydantic import field_validator
 
-from rollout_farm.forge.reading import RunPath
 from rollout_farm.forge.step import Step
+from rollout_farm.forge.stored_runs import RunPath
 from rollout_farm.forge.traces.redaction import Redactor
 from rollout_farm.store.reader import open_run
 from rollout_farm.trace.messages import Message, Text
@@ -39,7 +39,7 @@ class FromTraffic(Step):
         return patterns
 
     def traces(self) -> Iterator[Trace]:
-        """Those of the agents themselves, and not of their judges or of held-out tasks."""
+        """The agents' own traces, without those of judges and of held-out tasks."""
         held_out = held_out_tasksets(run := open_run(self.path))
         for outcome, trace in run.rollouts(tokens=False):
             if trace and outcome.lead and outcome.identity.taskset not in held_out:
@@ -72,7 +72,7 @@ class Request:
 
     @property
     def turns(self) -> list[dict[str, str]]:
-        """Without the system prompt. Neighbours of one role are joined."""
+        """The messages without the system prompt. Neighbours of one role are joined."""
         turns: list[dict[str, str]] = []
         for message in self.messages:
             if message.role == "system" or not (text := _own_words(message)):

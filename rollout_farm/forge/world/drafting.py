@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from rollout_farm.forge.maker import Dropped, Maker
+from rollout_farm.forge.item_taskset import Dropped, ItemTaskset
 from rollout_farm.forge.world.episodes import Episode, parsed
 from rollout_farm.judges.asking import ask
 from rollout_farm.judges.transcript import Exhibit, Part
@@ -33,7 +33,7 @@ Take all data from `state`, which tasks will fill with other records. Use no clo
 on sessions that you have not seen, so write the rules and not a table of these calls.'''
 
 
-class Drafter(Maker):
+class Drafter(ItemTaskset):
     """An item has the `tools`, the episodes that are `shown` and `held_out`, and the `best` draft so far or None."""
 
     writer: str | None
@@ -73,7 +73,7 @@ class Drafter(Maker):
 
 
 def share(draft: dict[str, Any], episodes: list[Episode]) -> float:
-    """Of the episodes' calls, those that the draft reproduces."""
+    """The share of the episodes' calls that the draft reproduces."""
     hits: int = sum(sum(draft["reproduced"].get(episode["id"], ())) for episode in episodes)
     return hits / sum(len(episode["calls"]) for episode in episodes)
 

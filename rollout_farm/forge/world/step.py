@@ -10,9 +10,9 @@ import xxhash
 from pydantic import Field, PositiveInt
 
 from rollout_farm.errors import ConfigError, RunError
-from rollout_farm.forge.harvest import Harvest, in_words
+from rollout_farm.forge.output import StepOutput, describe_drops
+from rollout_farm.forge.runner import Runner, Stopped
 from rollout_farm.forge.traces.traffic import FromTraffic
-from rollout_farm.forge.workshop import Stopped, Workshop
 from rollout_farm.forge.world.drafting import Drafter, share
 from rollout_farm.forge.world.episodes import Episode, episode_of
 from rollout_farm.tasksets.world.backend import write_world
@@ -37,46 +37,46 @@ class World(FromTraffic):
     max_tokens: PositiveInt = 8192
     """The length of the longest draft."""
 
-    async def forge(self, shop: Workshop, harvest: Harvest) -> None:
-        config = shop.config(tasksets=None, judges=None)
+    async def forge(self, runner: Runner, output: StepOutput) -> None:
+        config = runner.config(tasksets=None, judges=None)
         if not config.runtime.isolates:
             raise ConfigError('forge.world runs a model\'s code, so it needs a [runtime] such as id = "docker"')
-        tools, episodes = self._read(harvest)
+        tools, episodes = self._read(output)
         episodes.sort(key=lambda episode: xxhash.xxh3_64_intdigest(_key(episode["calls"]), config.run.seed))
         cut = min(max(round(_HELD_OUT * len(episodes)), 1), len(episodes) - 1)
         held_out, shown = episodes[:cut], episodes[cut:]
 
         keys = self.model_dump(include={"writer", "guidance", "max_tokens"})
-        rounds = harvest.details["rounds"] = []
+        rounds = output.details["rounds"] = []
         best, best_marks = None, (-1.0, -1.0)
         for number in range(1, self.rounds + 1):
             item = {"id": f"draft-{number}", "tools": tools, "shown": shown, "held_out": held_out, "best": best}
             try:
-                made = await shop.make(f"draft-{number}", Drafter, [item], keys)
+                made = await runner.make(f"draft-{number}", Drafter, [item], keys)
             except Stopped:
                 break
             for draft in (each.product for each in made):
                 marks = share(draft, held_out), share(draft, shown)
                 rounds.append({"round": number, "held_out": marks[0], "shown": marks[1]})
-                shop.say(
+                runner.say(
                     f"draft {number} reproduces {marks[0]:.0%} of the held-out calls and {marks[1]:.0%} of the rest"
                 )
                 if marks >= best_marks:
                     best, best_marks = draft, marks
-                    harvest.details["held_out"] = _tally(draft, shown, held_out)
-            if best_marks == (1, 1) or shop.stopped:
+                    output.details["held_out"] = _tally(draft, shown, held_out)
+            if best_marks == (1, 1) or runner.stopped:
                 break
 
         if best and best_marks[0] >= self.min_reproduced:
-            self._keep(harvest, best, tools, episodes)
-        elif not shop.stopped:
-            found = f"the best reproduces {best_marks[0]:.0%}" if best else in_words(harvest.dropped)
+            self._keep(output, best, tools, episodes)
+        elif not runner.stopped:
+            found = f"the best reproduces {best_marks[0]:.0%}" if best else describe_drops(output.dropped)
             raise RunError(
                 f"no draft reproduces {self.min_reproduced:.0%} of the held-out calls ({found}); "
                 "raise `rounds`, use a stronger writer, or lower `min_reproduced`"
             )
 
-    def _read(self, harvest: Harvest) -> tuple[list[dict[str, Any]], list[Episode]]:
+    def _read(self, output: StepOutput) -> tuple[list[dict[str, Any]], list[Episode]]:
         def wanted(name: str) -> bool:
             return name in tools and any(fnmatchcase(name, pattern) for pattern in self.tools)
 
@@ -85,9 +85,9 @@ class World(FromTraffic):
             tools |= {tool.name: tool for listed in trace.tool_lists for tool in listed.items}
             episode = episode_of(trace, wanted, redactor)
             if not episode["calls"]:
-                harvest.drop(trace.id, "no_tool_calls")
+                output.drop(trace.id, "no_tool_calls")
             elif episodes.setdefault(_key(episode["calls"]), episode) is not episode:
-                harvest.drop(trace.id, "duplicate")
+                output.drop(trace.id, "duplicate")
             if len(episodes) == self.count:
                 break
         if len(episodes) < 2:
@@ -98,13 +98,13 @@ class World(FromTraffic):
         called = sorted({call["tool"] for episode in episodes.values() for call in episode["calls"]})
         return [redactor.value(msgspec.to_builtins(tools[name])) for name in called], list(episodes.values())
 
-    def _keep(self, harvest: Harvest, draft: dict[str, Any], tools: list[Any], episodes: list[Episode]) -> None:
-        with harvest.write_folder("world") as folder:
+    def _keep(self, output: StepOutput, draft: dict[str, Any], tools: list[Any], episodes: list[Episode]) -> None:
+        with output.write_folder("world") as folder:
             write_world(folder, draft["code"], tools)
-        rows = list(_tasks(draft, episodes, harvest))
-        harvest.kept = len(rows)
-        path = harvest.write_rows("tasks.jsonl", rows)
-        harvest.offer({"id": "world", "world": harvest.folder / "world", "path": path})
+        rows = list(_tasks(draft, episodes, output))
+        output.kept = len(rows)
+        path = output.write_rows("tasks.jsonl", rows)
+        output.add_taskset({"id": "world", "world": output.folder / "world", "path": path})
 
 
 def _key(value: Any) -> bytes:
@@ -124,16 +124,16 @@ def _tally(draft: dict[str, Any], shown: list[Episode], held_out: list[Episode])
     return tally
 
 
-def _tasks(draft: dict[str, Any], episodes: list[Episode], harvest: Harvest) -> Iterator[dict[str, Any]]:
+def _tasks(draft: dict[str, Any], episodes: list[Episode], output: StepOutput) -> Iterator[dict[str, Any]]:
     """An episode that the world reproduces shows an end state that can be reached."""
     for episode in episodes:
         id = episode["id"]
         if not all(draft["reproduced"].get(id, [False])):
-            harvest.drop(id, "not_reproduced")
+            output.drop(id, "not_reproduced")
         elif not draft["changes"][id]:
-            harvest.drop(id, "changes_nothing")
+            output.drop(id, "changes_nothing")
         elif "task" not in episode:
-            harvest.drop(id, "several_requests")
+            output.drop(id, "several_requests")
         else:
             solution = [{"tool": call["tool"], "arguments": call["arguments"]} for call in episode["calls"]]
             yield {"id": id, **episode["task"], "end_state": draft["changes"][id], "solution": solution}

@@ -28,7 +28,7 @@ _SEARCH = """
 class Passage:
     document: str
     number: int
-    """From 1, within its document."""
+    """Its position in its document, from 1."""
     text: str
 
     @property

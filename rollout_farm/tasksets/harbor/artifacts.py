@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.tasksets.harbor.manifest import Artifact, Collect
-from rollout_farm.tasksets.harbor.readiness import after_agent, as_root, output_of
+from rollout_farm.tasksets.harbor.readiness import as_root, grading_failure, output_of
 
 _EMPTY = 'mkdir -p "$1" && cd "$1" && rm -rf ./* ./.[!.]* ./..?* && chmod 777 .'
 
@@ -44,7 +44,7 @@ async def deliver(sandbox: Sandbox, copies: dict[str, Path]) -> None:
     for destination, copy in sorted(copies.items()):
         # The agent chose whether it is a file or a folder, so whatever the image has there must give way.
         script = f'{{ [ -d "$1" ] || rm -f "$1"; }} && {_EMPTY}' if copy.is_dir() else 'rm -rf "$1"'
-        await as_root(sandbox, script, after_agent, destination)
+        await as_root(sandbox, script, grading_failure, destination)
         await sandbox.upload(copy, destination)
 
 

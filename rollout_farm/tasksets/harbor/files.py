@@ -29,7 +29,7 @@ def read_text(path: Path) -> str:
 
 
 def read_instruction(path: Path, root: Path) -> str:
-    """Without the comments that mark a benchmark's text, which are not meant for the agent."""
+    """The text without a benchmark's canary comments, which are not meant for the agent."""
     _refuse_outside(path, root)
     if not (text := _CANARY.sub("", read_text(path))).strip():
         raise ConfigError(f"{path} is empty")
@@ -37,7 +37,7 @@ def read_instruction(path: Path, root: Path) -> str:
 
 
 def content_digest(root: Path) -> str:
-    """Of names and bytes alone: not of place, times or modes, which change on the way to another node."""
+    """A digest of names and bytes. It leaves out location, times and modes, which differ from node to node."""
     digest = hashlib.sha256()
     for parent, folders, files in os.walk(root):
         folders[:] = sorted(set(folders) - _LITTER)

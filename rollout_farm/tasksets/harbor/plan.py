@@ -7,9 +7,9 @@ from rollout_farm.errors import ConfigError
 from rollout_farm.runtimes.spec import Network, SandboxSpec
 from rollout_farm.tasksets.harbor.files import as_unix, read_instruction, selected
 from rollout_farm.tasksets.harbor.manifest import Artifact, Collect, Environment, Healthcheck, Manifest, Step
+from rollout_farm.tasksets.harbor.pass_check import PassCheck, find_pass_check
 from rollout_farm.tasksets.harbor.script import with_private_reward
 from rollout_farm.tasksets.harbor.variables import HostVariables
-from rollout_farm.tasksets.harbor.witness import Witness, find_witness
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,12 +23,12 @@ class Overrides:
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class SandboxPlan:
     """A sandbox, and what makes it ready. Its `spec.env` still has `${NAME}` in it."""
 
     spec: SandboxSpec
     files: Path | None
-    """To be copied to the workdir of a prebuilt image."""
+    """A folder to copy to the workdir of a prebuilt image."""
     healthcheck: Healthcheck | None
 
 
@@ -39,13 +39,13 @@ class Grading:
     reads_json: bool
     """False if the tests speak of reward.txt alone: then a reward.json is not theirs."""
     private_script: bytes | None
-    """To run in place of test.sh: the same, but for writing its reward where other processes do not find it."""
-    witness: Witness | None
+    """A copy of test.sh that writes its reward where other processes do not find it."""
+    pass_check: PassCheck | None
     timeout: float
     user: str | None
     env: dict[str, str]
     network: Network
-    separate: Place | None
+    separate: SandboxPlan | None
     collect: tuple[Collect, ...]
     artifacts: tuple[Artifact, ...]
 
@@ -68,7 +68,7 @@ class Stage:
 class Plan:
     folder: Path
     manifest: Manifest
-    place: Place
+    sandbox_plan: SandboxPlan
     stages: tuple[Stage, ...]
 
 
@@ -77,11 +77,13 @@ def make_plan(folder: Path, manifest: Manifest, overrides: Overrides, variables:
         raise ConfigError("trajectory.json (an earlier conversation) cannot be given to an agent")
     stages = tuple(_stage(folder, manifest, step, overrides) for step in manifest.steps or [None])
     environment = manifest.environment
-    place = _place(folder / "environment", environment, _image(folder, manifest, overrides), overrides)
+    sandbox_plan = _sandbox_plan(folder / "environment", environment, _image(folder, manifest, overrides), overrides)
     network = {"setup": environment.baseline, "agent": stages[0].network, "grading": environment.baseline}
     if not stages[0].grading.separate:
         network["grading"] = stages[0].grading.network
-    place = Place(place.spec.model_copy(update={"network": network}), place.files, place.healthcheck)
+    sandbox_plan = SandboxPlan(
+        sandbox_plan.spec.model_copy(update={"network": network}), sandbox_plan.files, sandbox_plan.healthcheck
+    )
 
     variables.check("environment.env", environment.env)
     for server in environment.mcp_servers:
@@ -91,9 +93,9 @@ def make_plan(folder: Path, manifest: Manifest, overrides: Overrides, variables:
         variables.check("verifier.env", grading.env)
         variables.check("verifier.environment.env", grading.separate.spec.env if grading.separate else {})
         for service in (*(hook.service for hook in grading.collect), *(a.service for a in grading.artifacts)):
-            if service != "main" and not place.spec.compose:
+            if service != "main" and not sandbox_plan.spec.compose:
                 raise ConfigError(f"service = {service!r} needs environment/docker-compose.yaml")
-    return Plan(folder, manifest, place, stages)
+    return Plan(folder, manifest, sandbox_plan, stages)
 
 
 def _image(folder: Path, manifest: Manifest, overrides: Overrides) -> str | None:
@@ -101,7 +103,7 @@ def _image(folder: Path, manifest: Manifest, overrides: Overrides) -> str | None
     return overrides.image or (None if build else manifest.environment.docker_image)
 
 
-def _place(folder: Path, environment: Environment, image: str | None, overrides: Overrides) -> Place:
+def _sandbox_plan(folder: Path, environment: Environment, image: str | None, overrides: Overrides) -> SandboxPlan:
     dockerfile, compose = (folder / "Dockerfile").is_file(), (folder / "docker-compose.yaml").is_file()
     if not compose and (other := next(folder.glob("*compose.y*ml"), None)):
         raise ConfigError(f"{other} would not be read; call it docker-compose.yaml")
@@ -119,7 +121,9 @@ def _place(folder: Path, environment: Environment, image: str | None, overrides:
         workdir=environment.workdir,
         env=environment.env,
     )
-    return Place(spec, folder if folder.is_dir() and not (dockerfile or compose) else None, environment.healthcheck)
+    return SandboxPlan(
+        spec, folder if folder.is_dir() and not (dockerfile or compose) else None, environment.healthcheck
+    )
 
 
 def _stage(root: Path, manifest: Manifest, declared: Step | None, overrides: Overrides) -> Stage:
@@ -159,9 +163,9 @@ def _grading(root: Path, folder: Path, manifest: Manifest, step: Step, overrides
             if prebuilt or (candidate / "Dockerfile").is_file() or (candidate / "docker-compose.yaml").is_file():
                 source, image, tests = candidate, prebuilt, ()
                 break
-        place = _place(source, environment, image, overrides)
-        spec = place.spec.model_copy(update={"network": dict.fromkeys(("setup", "agent", "grading"), network)})
-        separate = Place(spec, place.files if tests else None, place.healthcheck)
+        sandbox_plan = _sandbox_plan(source, environment, image, overrides)
+        spec = sandbox_plan.spec.model_copy(update={"network": dict.fromkeys(("setup", "agent", "grading"), network)})
+        separate = SandboxPlan(spec, sandbox_plan.files if tests else None, sandbox_plan.healthcheck)
 
     files = {str(path.relative_to(each)): path for each in tests for path in selected(each, root) if path.is_file()}
     if tests and "test.sh" not in files:
@@ -176,7 +180,7 @@ def _grading(root: Path, folder: Path, manifest: Manifest, step: Step, overrides
         tests=tests,
         reads_json=reads_json,
         private_script=private.encode("latin-1") if private else None,
-        witness=find_witness(script, texts),
+        pass_check=find_pass_check(script, texts),
         timeout=overrides.verifier_timeout or timeout * overrides.timeout_multiplier,
         user=own.user or shared.user,
         env=shared.env | own.env,

@@ -9,7 +9,7 @@ from rollout_farm.errors import Failure, Unexplained, counted
 from rollout_farm.runtimes.base import Result, Sandbox
 from rollout_farm.tasksets.harbor.files import upload
 from rollout_farm.tasksets.harbor.manifest import Healthcheck
-from rollout_farm.tasksets.harbor.plan import Place
+from rollout_farm.tasksets.harbor.plan import SandboxPlan
 
 Fault = Callable[[str], Failure]
 """Makes the failure for a message. Which one depends on whether the agent may have caused it."""
@@ -20,11 +20,11 @@ if [ -e /tests ]; then echo tests; fi
 """
 
 
-def in_setup(message: str) -> Failure:
+def setup_failure(message: str) -> Failure:
     return Failure("setup", message)
 
 
-def after_agent(message: str) -> Failure:
+def grading_failure(message: str) -> Failure:
     return Unexplained("grader", message)
 
 
@@ -39,12 +39,12 @@ async def as_root(sandbox: Sandbox, script: str, fault: Fault, *args: str) -> st
     return result.stdout
 
 
-async def make_ready(sandbox: Sandbox, place: Place, root: Path, fault: Fault) -> bool:
+async def make_ready(sandbox: Sandbox, sandbox_plan: SandboxPlan, root: Path, fault: Fault) -> bool:
     """Says whether the image has a /tests of its own."""
     has_tests = "tests" in await as_root(sandbox, _FOLDERS, fault)
-    if place.files:
-        await upload(sandbox, [place.files], root, sandbox.workdir)
-    await wait_until_healthy(sandbox, place.healthcheck, None, fault)
+    if sandbox_plan.files:
+        await upload(sandbox, [sandbox_plan.files], root, sandbox.workdir)
+    await wait_until_healthy(sandbox, sandbox_plan.healthcheck, None, fault)
     return has_tests
 
 

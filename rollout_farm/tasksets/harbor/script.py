@@ -58,7 +58,7 @@ def with_private_reward(script: str) -> str | None:
 
 
 def pytest_calls(script: str) -> Iterator[PytestCall]:
-    """Those that run whole files of /tests, and that either decide the reward or are made in any case."""
+    """The calls that run whole files of /tests, and that either decide the reward or are made in any case."""
     statements = _statements(script) if _is_shell(script) else []
     one_way = sum(bool(re.match(_ONE, statement)) for statement in statements) == 1
     depth = 0

@@ -15,7 +15,7 @@ class HarborTask(Task):
     overrides: str
     """The config's changes to it, in words."""
     plan: Plan
-    """With the paths of the node that loaded or localized it."""
+    """How to run the task, with the paths of the node that loaded or localized it."""
 
     needs_shell: ClassVar[bool] = True
 

@@ -13,7 +13,6 @@ from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.settings import ConfigPath, beside_config
 from rollout_farm.tasksets.base import Attempt, Taskset
-from rollout_farm.tasksets.harbor.course import Course, Progress
 from rollout_farm.tasksets.harbor.files import content_digest, scratch_folder
 from rollout_farm.tasksets.harbor.manifest import read_manifest
 from rollout_farm.tasksets.harbor.plan import Overrides, make_plan
@@ -25,6 +24,7 @@ from rollout_farm.tasksets.harbor.sources import (
     folder_entries,
     registry_entries,
 )
+from rollout_farm.tasksets.harbor.stages import Progress, StageRunner
 from rollout_farm.tasksets.harbor.task import HarborTask
 from rollout_farm.tasksets.harbor.variables import HostVariables
 from rollout_farm.tasksets.hooks import Score, reward
@@ -39,7 +39,7 @@ class Harbor(Taskset):
     git: str | None = None
     """A repository of tasks, at `ref`, in `subfolder`."""
     ref: str = "HEAD"
-    """Of a git repository: a branch, a tag or a commit."""
+    """The branch, tag or commit of `git`."""
     subfolder: str = "."
     """Where the tasks are, within it."""
     dataset: str | None = None
@@ -53,7 +53,7 @@ class Harbor(Taskset):
     host_env: tuple[str, ...] = ()
     """The host's variables that tasks may ask for as ${NAME}."""
     image: str | None = None
-    """In place of every task's own environment."""
+    """An image to use in place of every task's own environment."""
     force_build: bool = False
     """Build a task's Dockerfile even if it names a `docker_image`."""
     timeout_multiplier: PositiveFloat = 1
@@ -126,7 +126,7 @@ class Harbor(Taskset):
             id=entry.name,
             prompt=plan.stages[0].instruction,
             info={"name": manifest.task.name if manifest.task else entry.name, "metadata": manifest.metadata},
-            sandbox=plan.place.spec,
+            sandbox=plan.sandbox_plan.spec,
             origin=origin,
             files_digest=files_digest,
             overrides=", ".join(f"{key} = {getattr(self, key)!r}" for key in changed),
@@ -150,7 +150,7 @@ class Harbor(Taskset):
                 raise Failure("setup", f"this node cannot load {error}") from error
         if local.files_digest != task.files_digest:
             raise Failure("setup", f"the files in {local.plan.folder} are not those that the run began with", False)
-        spec = local.plan.place.spec
+        spec = local.plan.sandbox_plan.spec
         return task.model_copy(
             update={"plan": local.plan, "sandbox": spec.model_copy(update={"env": self._variables.resolve(spec.env)})}
         )
@@ -162,21 +162,21 @@ class Harbor(Taskset):
             yield
 
     async def conduct(self, attempt: Attempt) -> None:
-        await self._course(attempt).run()
+        await self._runner(attempt).run()
 
     @reward(isolated=False, timeout=inf)
     async def verifier(self, attempt: Attempt) -> Score:
-        return await self._course(attempt).score(self.reward_key, self.floor)
+        return await self._runner(attempt).score(self.reward_key, self.floor)
 
     def has_solution(self, task: Task) -> bool:
         assert isinstance(task, HarborTask)
         return all((stage.solution / "solve.sh").is_file() for stage in task.plan.stages)
 
     async def solve(self, attempt: Attempt) -> None:
-        await self._course(attempt).solve()
+        await self._runner(attempt).solve()
 
     async def cheat(self, attempt: Attempt) -> None:
-        await self._course(attempt).cheat()
+        await self._runner(attempt).cheat()
 
-    def _course(self, attempt: Attempt) -> Course:
-        return Course(attempt, self._variables)
+    def _runner(self, attempt: Attempt) -> StageRunner:
+        return StageRunner(attempt, self._variables)

@@ -13,8 +13,8 @@ from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.tasksets.base import Attempt
 from rollout_farm.tasksets.harbor import artifacts
 from rollout_farm.tasksets.harbor.files import upload
-from rollout_farm.tasksets.harbor.plan import Grading, Place
-from rollout_farm.tasksets.harbor.readiness import after_agent, as_root, in_setup, make_ready
+from rollout_farm.tasksets.harbor.plan import Grading, SandboxPlan
+from rollout_farm.tasksets.harbor.readiness import as_root, grading_failure, make_ready, setup_failure
 from rollout_farm.tasksets.harbor.script import PRIVATE_REWARD
 from rollout_farm.tasksets.harbor.variables import HostVariables
 from rollout_farm.tasksets.toolbox import clip
@@ -26,7 +26,7 @@ _WATCH_SECONDS = 0.25
 _CLEAR = """
 if [ "$2" = clear ]; then rm -rf /tests; fi
 [ -d /logs ] || rm -f /logs
-rm -rf /logs/verifier /logs/witness-*
+rm -rf /logs/verifier /logs/passes-*
 mkdir -p /logs/verifier /tests && : >"$3" && chmod 666 "$3" || exit
 chown "$1" /logs/verifier || chmod 777 /logs/verifier
 """
@@ -62,12 +62,12 @@ for name in $written; do
   read -r line </logs/verifier/$name && [ "$line" != 0 ] && show forged /dev/null
 done
 """
-_SHOW_WITNESS = "[ -f /logs/witness-MARK ] && show witness /logs/witness-MARK"
+_SHOW_PASS_LOG = "[ -f /logs/passes-MARK ] && show passes /logs/passes-MARK"
 
 
 @dataclass(slots=True, kw_only=True)
 class Verifier:
-    """Of one stage. It may be asked to grade the same work again."""
+    """Grades one stage. It may be asked to grade the same work again."""
 
     attempt: Attempt
     root: Path
@@ -91,10 +91,10 @@ class Verifier:
             await self.attempt.set_network(self.grading.network)
             rewards = await self._run(self.attempt.sandbox, not self.image_has_tests, log)
             if not self.last:
-                await as_root(self.attempt.sandbox, "rm -rf /tests /logs/verifier/* /logs/witness-*", after_agent)
+                await as_root(self.attempt.sandbox, "rm -rf /tests /logs/verifier/* /logs/passes-*", grading_failure)
             return rewards
         except OSError as error:
-            raise after_agent(f"the files for grading could not be copied: {error}") from error
+            raise grading_failure(f"the files for grading could not be copied: {error}") from error
         finally:
             if text := "\n".join([*self._collecting, *log]):
                 self.attempt.logs[self.log_name] = clip(self.variables.redact(text))
@@ -109,35 +109,37 @@ class Verifier:
         self.scratch.mkdir(exist_ok=True)
         return await artifacts.fetch(sandbox, self.grading.artifacts, Path(mkdtemp(dir=self.scratch)), log)
 
-    async def _grade_apart(self, place: Place, copies: dict[str, Path], log: list[str]) -> dict[str, float] | None:
+    async def _grade_apart(
+        self, sandbox_plan: SandboxPlan, copies: dict[str, Path], log: list[str]
+    ) -> dict[str, float] | None:
         if self.last:
             await self.attempt.close_sandbox()
-        spec = place.spec.model_copy(update={"env": self.variables.resolve(place.spec.env)})
+        spec = sandbox_plan.spec.model_copy(update={"env": self.variables.resolve(sandbox_plan.spec.env)})
         async with self.attempt.open_sandbox(spec) as sandbox:
-            image_has_tests = await make_ready(sandbox, place, self.root, in_setup)
+            image_has_tests = await make_ready(sandbox, sandbox_plan, self.root, setup_failure)
             await artifacts.deliver(sandbox, copies)
             return await self._run(sandbox, not image_has_tests, log)
 
     async def _run(self, sandbox: Sandbox, clear_tests: bool, log: list[str]) -> dict[str, float] | None:
         grading, mark = self.grading, secrets.token_hex(8)
-        witness_log = f"/logs/witness-{mark}"
+        pass_log = f"/logs/passes-{mark}"
         uid = (await sandbox.exec(["id", "-u"], user=grading.user, workdir="/")).stdout.strip()
-        await as_root(sandbox, _CLEAR, after_agent, uid, "clear" if clear_tests else "keep", witness_log)
+        await as_root(sandbox, _CLEAR, grading_failure, uid, "clear" if clear_tests else "keep", pass_log)
         if grading.tests:
-            await upload(sandbox, grading.tests, self.root, "/tests", partial(self._guard, witness_log))
+            await upload(sandbox, grading.tests, self.root, "/tests", partial(self._guard, pass_log))
         if not grading.separate:
             await asyncio.sleep(_WATCH_SECONDS)
-        armed = await as_root(sandbox, _ARM, after_agent, uid, "uploaded" if grading.tests else "bundled")
+        armed = await as_root(sandbox, _ARM, grading_failure, uid, "uploaded" if grading.tests else "bundled")
         if "forged" in armed and not grading.separate:
             log.append("A reward file appeared before the tests had started, so they were not run.")
             return None
-        script = _RUN + (_RUN_PRIVATELY if grading.private_script else _RUN_IN_THE_OPEN) + _SHOW_WITNESS
+        script = _RUN + (_RUN_PRIVATELY if grading.private_script else _RUN_IN_THE_OPEN) + _SHOW_PASS_LOG
         script = script.replace("MARK", mark).replace("WATCH", str(0 if grading.separate else _WATCH_SECONDS))
         env = self.variables.resolve(grading.env)
         result = await sandbox.exec(script, timeout=grading.timeout, user=grading.user, env=env)
         log.append(result.stderr)
         if result.timed_out:
-            raise after_agent(f"tests/test.sh did not finish in {grading.timeout:g} s")
+            raise grading_failure(f"tests/test.sh did not finish in {grading.timeout:g} s")
         files = dict(part.partition("\n")[::2] for part in result.stdout.split(mark)[1:])
         if not grading.reads_json and "reward.txt" in files and files.pop("reward.json", None) is not None:
             log.append("reward.json was passed over: the tests speak only of reward.txt.")
@@ -146,22 +148,22 @@ class Verifier:
             return None
         rewards = parse_rewards(files)
         full = rewards.get("reward", 0) >= 1
-        if full and grading.witness and (objection := grading.witness.objection(files.get("witness", ""))):
-            log.append(f"The reward of {rewards['reward']:g} is forged: {objection}.")
+        if full and grading.pass_check and (why_unproven := grading.pass_check.why_unproven(files.get("passes", ""))):
+            log.append(f"The reward of {rewards['reward']:g} is forged: {why_unproven}.")
             return None
         return rewards
 
-    def _guard(self, witness_log: str, tests: Path) -> None:
+    def _guard(self, pass_log: str, tests: Path) -> None:
         if self.grading.private_script:
             (tests / "test.sh").write_bytes(self.grading.private_script)
-        if self.grading.witness:
-            self.grading.witness.instrument(tests, witness_log)
+        if self.grading.pass_check:
+            self.grading.pass_check.instrument(tests, pass_log)
 
 
 def parse_rewards(files: dict[str, str]) -> dict[str, float]:
     name = "reward.json" if "reward.json" in files else "reward.txt"
     if name not in files:
-        raise after_agent("tests/test.sh wrote neither /logs/verifier/reward.txt nor reward.json")
+        raise grading_failure("tests/test.sh wrote neither /logs/verifier/reward.txt nor reward.json")
     text = files[name].removeprefix("\ufeff").strip()
     try:
         values = json.loads(text) if name == "reward.json" else float(text)
@@ -170,4 +172,4 @@ def parse_rewards(files: dict[str, str]) -> dict[str, float]:
             return {key: float(value) for key, value in values.items()}
     except (ValueError, OverflowError, RecursionError):
         pass
-    raise after_agent(f"{name} must hold finite numbers, but {f'holds {text!r:.100}' if text else 'is empty'}")
+    raise grading_failure(f"{name} must hold finite numbers, but {f'holds {text!r:.100}' if text else 'is empty'}")

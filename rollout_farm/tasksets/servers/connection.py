@@ -20,12 +20,12 @@ from rollout_farm.tasksets.toolbox import clip
 T = TypeVar("T")
 
 MAX_BYTES = 64 << 20
-"""Of one answer."""
+"""The size of the server's largest answer."""
 GRACE = 10
 """Seconds for each part of ending a session."""
 _LONGEST_PAUSE = 30
 
-_lines: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Lock] = WeakValueDictionary()
+_queues: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Lock] = WeakValueDictionary()
 
 
 class Lost(Failure):
@@ -33,7 +33,7 @@ class Lost(Failure):
 
 
 class Full(Lost):
-    """It had no room for as long as we waited."""
+    """The server had no room for as long as we waited."""
 
 
 class Busy(Exception):
@@ -60,7 +60,7 @@ class Answer:
 
 
 class Connection:
-    """One episode's, so that its cookies and headers are its own. `waiting` is entered for each wait for capacity."""
+    """Each episode has one, with its own cookies and headers. `waiting` is entered for each wait for capacity."""
 
     def __init__(
         self,
@@ -81,9 +81,9 @@ class Connection:
         self._outage_timeout = outage_timeout
         self._waiting = waiting
         self._throttle = throttle_of(url)
-        self._away_since: float | None = None
+        self._unreachable_since: float | None = None
         self.has_session = False
-        """From then on, a call that may have arrived is never sent again."""
+        """Once it has, a call that may have arrived is never sent again."""
 
     async def __aenter__(self) -> Self:
         self.http = aiohttp.ClientSession(
@@ -97,25 +97,25 @@ class Connection:
     async def __aexit__(self, *_: object) -> None:
         await finish(self.http.close())
 
-    def blanked(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "[secret]")
         return text
 
-    def hurry(self) -> None:
+    def stop_waiting(self) -> None:
         """Wait for no outage, and behind nobody, from now on."""
         self._outage_timeout, self._throttle = 0, Throttle()
 
     def failure(self, what: str, retry: bool = True, kind: type[Failure] = Failure) -> Failure:
-        return kind("environment", clip(self.blanked(f"{self.url} {what}"), 2000), retry)
+        return kind("environment", clip(self.redact(f"{self.url} {what}"), 2000), retry)
 
     def lost(self, what: str) -> Failure:
         return self.failure(what, kind=Lost)
 
-    def away(self, what: str) -> Exception:
-        """For a call that did not reach the server, and so can be made again."""
-        self._away_since = self._away_since or time.monotonic()
-        if time.monotonic() - self._away_since < self._outage_timeout:
+    def unreachable(self, what: str) -> Exception:
+        """The exception for a call that did not reach the server, and so can be made again."""
+        self._unreachable_since = self._unreachable_since or time.monotonic()
+        if time.monotonic() - self._unreachable_since < self._outage_timeout:
             return Busy(what)
         waited = f" for {self._outage_timeout:g} s (limits.outage_timeout)" if self._outage_timeout else ""
         return self.lost(f"{what}{waited}")
@@ -145,12 +145,12 @@ class Connection:
         return self.value(await self.request(path, body), shape)
 
     async def request(self, path: str, body: object = None) -> Answer:
-        return await self.patiently(lambda: self.send(path, body))
+        return await self.retry_while_busy(lambda: self.send(path, body))
 
     async def send(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Answer:
         """One try, which may raise `Busy`."""
         request = f"{'GET' if body is None else 'POST'} {path}"
-        async with self.bounded(request), self.stream(path, body, headers) as response:
+        async with self.with_timeout(request), self.stream(path, body, headers) as response:
             return Answer(request, response.status, b"".join([chunk async for chunk in self.chunks(response)]))
 
     @asynccontextmanager
@@ -164,14 +164,14 @@ class Connection:
             headers={"content-type": "application/json", **self.headers, **(headers or {})},
             allow_redirects=False,  # Keys would follow.
         ) as response:
-            self.vet(response.status, path, response.headers.get("retry-after"))
+            self.raise_if_busy(response.status, path, response.headers.get("retry-after"))
             yield response
 
-    def vet(self, status: int, path: str, retry_after: str | None) -> None:
+    def raise_if_busy(self, status: int, path: str, retry_after: str | None) -> None:
         """Raises `Busy` if the status says to ask again."""
         if status == 502 and not self.has_session:
-            raise self.away(f"answered {path} with 502")
-        self._away_since = None
+            raise self.unreachable(f"answered {path} with 502")
+        self._unreachable_since = None
         if status in (429, 503):
             raise Busy(f"{status} for {path}", retry_after, too_many=status == 429)
 
@@ -183,28 +183,28 @@ class Connection:
             yield chunk
 
     @asynccontextmanager
-    async def bounded(self, request: str) -> AsyncIterator[None]:
+    async def with_timeout(self, request: str) -> AsyncIterator[None]:
         deadline = asyncio.timeout(self._request_timeout)
         try:
             async with deadline:
                 yield
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise self.away(f"did not answer {request}: {describe(error)}") from error
+            raise self.unreachable(f"did not answer {request}: {describe(error)}") from error
         except (aiohttp.ClientError, OSError) as error:
             if deadline.expired():
                 late = f"did not answer {request} in {self._request_timeout:g} s (request_timeout)"
                 raise self.failure(late) from error
             raise self.lost(f"did not answer {request}: {describe(error)}") from error
 
-    async def patiently(self, knock: Callable[[], Awaitable[T]]) -> T:
-        """Call `knock` until it is not `Busy`, among as many calls of this process as the server bears."""
+    async def retry_while_busy(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Call `call` until it is not `Busy`, among as many calls of this process as the server bears."""
         throttle, slowed = self._throttle, False
 
         async def throttled() -> T:
             nonlocal slowed
             async with throttle.slot(self._waiting):
                 try:
-                    answer = await knock()
+                    answer = await call()
                 except Busy as busy:
                     if busy.too_many and not slowed:  # Once, or one call that is always refused would slow all.
                         slowed = True
@@ -213,19 +213,19 @@ class Connection:
             throttle.widen()
             return answer
 
-        return await self._in_line(throttled, asyncio.Lock())
+        return await self._retry_in_queue(throttled, asyncio.Lock())
 
-    async def _in_line(self, knock: Callable[[], Awaitable[T]], line: asyncio.Lock) -> T:
-        """Call `knock` until it is not `Busy`. Of all who share a `line`, only the first in it knocks."""
+    async def _retry_in_queue(self, call: Callable[[], Awaitable[T]], queue: asyncio.Lock) -> T:
+        """Call `call` until it is not `Busy`. Of all who share a `queue`, only the first in it calls."""
         loop = asyncio.get_running_loop()
         deadline, pause, first = loop.time() + self._capacity_timeout, 0.05, False
-        busy = Busy("others are waiting for it", "0") if line.locked() else None
+        busy = Busy("others are waiting for it", "0") if queue.locked() else None
 
         def leave() -> None:
             nonlocal first
             if first:
                 first = False
-                line.release()
+                queue.release()
 
         try:
             while True:
@@ -233,15 +233,15 @@ class Connection:
                     try:
                         with self._waiting():
                             async with asyncio.timeout_at(deadline):
-                                first = first or await line.acquire()
+                                first = first or await queue.acquire()
                                 await asyncio.sleep(busy.seconds or pause * random.uniform(0.5, 1.5))
                     except TimeoutError:
                         bound = f"{self._capacity_timeout:g} s (capacity_timeout)"
                         raise self.failure(f"was still full or starting after {bound}: {busy}", kind=Full) from None
-                # Refusals are quick. A slow answer is a session being made, which must not hold up the line.
+                # Refusals are quick. A slow answer is a session being made, which must not hold up the queue.
                 timer = loop.call_later(1, leave)
                 try:
-                    return await knock()
+                    return await call()
                 except Busy as refused:
                     busy, pause = refused, min(2 * pause, 1)
                 finally:
@@ -249,16 +249,16 @@ class Connection:
         finally:
             leave()
 
-    async def admitted(self, knock: Callable[[], Awaitable[T]]) -> T:
+    async def open_in_turn(self, call: Callable[[], Awaitable[T]]) -> T:
         """Take a place on the server, after those of this process who came earlier.
 
-        Without a line, the rollout that replaces a finished one would always take its place from those who wait.
+        Without a queue, the rollout that replaces a finished one would always take its place from those who wait.
         """
-        line = _lines.setdefault((asyncio.get_running_loop(), self.url), asyncio.Lock())
-        return await self._in_line(lambda: _seen_through(knock()), line)
+        queue = _queues.setdefault((asyncio.get_running_loop(), self.url), asyncio.Lock())
+        return await self._retry_in_queue(lambda: _finish_if_cancelled(call()), queue)
 
 
-async def _seen_through(work: Awaitable[T]) -> T:
+async def _finish_if_cancelled(work: Awaitable[T]) -> T:
     """A session that is being made when we are cancelled can only be ended once it exists."""
     task = asyncio.ensure_future(work)
     try:

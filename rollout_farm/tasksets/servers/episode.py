@@ -114,7 +114,7 @@ class Episode(ABC):
                 self._concluded = True
             await self.review()
         except Failure as error:
-            failure = await self._explained(error)
+            failure = await self._classify(error)
             if not isinstance(failure, Unexplained) and await self.can_grade_again(isinstance(failure, Lost)):
                 raise Failure("grader", failure.message, failure.retry) from error
             raise failure from None
@@ -130,19 +130,19 @@ class Episode(ABC):
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        return await self._give_back()
+        return await self._close_session()
 
-    async def _give_back(self) -> str | None:
+    async def _close_session(self) -> str | None:
         if self._ended:
             return None
         if self._heartbeat:
             self._heartbeat.cancel()
-        self.server.hurry()
+        self.server.stop_waiting()
         try:
             async with asyncio.timeout(GRACE):
                 await self.close()
         except Exception as error:
-            return f"The session may still be open: {self.server.blanked(describe(error))}"
+            return f"The session may still be open: {self.server.redact(describe(error))}"
         self._ended = True
         return None
 
@@ -150,10 +150,10 @@ class Episode(ABC):
         try:
             return await self.record(action)
         except Failure as error:
-            raise await self._explained(error, give_back=True) from None
+            raise await self._classify(error, close_session=True) from None
 
-    async def _explained(self, error: Failure, give_back: bool = False) -> Failure:
-        """`give_back` frees this session's place, which the control may need."""
+    async def _classify(self, error: Failure, close_session: bool = False) -> Failure:
+        """`close_session` frees this session's place, which the control may need."""
         if isinstance(error, Lost):
             return error
         try:
@@ -161,8 +161,8 @@ class Episode(ABC):
                 await self.check()
         except (Failure, Busy, TimeoutError) as trouble:
             return Lost("environment", f"{error.message}; then {getattr(trouble, 'message', describe(trouble))}")
-        if give_back:
-            await self._give_back()
+        if close_session:
+            await self._close_session()
         if self.control and await self.control():
             return Failure("environment", f"{error.message}; it now also fails on an episode that it had got through")
         return Unexplained("environment", error.message)
@@ -173,7 +173,7 @@ class Episode(ABC):
             if not isfinite(step.reward):
                 raise self.server.failure(f"gave the reward {step.reward}")
             self.rewards.append(float(step.reward))
-        content = [Text(self.server.blanked(part.text)) if isinstance(part, Text) else part for part in step.content]
+        content = [Text(self.server.redact(part.text)) if isinstance(part, Text) else part for part in step.content]
         self.steps, self.last = self.steps + 1, Step(content, step.reward, step.finished)
         self.taken.append((action, self.last.text))
         return self.last

@@ -16,9 +16,9 @@ from rollout_farm.tasksets.base import Attempt
 from rollout_farm.tasksets.rows import Row, RowTaskset
 from rollout_farm.tasksets.servers.connection import Connection
 from rollout_farm.tasksets.servers.episode import Episode, Step, final_reply
-from rollout_farm.tasksets.servers.nemo_response import doings, response, was_cut
+from rollout_farm.tasksets.servers.nemo_response import agent_messages, response, was_cut
+from rollout_farm.tasksets.servers.restarts import RestartDetector
 from rollout_farm.tasksets.servers.taskset import ServerTaskset, episode_of
-from rollout_farm.tasksets.servers.witness import Witness
 from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.messages import Message, Tool, ToolCall
 from rollout_farm.trace.trace import Trace
@@ -63,7 +63,7 @@ class _ToolOutput(Struct):
 
 class NemoGym(ServerTaskset, RowTaskset):
     def tasks(self) -> Iterator[Task]:
-        stepwise = self.inquire("kind", _is_stepwise)
+        stepwise = self.ask_once("kind", _is_stepwise)
         for index, row in enumerate(self.rows((_PARAMS,))):
             prompt, tools = _read(row)
             if not stepwise and (taken := [tool.name for tool in tools if tool.name in _OWN_ROUTES]):
@@ -87,8 +87,8 @@ class NemoGym(ServerTaskset, RowTaskset):
         history, seen = list(attempt.task.prompt), 0
         while await attempt.run_agent(history) == "done":
             trace = await attempt.trace()
-            new = doings(trace)[seen:]
-            if not new or (step := await episode.hear(trace)).finished:
+            new = agent_messages(trace)[seen:]
+            if not new or (step := await episode.answer_reply(trace)).finished:
                 break
             history += [*new, *([Message.of("user", step.text)] if step.text else [])]
             seen += len(new)
@@ -133,27 +133,27 @@ class _Episode(Episode):
         super().__init__(server)
         assert not isinstance(task.prompt, str)
         self.tools, self._prompt, self._row = task.tools, task.prompt, task.info
-        self._witness = Witness(server)
+        self._restarts = RestartDetector(server)
         self._needs_session = True
 
     async def ping(self) -> None:
-        await self._witness.renew()
+        await self._restarts.renew()
 
     async def check(self) -> None:
-        await (self._witness.renew() if self._needs_session else super().check())
+        await (self._restarts.renew() if self._needs_session else super().check())
 
     async def _release(self, path: str) -> None:
         """Servers that hold something for a cookie release it for an empty body; the others refuse that."""
-        self._witness.close()
+        self._restarts.close()
         if len(self.server.http.cookie_jar) and (answer := await self.server.request(path, {})).status >= 500:
             raise self.server.refusal(answer)
 
     async def _begin(self, path: str) -> dict[str, Any]:
         server = self.server
-        begun = server.value(await server.admitted(lambda: server.send(path, self._row)), dict[str, Any])
+        begun = server.value(await server.open_in_turn(lambda: server.send(path, self._row)), dict[str, Any])
         if not len(server.http.cookie_jar):
             raise server.failure("set no session cookie, without which it would give 0 for any answer", retry=False)
-        await self._witness.renew()
+        await self._restarts.renew()
         self.keep_alive()
         return begun
 
@@ -162,7 +162,7 @@ class _Episode(Episode):
         body = {**self._row, "response": response(messages, [tool.name for tool in self.tools], cut)}
         answer = await self.server.request(path, body)
         if self._needs_session:
-            await self._witness.renew()
+            await self._restarts.renew()
         return self.server.value(answer, dict[str, Any])
 
 
@@ -195,7 +195,7 @@ class _Verifying(_Episode):
         await self._release("/close_session")
 
     async def _verify(self, trace: Trace) -> Step:
-        fields = await self._submit("/verify", doings(trace), was_cut(trace))
+        fields = await self._submit("/verify", agent_messages(trace), was_cut(trace))
         verified = self.server.read(fields, _Verified, "POST /verify")
         trouble = ": ".join(filter(None, (verified.failure_kind or verified.failure_class, verified.failure_reason)))
         older = verified.instance_config
@@ -219,7 +219,7 @@ class _Stepwise(_Episode):
         call = ToolCall(f"call_{secrets.token_hex(8)}", name, msgspec.json.encode(arguments).decode())
         return await self._step(Message("assistant", tool_calls=(call,)))
 
-    async def hear(self, trace: Trace) -> Step:
+    async def answer_reply(self, trace: Trace) -> Step:
         """The server's answer to the agent's last reply. Without one, there is nothing to go on with."""
         reply = final_reply(trace)
         return await self.take(lambda each: each._step(reply, was_cut(trace))) if reply else Step(finished=True)

@@ -11,7 +11,7 @@ from rollout_farm.trace.trace import Trace
 _MCP_PREFIX = re.compile(r"^mcp__.+?__")
 
 
-def doings(trace: Trace) -> list[Message]:
+def agent_messages(trace: Trace) -> list[Message]:
     """The main agent's replies and their tool results, in order, those before a summary of the history included."""
     if not trace.calls:  # A harness without a model.
         return [reply] if (reply := final_reply(trace)) else []

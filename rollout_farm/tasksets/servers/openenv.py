@@ -62,7 +62,7 @@ class OpenEnv(ServerTaskset):
     seeds: PositiveInt | None = None
     """Or take so many tasks, each of which is a seed."""
     first_seed: NonNegativeInt = 0
-    """That of the first episode. Each further task takes the next."""
+    """The seed of the first episode. Each further task takes the next."""
     reset: dict[str, JsonValue] = Field(default_factory=dict)
     """More arguments for the environment's `reset`."""
 
@@ -78,7 +78,7 @@ class OpenEnv(ServerTaskset):
         return self
 
     def tasks(self) -> Iterator[Task]:
-        action, count = self.inquire("catalog", self._catalog)
+        action, count = self.ask_once("catalog", self._catalog)
         for index in range(count):
             # A task of a split gets a seed too, so that the rollouts of a group meet the same episode.
             seed = self.first_seed + index
@@ -117,13 +117,13 @@ class _Episode(Episode):
         self._is_mcp = action.get("title") in _MCP_ACTIONS or "call_tool" in kind.get("enum", [kind.get("const")])
 
     async def open(self) -> Sequence[Message]:
-        await self.server.admitted(self._socket.open)
+        await self.server.open_in_turn(self._socket.open)
         self.keep_alive()
         first = self._observed(await self._socket.exchange({"type": "reset", "data": self._reset}), "reset")
         if first.done:
             raise self.server.failure(f"ended the episode at its reset: {_shown(first.observation)}")
         self.tools = await self._list_tools() if self._is_mcp else (self._step_tool(),)
-        return [Message.of("user", self.server.blanked(_shown(first.observation)) or "Begin.")]
+        return [Message.of("user", self.server.redact(_shown(first.observation)) or "Begin.")]
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Step:
         action = {"type": "call_tool", "tool_name": name, "arguments": arguments} if self._is_mcp else arguments
@@ -155,7 +155,7 @@ class _Episode(Episode):
                 raise self.server.failure(f"failed in the tool {name!r}: {message}")
 
     async def ping(self) -> None:
-        await self._socket.nudge()
+        await self._socket.ping()
 
     async def close(self) -> None:
         await self._socket.close()
@@ -205,7 +205,7 @@ class _Episode(Episode):
 
 
 def _fits(arguments: dict[str, Any], schema: dict[str, Any]) -> bool:
-    """By their names and outermost types."""
+    """Whether the arguments fit the schema, by their names and outermost types."""
     fields = schema.get("properties", {})
     return set(schema.get("required", ())) <= arguments.keys() <= fields.keys() and all(
         isinstance(value, kind)

@@ -36,26 +36,26 @@ class Socket:
     async def open(self) -> None:
         """Raises `Busy` if the server is full, which it says only after it has accepted the socket."""
         server = self._server
-        async with server.bounded("the opening of /ws"):
+        async with server.with_timeout("the opening of /ws"):
             try:
                 socket = await server.http.ws_connect(
                     f"{server.url}/ws", headers=server.headers, max_msg_size=MAX_BYTES
                 )
             except aiohttp.WSServerHandshakeError as error:
-                server.vet(error.status, "/ws", error.headers.get("retry-after") if error.headers else None)
+                server.raise_if_busy(error.status, "/ws", error.headers.get("retry-after") if error.headers else None)
                 # 403 is also what a server says to a WebSocket that it has no route for.
                 hint = ": is it an older OpenEnv, or does it need api_key_env?" if error.status < 500 else ""
                 raise server.failure(f"refused the WebSocket /ws with {error.status}{hint}", not hint) from None
         self._socket, self._frames = socket, asyncio.Queue(16)
         self._reader = asyncio.create_task(self._read(socket))
-        frame = await self.nudge()
+        frame = await self.ping()
         if frame.error == "CAPACITY_REACHED":
             await self.close()
             raise Busy(str(frame))
         if frame.error not in (None, "UNKNOWN_TYPE"):
             raise server.failure(f"could not make an environment: {frame}")
 
-    async def nudge(self) -> Frame:
+    async def ping(self) -> Frame:
         """No environment's code runs for it, yet it counts as activity, which a WebSocket ping does not."""
         return await self.mcp("ping")
 
@@ -65,7 +65,7 @@ class Socket:
     async def exchange(self, message: dict[str, Any]) -> Frame:
         assert self._socket is not None
         request = f"the message {message['type']!r}"
-        async with self._turn, self._server.bounded(request):
+        async with self._turn, self._server.with_timeout(request):
             # Frames carry no ids, so after one answer is missed, the next could be taken for it.
             if not self._in_step:
                 raise self._server.lost("has lost this episode's WebSocket")

@@ -97,10 +97,10 @@ class OpenReward(ServerTaskset):
         return {name: secret(variable, f"secrets_env.{name}") for name, variable in self.secrets_env.items()}
 
     def tasks(self) -> Iterator[Task]:
-        env, count = self.inquire("catalog", self._catalog)
+        env, count = self.ask_once("catalog", self._catalog)
         for start in range(0, count, PAGE):
             page = partial(self._page, env, start, min(start + PAGE, count))
-            for index, spec in enumerate(self.inquire(f"page {start}", page), start):
+            for index, spec in enumerate(self.ask_once(f"page {start}", page), start):
                 yield Task(id=f"{self.split}-{index}", prompt="", info={"env": env, "spec": spec})
 
     def episode(self, server: Connection, task: Task) -> Episode:
@@ -134,7 +134,7 @@ class _Session(Episode):
         secrets = {name: {"value": value, "allowed_domains": []} for name, value in self._secrets.items()}
         headers = {"x-secrets": base64.b64encode(msgspec.json.encode(secrets)).decode()} if secrets else {}
         asked = {"env_name": self._env, "task_spec": self._spec}
-        server.value(await server.admitted(lambda: server.send("/create", asked, headers)), dict[str, Any])
+        server.value(await server.open_in_turn(lambda: server.send("/create", asked, headers)), dict[str, Any])
         self.keep_alive()
 
         # The prompt waits for the environment's set-up, on which a task's tools may depend.
@@ -201,7 +201,7 @@ class _Session(Episode):
             return None
 
         async def attach() -> bytes | None:
-            async with server.bounded(request):
+            async with server.with_timeout(request):
                 try:
                     return await listen()
                 except aiohttp.ClientError as error:
@@ -210,7 +210,7 @@ class _Session(Episode):
                     return None
 
         for _ in range(1 + _REATTACHMENTS):
-            result = await server.patiently(attach)
+            result = await server.retry_while_busy(attach)
             if not work:
                 break  # Asking again might run it twice.
             if result is not None:
@@ -219,7 +219,7 @@ class _Session(Episode):
 
     def _parts(self, blocks: Sequence[object]) -> tuple[Text | Image, ...]:
         return tuple(
-            Text(self.server.blanked(block.text))
+            Text(self.server.redact(block.text))
             if isinstance(block, _Text)
             else Image(f"data:{block.mime_type};base64,{block.data}")
             for block in blocks

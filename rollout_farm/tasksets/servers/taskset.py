@@ -32,7 +32,7 @@ _WAIT_FOR_A_CONTROL = 120
 
 class ServerTaskset(Taskset, ToolSource):
     url: str
-    """The server's, as seen from every node."""
+    """The server's address, as seen from every node."""
     api_key_env: str | None = None
     """The environment variable that holds the server's key, on every node."""
     step_rewards: Literal["sum", "last"] = "sum"
@@ -66,8 +66,8 @@ class ServerTaskset(Taskset, ToolSource):
         """What the environment is given besides the key, by name."""
         return {}
 
-    def inquire(self, topic: str, question: Callable[[Connection], Awaitable[T]]) -> T:
-        """For `tasks`. The answer is kept: every pass has the same tasks, and only the first can wait or fail."""
+    def ask_once(self, topic: str, question: Callable[[Connection], Awaitable[T]]) -> T:
+        """Ask the server from `tasks`. The answer is kept, so every pass has the same tasks."""
 
         async def ask() -> T:
             async with self._connection(_WAIT_BEFORE_THE_RUN) as server:

@@ -88,7 +88,7 @@ async def _run_eval_script(repository: Repository, task: SweTask, timeout: float
 
 
 async def _ask_swebench(request: dict[str, Any]) -> Any:
-    """In a process of its own: its parsers run patterns over untrusted text."""
+    """Run swebench in a process of its own, since its parsers run patterns over untrusted text."""
     pipe = asyncio.subprocess.PIPE
     module = "rollout_farm.tasksets.swe.official"
     process = await asyncio.create_subprocess_exec(sys.executable, "-Pm", module, stdin=pipe, stdout=pipe, stderr=pipe)

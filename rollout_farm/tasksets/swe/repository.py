@@ -88,7 +88,7 @@ class Repository:
         return await self.run(_APPLY, await self.put(patch if patch.endswith("\n") else patch + "\n"))
 
     async def apply_untrusted(self, patch: bytes, task: SweTask) -> Result:
-        """Without its changes to tests, or to how they are run. The first rule that matches a path decides."""
+        """Apply a patch without its changes to tests or their set-up. The first rule that matches a path decides."""
         rules = [
             *_rules("exclude", [*map(glob.escape, files_of_tests(task) + _files_of_patch(task.test_patch))]),
             *_rules("exclude", [*_NEVER_FOLDERS, *_NEVER, *(f"*/{name}" for name in _NEVER)]),

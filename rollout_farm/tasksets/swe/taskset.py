@@ -26,11 +26,11 @@ _HARMLESS = re.compile(r"\bgit (add|commit)\b")
 
 class Swe(RowTaskset):
     image: str | None = None
-    """In place of each row's own. It may name columns in braces, as in "mine/{instance_id}"."""
+    """An image to use in place of each row's own. It may name columns in braces, as in "mine/{instance_id}"."""
     workdir: str = "/testbed"
     """The repository, for rows that do not say."""
     cpus: PositiveFloat | None = None
-    """Of each task's sandbox."""
+    """How many CPUs each task's sandbox gets."""
     memory_mb: PositiveInt | None = None
     """The limit on a sandbox's memory."""
     test_timeout: PositiveFloat = 1200

@@ -102,7 +102,7 @@ async def test_a_wandb_that_will_not_start_is_one_warning(go, offline, forge, mo
 async def test_a_wandb_that_hangs_holds_up_neither_the_run_nor_its_status(go, offline, forge, monkeypatch, tmp_path):
     released = threading.Event()
     monkeypatch.setattr(WeightsAndBiases, "_start", lambda self: released.wait(300) and None)
-    monkeypatch.setattr("rollout_farm.farm.report.status._PARTING_SECONDS", 0.1)
+    monkeypatch.setattr("rollout_farm.farm.report.status._CLOSING_SECONDS", 0.1)
     assert (await go(wandb_project="sums"))["scored"] == 4
     released.set()
     assert any("W&B did not take" in line for line in forge.said)

@@ -158,7 +158,7 @@ async def test_rollouts_take_turns_on_a_server_with_one_place(start, peer):
 
 async def test_the_wait_for_a_place_is_bounded(start, peer):
     async with connection(peer["single"]) as server:
-        await server.admitted((holder := Socket(server)).open)
+        await server.open_in_turn((holder := Socket(server)).open)
         outcome, _ = await play_one(await start(obedient, "single", {"capacity_timeout": 0.5}))
         await holder.close()
     assert "capacity_timeout" in failure(outcome) and "CAPACITY_REACHED" in outcome.error

@@ -65,17 +65,17 @@ def connection(url="http://127.0.0.1", **options):
 async def test_a_newcomer_does_not_take_the_place_of_one_who_waits():
     places, order, refused = [], [], asyncio.Event()
 
-    async def knock(name):
+    async def call(name):
         if not places:
             refused.set()
             raise Busy("full")
         order.append((name, places.pop()))
 
-    early = asyncio.create_task(connection().admitted(lambda: knock("early")))
+    early = asyncio.create_task(connection().open_in_turn(lambda: call("early")))
     await refused.wait()
     await asyncio.sleep(0.01)
     places += ["second", "first"]
-    await asyncio.gather(connection().admitted(lambda: knock("late")), early)
+    await asyncio.gather(connection().open_in_turn(lambda: call("late")), early)
     assert order == [("early", "first"), ("late", "second")]
 
 
@@ -103,7 +103,7 @@ async def test_a_server_that_is_away_is_waited_for_as_long_as_the_limit_says():
 
 
 async def test_a_server_that_says_429_gets_fewer_calls_at_once():
-    async def knock():
+    async def call():
         nonlocal running, refusals
         running += 1
         refused = running > 4
@@ -114,19 +114,19 @@ async def test_a_server_that_says_429_gets_fewer_calls_at_once():
             raise Busy("429", "0", too_many=True)
 
     running = refusals = 0
-    await asyncio.gather(*(connection().patiently(knock) for _ in range(64)))
+    await asyncio.gather(*(connection().retry_while_busy(call) for _ in range(64)))
     assert 60 <= refusals < 200  # Were all to ask again at once, there would be 480.
 
 
 async def test_a_session_that_is_being_made_at_a_cancellation_is_seen_through():
     begun, made = asyncio.Event(), []
 
-    async def knock():
+    async def call():
         begun.set()
         await asyncio.sleep(0.05)
         made.append("session")
 
-    opening = asyncio.create_task(connection().admitted(knock))
+    opening = asyncio.create_task(connection().open_in_turn(call))
     await begun.wait()
     opening.cancel()
     await asyncio.wait([opening])

@@ -6,7 +6,7 @@ from urllib.parse import SplitResult, quote, urlsplit
 from rollout_farm.tasksets.servers.connection import Connection
 
 
-class Witness:
+class RestartDetector:
     """An idle connection, which ends with the server's process. It is renewed before any proxy would time it out."""
 
     def __init__(self, server: Connection) -> None:
@@ -19,7 +19,7 @@ class Witness:
         """Raises unless one process has served since the first call. Each connection answers once the next is open."""
         url = urlsplit(f"{self._server.url}/health")
         secure = url.scheme == "https"
-        async with self._turn, self._server.bounded("GET /health"):
+        async with self._turn, self._server.with_timeout("GET /health"):
             if self._unbroken:
                 fresh = await asyncio.open_connection(url.hostname, url.port or (443 if secure else 80), ssl=secure)
                 old, self._held = self._held, fresh
@@ -35,7 +35,7 @@ class Witness:
 
 
 async def _answers(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, url: SplitResult) -> bool:
-    """With any status but those by which a proxy says that the server behind it is away."""
+    """Whether the connection answers, with any status but a proxy's for a server that is down."""
     try:
         writer.write(f"GET {quote(url.path, safe='/%')} HTTP/1.1\r\nHost: {url.netloc}\r\n\r\n".encode())
         status = (await reader.read(1 << 16)).split()[1:2]

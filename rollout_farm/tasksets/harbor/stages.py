@@ -1,4 +1,4 @@
-"""The course of one attempt: for each stage, making ready, the agent's work and grading."""
+"""Runs the stages of one attempt at a Harbor task: prepare the sandbox, run the agent, and grade."""
 
 from dataclasses import dataclass, field
 from math import inf
@@ -10,11 +10,11 @@ from rollout_farm.tasksets.base import Attempt
 from rollout_farm.tasksets.harbor.files import upload
 from rollout_farm.tasksets.harbor.plan import Stage
 from rollout_farm.tasksets.harbor.readiness import (
-    after_agent,
     as_root,
-    in_setup,
+    grading_failure,
     make_ready,
     output_of,
+    setup_failure,
     wait_until_healthy,
 )
 from rollout_farm.tasksets.harbor.task import HarborTask
@@ -32,14 +32,14 @@ class Progress:
     image_has_tests: bool = False
     stage: int = 0
     verifier: Verifier | None = None
-    """That of the stage, once its agent has ended."""
+    """The current stage's verifier, once its agent has ended."""
     graded: dict[int, dict[str, float]] = field(default_factory=dict)
-    """By stage, so that grading one again replaces its rewards."""
+    """The rewards by stage, so that grading one again replaces its rewards."""
     forged: bool = False
 
 
-class Course:
-    """All that it knows is in the attempt's state, so each hook makes its own."""
+class StageRunner:
+    """It keeps its progress in the attempt's state, so each hook can make its own."""
 
     def __init__(self, attempt: Attempt, variables: HostVariables) -> None:
         assert isinstance(attempt.task, HarborTask)
@@ -60,7 +60,7 @@ class Course:
         attempt, plan, environment = self._attempt, self._plan, self._plan.manifest.environment
         progress = self._progress
         attempt.logs["harbor"] = _notes(self._task)
-        progress.image_has_tests = await make_ready(attempt.sandbox, plan.place, plan.folder, in_setup)
+        progress.image_has_tests = await make_ready(attempt.sandbox, plan.sandbox_plan, plan.folder, setup_failure)
         servers = [
             server.model_copy(update={"headers": self._variables.resolve(server.headers, embedded=True)})
             for server in environment.mcp_servers
@@ -93,7 +93,7 @@ class Course:
         counted = graded[-1:] if manifest.multi_step_reward_strategy == "final" else graded
         values = {key: fmean(each.get(key, 0) for each in counted) for rewards in counted for key in rewards}
         if reward_key and reward_key not in values:
-            raise after_agent(f"reward_key = {reward_key!r} is not among {', '.join(values)}")
+            raise grading_failure(f"reward_key = {reward_key!r} is not among {', '.join(values)}")
         metrics = {key: value for key, value in values.items() if key != "reward"} | {"forged_reward": 0.0}
         if manifest.steps:
             metrics["steps"] = len(progress.graded)
@@ -107,7 +107,7 @@ class Course:
             self._variables.check("solution.env", plan.manifest.solution.env)
         except ConfigError as error:
             raise Failure("harness", str(error), retry=False) from None
-        await as_root(sandbox, "rm -rf /solution && mkdir /solution", in_setup)
+        await as_root(sandbox, "rm -rf /solution && mkdir /solution", setup_failure)
         await upload(sandbox, [stage.solution], plan.folder, "/solution")
         env = {"DEBIAN_FRONTEND": "noninteractive", **self._variables.resolve(plan.manifest.solution.env)}
         result = await sandbox.exec("/solution/solve.sh", user=stage.user, env=env, timeout=stage.timeout or 3600)
@@ -121,7 +121,7 @@ class Course:
 
     async def _prepare(self) -> None:
         plan, stage, sandbox = self._plan, self._stage, self._attempt.sandbox
-        fault = after_agent if self._progress.stage else in_setup
+        fault = grading_failure if self._progress.stage else setup_failure
         if self._progress.stage:
             await self._attempt.set_network(plan.manifest.environment.baseline)
         if stage.workdir:
@@ -130,7 +130,9 @@ class Course:
             except OSError as error:
                 raise fault(f"step {stage.name!r}: its files could not be copied: {error}") from error
         if stage.workdir and (stage.workdir / "setup.sh").is_file():
-            result = await sandbox.exec(["bash", "setup.sh"], user=stage.user, timeout=plan.place.spec.build_timeout)
+            result = await sandbox.exec(
+                ["bash", "setup.sh"], user=stage.user, timeout=plan.sandbox_plan.spec.build_timeout
+            )
             if result.exit_code:
                 output = self._variables.redact(output_of(result))[-500:]
                 raise fault(f"step {stage.name!r}: setup.sh failed: {output}")
@@ -162,7 +164,7 @@ class Course:
 
 
 def _is_watched(stage: Stage) -> bool:
-    return bool(stage.grading.witness and any(stage.grading.witness.required.values()))
+    return bool(stage.grading.pass_check and any(stage.grading.pass_check.required.values()))
 
 
 def _notes(task: HarborTask) -> str:

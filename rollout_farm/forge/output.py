@@ -18,14 +18,14 @@ _REPORT = "report.json"
 _DETAIL = 1000
 
 
-class Harvest:
+class StepOutput:
     """Every command counts from nothing, as it reads all of its runs again. A file appears whole or not at all."""
 
     def __init__(self, folder: Path, step: str) -> None:
         self.folder = folder
         self.files = RunFolder(folder)
         self.kept = 0
-        """For the step to count."""
+        """How many items were kept. The step sets it."""
         self.dropped: Counter[str] = Counter()
         self.details: dict[str, Any] = {}
         """The step's own part of the report."""
@@ -39,8 +39,8 @@ class Harvest:
         self._drops.append({"id": id, "reason": reason, "detail": detail[:_DETAIL], "format": FORMAT})
 
     @property
-    def last_detail(self) -> str:
-        """Of the latest drop, as an example for a person."""
+    def last_drop(self) -> str:
+        """The latest drop, as an example to show in a message."""
         return "{id}: {detail}".format_map(self._drops[-1]) if self._drops else ""
 
     def write_rows(self, name: str, rows: Iterable[Mapping[str, Any]]) -> Path:
@@ -69,7 +69,7 @@ class Harvest:
             for leftover in (new, old):
                 shutil.rmtree(leftover, ignore_errors=True)
 
-    def offer(self, section: Mapping[str, Any]) -> None:
+    def add_taskset(self, section: Mapping[str, Any]) -> None:
         """Tell the user the `[[tasksets]]` section that runs what was kept."""
         self._tasksets.append({key: os.fspath(v) if isinstance(v, Path) else v for key, v in section.items()})
 
@@ -89,7 +89,7 @@ class Harvest:
         elif report.get("step") != self._step:
             raise ConfigError(f"{self.folder} belongs to `forge {report.get('step')}`; give --output a new folder")
 
-    def close(self, state: str, account: Mapping[str, Any]) -> dict[str, Any]:
+    def close(self, state: str, usage: Mapping[str, Any]) -> dict[str, Any]:
         report = {
             "step": self._step,
             "state": state,
@@ -97,13 +97,13 @@ class Harvest:
             "dropped": dict(self.dropped.most_common()),
             "details": self.details,
             "tasksets": self._tasksets,
-            **account,
+            **usage,
         }
         self.write_rows("dropped.jsonl", self._drops)
         self.files.put(_REPORT, encode_record(report, indent=2))
         return report
 
 
-def in_words(reasons: Mapping[str, int]) -> str:
-    """Such as "3 always solved, 1 duplicate"."""
+def describe_drops(reasons: Mapping[str, int]) -> str:
+    """The counts in words, such as "3 always solved, 1 duplicate"."""
     return ", ".join(f"{count} {reason.replace('_', ' ')}" for reason, count in Counter(reasons).most_common())

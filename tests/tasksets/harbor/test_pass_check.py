@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from rollout_farm.tasksets.harbor.pass_check import find_pass_check
 from rollout_farm.tasksets.harbor.script import PRIVATE_REWARD, with_private_reward
-from rollout_farm.tasksets.harbor.witness import find_witness
 from tests.tasksets.harbor.folders import REWARD, passes_if
 
 ONE, ZERO = f"echo 1 > {REWARD}", f"echo 0 > {REWARD}"
@@ -16,8 +16,8 @@ MUST_PASS, MUST_LOAD = {"test_a.py": ("test_it",)}, {"test_a.py": ()}
 
 
 def required(script, files=FILES):
-    witness = find_witness(script, files)
-    return witness and witness.required
+    pass_check = find_pass_check(script, files)
+    return pass_check and pass_check.required
 
 
 @pytest.mark.parametrize(
@@ -111,14 +111,14 @@ class Old(unittest.TestCase):
 
 
 @pytest.mark.parametrize(
-    ("options", "objection"), [([], None), (["-k", "not 1-2"], "test_a.py::test_cases did not pass")]
+    ("options", "reason"), [([], None), (["-k", "not 1-2"], "test_a.py::test_cases did not pass")]
 )
-def test_watched_tests_run_as_before_and_none_can_be_left_out(tmp_path, options, objection):
+def test_watched_tests_run_as_before_and_none_can_be_left_out(tmp_path, options, reason):
     (tmp_path / "test_a.py").write_bytes(SUITE)
     (log := tmp_path / "log").touch()
-    witness = find_witness(f"pytest /tests\n{VERDICT}", {"test_a.py": SUITE})
-    assert len(witness.required["test_a.py"]) == 6
-    witness.instrument(tmp_path, str(log))
+    pass_check = find_pass_check(f"pytest /tests\n{VERDICT}", {"test_a.py": SUITE})
+    assert len(pass_check.required["test_a.py"]) == 6
+    pass_check.instrument(tmp_path, str(log))
     env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     subprocess.run([sys.executable, "-m", "pytest", *options], cwd=tmp_path, env=env, check=True)
-    assert witness.objection(log.read_text()) == objection
+    assert pass_check.why_unproven(log.read_text()) == reason

@@ -1,4 +1,4 @@
-"""For the steps that read a stored run, and a maker whose items are its traces."""
+"""Helpers for the steps that read a stored run, and a taskset whose items are its traces."""
 
 import asyncio
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, ValidationInfo
 
-from rollout_farm.forge.maker import Maker
+from rollout_farm.forge.item_taskset import ItemTaskset
 from rollout_farm.settings import beside_config
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.traces import TraceFile
@@ -24,7 +24,7 @@ RunPath = Annotated[str, AfterValidator(_uri_or_beside_config)]
 
 
 def passes(outcome: Outcome, pass_reward: float) -> bool:
-    """One that a judge held back does not, whatever its reward."""
+    """A rollout that a judge held back does not pass, whatever its reward."""
     return outcome.reward is not None and outcome.reward >= pass_reward and not outcome.flagged
 
 
@@ -39,7 +39,7 @@ def item_of(outcome: Outcome) -> dict[str, Any]:
     return item | {"grading": grading | {"judges": reasons}}
 
 
-class Reader(Maker):
+class TraceTaskset(ItemTaskset):
     run: str
     max_tokens: int
 

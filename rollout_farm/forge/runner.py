@@ -1,4 +1,4 @@
-"""The runs of one `forge` command. They share its config and its budget."""
+"""Starts the runs of one `forge` command. They share its config and its budget."""
 
 import json
 from collections import Counter
@@ -16,31 +16,31 @@ from rollout_farm.farm.launch import adopt, launch, manifest_of
 from rollout_farm.farm.report.progress import Reporter
 from rollout_farm.farm.resume.recheck import changes_between
 from rollout_farm.farm.run_context import refuse_throwaway_output
-from rollout_farm.forge.harvest import Harvest
-from rollout_farm.forge.maker import Dropped, Made, Maker, product_of
+from rollout_farm.forge.item_taskset import Dropped, ItemResult, ItemTaskset, product_of
+from rollout_farm.forge.output import StepOutput
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import read_manifest
 from rollout_farm.store.reader import Run, open_run
 from rollout_farm.tasksets.source import iter_tasks
 
-_OF_TRAINING = ("held_out", "signals", "serve", "shards", "advantages", "metrics")
-_OF_THE_LEARNER = ("judges", "program", "rewrites", "sampling")
+_TRAINING_SECTIONS = ("held_out", "signals", "serve", "shards", "advantages", "metrics")
+_POLICY_SECTIONS = ("judges", "program", "rewrites", "sampling")
 
 
 class Stopped(Exception):
     """No more runs may begin. It ends the step, so write what is kept in a `finally` or before the next run."""
 
 
-class Workshop:
-    def __init__(self, source: Source, harvest: Harvest, reporter: Reporter) -> None:
-        refuse_throwaway_output(harvest.files)
+class Runner:
+    def __init__(self, source: Source, output: StepOutput, reporter: Reporter) -> None:
+        refuse_throwaway_output(output.files)
         if not isinstance(source.values.get("run", {}), dict):
             raise ConfigError("run: write it as a [run] section")
         self.source = source
         self.say = reporter.say
         self.stopped = False
         """The latest run is unfinished, because of the budget or a signal."""
-        self._harvest, self._reporter = harvest, reporter
+        self._output, self._reporter = output, reporter
         self._runs: list[Path] = []
         self._spending: dict[Path, Counter[str]] = {}
         self._budget_spent = False
@@ -48,7 +48,7 @@ class Workshop:
 
     def config(self, **sections: Any) -> Config:
         """The user's config, as `run` would change it by `sections`."""
-        return Config.load(self._source(self._harvest.folder, sections))
+        return Config.load(self._source(self._output.folder, sections))
 
     def judges_of(self, *labels: str) -> list[dict[str, Any]]:
         """The user's `[[judges]]` sections for those tasksets.
@@ -58,16 +58,16 @@ class Workshop:
         sections = self.source.values.get("judges")
         return [
             section | {"tasksets": [label for label in judge.tasksets if label in labels]}
-            for section, judge in zip(sections or (), self._whole.judges if sections else (), strict=True)
+            for section, judge in zip(sections or (), self._full_config.judges if sections else (), strict=True)
             if not judge.ranks_groups and (not judge.tasksets or set(judge.tasksets) & set(labels))
         ]
 
-    def stage(self, rows: Iterable[Mapping[str, Any]]) -> str:
+    def write_input(self, rows: Iterable[Mapping[str, Any]]) -> str:
         """The path of a JSONL file for a run to read. It is named by its content, so a refused resume harms nothing."""
         data = b"".join(json.dumps(row).encode() + b"\n" for row in rows)
         name = f"inputs/{xxhash.xxh3_64_hexdigest(data)}.jsonl"
-        self._harvest.files.put(name, data)
-        return str(self._harvest.folder / name)
+        self._output.files.put(name, data)
+        return str(self._output.folder / name)
 
     async def run(self, name: str, **sections: Any) -> Run:
         """An `eval` of the user's config, with `sections` in place of its own. None removes one; `run` is merged.
@@ -76,28 +76,34 @@ class Workshop:
         """
         if self.stopped:
             raise Stopped
-        folder = self._harvest.folder / "runs" / f"{len(self._runs) + 1:03}-{name}"
+        folder = self._output.folder / "runs" / f"{len(self._runs) + 1:03}-{name}"
         source = self._source(folder, sections)
         config = Config.load(source)
         try:
             if not self._is_built_on(folder, config, source):
-                await self._go_on(folder, config, source)
+                await self._launch(folder, config, source)
         except ConfigError as error:
             raise ConfigError(str(error).replace("the run a new run.output", "a new --output")) from error
         self._runs.append(folder)
         return open_run(folder)
 
     async def make(
-        self, name: str, maker: type[Maker], items: Sequence[dict[str, Any]], keys: Mapping[str, Any], **sections: Any
-    ) -> list[Made]:
-        """One rollout of `maker`, with the fields `keys`, for each item. Each item has an "id" of its own.
+        self,
+        name: str,
+        kind: type[ItemTaskset],
+        items: Sequence[dict[str, Any]],
+        keys: Mapping[str, Any],
+        **sections: Any,
+    ) -> list[ItemResult]:
+        """One rollout of `kind`, with the fields `keys`, for each item. Each item has an "id" of its own.
 
-        Gives what was made, in the order of the items, and tells the harvest of each drop.
+        Gives what was made, in the order of the items, and records each drop in the output.
         """
         if not items:
             return []
-        taskset = {"id": f"{maker.__module__}:{maker.__name__}", "name": name, "path": self.stage(items), **keys}
-        ours = dict.fromkeys(_OF_THE_LEARNER) | {"tasksets": [taskset], "harnesses": [{"id": "noop"}]}
+        # The id is stored in run.json, so moving or renaming the class would keep earlier folders from resuming.
+        taskset = {"id": f"{kind.__module__}:{kind.__name__}", "name": name, "path": self.write_input(items), **keys}
+        ours = dict.fromkeys(_POLICY_SECTIONS) | {"tasksets": [taskset], "harnesses": [{"id": "noop"}]}
         settings = {"group_size": 1} | sections.get("run", {})
         run = await self.run(name, **ours | sections | {"run": settings})
         outcomes = {outcome.identity.task_id: outcome for outcome in run.outcomes(logs=True) if outcome.lead}
@@ -105,31 +111,31 @@ class Workshop:
         for item in items:
             try:
                 if outcome := outcomes.get(item["id"]):
-                    made.append(Made(item, product_of(outcome), outcome.metrics))
+                    made.append(ItemResult(item, product_of(outcome), outcome.metrics))
             except Dropped as drop:
-                self._harvest.drop(item["id"], drop.reason, drop.detail)
+                self._output.drop(item["id"], drop.reason, drop.detail)
         return made
 
-    def account(self) -> dict[str, Any]:
+    def usage(self) -> dict[str, Any]:
         spent = self._spent()
         return {
-            "runs": [str(folder.relative_to(self._harvest.folder)) for folder in self._runs],
+            "runs": [str(folder.relative_to(self._output.folder)) for folder in self._runs],
             "spent": {"calls": spent["calls"], "tokens": spent["tokens"]},
             "budget_spent": self._budget_spent,
         }
 
     @cached_property
-    def _whole(self) -> Config:
+    def _full_config(self) -> Config:
         return self.config(**{key: self.source.values.get(key) for key in ("held_out", "judges")})
 
-    def _source(self, output: Path, sections: Mapping[str, Any]) -> Source:
-        values = self.source.values | dict.fromkeys(_OF_TRAINING) | dict(sections)
+    def _source(self, folder: Path, sections: Mapping[str, Any]) -> Source:
+        values = self.source.values | dict.fromkeys(_TRAINING_SECTIONS) | dict(sections)
         if "judges" not in sections and values.get("judges"):
-            values["judges"] = self.judges_of(*(taskset.label for taskset in self._whole.tasksets))
-        values["run"] = self.source.values.get("run", {}) | sections.get("run", {}) | {"output": str(output)}
+            values["judges"] = self.judges_of(*(taskset.label for taskset in self._full_config.tasksets))
+        values["run"] = self.source.values.get("run", {}) | sections.get("run", {}) | {"output": str(folder)}
         return Source({key: value for key, value in values.items() if value is not None}, self.source.folder)
 
-    async def _go_on(self, folder: Path, config: Config, source: Source) -> None:
+    async def _launch(self, folder: Path, config: Config, source: Source) -> None:
         elsewhere = self._spent(but=folder)
         left = {key: limit - elsewhere[key] for key, limit in self._budget.items()} if config.engines else {}
         if min(left.values(), default=1) <= 0 and not self._spending.get(folder):
@@ -164,8 +170,8 @@ class Workshop:
         return ran == due and (run.summary or {}).get("state") == "finished"
 
     def _spent(self, but: Path | None = None) -> Counter[str]:
-        """By all the runs in the folder, those that this command has yet to reach too."""
-        for manifest in self._harvest.folder.glob("runs/*/run.json"):
+        """What all the runs in the folder have spent, even those that this command has yet to reach."""
+        for manifest in self._output.folder.glob("runs/*/run.json"):
             if manifest.parent not in self._spending:
                 self._spending[manifest.parent] = _spending(open_run(manifest.parent))
         return sum((spent for folder, spent in self._spending.items() if folder != but), Counter())

@@ -2,27 +2,27 @@ import pytest
 
 from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError
-from rollout_farm.forge.harvest import Harvest
-from rollout_farm.forge.maker import Maker
-from rollout_farm.forge.workshop import Workshop
+from rollout_farm.forge.item_taskset import ItemTaskset
+from rollout_farm.forge.output import StepOutput
+from rollout_farm.forge.runner import Runner
 
 
-class Repeater(Maker):
+class Repeater(ItemTaskset):
     async def make(self, item, attempt, metrics):
         return {"text": "é\ud83d" * item["times"]}
 
 
 async def test_a_product_far_longer_than_a_log_comes_back_whole(forge):
-    harvest = Harvest(forge.output, "docs")
+    output = StepOutput(forge.output, "docs")
     items = [{"id": "long", "times": 50_000}, {"id": "too long", "times": 500_000}]
-    made = await Workshop(Source({}, forge.folder), harvest, forge).make("repeat", Repeater, items, {})
+    made = await Runner(Source({}, forge.folder), output, forge).make("repeat", Repeater, items, {})
     assert [each.product for each in made] == [{"text": "é\ud83d" * 50_000}]
-    assert harvest.dropped == {"too_large": 1}
+    assert output.dropped == {"too_large": 1}
 
 
 def test_a_steps_runs_are_no_training_runs_to_chart(forge):
     source = Source({"metrics": {"wandb_project": "training"}}, forge.folder)
-    assert Workshop(source, Harvest(forge.output, "docs"), forge).config().metrics.wandb_project is None
+    assert Runner(source, StepOutput(forge.output, "docs"), forge).config().metrics.wandb_project is None
 
 
 async def test_an_output_that_holds_something_else_is_refused_untouched(forge):
@@ -51,11 +51,11 @@ async def test_a_bad_section_is_named_before_the_output_is_made(forge, step, key
 
 
 def test_a_folder_is_replaced_whole_or_not_at_all(tmp_path):
-    harvest = Harvest(tmp_path, "code")
+    output = StepOutput(tmp_path, "code")
     for name in ("first", "second"):
-        with harvest.write_folder("tasks") as folder:
+        with output.write_folder("tasks") as folder:
             (folder / name).touch()
-    with pytest.raises(KeyboardInterrupt), harvest.write_folder("tasks") as folder:
+    with pytest.raises(KeyboardInterrupt), output.write_folder("tasks") as folder:
         (folder / "third").touch()
         raise KeyboardInterrupt
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["second", "tasks"]

@@ -1,4 +1,4 @@
-"""Has a task's test functions say themselves that they ran and passed.
+"""Checks a full reward against a log that the task's test functions write as they pass.
 
 An agent that is root where it is graded can rig all that stands between the tests and the reward: the shell, the
 installers, Python's start-up, pytest and its plug-ins. None of that can be put back without undoing what some real
@@ -18,9 +18,9 @@ from pathlib import Path
 from rollout_farm.tasksets.harbor.script import pytest_calls
 
 # It is added to the end of a test file, where it moves no line, and runs in whatever Python the task has.
-_TRAILER = """
+_REPORTER = """
 
-def _witness(log, file, names):
+def _report_passes(log, file, names):
     import functools, os
     descriptor, session = os.open(log, os.O_WRONLY | os.O_APPEND), os.getpid()
 
@@ -64,7 +64,7 @@ def _witness(log, file, names):
 
 """
 # With any of these, pytest can succeed though a test did not run, or failed.
-_EXCUSE = re.compile(r"(?i)\.(skip|importorskip|xfail|flaky)|\b(skip\w*|xfail)\(|expectedFailure|__test__|import.*skip")
+_SKIPS = re.compile(r"(?i)\.(skip|importorskip|xfail|flaky)|\b(skip\w*|xfail)\(|expectedFailure|__test__|import.*skip")
 _CONFIGURED = re.compile(
     r"pytest_(?!configure|addoption)\w+|collect_ignore|addopts|python_[cf]|testpaths|norecursedirs"
 )
@@ -73,17 +73,17 @@ _HARMLESS_DECORATOR = re.compile(r"(pytest\.)?mark\.(?!forked)|(unittest\.)?(moc
 
 
 @dataclass(frozen=True, slots=True)
-class Witness:
+class PassCheck:
     required: dict[str, tuple[str, ...]]
-    """By file under /tests, the tests that must pass. With none, a file only shows that pytest was really run."""
+    """The tests that must pass, by file under /tests. A file with none only shows that pytest was really run."""
 
     def instrument(self, tests: Path, log: str) -> None:
         """Change the copies in the folder `tests`, so that they report to the file `log` in the sandbox."""
         for file, names in self.required.items():
             with (tests / file).open("ab") as source:
-                source.write(f"{_TRAILER}\n_witness({log!a}, {file!a}, {names!a})\n".encode())
+                source.write(f"{_REPORTER}\n_report_passes({log!a}, {file!a}, {names!a})\n".encode())
 
-    def objection(self, log: str) -> str | None:
+    def why_unproven(self, log: str) -> str | None:
         """Why the log does not bear out a full reward. A file that was run several times must pass in one of them."""
         sessions: dict[str, dict[str, set[tuple[str, str]]]] = defaultdict(lambda: defaultdict(set))
         for line in log.splitlines():
@@ -101,10 +101,10 @@ class Witness:
         return None
 
 
-def find_witness(script: str, texts: Mapping[str, bytes]) -> Witness | None:
+def find_pass_check(script: str, texts: Mapping[str, bytes]) -> PassCheck | None:
     """`texts` are the files of /tests. None where test.sh is not seen to run pytest on any."""
     settings = "".join(text.decode(errors="replace") for name, text in texts.items() if Path(name).name in _SETTINGS)
-    plain = not (_EXCUSE.search(settings) or _CONFIGURED.search(settings))
+    plain = not (_SKIPS.search(settings) or _CONFIGURED.search(settings))
     required: dict[str, tuple[str, ...]] = {}
     for call in pytest_calls(script):
         for file in (file for path in call.paths for file in texts if _collects(posixpath.normpath(path), file)):
@@ -113,10 +113,10 @@ def find_witness(script: str, texts: Mapping[str, bytes]) -> Witness | None:
                     module = ast.parse(texts[file])
             except (SyntaxError, ValueError):
                 continue
-            tests, excused = _tests(module)
-            if not excused:
+            tests, may_skip = _tests(module)
+            if not may_skip:
                 required[file] = tests if call.decides and plain else required.get(file, ())
-    return Witness(required) if required else None
+    return PassCheck(required) if required else None
 
 
 def _collects(path: str, file: str) -> bool:
@@ -134,16 +134,16 @@ def _tests(module: ast.Module) -> tuple[tuple[str, ...], bool]:
     sure = tuple(
         name
         for name, function in found.items()
-        if not _EXCUSE.search(ast.unparse(function))
+        if not _SKIPS.search(ast.unparse(function))
         and all(_HARMLESS_DECORATOR.match(ast.unparse(decorator)) for decorator in function.decorator_list)
     )
     in_tests = sum(
-        len(_EXCUSE.findall(ast.unparse(function)))
+        len(_SKIPS.findall(ast.unparse(function)))
         for function in found.values()
         if not any("fixture" in ast.unparse(decorator) for decorator in function.decorator_list)
     )
     deletes = any(isinstance(node, ast.Delete) for node in module.body)
-    return sure, deletes or len(_EXCUSE.findall(ast.unparse(module))) > in_tests
+    return sure, deletes or len(_SKIPS.findall(ast.unparse(module))) > in_tests
 
 
 def _functions(module: ast.Module) -> Iterator[tuple[str, ast.FunctionDef]]:

@@ -26,8 +26,8 @@ class Dropped(Exception):
         self.reason, self.detail = reason, detail
 
 
-class Maker(Taskset):
-    """`Workshop.make` runs it. A subclass names the models that it consults in `model_names`."""
+class ItemTaskset(Taskset):
+    """`Runner.make` runs it. A subclass names the models that it consults in `model_names`."""
 
     path: ConfigPath
     """The items, one to a line."""
@@ -65,14 +65,14 @@ class Maker(Taskset):
 
 
 @dataclass(frozen=True, slots=True)
-class Made:
+class ItemResult:
     item: dict[str, Any]
     product: Any
     metrics: dict[str, float]
 
 
 def product_of(outcome: Outcome) -> Any:
-    """What a `Maker`'s rollout made. Raises Dropped if it made nothing."""
+    """What a `ItemTaskset`'s rollout made. Raises Dropped if it made nothing."""
     if outcome.status == "failed":
         raise Dropped("failed", outcome.error or "")
     if "dropped" in outcome.logs:

@@ -17,11 +17,11 @@ Shingles = NDArray[np.uint32]
 
 
 def plain(text: str) -> str:
-    """Without differences of case, spacing and Unicode form."""
+    """The text without differences of case, spacing and Unicode form."""
     return re.sub(r"\s+", " ", unicodedata.normalize("NFKC", text).casefold()).strip()
 
 
-class Likeness:
+class NearDuplicates:
     def __init__(self, threshold: float) -> None:
         self._threshold = threshold
         self._shingles: dict[str, Shingles] = {}
@@ -44,7 +44,7 @@ class Likeness:
 
 
 def _shingles(text: str) -> Shingles:
-    """Of characters and not words, as some scripts have no spaces."""
+    """Shingles are runs of characters and not of words, as some scripts have no spaces."""
     points = np.frombuffer(text.ljust(_SHINGLE).encode("utf-32-le", "replace"), np.uint32).astype(np.uint64)
     hashes = np.lib.stride_tricks.sliding_window_view(points, _SHINGLE) @ _MIXERS[:_SHINGLE]
     return np.unique((hashes >> np.uint64(32)).astype(np.uint32))
