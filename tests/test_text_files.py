@@ -49,20 +49,28 @@ def test_utf_8_is_never_taken_for_something_else(file, text):
         ("Café", "cp850"),
     ],
 )
-def test_another_encoding_is_refused_with_its_line_until_it_is_named(file, before, text, encoding):
+def test_a_named_encoding_wins_and_a_guess_at_a_code_page_is_announced(file, caplog, before, text, encoding):
     file.write_bytes((before + text).encode(encoding))
-    with pytest.raises(
-        ConfigError, match=f"line {len(before.splitlines()) + 1}: the text is not UTF-8.*set `encoding`"
-    ):
+    assert ("".join(read_lines(file, encoding)), caplog.text) == (before + text, "")
+    try:
         list(read_lines(file, None))
-    assert "".join(read_lines(file, encoding)) == before + text
+    except ConfigError as error:
+        said = str(error)
+    else:
+        said = caplog.text
+    assert str(file) in said and "set `encoding`" in said
 
 
-@pytest.mark.parametrize("text", WESTERN)
-def test_a_stray_byte_does_not_garble_the_rest_of_a_utf_8_file(file, text):
-    file.write_bytes(f"{text}\n".encode() + b"caf\xe9\n")
-    with pytest.raises(ConfigError, match=r"line 2: the text is not UTF-8; save the file as UTF-8$"):
-        read_text(file)
+@pytest.mark.parametrize(("text", "encoding"), [("中国的首都是哪里", "gbk"), ("한국의 수도는 어디입니까", "cp949")])
+def test_chinese_and_korean_are_recognised(file, text, encoding):
+    file.write_bytes(f"prompt,answer\n{text},1\n".encode(encoding))
+    assert read_text(file) == f"prompt,answer\n{text},1\n"
+
+
+def test_a_stray_byte_is_named_by_its_line_where_the_encoding_is_known(file):
+    file.write_bytes("Café\n".encode() + b"caf\xe9\n")
+    with pytest.raises(ConfigError, match="line 2: the text is not UTF-8"):
+        list(read_lines(file, "utf-8"))
 
 
 def test_a_git_lfs_pointer_is_not_taken_for_its_file(file):

@@ -91,7 +91,11 @@ def test_a_mistake_is_named(load, override, message):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b"[run\n", "line 1"), (b"\n# \xc3\xa9 \xe9", "line 2: the text is not UTF-8"), (b"\n", "run is required")],
+    [
+        (b"[run\n", "line 1"),
+        (b"\n# \xc3\xa9 \x81\n", "line 2: the text is not CP1252"),
+        (b"\n", "run is required"),
+    ],
 )
 def test_an_unreadable_file_is_explained(load, data, message):
     with pytest.raises(ConfigError, match=message):

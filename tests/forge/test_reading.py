@@ -29,10 +29,10 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path, data):
     assert read_document(tmp_path / "a.TXT", None) == TEXT
 
 
-def test_an_encoding_that_cannot_be_told_is_skipped_until_it_is_named(tmp_path):
+def test_a_text_is_read_in_the_named_encoding_or_skipped(tmp_path):
     (tmp_path / "a.txt").write_bytes("Привет, мир".encode("cp1251"))
     with pytest.raises(Dropped, match="set `encoding`"):
-        read_document(tmp_path / "a.txt", None)
+        read_document(tmp_path / "a.txt", "utf-8")
     assert read_document(tmp_path / "a.txt", "cp1251") == "Привет, мир"
 
 

@@ -26,6 +26,7 @@ from rollout_farm.runtimes.gateway import Gateway
 from rollout_farm.runtimes.isolated import IsolatedRuntime
 from rollout_farm.runtimes.once import once
 from rollout_farm.runtimes.spec import Network, SandboxSpec
+from rollout_farm.text_files import read_text
 
 SHELL_IMAGE = "localhost/rollout-farm:shell"
 MAX_REDIRECTS = 10
@@ -113,7 +114,7 @@ def _context(build: Build) -> Any:
     from docker.utils import tar
 
     ignore = build.context / ".dockerignore"
-    lines = map(str.strip, ignore.read_text().splitlines() if ignore.exists() else ())
+    lines = map(str.strip, read_text(ignore).splitlines() if ignore.exists() else ())
     dockerfile = (build.dockerfile, None) if build.text is None else (_REWRITTEN, build.text)
     return tar(str(build.context), [line for line in lines if line and line[0] != "#"], dockerfile)
 

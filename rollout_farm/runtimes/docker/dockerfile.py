@@ -16,6 +16,7 @@ from urllib.parse import unquote
 
 from rollout_farm.errors import Failure
 from rollout_farm.runtimes.docker.images import Build
+from rollout_farm.text_files import read_text
 
 _INSTRUCTION = re.compile(r"\s*(ONBUILD\s+(?:--\S*\s+)*)?(\w+)\s+(.*)", re.IGNORECASE | re.DOTALL)
 _FLAGS = re.compile(r"""((?:--[\w-]+(?:=(?:[^\s"'\\]*|"[^\s"\\]*"))?\s+)*)(.*)""", re.DOTALL)
@@ -40,7 +41,7 @@ class Dockerfile:
         self._variables: dict[str, str] = {}
         self._globals = self._variables
         self._stages = {"scratch"}
-        written = self._path.read_bytes().decode("utf-8-sig", "replace")
+        written = read_text(self._path)
         if re.search(r"(?im)^\s*#\s*escape\s*=\s*`", written):
             raise self._refusal("its escape character is not the backslash")
         text = "".join(self._rewrite(line) or lines for lines, line in _instructions(written))

@@ -18,6 +18,7 @@ from rollout_farm.runtimes.remote.runtime import Remote
 from rollout_farm.runtimes.remote.service import IDLE, TIMEOUT, Machine, Order, SdkLink, Service, names_and_ranges
 from rollout_farm.runtimes.shielding import finish
 from rollout_farm.runtimes.spec import Network, SandboxSpec
+from rollout_farm.text_files import read_text
 
 if TYPE_CHECKING:
     import modal
@@ -233,7 +234,7 @@ def _policy(network: Network) -> "modal.OutboundPolicy":
 def _last_user(dockerfile: Path) -> str | None:
     """Modal ignores USER, and would run as root what was meant for another."""
     try:
-        steps = re.findall(r"(?im)^[ \t]*(FROM|USER)[ \t]+(\S+)", dockerfile.read_text(errors="replace"))
+        steps = re.findall(r"(?im)^[ \t]*(FROM|USER)[ \t]+(\S+)", read_text(dockerfile))
     except OSError as error:
         raise ConfigError(f"cannot read {dockerfile}: {error.strerror}") from None
     # `from x import y` in a here-document looks like a stage, which is why a stage must be written in capitals.

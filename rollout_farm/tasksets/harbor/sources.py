@@ -102,7 +102,7 @@ def _version_order(version: str) -> list[int]:
 
 
 @cache
-def _download(url: str) -> str:
+def _download(url: str) -> bytes:
     import httpx
 
     body = bytearray()
@@ -115,7 +115,7 @@ def _download(url: str) -> str:
     except httpx.HTTPError as error:
         reason = describe(error).splitlines()[0]
         raise ConfigError(f"the registry {url} could not be read ({reason}); set `registry` to a copy") from None
-    return body.decode("utf-8-sig")
+    return bytes(body)
 
 
 @cache

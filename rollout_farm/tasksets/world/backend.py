@@ -10,6 +10,7 @@ import msgspec
 
 from rollout_farm.errors import ConfigError, Failure, Unexplained
 from rollout_farm.runtimes.base import Sandbox
+from rollout_farm.text_files import read_text
 from rollout_farm.trace.messages import Tool
 
 _FORMAT = 1
@@ -43,7 +44,7 @@ def write_world(folder: Path, code: str, tools: Sequence[dict[str, Any]]) -> Non
 def read_world(folder: Path) -> tuple[str, tuple[Tool, ...]]:
     try:
         manifest = msgspec.json.decode((folder / "world.json").read_bytes(), type=_Manifest)
-        code = (folder / "backend.py").read_text("utf-8")
+        code = read_text(folder / "backend.py")
     except (OSError, ValueError) as error:
         raise ConfigError(f"{folder} is not a world, with a world.json and a backend.py: {error}") from None
     if manifest.format > _FORMAT:
