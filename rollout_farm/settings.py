@@ -25,12 +25,6 @@ from pydantic import (
 
 from rollout_farm.errors import ConfigError, describe
 
-REMOVED_KEYS = {
-    "grader_failure": "a rollout that the agent left impossible to grade now gets its taskset's `floor`, 0 by default",
-    "never_ran": "whose fault it is that tests never ran is now found by grading the task's own solution",
-}
-"""Keys of earlier releases, each with what replaced it. Stored configs still have them."""
-
 
 class Settings(BaseModel):
     """A frozen config section that refuses unknown keys. The docstring under a field is its manual."""
@@ -74,8 +68,6 @@ class Settings(BaseModel):
         if isinstance(values, Mapping) and cls.model_config.get("extra") == "forbid":
             known = sorted(field.alias or name for name, field in cls.model_fields.items())
             for key in values:
-                if key not in known and key in REMOVED_KEYS:
-                    raise ValueError(f"remove the key {key!r}: {REMOVED_KEYS[key]}")
                 if key not in known:
                     close = difflib.get_close_matches(str(key), known, n=1)
                     hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(known)}"

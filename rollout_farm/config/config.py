@@ -23,7 +23,7 @@ from rollout_farm.proxy.rewriting import Rewrite
 from rollout_farm.proxy.settings import Limits, ProxySettings
 from rollout_farm.runtimes.base import Runtime
 from rollout_farm.scoring.advantages import Advantages
-from rollout_farm.settings import REMOVED_KEYS, Settings, config_folder
+from rollout_farm.settings import Settings, config_folder
 from rollout_farm.store.signals import Signals
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.source import load_taskset
@@ -176,10 +176,10 @@ class Config(Settings):
 
 
 def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A config from any release's run.json, as this release would have stored it."""
+    """A config from any release's run.json, as this release would have stored it. Format 1 had two more keys."""
 
     def kept(section: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in section.items() if key not in REMOVED_KEYS}
+        return {key: value for key, value in section.items() if key not in ("grader_failure", "never_ran")}
 
     values: dict[str, Any] = masked(dict(stored))
     lists = {name: [kept(each) for each in values[name]] for name in ("tasksets", "held_out") if name in values}

@@ -214,15 +214,3 @@ def test_a_run_of_the_first_release_resumes_under_todays_defaults(tmp_path, pyte
     }
     source = Source(values, tmp_path)
     assert adopt(output, manifest_of(Config.load(source), source, "generate", {}))["run_id"] == "546da7d5e2804f1a"
-
-
-@pytest.mark.parametrize(
-    ("sections", "instead"),
-    [
-        ({"run": {"output": "out", "grader_failure": "zero"}}, "'grader_failure'.*`floor`"),
-        ({"tasksets": [{"id": "harbor", "path": ".", "never_ran": []}]}, "'never_ran'.*own solution"),
-    ],
-)
-def test_a_key_that_has_gone_says_what_replaced_it(tmp_path, sections, instead):
-    with pytest.raises(ConfigError, match=f"remove the key {instead}"):
-        Config.load(Source({"run": {"output": "out"}} | sections, tmp_path))
