@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from rollout_farm.cli.arguments import ConfigFile, Overrides, overrides_such_as
-from rollout_farm.cli.closing import raise_if_stopped
 from rollout_farm.cli.running import run_async
+from rollout_farm.cli.summary import raise_if_stopped
 from rollout_farm.config.source import read_source
 from rollout_farm.errors import ConfigError, counted
 from rollout_farm.terminal import say

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 from rollout_farm.cli.arguments import NewRun, RunPath, overrides_such_as
-from rollout_farm.cli.closing import print_summary, print_table, raise_if_stopped
 from rollout_farm.cli.running import run_async
+from rollout_farm.cli.summary import print_summary, print_table, raise_if_stopped
 from rollout_farm.errors import ConfigError, counted
 from rollout_farm.terminal import say
 

@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from rollout_farm.cli.arguments import ConfigFile, Overrides
-from rollout_farm.cli.closing import print_summary, print_table, raise_if_stopped
+from rollout_farm.cli.summary import print_summary, print_table, raise_if_stopped
 from rollout_farm.config.source import Source, read_source
 from rollout_farm.errors import ConfigError, RunError, counted
 from rollout_farm.terminal import say
@@ -188,7 +188,7 @@ async def _missing_here(config: "Config", uses_sandboxes: bool) -> list[str]:
     missing = []
 
     @contextmanager
-    def noting() -> Iterator[None]:
+    def as_warning() -> Iterator[None]:
         try:
             yield
         except ConfigError as error:
@@ -197,12 +197,12 @@ async def _missing_here(config: "Config", uses_sandboxes: bool) -> list[str]:
     if config.metrics.wandb_project:
         from rollout_farm.farm.report.wandb import load_wandb
 
-        with noting():
+        with as_warning():
             load_wandb()
     if uses_sandboxes:
-        with noting():
+        with as_warning():
             await config.runtime.probe()
     if config.uses_model and config.model and not config.model.base_url:
-        with noting():
+        with as_warning():
             config.model.plugin.check_installed()
     return missing

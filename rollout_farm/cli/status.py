@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from rollout_farm.cli.arguments import RunPath
-from rollout_farm.cli.closing import print_mishaps, print_set_aside, print_summary, print_table
+from rollout_farm.cli.summary import print_mishaps, print_set_aside, print_summary, print_table
 from rollout_farm.errors import counted
 from rollout_farm.terminal import say
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from rollout_farm.cli.arguments import NewRun, RunPath, overrides_such_as
-from rollout_farm.cli.closing import what_steps_hold
+from rollout_farm.cli.summary import describe_steps
 from rollout_farm.config.source import apply_override
 from rollout_farm.errors import ConfigError, RunError, counted
 from rollout_farm.terminal import say
@@ -73,5 +73,5 @@ def reshard(
         if values.keys() - sections.keys():
             raise ConfigError(f"{override!r}: only keys of [shards], [advantages] and [signals] can change here")
     steps = resharding.reshard(old, new, resharding.Layout.parse(values, Path.cwd()))
-    say(what_steps_hold(steps))
+    say(describe_steps(steps))
     say(f"the run is in {new.uri}")

@@ -9,7 +9,7 @@ from rollout_farm.harnesses.chat import Chat
 from rollout_farm.programs.base import Agent, Program, Team
 
 DONE = "[DONE]"
-_BRIEF = f"""You play a person who has asked an assistant for help. The first message is JSON: `request` is what you \
+_PROMPT = f"""You play a person who has asked an assistant for help. The first message is JSON: `request` is what you \
 asked, `private` is what you know and have not said, and `assistant` is the reply. Each later message is the \
 assistant's next reply. Answer briefly, as that person would. Give a private detail only when you are asked for it, \
 and do not do the work yourself. When you need nothing more, end your message with {DONE}"""
@@ -17,7 +17,7 @@ and do not do the work yourself. When you need nothing more, end your message wi
 
 class SimulatedUser(Program):
     solver: Agent = Agent()
-    user: Agent = Agent(harness=Chat(id="chat"), system_prompt=_BRIEF, trainable=False)
+    user: Agent = Agent(harness=Chat(id="chat"), system_prompt=_PROMPT, trainable=False)
     private: str = "user"
     """The key of a task's `info` that holds what only the user knows."""
     max_replies: PositiveInt = 8

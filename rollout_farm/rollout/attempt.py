@@ -16,11 +16,11 @@ from rollout_farm.programs.base import Agent
 from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.proxy.control import Open, Seal, Sealed
 from rollout_farm.rollout import outcomes
+from rollout_farm.rollout.consultations import Consultations
 from rollout_farm.rollout.context import RolloutContext, sandbox_spec
 from rollout_farm.rollout.grading import Grading
-from rollout_farm.rollout.limits import Supervisor, Work
 from rollout_farm.rollout.sandbox import Sandboxes
-from rollout_farm.rollout.side_calls import Consultations
+from rollout_farm.rollout.supervisor import Supervisor, Work
 from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.runtimes.spec import Network, SandboxSpec
 from rollout_farm.scoring import blame

@@ -5,18 +5,18 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from rollout_farm.errors import Failure, Unexplained
+from rollout_farm.rollout.consultations import is_cancelled
 from rollout_farm.rollout.context import RolloutContext
 from rollout_farm.rollout.outcomes import blaming
-from rollout_farm.rollout.side_calls import is_cancelled
 from rollout_farm.runtimes.base import Downloads, Evidence, Sandbox
 from rollout_farm.runtimes.spec import Network, SandboxSpec
 from rollout_farm.scoring import blame
 
-_NOTHING = Evidence()
+_NO_EVIDENCE = Evidence()
 
 
 @dataclass(slots=True)
-class _Own:
+class _AgentSandbox:
     """Several agents of a team may share it."""
 
     sandbox: Sandbox
@@ -30,10 +30,10 @@ class Sandboxes:
         """Whether it outlasts a taskset's `close_sandbox`, for another agent to look at."""
         self.used = False
         """Whether the attempt has had any sandbox, be it only for grading."""
-        self.latest = _NOTHING
+        self.latest = _NO_EVIDENCE
         """What `evidence` last gave."""
         self._context, self._closing = context, AsyncExitStack()
-        self._own: _Own | None = None
+        self._own: _AgentSandbox | None = None
         self._of_others: list[Evidence] = []
 
     @property
@@ -49,7 +49,7 @@ class Sandboxes:
         """It ends with `stack` at the latest."""
         await stack.enter_async_context(self._closing)
         spec = spec.model_copy(update={"mounts": spec.mounts + self._context.mounts})
-        self._own = _Own(
+        self._own = _AgentSandbox(
             await self._closing.enter_async_context(self._context.runtime.open(spec, self._context.owner)), spec
         )
         self.used = True
@@ -89,7 +89,7 @@ class Sandboxes:
     async def seen_since(self, before: Evidence) -> Evidence:
         """In all the attempt's sandboxes, since `begin_watch` gave `before`."""
         if not self.used:
-            return _NOTHING
+            return _NO_EVIDENCE
         own = await self.evidence()
         downloads = {}
         for host, now in own.downloads.items():

@@ -18,8 +18,8 @@ from rollout_farm.programs.base import Agent, FollowUp, Program
 from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.rollout import outcomes
 from rollout_farm.rollout.attempt import HoldSlot, LiveAttempt
+from rollout_farm.rollout.consultations import another_agent
 from rollout_farm.rollout.context import RolloutContext
-from rollout_farm.rollout.side_calls import companion
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.scoring import blame
 from rollout_farm.tasksets.base import Taskset
@@ -31,7 +31,7 @@ from rollout_farm.trace.trace import Stop
 
 T = TypeVar("T")
 _RETOLD = "This is your conversation so far, as JSON. Go on from its last message."
-_MOST_SILENCES = 1000
+_MOST_ASKS_AFTER_STOP = 1000
 
 
 class _NoTasks(Taskset):
@@ -118,7 +118,7 @@ class Team:
     ) -> "Player":
         if name in self._players:
             raise ConfigError(f"two agents are called {name!r}; name those of one role '{name}#1' and '{name}#2'")
-        identity, seed = companion(self._identity, self._seed, name)
+        identity, seed = another_agent(self._identity, self._seed, name)
         context = replace(context, harness=agent.harness or context.harness)
         player = self._players[name] = Player(identity, task, seed, context, self._proxy, self._hold_slot, agent)
         self.lead = self.lead or player
@@ -132,7 +132,7 @@ class Player(LiveAttempt):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.solves = self.context.taskset is not _NO_TASKS
-        self._name, self._solving, self._silences = self.identity.agent, False, 0
+        self._name, self._solving, self._asks_after_stop = self.identity.agent, False, 0
         self._follow_up: FollowUp | None = None
         self._exchange: list[Message] = []
         self._outcome: Outcome | None = None
@@ -146,26 +146,26 @@ class Player(LiveAttempt):
             raise ConfigError(f"{self._name!r} has no task to solve; make it with `team.solver`")
         self._solving, self._follow_up = True, follow_up
         try:
-            with self._failing_for_good(), self._taking_the_floor():
+            with self._keeping_any_failure(), self._flooring_if_unexplained():
                 await self.conduct()
         finally:
             self._solving, self._follow_up = False, None
 
     async def say(self, text: str) -> str:
-        with self._failing_for_good():
+        with self._keeping_any_failure():
             if self.sealed:
                 raise ConfigError(f"{self._name!r} has been scored, and cannot go on")
             if self.stop in (None, "done"):
                 await self.run_agent(text)
                 return self._exchange[-1].text
         # Nothing is awaited here, so a program that waits for a reply would hold up the worker's loop for ever.
-        self._silences += 1
-        if self._silences > _MOST_SILENCES:
+        self._asks_after_stop += 1
+        if self._asks_after_stop > _MOST_ASKS_AFTER_STOP:
             raise ConfigError(f"it keeps asking {self._name!r}, which has stopped ({self.stop}); see `stop`")
         return ""
 
     async def score(self) -> float | None:
-        with self._failing_for_good(), self._taking_the_floor():
+        with self._keeping_any_failure(), self._flooring_if_unexplained():
             self._outcome = self._outcome or await self.grade()
         # Another agent may be waiting for its place on a server. Trouble here takes nothing from the score.
         with suppress(Exception):
@@ -180,7 +180,7 @@ class Player(LiveAttempt):
     # What its team calls.
 
     async def begin(self, stack: AsyncExitStack, host: "Player | None") -> None:
-        with self._failing_for_good():
+        with self._keeping_any_failure():
             if host:
                 self.sandboxes.share(host.sandboxes)
             await self.set_up(stack)
@@ -220,7 +220,7 @@ class Player(LiveAttempt):
         return outcome
 
     @contextmanager
-    def _failing_for_good(self) -> Iterator[None]:
+    def _keeping_any_failure(self) -> Iterator[None]:
         """A failure stands even if the program catches it, or what is left of the agent's work would be scored."""
         if self._failure:
             raise self._failure
@@ -231,7 +231,7 @@ class Player(LiveAttempt):
             raise
 
     @contextmanager
-    def _taking_the_floor(self) -> Iterator[None]:
+    def _flooring_if_unexplained(self) -> Iterator[None]:
         try:
             yield
         except Failure as failure:

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from rollout_farm.cli.closing import print_summary
 from rollout_farm.cli.status import print_status
+from rollout_farm.cli.summary import print_summary
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.status import read_status

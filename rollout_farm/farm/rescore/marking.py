@@ -16,7 +16,7 @@ from rollout_farm.config.config import Config
 from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.judges.base import Case, stored_weights
 from rollout_farm.proxy.client import ProxyClient
-from rollout_farm.rollout.side_calls import Consultations
+from rollout_farm.rollout.consultations import Consultations
 from rollout_farm.scoring import blame
 from rollout_farm.scoring.group import GroupScorer
 from rollout_farm.scoring.pipeline import Pipeline, without_judges

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 
 from rollout_farm.errors import Failure
-from rollout_farm.harnesses.agents.launcher import Job, Launch, last_event, mcp_json
+from rollout_farm.harnesses.agents.external import AgentInputs, Launch, last_event, mcp_json
 from rollout_farm.harnesses.agents.mcp_checks import SECONDS_TO_START
-from rollout_farm.harnesses.agents.packaged import PackagedAgent, Version, overlay
+from rollout_farm.harnesses.agents.packaged import PackagedAgent, Version, merged_config
 from rollout_farm.harnesses.agents.packages import Packages
 
 
@@ -27,34 +27,34 @@ class ClaudeCode(PackagedAgent):
     def self_test(self) -> Sequence[str]:
         return [self._program(), "--version"]
 
-    def launch(self, job: Job) -> Launch:
-        env = self._variables(job)
+    def launch(self, inputs: AgentInputs) -> Launch:
+        env = self._variables(inputs)
         settings = {"skipWebFetchPreflight": True, "autoMemoryEnabled": False}
         files = {
-            "settings.json": json.dumps(overlay(settings, self.config)),
-            "mcp.json": json.dumps(mcp_json(job.mcp_servers)),
+            "settings.json": json.dumps(merged_config(settings, self.config)),
+            "mcp.json": json.dumps(mcp_json(inputs.mcp_servers)),
             # Read before each command of the Bash tool.
             "shell.sh": f"unset {' '.join(env)}\n",
         }
         command = [self._program(), "--print", "--dangerously-skip-permissions", "--no-session-persistence"]
         command += ["--input-format=stream-json", "--output-format=stream-json", "--verbose"]
-        command += [f"--mcp-config={job.home}/mcp.json", "--strict-mcp-config"]
+        command += [f"--mcp-config={inputs.home}/mcp.json", "--strict-mcp-config"]
         if disabled := [*self.disabled_tools, *([] if self.web_search else ["WebSearch"])]:
             command.append(f"--disallowed-tools={','.join(disabled)}")
-        if job.system_prompt:
-            files["system.md"] = job.system_prompt
+        if inputs.system_prompt:
+            files["system.md"] = inputs.system_prompt
             flag = "--system-prompt-file" if self.system_prompt_mode == "replace" else "--append-system-prompt-file"
-            command.append(f"{flag}={job.home}/system.md")
+            command.append(f"{flag}={inputs.home}/system.md")
         # Without `client_composed`, a task that starts with "/" is run as a command, and "@name" reads a file.
-        turn = {"type": "user", "message": {"role": "user", "content": job.prompt}, "client_composed": True}
+        turn = {"type": "user", "message": {"role": "user", "content": inputs.prompt}, "client_composed": True}
         return Launch(command, files=files, env=env, stdin=json.dumps(turn) + "\n")
 
-    def vet(self, stdout: str) -> None:
+    def check_output(self, stdout: str) -> None:
         # Its first line is written before the model has a say.
         if failed := re.search(r'"name":("[^"]*"),"status":"failed"', stdout.partition("\n")[0]):
             raise Failure("harness", f"Claude Code could not connect to the MCP server {failed[1]}")
 
-    def last_words(self, stdout: str) -> str:
+    def exit_reason(self, stdout: str) -> str:
         match last_event(stdout):
             case {"type": "result", "result": str(words)} | {"type": "result", "errors": [*_, str(words)]}:
                 return words
@@ -63,18 +63,18 @@ class ClaudeCode(PackagedAgent):
     def _program(self) -> str:
         return self.find("node_modules/@anthropic-ai/claude-code-*/claude", "bin/claude", "claude")
 
-    def _variables(self, job: Job) -> dict[str, str]:
-        model = job.model
+    def _variables(self, inputs: AgentInputs) -> dict[str, str]:
+        model = inputs.model
         variables = {
-            "CLAUDE_CONFIG_DIR": job.home,
-            "CLAUDE_ENV_FILE": f"{job.home}/shell.sh",
+            "CLAUDE_CONFIG_DIR": inputs.home,
+            "CLAUDE_ENV_FILE": f"{inputs.home}/shell.sh",
             "ANTHROPIC_BASE_URL": model.url,
             "ANTHROPIC_API_KEY": model.key,
             "ANTHROPIC_MODEL": model.name,
             # A subagent that is asked to use another model is still the policy.
             **{f"ANTHROPIC_DEFAULT_{alias}_MODEL": model.name for alias in ("HAIKU", "SONNET", "OPUS", "FABLE")},
             "CLAUDE_CODE_MAX_CONTEXT_TOKENS": model.context_window,
-            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": _reply_budget(job),
+            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": _reply_budget(inputs),
             "IS_SANDBOX": 1,  # Or it refuses to skip permissions as root.
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": 1,
             "DISABLE_TELEMETRY": 1,
@@ -86,7 +86,7 @@ class ClaudeCode(PackagedAgent):
             "ENABLE_TOOL_SEARCH": "false",
             "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": None if self.background_tasks else 1,
             # Its own skills crowd the descriptions of others out of the prompt.
-            "CLAUDE_CODE_DISABLE_BUNDLED_SKILLS": 1 if job.skills else None,
+            "CLAUDE_CODE_DISABLE_BUNDLED_SKILLS": 1 if inputs.skills else None,
             "API_FORCE_IDLE_TIMEOUT": 0,
             "API_TIMEOUT_MS": self.idle_ms,
             "CLAUDE_STREAM_IDLE_TIMEOUT_MS": self.idle_ms,
@@ -98,7 +98,7 @@ class ClaudeCode(PackagedAgent):
         return {name: str(value) for name, value in variables.items() if value is not None}
 
 
-def _reply_budget(job: Job) -> int | None:
+def _reply_budget(inputs: AgentInputs) -> int | None:
     """Claude Code keeps this much of the window free, so a small window needs a small one."""
-    window, limit = job.model.context_window, job.model.max_tokens
+    window, limit = inputs.model.context_window, inputs.model.max_tokens
     return min(limit or 32_000, window // 4) if window else limit

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollout_farm.errors import ConfigError, Failure
-from rollout_farm.harnesses.agents.launcher import Job, Launch, last_event
+from rollout_farm.harnesses.agents.external import AgentInputs, Launch, last_event
 from rollout_farm.harnesses.agents.mcp_checks import SECONDS_TO_START
-from rollout_farm.harnesses.agents.packaged import PackagedAgent, Version, overlay
+from rollout_farm.harnesses.agents.packaged import PackagedAgent, Version, merged_config
 from rollout_farm.harnesses.agents.packages import Packages
 from rollout_farm.runtimes.base import Runtime
 from rollout_farm.tasksets.task import McpServer
@@ -52,20 +52,20 @@ class Codex(PackagedAgent):
     def self_test(self) -> Sequence[str]:
         return [self._program(), "--version"]
 
-    def launch(self, job: Job) -> Launch:
+    def launch(self, inputs: AgentInputs) -> Launch:
         import tomli_w
 
-        replaces = bool(job.system_prompt) and self.system_prompt_mode == "replace"
-        window = job.model.context_window
+        replaces = bool(inputs.system_prompt) and self.system_prompt_mode == "replace"
+        window = inputs.model.context_window
         config: dict[str, Any] = {
-            "model": job.model.name,
+            "model": inputs.model.name,
             # With its built-in provider, Codex tries a WebSocket and has the server compact.
             "model_provider": "farm",
             "model_providers": {
                 "farm": {
                     "name": "farm",
-                    "base_url": f"{job.model.url}/v1",
-                    "experimental_bearer_token": job.model.key,
+                    "base_url": f"{inputs.model.url}/v1",
+                    "experimental_bearer_token": inputs.model.key,
                     "wire_api": "responses",
                     "stream_idle_timeout_ms": self.idle_ms,
                 }
@@ -73,8 +73,8 @@ class Codex(PackagedAgent):
             "model_context_window": window,
             # Codex exits on an overflow, so it must compact while one more turn still fits.
             "model_auto_compact_token_limit": window and window * 4 // 5,
-            "model_instructions_file": f"{job.home}/system.md" if replaces else None,
-            "developer_instructions": None if replaces else job.system_prompt or None,
+            "model_instructions_file": f"{inputs.home}/system.md" if replaces else None,
+            "developer_instructions": None if replaces else inputs.system_prompt or None,
             "web_search": "live" if self.web_search else "disabled",
             "check_for_update_on_startup": False,
             "analytics": {"enabled": False},
@@ -84,23 +84,23 @@ class Codex(PackagedAgent):
             # A login shell on Debian resets PATH, which loses the image's own and Codex's apply_patch.
             "allow_login_shell": False,
             "shell_environment_policy": {"exclude": ["CODEX_HOME"]},
-            "mcp_servers": {server.name: self._server(server) for server in job.mcp_servers},
+            "mcp_servers": {server.name: self._server(server) for server in inputs.mcp_servers},
         }
         command = [self._program(), "exec", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"]
         if self.keep_commands:
-            hold = {"type": "command", "command": f"CODEX_HOME={shlex.quote(job.home)}; {_HOLD}", "timeout": 86400}
+            hold = {"type": "command", "command": f"CODEX_HOME={shlex.quote(inputs.home)}; {_HOLD}", "timeout": 86400}
             config["hooks"] = {"Stop": [{"hooks": [hold]}]}
             command = ["sh", "-c", _WAIT, "sh", *command, "--dangerously-bypass-hook-trust"]
         for settings in (*(_SWITCHES[name] for name in self.disabled_tools), self.config):
-            config = overlay(config, settings)
+            config = merged_config(config, settings)
         return Launch(
             [*command, "--json", "-"],
-            files={"config.toml": tomli_w.dumps(config)} | ({"system.md": job.system_prompt} if replaces else {}),
-            env={"CODEX_HOME": job.home},
-            stdin=job.prompt,
+            files={"config.toml": tomli_w.dumps(config)} | ({"system.md": inputs.system_prompt} if replaces else {}),
+            env={"CODEX_HOME": inputs.home},
+            stdin=inputs.prompt,
         )
 
-    def last_words(self, stdout: str) -> str:
+    def exit_reason(self, stdout: str) -> str:
         match last_event(stdout):
             case {"type": "turn.failed", "error": {"message": str(words)}}:
                 return words

@@ -10,12 +10,12 @@ from typing import Annotated
 from pydantic import Field
 
 from rollout_farm.errors import ConfigError
-from rollout_farm.harnesses.agents.launcher import Job, Launch, Launcher, mcp_json
+from rollout_farm.harnesses.agents.external import AgentInputs, ExternalAgent, Launch, mcp_json
 from rollout_farm.runtimes.base import Runtime, Sandbox
 from rollout_farm.settings import ConfigPath
 
 
-class Command(Launcher):
+class Command(ExternalAgent):
     command: Annotated[str | tuple[str, ...], Field(min_length=1)]
     """A shell line, or an argument list that no shell reads."""
     path: ConfigPath | None = None
@@ -60,23 +60,27 @@ class Command(Launcher):
         except ValueError:
             return ()
 
-    def launch(self, job: Job) -> Launch:
-        model = job.model
-        files = {"prompt": job.prompt, "system": job.system_prompt, "mcp.json": json.dumps(mcp_json(job.mcp_servers))}
+    def launch(self, inputs: AgentInputs) -> Launch:
+        model = inputs.model
+        files = {
+            "prompt": inputs.prompt,
+            "system": inputs.system_prompt,
+            "mcp.json": json.dumps(mcp_json(inputs.mcp_servers)),
+        }
         ours = {
             "URL": model.url,
             "KEY": model.key,
             "MODEL": model.name,
             "CONTEXT_WINDOW": model.context_window,
             "MAX_TOKENS": model.max_tokens,
-            "PROMPT_FILE": f"{job.home}/prompt",
-            "SYSTEM_PROMPT_FILE": f"{job.home}/system",
-            "MCP_FILE": f"{job.home}/mcp.json",
-            "SKILLS": job.skills,
+            "PROMPT_FILE": f"{inputs.home}/prompt",
+            "SYSTEM_PROMPT_FILE": f"{inputs.home}/system",
+            "MCP_FILE": f"{inputs.home}/mcp.json",
+            "SKILLS": inputs.skills,
             "PATH": self.path and self.path.resolve(),
         }
         env = {f"ROLLOUT_FARM_{name}": str(value) for name, value in ours.items() if value is not None}
         if self.sdk_variables:
             env |= {"OPENAI_BASE_URL": f"{model.url}/v1", "OPENAI_API_KEY": model.key}
             env |= {"ANTHROPIC_BASE_URL": model.url, "ANTHROPIC_API_KEY": model.key}
-        return Launch(self.command, files=files, env=env, stdin=job.prompt)
+        return Launch(self.command, files=files, env=env, stdin=inputs.prompt)

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Sequence
 
-from rollout_farm.harnesses.agents.launcher import Job, Launch, mcp_json
+from rollout_farm.harnesses.agents.external import AgentInputs, Launch, mcp_json
 from rollout_farm.harnesses.agents.mcp_checks import SECONDS_TO_START
-from rollout_farm.harnesses.agents.packaged import PackagedAgent, Version, overlay
+from rollout_farm.harnesses.agents.packaged import PackagedAgent, Version, merged_config
 from rollout_farm.harnesses.agents.packages import Packages
 
 _UNKNOWN_WINDOW = 262_144
@@ -37,15 +37,17 @@ class KimiCode(PackagedAgent):
         self._script()
         return [self._node(), "--version"]
 
-    def launch(self, job: Job) -> Launch:
+    def launch(self, inputs: AgentInputs) -> Launch:
         import tomli_w
 
-        window = job.model.context_window or _UNKNOWN_WINDOW
-        model = {"provider": "farm", "model": job.model.name, "max_context_size": window}
+        window = inputs.model.context_window or _UNKNOWN_WINDOW
+        model = {"provider": "farm", "model": inputs.model.name, "max_context_size": window}
         config = {
             "default_model": "farm",
-            "providers": {"farm": {"type": "openai", "base_url": f"{job.model.url}/v1", "api_key": job.model.key}},
-            "models": {"farm": {**model, "max_output_size": job.model.max_tokens}},
+            "providers": {
+                "farm": {"type": "openai", "base_url": f"{inputs.model.url}/v1", "api_key": inputs.model.key}
+            },
+            "models": {"farm": {**model, "max_output_size": inputs.model.max_tokens}},
             # It compacts when less than this is free. Its default of 50,000 makes a small window compact at every turn.
             "loop_control": {"reserved_context_size": min(window // 4, 50_000)},
             "tools": {"disabled": [*self.disabled_tools, *(() if self.background_tasks else _BACKGROUND_TOOLS)]},
@@ -54,18 +56,18 @@ class KimiCode(PackagedAgent):
         }
         files = {
             "launch.mjs": _LAUNCHER,
-            "config.toml": tomli_w.dumps(overlay(config, self.config)),
-            "mcp.json": json.dumps(mcp_json(job.mcp_servers, "transport")),
+            "config.toml": tomli_w.dumps(merged_config(config, self.config)),
+            "mcp.json": json.dumps(mcp_json(inputs.mcp_servers, "transport")),
         }
-        if job.system_prompt:
+        if inputs.system_prompt:
             # The file is a template with no escape, but a variable that is always empty breaks up each "${".
-            text = job.system_prompt.replace("${", "$${role_additional}{")
+            text = inputs.system_prompt.replace("${", "$${role_additional}{")
             files["SYSTEM.md"] = text if self.system_prompt_mode == "replace" else f"${{base_prompt}}\n\n{text}"
         return Launch(
-            [self._node(), f"{job.home}/launch.mjs", self._script(), "--output-format=stream-json"],
+            [self._node(), f"{inputs.home}/launch.mjs", self._script(), "--output-format=stream-json"],
             files=files,
-            env={"KIMI_CODE_HOME": job.home, "KIMI_DISABLE_TELEMETRY": "1", "KIMI_CODE_NO_AUTO_UPDATE": "1"},
-            stdin=job.prompt,
+            env={"KIMI_CODE_HOME": inputs.home, "KIMI_DISABLE_TELEMETRY": "1", "KIMI_CODE_NO_AUTO_UPDATE": "1"},
+            stdin=inputs.prompt,
         )
 
     def _node(self) -> str:

@@ -20,11 +20,11 @@ _SECONDS_TO_LISTEN = 30
 _SECONDS_TO_ANSWER = 40
 _NOT_SERVED = ("401", "403", "404", "502", "503", "504")
 _ID = "rollout-farm-check"
-_HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": _ID, "version": "1"}}
+_INITIALIZE = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": _ID, "version": "1"}}
 
 # bash is the one network client that agents' images have in common. It prints the status line that it gets.
 # `cat` sends a request in one piece, as bash's own printf does not. `<<<` puts back its last newline.
-_KNOCK = r"""
+_SEND_REQUEST = r"""
 IFS= read -r -d '' direct; IFS= read -r -d '' proxied
 proxy=${http_proxy:-$HTTP_PROXY}; proxy=${proxy##*[/@]}
 case ",$no_proxy,localhost,127.0.0.1,::1," in *",$1,"*) proxy=;; esac
@@ -52,7 +52,7 @@ async def check_servers(assignment: Assignment, env: dict[str, str], started: bo
         deadline = time.monotonic() + (0 if started else _SECONDS_TO_LISTEN)
         while True:
             failures = await _failed_connections(sandbox, server)
-            if not (trouble := await _knock(sandbox, server, env, assignment.user, started)):
+            if not (trouble := await _ping(sandbox, server, env, assignment.user, started)):
                 break
             if time.monotonic() >= deadline:
                 kind = Failure if await _failed_connections(sandbox, server) > failures else Unexplained
@@ -63,7 +63,7 @@ async def check_servers(assignment: Assignment, env: dict[str, str], started: bo
 
 async def _start(sandbox: Sandbox, server: McpServer, env: dict[str, str], user: str | None) -> str:
     """Why a copy of the server does not answer a greeting; empty if it does."""
-    hello = json.dumps({"jsonrpc": "2.0", "id": _ID, "method": "initialize", "params": _HELLO}).encode()
+    hello = json.dumps({"jsonrpc": "2.0", "id": _ID, "method": "initialize", "params": _INITIALIZE}).encode()
     command, output = ["sh", "-c", 'exec "$@" 2>&1', "sh", server.command or "", *server.args], b""
     async with sandbox.spawn(command, env=env, user=user) as process:
         try:
@@ -81,7 +81,7 @@ async def _start(sandbox: Sandbox, server: McpServer, env: dict[str, str], user:
     return f"{ending}. {output[-500:].decode(errors='replace').strip()}"
 
 
-async def _knock(sandbox: Sandbox, server: McpServer, env: dict[str, str], user: str | None, started: bool) -> str:
+async def _ping(sandbox: Sandbox, server: McpServer, env: dict[str, str], user: str | None, started: bool) -> str:
     """Why the server counts as dead; empty if it does not. Behind TLS, a connection is all that can be asked for."""
     url = urlsplit(server.url or "")
     port = _port(url)
@@ -96,7 +96,7 @@ async def _knock(sandbox: Sandbox, server: McpServer, env: dict[str, str], user:
         rest = " HTTP/1.1\r\n" + "".join(f"{name}: {value}\r\n" for name, value in headers.items()) + f"\r\n{body}"
         path = (url.path or "/") + (f"?{url.query}" if url.query else "")
         direct, proxied = f"{method} {path}{rest}", f"{method} http://{url.netloc}{path}{rest}"
-    command = ["sh", "-c", _WITH_BASH, _KNOCK, url.hostname or "", str(port)]
+    command = ["sh", "-c", _WITH_BASH, _SEND_REQUEST, url.hostname or "", str(port)]
     stdin = f"{direct}\0{proxied}\0".encode()
     result = await sandbox.exec(command, env=env, user=user, stdin=stdin, timeout=_SECONDS_TO_ANSWER)
     if result.timed_out:

@@ -1,8 +1,8 @@
 """mini-swe-agent: one `bash` tool, over Chat Completions."""
 
 from rollout_farm.errors import Failure
-from rollout_farm.harnesses.agents.launcher import Job, Launch
-from rollout_farm.harnesses.agents.packaged import Version, overlay
+from rollout_farm.harnesses.agents.external import AgentInputs, Launch
+from rollout_farm.harnesses.agents.packaged import Version, merged_config
 from rollout_farm.harnesses.agents.python_agent import PythonAgent
 
 
@@ -13,13 +13,17 @@ class MiniSweAgent(PythonAgent):
     driver = "mini_swe_agent.py"
     _refused = ("disabled_tools", "skills")
 
-    def launch(self, job: Job) -> Launch:
-        if job.skills:
+    def launch(self, inputs: AgentInputs) -> Launch:
+        if inputs.skills:
             raise Failure("harness", "the task brings skills, which mini-swe-agent does not support", retry=False)
-        call = {"api_base": f"{job.model.url}/v1", "api_key": job.model.key, "timeout": self.idle_timeout}
+        call = {"api_base": f"{inputs.model.url}/v1", "api_key": inputs.model.key, "timeout": self.idle_timeout}
         config = {
             "agent": {"cost_limit": 0},
-            "model": {"model_name": f"openai/{job.model.name}", "cost_tracking": "ignore_errors", "model_kwargs": call},
+            "model": {
+                "model_name": f"openai/{inputs.model.name}",
+                "cost_tracking": "ignore_errors",
+                "model_kwargs": call,
+            },
         }
-        system = {"system_prompt": job.system_prompt, "system_prompt_mode": self.system_prompt_mode}
-        return self.drive(job, {"config": overlay(config, self.config), **system})
+        system = {"system_prompt": inputs.system_prompt, "system_prompt_mode": self.system_prompt_mode}
+        return self.launch_driver(inputs, {"config": merged_config(config, self.config), **system})

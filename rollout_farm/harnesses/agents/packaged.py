@@ -10,8 +10,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, PositiveFloat
 
 from rollout_farm.errors import ConfigError
+from rollout_farm.harnesses.agents.external import ExternalAgent
 from rollout_farm.harnesses.agents.install import add_packages, folder_of, install_once
-from rollout_farm.harnesses.agents.launcher import Launcher
 from rollout_farm.harnesses.agents.packages import Packages
 from rollout_farm.runtimes.base import Runtime, Sandbox
 from rollout_farm.settings import ConfigPath
@@ -20,7 +20,7 @@ Version = Annotated[str, Field(pattern=r"^[0-9]+\.[0-9]+\.[0-9][0-9A-Za-z.+-]*$"
 """Exact, since nodes that install on different days must get the same program."""
 
 
-class PackagedAgent(Launcher):
+class PackagedAgent(ExternalAgent):
     version: Version
     """The release to install."""
     path: ConfigPath | None = None
@@ -93,13 +93,13 @@ class PackagedAgent(Launcher):
         return min(int(self.idle_timeout * 1000), 2**31 - 1)
 
 
-def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+def merged_config(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     """`under` with the values of `over`, table by table, and without Nones, which TOML cannot say."""
     merged = {}
     for key, value in {**under, **over}.items():
         if isinstance(value, Mapping):
             below = under.get(key)
-            merged[key] = overlay(below if isinstance(below, Mapping) else {}, value)
+            merged[key] = merged_config(below if isinstance(below, Mapping) else {}, value)
         elif value is not None:
             merged[key] = value
     return merged

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from rollout_farm.harnesses.agents.launcher import Job, Launch, mcp_json
+from rollout_farm.harnesses.agents.external import AgentInputs, Launch, mcp_json
 from rollout_farm.harnesses.agents.packaged import PackagedAgent
 from rollout_farm.harnesses.agents.packages import Packages
 
@@ -31,17 +31,17 @@ class PythonAgent(PackagedAgent):
     def self_test(self) -> Sequence[str]:
         return [*self._python(), "-c", "import ssl, pydantic_core, tiktoken, tokenizers"]
 
-    def drive(self, job: Job, order: Mapping[str, Any]) -> Launch:
-        """Run the driver, with `order` and the task on its stdin. MCP servers become a shell command."""
-        files, task = {"driver.py": (_DRIVERS / self.driver).read_text()}, job.prompt
-        if job.mcp_servers:
-            bridge = [*self._python(), f"{job.home}/bridge.py", f"{job.home}/mcp.json", str(self.idle_timeout)]
+    def launch_driver(self, inputs: AgentInputs, settings: Mapping[str, Any]) -> Launch:
+        """Run the driver, with `settings` and the task on its stdin. MCP servers become a shell command."""
+        files, task = {"driver.py": (_DRIVERS / self.driver).read_text()}, inputs.prompt
+        if inputs.mcp_servers:
+            bridge = [*self._python(), f"{inputs.home}/bridge.py", f"{inputs.home}/mcp.json", str(self.idle_timeout)]
             files["bridge.py"] = (_DRIVERS / "mcp_bridge.py").read_text()
-            files["mcp.json"] = json.dumps(mcp_json(job.mcp_servers))
+            files["mcp.json"] = json.dumps(mcp_json(inputs.mcp_servers))
             files["tools"] = f'exec {shlex.join(bridge)} "$@"\n'
-            task += _BRIDGE_NOTE.format(bridge=shlex.quote(f"{job.home}/tools"))
-        stdin = json.dumps({**order, "task": task, "home": job.home})
-        return Launch([*self._python(), f"{job.home}/driver.py"], files=files, stdin=stdin)
+            task += _BRIDGE_NOTE.format(bridge=shlex.quote(f"{inputs.home}/tools"))
+        stdin = json.dumps({**settings, "task": task, "home": inputs.home})
+        return Launch([*self._python(), f"{inputs.home}/driver.py"], files=files, stdin=stdin)
 
     def _python(self) -> list[str]:
         # -I keeps the image's PYTHONPATH, and the task's own modules, out of the agent.

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from rollout_farm.harnesses.agents.launcher import Job, Launch
-from rollout_farm.harnesses.agents.packaged import Version, overlay
+from rollout_farm.harnesses.agents.external import AgentInputs, Launch
+from rollout_farm.harnesses.agents.packaged import Version, merged_config
 from rollout_farm.harnesses.agents.python_agent import PythonAgent
 from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.trace.messages import Message
@@ -22,20 +22,22 @@ class Terminus2(PythonAgent):
     async def missing(self, sandbox: Sandbox, *programs: str) -> list[str]:
         return [name for name in await super().missing(sandbox, *programs) if not (self.folder / "bin" / name).exists()]
 
-    def launch(self, job: Job) -> Launch:
-        if job.system_prompt:  # Terminus 2 sends no system message.
-            job = replace(job, messages=(Message.of("user", job.system_prompt), *job.messages))
-        window, tmux = job.model.context_window, self.folder / "bin/tmux"
-        limits = {"max_input_tokens": window, "max_output_tokens": job.model.max_tokens or window}
+    def launch(self, inputs: AgentInputs) -> Launch:
+        if inputs.system_prompt:  # Terminus 2 sends no system message.
+            inputs = replace(inputs, messages=(Message.of("user", inputs.system_prompt), *inputs.messages))
+        window, tmux = inputs.model.context_window, self.folder / "bin/tmux"
+        limits = {"max_input_tokens": window, "max_output_tokens": inputs.model.max_tokens or window}
         options = {
-            "model_name": f"openai/{job.model.name}",
-            "api_base": f"{job.model.url}/v1",
-            "llm_kwargs": {"api_key": job.model.key},
+            "model_name": f"openai/{inputs.model.name}",
+            "api_base": f"{inputs.model.url}/v1",
+            "llm_kwargs": {"api_key": inputs.model.key},
             "llm_call_kwargs": {"timeout": self.idle_timeout},
             "model_info": window and {**limits, "input_cost_per_token": 0, "output_cost_per_token": 0},
             # It summarises when less than this is free. Its default of 8,000 would be all of a small window.
             "proactive_summarization_threshold": window and min(window // 4, 8000),
             "record_terminal_session": False,
-            "skills_dir": job.skills,
+            "skills_dir": inputs.skills,
         }
-        return self.drive(job, {"options": overlay(options, self.config), "tmux": str(tmux) if tmux.exists() else None})
+        return self.launch_driver(
+            inputs, {"options": merged_config(options, self.config), "tmux": str(tmux) if tmux.exists() else None}
+        )

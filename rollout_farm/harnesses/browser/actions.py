@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from rollout_farm.harnesses.browser import keys
-from rollout_farm.harnesses.browser.devtools import Refused
+from rollout_farm.harnesses.browser.devtools import CommandRefused
 from rollout_farm.harnesses.browser.window import Window
 from rollout_farm.trace.messages import Tool
 
@@ -95,7 +95,7 @@ async def perform(window: Window, start_url: str, arguments: str) -> str:
     try:
         await _do(window, start_url, _read(arguments))
         result = "Done."
-    except (BadAction, Refused) as error:
+    except (BadAction, CommandRefused) as error:
         result = f"Error: {error!s:.600}"
     return " ".join([result, *await window.settle()])
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 
 from rollout_farm.errors import Failure, Unexplained
-from rollout_farm.harnesses.browser.devtools import EXITED, DevTools, Gone, Refused
+from rollout_farm.harnesses.browser.devtools import EXITED, BrowserDied, CommandRefused, DevTools
 from rollout_farm.runtimes.base import Sandbox
 
 NAMES = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
@@ -96,16 +96,16 @@ async def running(
     try:
         async with sandbox.spawn(command, env=env, user=user) as process, DevTools(process) as devtools:
             yield devtools, start_url.strip()
-    except Refused as refusal:
+    except CommandRefused as refusal:
         raise Failure("harness", f"Chromium refused a command, and may be too old: {refusal}") from None
-    except Gone as gone:
+    except BrowserDied as death:
         log = (await sandbox.exec(["tail", "-c", "20000", f"{folder}/log"], user=user, timeout=_SECONDS)).stdout
         # A page that the model opens can crash or hang its tab, but not end the browser.
-        kind = Failure if str(gone) == EXITED else Unexplained
-        raise kind("harness", f"Chromium {gone}. {_last_words(log)}".strip()) from None
+        kind = Failure if str(death) == EXITED else Unexplained
+        raise kind("harness", f"Chromium {death}. {_log_tail(log)}".strip()) from None
 
 
-def _last_words(log: str) -> str:
+def _log_tail(log: str) -> str:
     lines = [line for line in log.splitlines() if "dbus" not in line]
     fatal = [line for line in lines if "FATAL" in line or "No usable sandbox" in line]
     advice = _NO_SANDBOX if any("sandbox" in line.lower() or "zygote" in line for line in fatal) else ""

@@ -16,18 +16,18 @@ EXITED = "exited"
 _LARGEST_MESSAGE = 128 << 20
 
 
-class Gone(Exception):
+class BrowserDied(Exception):
     """The browser is of no more use. The message completes "Chromium ..."."""
 
 
-class Refused(Exception):
+class CommandRefused(Exception):
     """The browser answered a command with an error."""
 
 
 class DevTools:
     def __init__(self, process: Process) -> None:
         self.listener: Callable[[str, Json, str], None] = lambda *_: None
-        """Is given each event's method, parameters and session. It may raise Gone."""
+        """Is given each event's method, parameters and session. It may raise BrowserDied."""
         self._process = process
         self._numbers = itertools.count(1)
         self._waiting: dict[int, tuple[str, asyncio.Future[Json]]] = {}
@@ -42,7 +42,7 @@ class DevTools:
             task.cancel()
 
     async def call(self, method: str, session: str = "", /, **params: Any) -> Json:
-        """Raises Gone or Refused."""
+        """Raises BrowserDied or CommandRefused."""
         number, answer = next(self._numbers), asyncio.get_running_loop().create_future()
         message = {"id": number, "method": method, "params": params} | ({"sessionId": session} if session else {})
         self._waiting[number] = session, answer
@@ -51,16 +51,16 @@ class DevTools:
                 await self._process.write(msgspec.json.encode(message) + b"\0")
                 await asyncio.wait([answer, self._reading], return_when=asyncio.FIRST_COMPLETED)
         except BrokenPipeError:
-            raise Gone(EXITED) from None
+            raise BrowserDied(EXITED) from None
         except TimeoutError:
-            raise Gone(f"did not answer {method} within {SECONDS_TO_ANSWER:g} s") from None
+            raise BrowserDied(f"did not answer {method} within {SECONDS_TO_ANSWER:g} s") from None
         finally:
             del self._waiting[number]
         if not answer.done():
-            raise Gone(self._reading.result())
+            raise BrowserDied(self._reading.result())
         reply: Json = answer.result()
         if "error" in reply:
-            raise Refused(reply["error"].get("message"))
+            raise CommandRefused(reply["error"].get("message"))
         return reply.get("result") or {}
 
     def notify(self, method: str, session: str, /, **params: Any) -> None:
@@ -82,8 +82,8 @@ class DevTools:
                 held += rest
                 if len(held) > _LARGEST_MESSAGE:
                     return f"sent a message of over {_LARGEST_MESSAGE} bytes"
-        except Gone as gone:
-            return str(gone)
+        except BrowserDied as death:
+            return str(death)
         except (ApiError, LookupError, TypeError) as error:
             return f"sent what cannot be read: {describe(error)}"
         return EXITED

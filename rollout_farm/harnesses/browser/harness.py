@@ -73,7 +73,7 @@ class Browser(Harness):
                 system_prompt=self.system_prompt,
                 tool=actions.tool(self.width, self.height),
                 use=partial(actions.perform, window, start_url),
-                look=partial(_look, window),
+                look=partial(_screenshot, window),
                 compact_at=self.compact_at,
             ).run()
 
@@ -87,7 +87,7 @@ class Browser(Harness):
             yield window, start_url or self.start_url
 
 
-async def _look(window: Window) -> Message:
+async def _screenshot(window: Window) -> Message:
     """A user's message, since many chat templates and APIs take no image in a tool's result."""
     picture = Image(f"data:image/png;base64,{await window.screenshot()}")
     return Message("user", (Text(f"The browser shows {await window.url():.{_LONGEST_URL}}"), picture))

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from rollout_farm.dialects.reading import Json
-from rollout_farm.harnesses.browser.devtools import DevTools, Gone, Refused
+from rollout_farm.harnesses.browser.devtools import BrowserDied, CommandRefused, DevTools
 
 SECONDS_TO_LOAD = 30.0
 # A page may poll, or hold a request open for ever.
@@ -26,12 +26,12 @@ class Window:
         self._loading = False
         self._requests: set[str] = set()
         self._notes: list[str] = []
-        devtools.listener = self._hear
+        devtools.listener = self._on_event
 
     async def open(self) -> None:
         await self._devtools.call("Browser.setDownloadBehavior", behavior="deny")
         await self._devtools.call("Target.setDiscoverTargets", discover=True)
-        await self._follow()
+        await self._switch_to_newest_tab()
 
     async def call(self, method: str, /, **params: Any) -> Json:
         return await self._devtools.call(method, self._session, **params)
@@ -41,7 +41,7 @@ class Window:
         try:
             async with asyncio.timeout(SECONDS_TO_LOAD):
                 return str((await self.call("Page.navigate", url=url)).get("errorText") or "")
-        except Refused as refusal:
+        except CommandRefused as refusal:
             return str(refusal)
         except TimeoutError:
             await self.call("Page.stopLoading")
@@ -66,8 +66,8 @@ class Window:
         try:
             async with asyncio.timeout(SECONDS_TO_LOAD):
                 while True:
-                    with suppress(Refused):  # The page has just given way to another.
-                        await self._follow()
+                    with suppress(CommandRefused):  # The page has just given way to another.
+                        await self._switch_to_newest_tab()
                         await self.call("Runtime.evaluate", expression=_TWO_FRAMES, awaitPromise=True)
                         if not self._busy(clock() - started):
                             await asyncio.sleep(_QUIET_SECONDS)
@@ -76,7 +76,7 @@ class Window:
                     await asyncio.sleep(_QUIET_SECONDS)
         except TimeoutError:
             # While a navigation is pending, no screenshot can be taken.
-            with suppress(Refused):
+            with suppress(CommandRefused):
                 await self.call("Page.stopLoading")
             self._loading = False
             self._note(f"The page was still loading after {SECONDS_TO_LOAD:g} seconds, and was stopped.")
@@ -87,31 +87,30 @@ class Window:
 
     async def screenshot(self) -> str:
         """A PNG in base64."""
-        return str((await self._insist("Page.captureScreenshot"))["data"])
+        return str((await self._call_with_retries("Page.captureScreenshot"))["data"])
 
     async def url(self) -> str:
-        history = await self._insist("Page.getNavigationHistory")
+        history = await self._call_with_retries("Page.getNavigationHistory")
         return str(history["entries"][history["currentIndex"]]["url"])
 
-    async def _insist(self, method: str) -> Json:
+    async def _call_with_retries(self, method: str) -> Json:
         """A page may leave by itself at any moment, and the command is then refused, or never answered."""
         problem = ""
         for _ in range(3):
             try:
                 async with asyncio.timeout(SECONDS_TO_LOAD):
-                    await self._follow()
+                    await self._switch_to_newest_tab()
                     return await self.call(method)
-            except (Refused, TimeoutError) as error:
+            except (CommandRefused, TimeoutError) as error:
                 problem = str(error) or "the page does not respond"
             self._notes = await self.settle()
-        raise Gone(f"could not do {method}: {problem}")
+        raise BrowserDied(f"could not do {method}: {problem}")
 
     def _busy(self, waited: float) -> bool:
         awaits_requests = bool(self._requests) and waited < _SECONDS_FOR_REQUESTS
         return self._loading or awaits_requests or self._tabs[-1:] != [self._tab]
 
-    async def _follow(self) -> None:
-        """Turn to the newest tab."""
+    async def _switch_to_newest_tab(self) -> None:
         if not self._tabs:
             blank = (await self._devtools.call("Target.createTarget", url="about:blank"))["targetId"]
             self._tabs = self._tabs or [blank]
@@ -133,7 +132,7 @@ class Window:
         self._loading |= state["result"].get("value") != "complete"
         self._tab = tab
 
-    def _hear(self, method: str, params: Json, session: str) -> None:
+    def _on_event(self, method: str, params: Json, session: str) -> None:
         match method:
             case "Target.targetCreated" if params["targetInfo"]["type"] == "page":
                 if (tab := params["targetInfo"]["targetId"]) not in self._tabs:
@@ -145,7 +144,9 @@ class Window:
                 self._sessions.pop(params["targetId"], None)
                 self._note("A tab has closed.")
             case "Target.targetCrashed" if params["targetId"] in self._tabs:
-                raise Gone(f"lost a tab, which {'was killed' if params.get('status') == 'killed' else 'crashed'}")
+                raise BrowserDied(
+                    f"lost a tab, which {'was killed' if params.get('status') == 'killed' else 'crashed'}"
+                )
             case "Page.javascriptDialogOpening":
                 # It is in no screenshot, and the page stands still until it is answered.
                 answer = params.get("defaultPrompt", "")

@@ -10,7 +10,7 @@ from tests.harnesses.agents.chores import chore
 
 
 def first_request(harness, model):
-    file = Path(__file__).with_name("wire") / f"{harness.package}-{harness.version}.json"
+    file = Path(__file__).with_name("wire") / f"{harness.packages.name}-{harness.version}.json"
     return json.loads(file.read_text())["body"] | {"model": model}
 
 

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from rollout_farm.harnesses.browser import actions, window
 from rollout_farm.harnesses.browser.chromium import running
-from rollout_farm.harnesses.browser.devtools import Gone
+from rollout_farm.harnesses.browser.devtools import BrowserDied
 from rollout_farm.runtimes.base import Owner
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.runtimes.subprocess import Subprocess
@@ -133,5 +133,5 @@ async def test_chromium_has_asked_for_nothing_by_itself(browser):
 
 
 async def test_a_tab_that_crashes_ends_the_browser(browser):
-    with pytest.raises(Gone, match="lost a tab"):
+    with pytest.raises(BrowserDied, match="lost a tab"):
         await browser.window.call("Page.crash")

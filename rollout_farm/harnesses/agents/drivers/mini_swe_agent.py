@@ -1,4 +1,4 @@
-"""Runs mini-swe-agent inside the sandbox, under its own Python. Its order comes on stdin."""
+"""Runs mini-swe-agent inside the sandbox, under its own Python. Its settings come on stdin."""
 
 # mypy: ignore-errors
 
@@ -9,10 +9,10 @@ from unittest import mock
 
 
 def main() -> str | int:
-    order = json.load(sys.stdin)
+    settings = json.load(sys.stdin)
     shell_variables = dict(os.environ)
     os.environ.update(
-        MSWEA_GLOBAL_CONFIG_DIR=order["home"],
+        MSWEA_GLOBAL_CONFIG_DIR=settings["home"],
         MSWEA_SILENT_STARTUP="1",
         LITELLM_LOCAL_MODEL_COST_MAP="True",
         LITELLM_MODE="PRODUCTION",  # Otherwise it loads the first .env that it finds.
@@ -29,12 +29,12 @@ def main() -> str | int:
             with mock.patch.dict(os.environ, shell_variables, clear=True):
                 return super().execute(*arguments, **options)
 
-    config = recursive_merge(get_config_from_spec(builtin_config_dir / "mini.yaml"), order["config"])
-    if order["system_prompt"]:
-        own = config["agent"]["system_template"].rstrip() + "\n\n" if order["system_prompt_mode"] == "append" else ""
+    config = recursive_merge(get_config_from_spec(builtin_config_dir / "mini.yaml"), settings["config"])
+    if settings["system_prompt"]:
+        own = config["agent"]["system_template"].rstrip() + "\n\n" if settings["system_prompt_mode"] == "append" else ""
         config["agent"]["system_template"] = own + "{{ system_prompt }}"
     agent = DefaultAgent(get_model(config=config["model"]), Shell(**config["environment"]), **config["agent"])
-    status = agent.run(order["task"], system_prompt=order["system_prompt"]).get("exit_status")
+    status = agent.run(settings["task"], system_prompt=settings["system_prompt"]).get("exit_status")
     return 0 if status == "Submitted" else f"It gave up with {status}."
 
 

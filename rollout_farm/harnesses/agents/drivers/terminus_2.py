@@ -1,4 +1,4 @@
-"""Runs Terminus 2 inside the sandbox, under its own Python. Its order comes on stdin."""
+"""Runs Terminus 2 inside the sandbox, under its own Python. Its settings come on stdin."""
 
 # mypy: ignore-errors
 
@@ -13,8 +13,8 @@ from pathlib import Path, PurePosixPath
 
 
 async def main() -> None:
-    order = json.load(sys.stdin)
-    home = Path(order["home"])
+    settings = json.load(sys.stdin)
+    home = Path(settings["home"])
     shell_variables = dict(os.environ)
     os.environ.update(
         HARBOR_TELEMETRY="0",
@@ -28,7 +28,7 @@ async def main() -> None:
     from harbor.models.trial.paths import EnvironmentPaths
 
     # A function leaves PATH alone. The server is the rollout's own, and stays up with what was started in it.
-    program = shlex.quote(shutil.which("tmux") or order["tmux"] or "tmux")
+    program = shlex.quote(shutil.which("tmux") or settings["tmux"] or "tmux")
     tmux = f'tmux() {{ command {program} -S {shlex.quote(str(home / "tmux"))} "$@"; }}\n'
 
     class ThisSandbox:
@@ -62,9 +62,9 @@ async def main() -> None:
                 del headers["x-rollout-farm-call"]
 
     EnvironmentPaths.agent_dir = PurePosixPath(home)
-    agent, sandbox = Labelled(logs_dir=home, **order["options"]), ThisSandbox()
+    agent, sandbox = Labelled(logs_dir=home, **settings["options"]), ThisSandbox()
     await agent.setup(sandbox)
-    await agent.run(order["task"], sandbox, AgentContext())
+    await agent.run(settings["task"], sandbox, AgentContext())
 
 
 if __name__ == "__main__":

@@ -40,13 +40,13 @@ class Supervisor:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        self._waited, self._waiting_since, self._waits = self._excused(), self._now(), self._waits + 1
+        self._waited, self._waiting_since, self._waits = self._untimed_seconds(), self._now(), self._waits + 1
         try:
             yield
         finally:
-            self._waited, self._waiting_since, self._waits = self._excused(), self._now(), self._waits - 1
+            self._waited, self._waiting_since, self._waits = self._untimed_seconds(), self._now(), self._waits - 1
 
-    def _excused(self) -> float:
+    def _untimed_seconds(self) -> float:
         return self._waited + (self._now() - self._waiting_since if self._waits else 0)
 
     async def look(self) -> Sighting:
@@ -57,7 +57,7 @@ class Supervisor:
         self._ran = True
         if stop := (earlier and earlier.stop) or (self._halted and "condition"):
             return stop, Exit()
-        agent = asyncio.create_task(_contained(work))
+        agent = asyncio.create_task(_without_system_exit(work))
         watcher = asyncio.create_task(self._watch(seconds, earlier.waited if earlier else 0))
         self._running = agent, watcher
         try:
@@ -89,11 +89,11 @@ class Supervisor:
 
     async def _watch(self, seconds: float, waited: float) -> Stop:
         """Return once the agent must stop."""
-        deadline, halt = self._now() + seconds - waited - self._excused(), None
+        deadline, halt = self._now() + seconds - waited - self._untimed_seconds(), None
         if not self.should_stop:
             await asyncio.sleep(min(seconds, 1))  # Most short rollouts end before they need a watch at all.
         while True:
-            left = deadline + waited + self._excused() - self._now()
+            left = deadline + waited + self._untimed_seconds() - self._now()
             sighting = await self.proxy.watch(Watch(self.trace_id, min(max(left, 0.1), 60), halt))
             waited, halt = sighting.waited, None
             if sighting.stop:
@@ -102,11 +102,11 @@ class Supervisor:
                 started = self._now()
                 halt = await self.should_stop(sighting.at_gate)
                 deadline += self._now() - started
-            elif self._now() >= deadline + waited + self._excused():
+            elif self._now() >= deadline + waited + self._untimed_seconds():
                 return "timeout"
 
 
-async def _contained(work: Work) -> Exit:
+async def _without_system_exit(work: Work) -> Exit:
     try:
         exit = await work()
     except SystemExit as error:  # Out of a task, it would end the event loop and every rollout in it.

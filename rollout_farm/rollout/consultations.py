@@ -17,7 +17,7 @@ from rollout_farm.trace.outcome import Identity, Outcome
 from rollout_farm.trace.trace import Stop
 
 
-def companion(identity: Identity, seed: int, name: str) -> tuple[Identity, int]:
+def another_agent(identity: Identity, seed: int, name: str) -> tuple[Identity, int]:
     """Who another agent of the same attempt is, and its seed."""
     another = msgspec.structs.replace(identity, trace_id=uuid.uuid4().hex, agent=name)
     return another, xxhash.xxh3_64_intdigest(name.encode(errors="replace"), seed) >> 1
@@ -35,7 +35,7 @@ class Consultations:
     @asynccontextmanager
     async def open(self, name: str, model: str | None = None) -> AsyncIterator[ModelAccess]:
         self._opened += 1
-        identity, seed = companion(self.identity, self.seed + self._opened, name)
+        identity, seed = another_agent(self.identity, self.seed + self._opened, name)
         started = time.monotonic()
         opened = await self.proxy.open(Open(identity, seed, self.worker, model=model, part="consultation"))
         stop: Stop = "failed"

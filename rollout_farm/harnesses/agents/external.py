@@ -24,7 +24,7 @@ from rollout_farm.trace.messages import Message
 TOOLS_SERVER = "task"
 """The name under which an agent sees the taskset's Python tools."""
 _LOG_BYTES = 8000
-_entered: WeakValueDictionary[int, Sandbox] = WeakValueDictionary()
+_used_sandboxes: WeakValueDictionary[int, Sandbox] = WeakValueDictionary()
 """The sandboxes in which a program has run, and so may have left a trap for its next step."""
 
 # Agents print their folder's path in their prompts, so the name is not random: rollouts then share a cached prefix.
@@ -45,7 +45,7 @@ _GATHER_SKILLS = 'to=$1; shift; mkdir "$to" && for from; do [ ! -d "$from" ] || 
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Job:
+class AgentInputs:
     """An assignment as a program inside the sandbox sees it. Paths and URLs hold there."""
 
     messages: tuple[Message, ...]
@@ -68,12 +68,12 @@ class Job:
 class Launch:
     command: str | Sequence[str]
     files: Mapping[str, str] = field(default_factory=dict)
-    """By name, in the job's home."""
+    """By name, in the agent's home."""
     env: Mapping[str, str] = field(default_factory=dict)
     stdin: str = ""
 
 
-class Launcher(Harness):
+class ExternalAgent(Harness):
     env: dict[str, str] = Field(default_factory=dict)
     """More environment variables for the program. They win over ours."""
     skills: tuple[ConfigPath, ...] = ()
@@ -82,12 +82,12 @@ class Launcher(Harness):
     takes_history = False
 
     @abstractmethod
-    def launch(self, job: Job) -> Launch: ...
+    def launch(self, inputs: AgentInputs) -> Launch: ...
 
-    def vet(self, stdout: str) -> None:
+    def check_output(self, stdout: str) -> None:
         """Raise Failure if its output shows that it went to work without something that we owed it."""
 
-    def last_words(self, stdout: str) -> str:
+    def exit_reason(self, stdout: str) -> str:
         """Why it gave up, for a program that says so among its events and not on stderr."""
         return ""
 
@@ -103,7 +103,7 @@ class Launcher(Harness):
         sandbox, key, env = assignment.sandbox, assignment.model.key, {**assignment.env, **self.env}
         assert sandbox is not None
         await check_servers(assignment, env, started=False)
-        is_first, _entered[id(sandbox)] = id(sandbox) not in _entered, sandbox
+        is_first, _used_sandboxes[id(sandbox)] = id(sandbox) not in _used_sandboxes, sandbox
         try:
             result = await self._execute(assignment)
         except asyncio.CancelledError as cancellation:
@@ -111,12 +111,12 @@ class Launcher(Harness):
             exit = Exit(log=_log(getattr(cancellation, "__notes__", ()), key))
         else:
             if is_first:
-                self.vet(result.stdout)
+                self.check_output(result.stdout)
             exit = Exit(log=_log((result.stdout, result.stderr), key))
             if result.exit_code != 0:
                 ending = f"{self.label} exited with status {result.exit_code}"
                 exit = Exit(
-                    crashed=True, log=_log((ending, result.stdout, result.stderr, self.last_words(result.stdout)), key)
+                    crashed=True, log=_log((ending, result.stdout, result.stderr, self.exit_reason(result.stdout)), key)
                 )
         await check_servers(assignment, env, started=True)
         return exit
@@ -132,11 +132,14 @@ class Launcher(Harness):
                     raise Failure("harness", problem, retry=False)
                 url = await sandbox.expose(await stack.enter_async_context(serve_tools(assignment.toolbox)))
                 servers += (McpServer(name=TOOLS_SERVER, transport="streamable-http", url=url),)
-            job = await self._prepare(assignment, sandbox, servers)
-            launch = self.launch(job)
+            inputs = await self._prepare(assignment, sandbox, servers)
+            launch = self.launch(inputs)
             write = 'cat > "$1"'
             await asyncio.gather(
-                *(_shell(sandbox, user, write, f"{job.home}/{name}", stdin=text) for name, text in launch.files.items())
+                *(
+                    _shell(sandbox, user, write, f"{inputs.home}/{name}", stdin=text)
+                    for name, text in launch.files.items()
+                )
             )
             return await sandbox.exec(
                 launch.command,
@@ -147,14 +150,14 @@ class Launcher(Harness):
                 max_output=2 * _LOG_BYTES,
             )
 
-    async def _prepare(self, assignment: Assignment, sandbox: Sandbox, servers: tuple[McpServer, ...]) -> Job:
+    async def _prepare(self, assignment: Assignment, sandbox: Sandbox, servers: tuple[McpServer, ...]) -> AgentInputs:
         user = assignment.user
         home = (await _shell(sandbox, user, _MAKE_HOME)).stdout.strip()
         skills = [*(str(folder.resolve()) for folder in self.skills), *filter(None, [assignment.skills])]
         if skills:
             await _shell(sandbox, user, _GATHER_SKILLS, f"{home}/skills", *skills)
         system = [assignment.system_prompt, *(m.text for m in assignment.prompt if m.role == "system")]
-        return Job(
+        return AgentInputs(
             messages=tuple(message for message in assignment.prompt if message.role != "system"),
             system_prompt="\n\n".join(filter(None, system)),
             model=replace(assignment.model, url=(await sandbox.expose(assignment.model.url)).rstrip("/")),

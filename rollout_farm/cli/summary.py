@@ -45,7 +45,7 @@ def print_summary(summary: Mapping[str, Any], output: str) -> None:
     for remark in _remarks(summary):
         say(remark)
     if steps := summary.get("steps"):
-        say(what_steps_hold(steps))
+        say(describe_steps(steps))
     say(f"the run is in {output}")
 
 
@@ -76,7 +76,7 @@ def print_mishaps(summary: Mapping[str, Any]) -> None:
             say(f"  the first, on {first['taskset']} {first['task_id']!r}:\n{indented(first['traceback'])}")
 
 
-def what_steps_hold(steps: Sequence[Mapping[str, Any]]) -> str:
+def describe_steps(steps: Sequence[Mapping[str, Any]]) -> str:
     samples, tokens = (counted(sum(step[f"{noun}s"] for step in steps), noun) for noun in ("sample", "token"))
     return f"{counted(len(steps), 'step holds', 'steps hold')} {samples} of {tokens} in all"
 
