@@ -1,20 +1,15 @@
 """Finds what a config names: an entry point, `file.py:Name` or `package.module:Name`."""
 
-import importlib
-import importlib.util
-import sys
 import traceback
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from inspect import isabstract
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal, TypeVar
-
-import xxhash
 
 from rollout_farm.errors import ConfigError, describe
 from rollout_farm.settings import Settings
+from rollout_farm.user_code import import_source
 
 Group = Literal["tasksets", "harnesses", "runtimes", "dialects", "programs", "judges", "engines", "tool_formats"]
 Plugin = TypeVar("Plugin", bound=Settings)
@@ -64,33 +59,25 @@ def load_section(group: Group, base: type[Plugin], values: dict[str, Any], folde
 
 
 def load_object(reference: str, folder: Path) -> Any:
-    """The object that `reference` names. A file is relative to `folder`."""
+    """The object that `reference` names. Files and packages are looked for in `folder`."""
     source, _, name = reference.rpartition(":")
     if not source or not name:
         raise ConfigError(f"{reference!r} should look like 'file.py:name' or 'package.module:name'")
     try:
-        module = _load_file((folder / source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+        module = import_source(source, folder)
     except ConfigError:
         raise
     except (Exception, SystemExit) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.endswith(Path(source).name)]
-        line = f", line {frames[-1].lineno}," if frames else ""
-        raise ConfigError(f"{source}{line} failed to import: {describe(error)}") from error
+        raise ConfigError(_why_not_imported(source, error)) from error
     if not hasattr(module, name):
         raise ConfigError(f"{source} defines no {name!r}")
     return getattr(module, name)
 
 
-@cache
-def _load_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise ConfigError(f"{path} does not exist")
-    # Named by content, not by place: pickled tasks must find their class on nodes that keep the file elsewhere.
-    name = f"_rollout_farm_{path.stem.replace('.', '_')}_{xxhash.xxh3_64_hexdigest(path.read_bytes())}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    spec.loader.exec_module(module)
-    return module
+def _why_not_imported(source: str, error: BaseException) -> str:
+    name = Path(source).name if source.endswith(".py") else f"{source.rpartition('.')[2]}.py"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(name)]
+    line = f", line {frames[-1].lineno}," if frames else ""
+    needs_package = isinstance(error, ImportError) and "no known parent package" in str(error)
+    advice = "; for relative imports, put it in a folder beside the config, with an __init__.py" * needs_package
+    return f"{source}{line} failed to import: {describe(error)}{advice}"

@@ -12,6 +12,8 @@ from rollout_farm.engines.base import SERVER_KEYS, TEMPLATE_KEYS, Engine
 from rollout_farm.errors import ConfigError
 from rollout_farm.plugins import installed, load_class
 from rollout_farm.settings import ConfigPath, Settings, config_folder
+from rollout_farm.tokens.formats import load_format
+from rollout_farm.tokens.formats.base import ToolFormat
 from rollout_farm.trace.calls import SamplingParams
 
 _COMMON_KEYS = {"name", "engine", "context_window", "timeout", "retries"}
@@ -75,8 +77,8 @@ class Model(Settings):
     hang_timeout: PositiveFloat = 300
     """Seconds without any progress, while it has work and is not paused, after which a replica counts as hung."""
 
-    _folder: Path
     _engine: type[Engine]
+    _tool_format: ToolFormat | None
 
     @field_validator("base_url", "executable", mode="before", json_schema_input_type=str | list[str])
     @classmethod
@@ -101,11 +103,15 @@ class Model(Settings):
         return str(folder.resolve()) if folder and folder.is_dir() and any(folder.glob("*.json")) else name
 
     def model_post_init(self, context: Any) -> None:
-        self._folder = Path((context or {}).get("folder", Path.cwd()))
+        folder = Path((context or {}).get("folder", Path.cwd()))
         try:
-            self._engine = load_class("engines", Engine, self.engine, self._folder)  # type: ignore[type-abstract]
+            self._engine = load_class("engines", Engine, self.engine, folder)  # type: ignore[type-abstract]
         except ConfigError as error:
             raise ValueError(f"engine: {error}") from error
+        try:
+            self._tool_format = None if self.tool_format is None else load_format(self.tool_format, folder)
+        except ConfigError as error:
+            raise ValueError(f"tool_format: {error}") from error
 
     @model_validator(mode="after")
     def _keys_suit_engine(self) -> Self:
@@ -125,9 +131,9 @@ class Model(Settings):
         return self._engine(self)
 
     @property
-    def folder(self) -> Path:
-        """The config's folder, from which a `file.py:Class` is found."""
-        return self._folder
+    def tool_format_plugin(self) -> ToolFormat | None:
+        """The format that `tool_format` names."""
+        return self._tool_format
 
     @property
     def yields_tokens(self) -> bool:

@@ -25,9 +25,8 @@ def renderer_for(model: Model) -> Renderer:
         model.tokenizer or model.name,
         chat_template=model.chat_template,
         template_args=model.template_args,
-        tool_format=model.tool_format,
+        tool_format=model.tool_format_plugin,
         reasoning=model.reasoning,
-        config_folder=model.folder,
     )
 
 

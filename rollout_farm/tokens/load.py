@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from rollout_farm.errors import ConfigError
 from rollout_farm.tokens.base import Renderer
-from rollout_farm.tokens.formats import load_format
+from rollout_farm.tokens.formats.base import ToolFormat
 from rollout_farm.tokens.layout import Layout
 from rollout_farm.tokens.model_files import model_folder, own_template, read_json, read_text
 from rollout_farm.tokens.probe import probe
@@ -27,12 +27,10 @@ def load_renderer(
     *,
     chat_template: Path | None = None,
     template_args: Mapping[str, Any] = {},
-    tool_format: str | None = None,
+    tool_format: ToolFormat | None = None,
     reasoning: Literal["keep", "strip"] = "keep",
-    config_folder: Path = Path(),
 ) -> Renderer:
     """`source` is a Hugging Face id or a folder. Anything wrong with it is a ConfigError."""
-    given_format = None if tool_format is None else load_format(tool_format, config_folder)
     for name in sorted(_OUR_VARIABLES & template_args.keys()):
         raise ConfigError(f"template_args cannot set {name!r}, which comes from each request")
     folder = model_folder(source)
@@ -54,7 +52,7 @@ def load_renderer(
     try:
         template = Template(template_source, {**named, **template_args})
         stops = [text for text, token_id in vocabulary.controls.items() if token_id in stop_ids]
-        habits = probe(template, vocabulary, stops, given_format)
+        habits = probe(template, vocabulary, stops, tool_format)
     except TemplateRefusal as error:
         where = chat_template or f"the chat template of {source!r}"
         raise ConfigError(f"{where} cannot be used: {' '.join(str(error).split())}") from None

@@ -185,7 +185,7 @@ def _format_of(call: str) -> ToolFormat | None:
 
     def reads_back(candidate: ToolFormat) -> bool:
         calls = candidate.read(call, Tools((_TOOL,)))[1]
-        found = [(each.name, each.arguments.replace(" ", "")) for each in calls]
+        found = [(name, arguments.replace(" ", "")) for name, arguments in calls]
         return found == [(_TOOL.name, ARGUMENTS.replace(" ", ""))]
 
     return min(filter(reads_back, installed_formats()), key=lambda each: each.opening not in call, default=None)

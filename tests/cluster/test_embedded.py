@@ -11,6 +11,8 @@ import pytest
 
 from benchmarks.known_run import KnownRun
 from benchmarks.local_cluster import kill, processes_under, until
+from rollout_farm import open_run
+from tests.cluster.user_package import write_package
 from tests.needs import need
 
 pytestmark = pytest.mark.heavy
@@ -131,3 +133,19 @@ def test_a_killed_run_in_s3_resumes_and_its_ray_is_cleared_away(embedded, s3, mo
     run.check()
     assert sorted(note["task"] for note in run.notes("attempts")[begun:]) == [0, 0, 1, 1]
     assert not folder.exists()
+
+
+def test_a_package_beside_the_config_runs_is_fingerprinted_and_rescores(embedded):
+    run = embedded(2, {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}, taskset={"id": "squares/env.py:Squares"})
+    write_package(run.folder)
+    run.start()
+    run.wait()
+    run.check()
+
+    write_package(run.folder, "WEIGHT = 0.5")
+    run.start()
+    run.wait(2)
+    assert "squares/weights.py" in run.log and "would now be" in run.log
+    run.spawn("rollout-farm", "rescore", run.output, "--output", "halved", "tasksets.0.id=squares.env:Squares")
+    run.wait()
+    assert sorted(each.reward for each in open_run(run.folder / "halved").outcomes()) == [0.125, 0.125, 0.25, 0.25]

@@ -1,5 +1,6 @@
 """Runs that go in through `ray job submit`, as the manual writes it."""
 
+import importlib.util
 import re
 import shlex
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 from benchmarks import known_tasks
 from benchmarks.local_cluster import free_ports, until
 from rollout_farm import open_run
+from tests.cluster.user_package import write_package, write_wheel
 from tests.fixtures.cluster import PROVIDER_KEY
 
 pytestmark = pytest.mark.heavy
@@ -83,6 +85,17 @@ def test_stopping_a_job_commits_and_cleans_up_and_the_same_command_resumes(clust
     run.wait()
     run.check()
     assert [note["task"] for note in run.notes("attempts")[before:]] == [0, 0]
+
+
+def test_a_package_runs_in_a_job_with_a_library_that_no_node_has(cluster, on_cluster):
+    run = on_cluster(2, taskset={"id": "squares.env:Squares"}, model={"engine": "squares/engine.py:Scripted"})
+    write_package(run.folder, "from far_library import ONE as WEIGHT")
+    (run.folder / "requirements.txt").write_text(f"--no-index\n./{write_wheel(run.folder).name}\n")
+    (line,) = re.findall(r"^ray job submit [^\n]*\\\n.*?CONFIG$", MANUAL.read_text(), re.MULTILINE | re.DOTALL)
+    run.spawn(*shlex.split(line.replace("\\\n", "").replace("CONFIG", "config.toml")), env=ray_client(cluster))
+    run.wait()
+    run.check()
+    assert importlib.util.find_spec("far_library") is None
 
 
 def test_an_output_in_the_jobs_folder_is_refused(cluster, on_cluster):

@@ -175,6 +175,56 @@ def test_an_edit_is_put_down_to_the_part_that_uses_it_wherever_the_folder_lies(t
     assert [(each.part, each.files, each.checkable) for each in found] == ([change] if change else [])
 
 
+PACKAGE = {
+    "mall/__init__.py": "import os\nos.environ.get('outer')",
+    "mall/prices.py": "PRICE = 5",
+    "mall/envs/__init__.py": "import os\nos.environ.get('inner')",
+    "mall/envs/env.py": """
+from importlib import import_module
+from pathlib import Path
+import rollout_farm as rf
+
+class Mall(rf.Taskset):
+    def tasks(self):
+        return (Path(__file__).parent / "rows.txt").read_text()
+
+    def setup(self, task, state):
+        from ..prices import PRICE
+        state["sign"] = (Path(__file__).parents[1] / "signs" / f"{task.id}.md").read_text() * PRICE
+        import_module(f"mall.shops.{task.id}").unlock()
+""",
+    "mall/envs/rows.txt": "first row",
+    "mall/signs/baker.md": "Fresh bread",
+    "mall/shops/baker.py": "def unlock():\n    return 'oven'",
+    "mall/README.md": "About the mall",
+}
+
+
+@pytest.mark.parametrize("reference", ["mall/envs/env.py:Mall", "mall.envs.env:Mall"])
+@pytest.mark.parametrize(
+    ("text", "change"),
+    [
+        ("outer", ("mall/__init__.py", False)),
+        ("inner", ("mall/envs/__init__.py", False)),
+        ("5", ("mall/prices.py", False)),
+        ("oven", ("mall/shops/baker.py", False)),
+        ("bread", ("mall/signs/baker.md", False)),
+        ("first row", ("mall/envs/rows.txt", True)),
+        ("About", None),
+    ],
+)
+def test_an_edit_of_any_file_that_a_package_uses_is_seen(tmp_path, monkeypatch, reference, text, change):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    manifests = []
+    for folder, replacement in (tmp_path / "laptop", text), (tmp_path / "job", "7"):
+        for name, content in PACKAGE.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(content.replace(text, replacement))
+        config = Config.load(Source({"tasksets": [{"id": reference}], "run": {"output": "out"}}, folder))
+        manifests.append({"code": code_of(config, folder)})
+    assert [(each.files, each.checkable) for each in changes_between(*manifests)] == ([change] if change else [])
+
+
 def test_what_only_getattr_reaches_counts(tmp_path):
     source = (
         "import rollout_farm as rf\ndef do_add():\n    return {}\n"

@@ -14,10 +14,10 @@ from rollout_farm.errors import ConfigError, RunError
 from rollout_farm.farm.launch import adopt, launch, manifest_of
 from rollout_farm.farm.rescore.launch import rescore
 from rollout_farm.farm.resume import edited_code as mending
-from rollout_farm.plugins import _load_file
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import write_manifest
 from rollout_farm.store.reader import open_run
+from rollout_farm.user_code import _load_file
 
 SUMS = """
 import rollout_farm as rf

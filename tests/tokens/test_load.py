@@ -94,7 +94,6 @@ def test_a_bad_file_is_named(folder, name, content, cause):
 
 
 def test_a_bad_option_is_named(folder):
-    assert "'yaml' is not among the installed tool_formats (glm, granite, hermes" in refusal(folder, tool_format="yaml")
     assert "missing.jinja" in refusal(folder, chat_template=folder / "missing.jinja")
     assert "'messages'" in refusal(folder, template_args={"messages": []})
 

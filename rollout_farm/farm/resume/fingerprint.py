@@ -15,10 +15,12 @@ import xxhash
 
 from rollout_farm.config.config import Config
 from rollout_farm.farm.resume.definitions import Definition, Definitions, is_dynamic
-from rollout_farm.farm.resume.modules import Module, find_modules, with_imports
+from rollout_farm.farm.resume.modules import Module, find_modules
+from rollout_farm.farm.resume.packages import data_files, named_by, source_trees
 from rollout_farm.settings import Settings
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.hooks import Hook, Hooks
+from rollout_farm.user_code import import_root
 
 _REFERENCE = re.compile(r"(.{1,200}\.py|\w+(?:\.\w+)*):(\w+)")
 _KEYS_OF_CODE = ("id", "reward", "function", "estimator")
@@ -39,9 +41,10 @@ def code_of(config: Config, folder: Path) -> dict[str, Any]:
         "program": config.program,
         "rewrites": config.rewrites,
         "advantages": config.advantages,
+        "tool formats": [model.tool_format for model in config.engines.values()],
     }
-    entries = {name: list(_entries(part, folder.absolute())) for name, part in parts.items()}
-    code = {name: _fingerprint(parts[name], found) for name, found in entries.items() if found}
+    entries = {name: list(_entries(part, folder.absolute(), "id")) for name, part in parts.items()}
+    code = {name: _fingerprint(parts[name], found, folder.resolve()) for name, found in entries.items() if found}
     for judge in config.judges:
         # What a judge is told is as much a part of it as its code.
         if isinstance(file := getattr(judge, "source_file", None), Path) and file.is_file():
@@ -54,9 +57,9 @@ def _checkable_hooks(hooks: Hooks) -> list[Hook]:
     return [hook for hook in (*hooks.of("reward"), *hooks.of("metric")) if set(hook.wants) <= {"task", "trace"}]
 
 
-def _fingerprint(part: object, entries: list[_Entry]) -> dict[str, Any]:
+def _fingerprint(part: object, entries: list[_Entry], folder: Path) -> dict[str, Any]:
     hooks = Hooks(part) if isinstance(part, Taskset) else None
-    trees = with_imports(entry.module for entry in entries)
+    trees = source_trees([entry.module for entry in entries], folder)
     code = Definitions(trees, {hook.name for hook in hooks.of("tool")} if hooks else ())
     whole_files = {module.name for module, name in entries if not name or not code.named(module.name, name)}
     entered = {each for module, name in entries for each in code.named(module.name, name)}
@@ -82,6 +85,9 @@ def _fingerprint(part: object, entries: list[_Entry]) -> dict[str, Any]:
         module.name: {"acting": code.digest(acting, module.name), "checkable": code.digest(used - acting, module.name)}
         for module in trees
     }
+    data = data_files(trees, folder)
+    files |= {name: {"acting": "", "checkable": digest} for name, digest in named_by(used - acting, data).items()}
+    files |= {name: {"acting": digest, "checkable": ""} for name, digest in named_by(acting, data).items()}
     weights = {hook.name: hook.role.weight for hook in hooks.of("reward")} if hooks else {}
     return {"files": files, "weights": weights}
 
@@ -102,7 +108,7 @@ def _entries(value: object, folder: Path, key: str = "") -> Iterator[_Entry]:
     elif isinstance(value, str) and (found := _REFERENCE.fullmatch(value)):
         source, name = found.groups()
         if source.endswith(".py"):
-            yield from (_Entry(module, name) for module in _script(folder / source))
+            yield from (_Entry(module, name) for module in _script(folder / source, folder))
         elif key in _KEYS_OF_CODE:
             yield from (_Entry(module, name) for module in find_modules(source)[-1:])
 
@@ -127,6 +133,8 @@ def _programs(section: Settings, folder: Path) -> Iterator[Module]:
                 yield from _script(Path(file)) if re.fullmatch(r"/.{1,250}\.py", file) else ()
 
 
-def _script(path: Path) -> Iterator[Module]:
-    if path.is_file():
-        yield Module(path.resolve().name, path.resolve())
+def _script(path: Path, folder: Path | None = None) -> Iterator[Module]:
+    """With the config's `folder`, a file in a package is named as a module of that package."""
+    if (file := path.resolve()).is_file():
+        root = import_root(file, folder.resolve()) if folder else file.parent
+        yield Module(file.relative_to(root).as_posix(), file)

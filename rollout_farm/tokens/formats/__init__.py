@@ -2,16 +2,12 @@
 
 from pathlib import Path
 
-from rollout_farm.errors import ConfigError
 from rollout_farm.plugins import installed, load_class
 from rollout_farm.tokens.formats.base import ToolFormat
 
 
 def load_format(name: str, folder: Path = Path()) -> ToolFormat:
-    try:
-        return load_class("tool_formats", ToolFormat, name, folder)(name)  # type: ignore[type-abstract]
-    except ConfigError as error:
-        raise ConfigError(f"tool_format: {error}") from error
+    return load_class("tool_formats", ToolFormat, name, folder)(name)  # type: ignore[type-abstract]
 
 
 def installed_formats() -> list[ToolFormat]:

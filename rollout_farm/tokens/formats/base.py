@@ -22,8 +22,8 @@ class ToolFormat(ABC):
         self.name = name
 
     @abstractmethod
-    def read(self, text: str, tools: Tools) -> tuple[str, list[Written]]:
-        """The prose of a reply, and its calls."""
+    def read(self, text: str, tools: Tools) -> tuple[str, Sequence[tuple[str, str]]]:
+        """The prose of a reply, and the name and the arguments of each call. It must not raise."""
 
     @abstractmethod
     def write(self, calls: Sequence[Written]) -> str:
