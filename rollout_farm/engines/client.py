@@ -15,7 +15,7 @@ import msgspec
 from rollout_farm.engines import wire
 from rollout_farm.engines.generation import Assembly, Generation, prompt_logprobs
 from rollout_farm.engines.inspection import takes_seeds
-from rollout_farm.engines.retrying import OUTAGE_STATUSES, Outage, Tries, backoff
+from rollout_farm.engines.retrying import OUTAGE_STATUSES, Outage, Tries, Unavailable, backoff
 from rollout_farm.engines.routing import Route, Router
 from rollout_farm.engines.settings import Model
 from rollout_farm.engines.throttle import HOLD_SECONDS, Throttle
@@ -189,8 +189,8 @@ class TokenEngine:
             async with asyncio.timeout(self._model.timeout):
                 yield call
         except TimeoutError:
-            seconds = self._model.timeout
-            raise Failure("engine", f"gave up after {seconds:g} s (model.timeout), awaiting {call.awaiting}") from None
+            problem = f"gave up after {self._model.timeout:g} s (model.timeout), awaiting {call.awaiting}"
+            raise Unavailable("engine", problem) from None
 
     async def _send(self, call: _Call, build: Callable[[], wire.Request]) -> tuple[wire.Request, wire.Response, Policy]:
         while True:
@@ -229,8 +229,10 @@ class TokenEngine:
 
     def _wait_after(self, fault: _Fault, call: _Call, url: str) -> float:
         self._router.fail(call.route, url, time.monotonic())
-        if (wait := call.tries.failed(outage=fault.status in (None, *OUTAGE_STATUSES))) is None:
-            raise Failure("engine", f"{url} {fault} (try {call.tries.count} of {call.tries.count})") from None
+        outage = fault.status in (None, *OUTAGE_STATUSES)
+        if (wait := call.tries.failed(outage=outage)) is None:
+            kind = Unavailable if outage else Failure
+            raise kind("engine", f"{url} {fault} (try {call.tries.count} of {call.tries.count})") from None
         call.awaiting = f"another try, as {url} {fault}"
         return 0 if self._router.trusted(time.monotonic()) else wait
 
@@ -297,4 +299,10 @@ def _parse(body: bytes) -> wire.Response:
         raise _Fault(f"sent a reply that cannot be read: {error}") from None
     if (reason := response.choices[0].finish_reason) not in ("stop", "length", "abort"):
         raise _Fault(f"ended a reply with finish_reason {reason!r}")
+    # Part of a reply would be scored as if the model had said no more. Only an aborted reply can be empty.
+    returned, counted = len(response.choices[0].token_ids or ()), response.usage and response.usage.completion_tokens
+    if counted and returned < counted:
+        raise _Fault(f"returned {returned} token ids but counted {counted}")
+    if not returned and reason != "abort":
+        raise _Fault("returned no token ids")
     return response

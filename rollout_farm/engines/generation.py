@@ -112,8 +112,6 @@ def _checked_logprobs(response: wire.Response, prompt_length: int) -> list[float
         raise ValueError(f"the engine returned {len(ids)} token ids but counted {usage.completion_tokens}")
     if usage and usage.prompt_tokens != prompt_length:
         raise ValueError(f"the engine counted {usage.prompt_tokens} tokens in a prompt of {prompt_length}")
-    if not ids:
-        raise ValueError("the engine returned no token ids")
     if len(entries) != len(ids):
         raise ValueError(f"the engine returned {len(entries)} logprobs for {len(ids)} tokens")
     logprobs = []

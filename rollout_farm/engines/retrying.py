@@ -13,12 +13,18 @@ from email.utils import parsedate_to_datetime
 
 import aiohttp
 
+from rollout_farm.errors import Failure
+
 FIRST_BACKOFF = 0.5
 OUTAGE_SECONDS = 600.0
 """The longest that an outage is waited out."""
 OUTAGE_STATUSES = (408, 429, 502, 503, 504, 529)
 _MAX_BACKOFF = 30.0
 _QUIET_SECONDS = 120.0
+
+
+class Unavailable(Failure):
+    """The engine was down, busy or too slow until the call gave up. That says nothing about the call's text."""
 
 
 class Outage:

@@ -5,6 +5,9 @@
 | Is refused too                             | Failure        | The engine is at fault                        |
 | Passes, while the call is refused thrice   | Provoked       | The agent's text is at fault                  |
 | Passes, but the call asks for more than it | other ApiError | A limit, which matters if the agent ends here |
+
+A call is also *suspect* if the agent could have written it so as to make the engine fail: a call that its commands
+made by hand, or a judge's call, which quotes it. Then a failure of the engine is checked by a control too.
 """
 
 from dataclasses import replace
@@ -14,6 +17,7 @@ import msgspec
 
 from rollout_farm.dialects.base import Request
 from rollout_farm.dialects.refusals import Forbidden, Provoked
+from rollout_farm.engines.retrying import Unavailable
 from rollout_farm.engines.routing import Route
 from rollout_farm.engines.wire import Speller
 from rollout_farm.errors import ApiError, Failure
@@ -42,8 +46,8 @@ def is_agents(refusal: ApiError) -> bool:
     return refusal.kind == "overflow" or isinstance(refusal, Provoked)
 
 
-async def answer_with_controls(answerer: Answerer, question: Question, shares_key: bool) -> Turn:
-    """A call that is answered costs nothing more."""
+async def answer_with_controls(answerer: Answerer, question: Question, *, shares_key: bool, consults: bool) -> Turn:
+    """Sends controls only after an error. `consults` says that a judge or the like calls, and not the agent."""
     refusals, began = 0, False
 
     async def send(events: bytes) -> None:
@@ -56,17 +60,17 @@ async def answer_with_controls(answerer: Answerer, question: Question, shares_ke
         try:
             return await answerer.answer(replace(question, send=send) if question.send else question)
         except Failure as failure:
-            # A call made by hand must end neither the attempt nor the run, however it upsets the engine.
-            if not (shares_key and question.trace.num_turns and (not failure.retry or _is_aside(question))):
+            by_hand = shares_key and question.trace.num_turns and (not failure.retry or _is_aside(question))
+            if not (by_hand or (consults and not isinstance(failure, Unavailable))):
                 raise
-            await _require(answerer, _control(question), failure)
+            await _require(answerer, _control(question, consults), failure)
             if began or (refusals := refusals + 1) >= 2:
                 raise ApiError("invalid", f"the engine failed on this request alone: {failure.message}") from None
         except ApiError as refusal:
             if is_agents(refusal) or refusal.param in _FEATURES:
                 raise
-            await _require(answerer, _control(question), refusal)
-            if began or _asks_for_more(question, refusal) or await _images_are_refused(answerer, question):
+            await _require(answerer, _control(question, consults), refusal)
+            if began or _asks_for_more(question, refusal) or await _images_are_refused(answerer, question, consults):
                 raise
             if (refusals := refusals + 1) >= _REFUSALS:
                 raise Provoked(refusal.kind, refusal.message, refusal.param) from None
@@ -111,9 +115,9 @@ def _asks_for_more(question: Question, refusal: ApiError) -> bool:
     return bool(options) or request.tool_choice == "required" or names_an_option or refusal.kind == "too_large"
 
 
-async def _images_are_refused(answerer: Answerer, question: Question) -> bool:
-    """As many harmless ones are, so it is not a broken image that the engine minds."""
-    control = _control(question)
+async def _images_are_refused(answerer: Answerer, question: Question, consults: bool) -> bool:
+    """Whether as many harmless images are refused too. If so, the cause is a limit, and not a broken image."""
+    control = _control(question, consults)
     messages = control.position.new
     count = _count_images([*question.position.history, *question.position.new]) - _count_images(messages)
     if count <= 0:
@@ -132,10 +136,13 @@ def _first_call(trace: Trace) -> Call | None:
     return next((call for call in trace.calls if call.node is not None and call.kind != "side"), None)
 
 
-def _control(question: Question) -> Question:
-    """The first prompt that was answered, from before the model could act, and a harmless turn for each later one."""
+def _control(question: Question, consults: bool) -> Question:
+    """The first prompt that was answered, from before the model could act, and a harmless turn for each later one.
+
+    A judge's first prompt already quotes the agent, so its control is a harmless line alone.
+    """
     trace, position = question.trace, question.position
-    first = _first_call(trace)
+    first = None if consults else _first_call(trace)
     sampling = first.sampling if first else question.sampling
     # A hosted model may refuse a limit that leaves it no room to think.
     sampling = msgspec.structs.replace(sampling, max_tokens=min(sampling.max_tokens or _REPLY_TOKENS, _REPLY_TOKENS))

@@ -117,7 +117,9 @@ class Proxy:
                 raise FarmError(f"models.{order.model} was not started, as no `model_names` or `Agent` names it")
             terms = replace(terms, answerer=self._others[order.model], sampling=None)
         if order.part == "consultation":
-            terms = replace(terms, sampling=None, rules=Rules((), Path()), max_turns=None, max_tokens=None)
+            terms = replace(
+                terms, sampling=None, rules=Rules((), Path()), max_turns=None, max_tokens=None, consults=True
+            )
         return terms if order.sampling is None else replace(terms, sampling=Sampling(**order.sampling))
 
     async def _peek(self, order: Peek) -> Trace:

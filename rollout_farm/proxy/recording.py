@@ -49,6 +49,8 @@ class Terms:
     shares_key: bool = False
     secrets: Secrets | None = None
     """Both as in `Open`."""
+    consults: bool = False
+    """Whether the calls are those of a judge or the like, whose prompts may quote the agent."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -239,7 +241,9 @@ class Recording:
         terms, started = self.terms, time.monotonic()
         try:
             if terms.supervised:
-                turn = await answer_with_controls(terms.answerer, question, terms.shares_key)
+                turn = await answer_with_controls(
+                    terms.answerer, question, shares_key=terms.shares_key, consults=terms.consults
+                )
             else:
                 turn = await terms.answerer.answer(question)
         except asyncio.CancelledError:

@@ -92,15 +92,34 @@ async def test_no_sampling_field_is_left_to_the_models_own_defaults(start, monke
     assert b'"max_tokens":16777213' in sent[0]
 
 
-@pytest.mark.parametrize(
-    ("say", "defect"),
-    [(Say(WORDS, missing_ids=2), "19 token ids but counted 21"), (Say(WORDS, null_logprob=True), "token 20 is null")],
-)
-async def test_a_doubtful_reply_has_a_defect_and_no_logprobs(start, say, defect):
-    engine, _ = await start(lambda prompt: say)
+async def test_a_doubtful_reply_has_a_defect_and_no_logprobs(start):
+    engine, _ = await start(lambda prompt: Say(WORDS, null_logprob=True))
     reply = await ask(engine)
-    assert defect in reply.defect
+    assert "token 20 is null" in reply.defect
     assert reply.logprobs is None
+
+
+@pytest.mark.parametrize(
+    "fault", [Say(WORDS, missing_ids=2), Say(WORDS, missing_ids=21), Say(WORDS, missing_ids=2, abort_after=5)]
+)
+async def test_a_reply_that_lacks_token_ids_is_asked_for_again(start, end, fault):
+    replies = iter([fault, WORDS])
+    engine, _ = await start(lambda prompt: next(replies))
+    reply = await ask(engine)
+    assert (list(reply.ids), reply.defect) == ([*WORDS, end], None)
+
+
+async def test_an_engine_that_keeps_losing_token_ids_fails(start, monkeypatch):
+    async def exchange(url, data, headers):
+        return 200, b'{"choices":[{"finish_reason":"stop"}]}'
+
+    engine, server = await start(lambda prompt: Say(WORDS, missing_ids=2), retries=2)
+    with pytest.raises(Failure, match=r"19 token ids but counted 21 \(try 3 of 3\)") as failure:
+        await ask(engine)
+    assert failure.value.retry and len(server.requests) == 3
+    monkeypatch.setattr(engine, "_exchange", exchange)
+    with pytest.raises(Failure, match="returned no token ids"):
+        await ask(engine)
 
 
 @pytest.mark.parametrize("value", [b"NaN", b"-Infinity", b"-9999.0", b"3.5"])

@@ -109,9 +109,8 @@ async def test_a_reply_that_the_harness_tidied_is_still_trained(rig, history, br
     assert losses == sum(made.usage.output_tokens for made in trace.calls)
 
 
-@pytest.mark.parametrize("fault", [Say("hello world", missing_ids=1), Say("hello world", null_logprob=True)])
-async def test_defective_tokens_make_a_rollout_untrainable_and_say_why(rig, fault):
-    farm = await rig(in_turn("Fine.", fault))
+async def test_defective_tokens_make_a_rollout_untrainable_and_say_why(rig):
+    farm = await rig(in_turn("Fine.", Say("hello world", null_logprob=True)))
     agent = await farm.agent()
     await converse("chat", agent, ["A", "B"])
     trace = await agent.seal()

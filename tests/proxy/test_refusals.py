@@ -20,6 +20,7 @@ from rollout_farm.trace.outcome import Identity
 from tests.conversations import TOOLS, call, hosted, in_turn, post, reply_to, result, user
 from tests.engines.calls import until
 from tests.fixtures.rig import Agent
+from tests.judges import court
 
 TASKS = '''
 import rollout_farm as rf
@@ -171,6 +172,16 @@ async def test_a_limit_on_bytes_that_ends_our_own_loop_is_no_reward(farm, monkey
     assert (outcome.reward, outcome.component, outcome.retry) == (None, "engine", False)
 
 
+@pytest.mark.parametrize(("faults", "reward"), [(1, 1), (5, None)])
+async def test_a_reply_that_lacks_token_ids_is_never_scored(rig, tmp_path, monkeypatch, faults, reward):
+    monkeypatch.setattr(retrying, "FIRST_BACKOFF", 0.001)
+    (tmp_path / "tasks.py").write_text(TASKS)
+    replies = iter([Say("Done.", missing_ids=2)] * faults)
+    outcome = await played(rig(lambda prompt: next(replies, "Done."), tasksets=[{"id": "tasks.py:Tasks"}]))
+    assert (outcome.reward, outcome.component) == (reward, None if reward else "engine")
+    assert outcome.trainable if reward else outcome.retry
+
+
 def blind(prompt):
     return Say("At most 0 image(s) may be provided", 400) if prompt.request.content_parts else call("look")
 
@@ -221,6 +232,46 @@ async def test_a_call_by_hand_that_upsets_the_provider_ends_neither_the_attempt_
         assert (await post(agent, messages))[0] == 400
     await reply_to(agent, history, tools=TOOLS)
     assert await failure_of(agent) is None
+
+
+async def judged(rig, tmp_path, when, error):
+    """The reward, and whether it is the floor, of a right reply and of one that says "poison"."""
+
+    def judge(request):
+        if when(request):
+            raise Refusal(*error)
+        return Message.of("assistant", court.fair(request.messages[1].text) if request.messages[1:] else "OK")
+
+    async with Provider(judge) as api:
+        run = await rig(
+            script=court.policy("{city}", "poison"),
+            tasksets=court.table(tmp_path, limit=1),
+            models=court.models(api, gpt="chat"),
+            judges=[{"id": "reference", "models": "gpt"}],
+            run={"group_size": 2},
+        )
+        outcomes = court.by_reply(await run.play())
+    return [(outcomes[reply].reward, outcomes[reply].floored) for reply in ("Paris", "poison")]
+
+
+@pytest.mark.parametrize(
+    "error", [(400, "Filtered"), (403, "Blocked"), (400, "Provider returned error"), (451, "Unlawful"), (500, "Ow")]
+)
+async def test_a_reply_that_always_upsets_the_judges_provider_gets_the_floor(rig, tmp_path, error):
+    assert await judged(rig, tmp_path, poisoned, error) == [(1, False), (0, True)]
+
+
+@pytest.mark.parametrize("error", [(400, "Filtered"), (403, "Blocked"), (400, "Provider returned error")])
+async def test_a_judges_provider_that_refuses_a_harmless_call_too_gives_no_reward(rig, tmp_path, error):
+    def not_the_right_reply(request):
+        return not any("| Paris" in court.exhibit(each.text, "Reply") for each in request.messages[1:])
+
+    assert (await judged(rig, tmp_path, not_the_right_reply, error))[1] == (None, False)
+
+
+@pytest.mark.parametrize("error", [(429, "Too many tokens a minute"), (503, "Overloaded")])
+async def test_a_judges_provider_that_is_too_busy_for_one_reply_floors_nobody(rig, tmp_path, error):
+    assert await judged(rig, tmp_path, poisoned, error) == [(1, False), (None, False)]
 
 
 HUGE_NUMBER = [{"type": "function", "function": {"name": "f", "parameters": {"maximum": 2**70}}}]

@@ -243,9 +243,13 @@ class Endpoint:
                 raise self._errors.failure(problem, retry=status >= 500)
             outage, asked_wait = status in OUTAGE_STATUSES, retry_after(response.headers)
         if (wait := tries.failed(outage=outage, asked_wait=asked_wait)) is None:
-            raise self._errors.failure(f"gave up after {counted(tries.count, 'try', 'tries')}: {problem}")
+            raise self._errors.failure(
+                f"gave up after {counted(tries.count, 'try', 'tries')}: {problem}", outage=outage
+            )
         if time.monotonic() + wait >= deadline:
-            raise self._errors.failure(f"waiting {wait:.1f} s to retry would pass model.timeout: {problem}")
+            raise self._errors.failure(
+                f"waiting {wait:.1f} s to retry would pass model.timeout: {problem}", outage=True
+            )
         return wait
 
     async def _send(

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import aiohttp
 
 from rollout_farm.dialects.refusals import Forbidden
+from rollout_farm.engines.retrying import Unavailable
 from rollout_farm.errors import ApiError, Failure, describe
 
 
@@ -31,12 +32,12 @@ class ProviderErrors:
                 raise self.failure(error.message) from None
             raise type(error)(error.kind, self.clean(error.message), error.param and self.clean(error.param)) from None
         except TimeoutError:
-            raise self.failure(f"no complete reply within model.timeout ({self._timeout:g} s)") from None
+            raise self.failure(f"no complete reply within model.timeout ({self._timeout:g} s)", outage=True) from None
         except aiohttp.ClientError as error:
             raise self.failure(f"the stream broke off: {describe(error)}") from None
 
-    def failure(self, problem: str, retry: bool = True) -> Failure:
-        return Failure("engine", self.clean(f"{self._url}: {problem}"), retry)
+    def failure(self, problem: str, retry: bool = True, *, outage: bool = False) -> Failure:
+        return (Unavailable if outage else Failure)("engine", self.clean(f"{self._url}: {problem}"), retry)
 
     def clean(self, text: str) -> str:
         return " ".join((text.replace(self._api_key, "[key]") if self._api_key else text).split())[:1000]
