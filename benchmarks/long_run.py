@@ -3,6 +3,7 @@
 The run is written on disk by the product's own writers, and uploaded. A relay in front of the server counts requests.
 """
 
+import asyncio
 import os
 import re
 import socket
@@ -15,6 +16,7 @@ import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from obstore.store import S3Store
 
@@ -26,6 +28,7 @@ from rollout_farm.farm.plan import groups_of
 from rollout_farm.store.checkpointer import Checkpointer
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.lease import Lease
 from rollout_farm.store.manifest import write_manifest
 from rollout_farm.store.scores import write_outcomes
 from rollout_farm.store.steps import plan_step
@@ -36,79 +39,101 @@ from tests.fixtures.s3 import s3_server
 MOST_READS = 200
 _SCORES_EVERY = 10
 _STEP_GROUPS = 16
+_AFTER_LAST_CHECKPOINT = 32
+"""The run ends as after a kill, with commits that the checkpointer has not looked at."""
+_VIEWER = """
+from rollout_farm.view.index import Index
+from rollout_farm.view.overview import overview
+index = Index(rf.open_run(uri)); index.listen(); index.advance()
+"""
 _READERS = {
-    "open_run, and every reward": "print(len(rf.open_run(uri).traces(['reward'])))",
-    "Feed, up to the last step": "feed = rf.Feed(uri); print(feed.step(feed.run.steps[-1]).number + 1)",
-    "The viewer's first page": (
-        "from rollout_farm.view.index import Index; from rollout_farm.view.overview import overview\n"
-        "index = Index(rf.open_run(uri)); index.advance(); print(overview(index)['attempts'])"
+    "open_run, and every reward": "assert len(rf.open_run(uri).traces(['reward'])) == rollouts",
+    "Feed, up to the last step": "assert rf.Feed(uri).step(steps - 1).number == steps - 1",
+    "The viewer's first page": f"{_VIEWER}assert overview(index)['attempts']",
+    "The viewer, with the whole run": (
+        f"{_VIEWER}while index.advance(): pass\nassert overview(index)['attempts'] == rollouts"
     ),
 }
+
+
+class Size(NamedTuple):
+    commits: int
+    objects: int
+    rollouts: int
+    steps: int
 
 
 def figures(bench):
     (home := bench.scratch / "s3").mkdir()
     with s3_server(home) as server:
-        yield from measure(server, bench.scratch, 600 if bench.quick else 100_000)
+        yield from measure(server, *store_run(server, bench.scratch, 600 if bench.quick else 100_000))
 
 
-def measure(server, scratch, commits):
+def store_run(server, scratch, commits):
+    """Gives the user's folder, and the stored run's size."""
+    write_model_folder(model := scratch / "model")
     uri, tasks = f"{server.uri}/{uuid.uuid4().hex}", commits // _SCORES_EVERY + 8
+    sections = {"run": {"output": uri}, "shards": {"groups_per_step": _STEP_GROUPS}, "model": {"gpus": 0}}
+    run = KnownRun(scratch / "user", model, None, tasks, **sections)
+    rollouts, steps = asyncio.run(_write_run(folder := RunFolder(scratch / "run"), run.folder, commits))
+    return run, Size(folder.commits, _upload(folder, uri, server.env), rollouts, steps)
+
+
+def measure(server, run, size):
     with _counting(server.env["AWS_ENDPOINT_URL"]) as (endpoint, requests):
         env = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "RAY_ADDRESS"))}
-        env |= server.env | {"AWS_ENDPOINT_URL": endpoint}
-        write_model_folder(model := scratch / "model")
-        sections = {"run": {"output": uri}, "shards": {"groups_per_step": _STEP_GROUPS}, "model": {"gpus": 0}}
-        run = KnownRun(scratch / "user", model, env, tasks, **sections)
-        rollouts, steps = write_run(folder := RunFolder(scratch / "run"), run.folder, commits)
-        objects = _upload(folder, uri, server.env)
+        run.env = env | server.env | {"AWS_ENDPOINT_URL": endpoint}
 
         def figure(name):
-            note = f"{requests.total()} requests of all kinds. The run has {commits:,} commits in {objects:,} objects."
-            return Figure(name, "reads", requests["GET"], MOST_READS, "the limit", within=True, reach=1, note=note)
-
-        for (name, code), expected in zip(_READERS.items(), (rollouts, steps, None), strict=True):
+            note = f"Requests: {dict(requests)}. The run has {size.commits:,} commits in {size.objects:,} objects."
+            reads = requests["GET"]
             requests.clear()
-            program = f"import sys, rollout_farm as rf; uri = sys.argv[1]\n{code}"
-            answer = int(subprocess.check_output([sys.executable, "-c", program, uri], env=env))
-            if not answer or answer != (expected or answer):
-                raise RuntimeError(f"{name} gave {answer}, not {expected}")
+            return Figure(name, "reads", reads, MOST_READS, "the limit", within=True, reach=1, note=note)
+
+        start = f"import rollout_farm as rf; uri, rollouts, steps = {run.output!r}, {size.rollouts}, {size.steps}"
+        for name, code in _READERS.items():
+            subprocess.run([sys.executable, "-c", f"{start}\n{code}"], env=run.env, check=True)
             yield figure(name)
 
-        requests.clear()
+        run.spawn("rollout-farm", "status", run.output)
+        run.wait()
+        yield figure("status")
+
         run.hold()
         run.start()
         try:
             run.until(lambda: run.notes("attempts"), "the first attempt", seconds=900)
             resumed = figure("generate, up to its first attempt")
-            if "resuming" not in run.log:
-                raise RuntimeError(f"the run was not resumed:\n{run.log}")
         finally:
             run.kill()
+        if "resuming" not in run.log:
+            raise RuntimeError(f"the run was not resumed:\n{run.log}")
         yield resumed
 
 
-def write_run(folder, job, commits):
+async def _write_run(folder, job, commits):
     """Gives its numbers of rollouts and steps. Most commits name only a trace file; traces and shards are left out."""
     source = Source(tomllib.loads((job / "config.toml").read_text()), job)
     config = Config.load(source)
-    write_manifest(folder, {"run_id": "long", "command": "generate", "config": config.resolved(job)})
     groups = groups_of(config.tasksets[0], config.harnesses, config.run.group_size, config.run.seed)
     journal, checkpointer, waiting, rollouts, steps = Journal(folder), Checkpointer(folder), [], 0, 0
-    while folder.commits < commits:
-        traces = f"traces/{folder.commits}.arrow"
-        if len(waiting) == _STEP_GROUPS:
-            journal.append(planned=(plan_step(steps, [[(each, 0.0) for each in group] for group in waiting], 2),))
-            journal.append(steps=(steps,))
-            waiting, steps = [], steps + 1
-        elif folder.commits % _SCORES_EVERY:
-            journal.append(traces=(traces,))
-        else:
-            waiting.append(outcomes := _outcomes(next(groups), traces))
-            write_outcomes(folder, file := f"scores/{folder.commits}.arrow", outcomes)
-            journal.append(scores=(file,), traces=(traces,))
-            rollouts += len(outcomes)
-        checkpointer.advance()
+    async with Lease(folder):
+        write_manifest(folder, {"run_id": "long", "command": "generate", "config": config.resolved(job)})
+        while folder.commits < commits:
+            traces = f"traces/{folder.commits}.arrow"
+            if len(waiting) == _STEP_GROUPS:
+                journal.append(planned=(plan_step(steps, [[(each, 0.0) for each in group] for group in waiting], 2),))
+                journal.append(steps=(steps,))
+                waiting, steps = [], steps + 1
+            elif folder.commits % _SCORES_EVERY:
+                journal.append(traces=(traces,))
+            else:
+                waiting.append(outcomes := _outcomes(next(groups), traces))
+                write_outcomes(folder, file := f"scores/{folder.commits}.arrow", outcomes)
+                journal.append(scores=(file,), traces=(traces,))
+                rollouts += len(outcomes)
+            if folder.commits < commits - _AFTER_LAST_CHECKPOINT:
+                checkpointer.advance()
     return rollouts, steps
 
 

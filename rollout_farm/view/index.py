@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -41,6 +42,8 @@ class Index:
         self._journal = Journal(run.folder)
         self._history = History(run.folder)
         self._copies = ScoreReader(run.folder, READ_COLUMNS)
+        self._unread: Iterator[Outline] | None = None
+        """Kept while catching up, which then costs no requests but those for the commits and their scores."""
         self._waiting: list[Outline] = []
         self._files_at_once = _FIRST_FILES
         self._label_files = 0
@@ -54,7 +57,6 @@ class Index:
     def advance(self) -> bool:
         """Read some more, and say whether there is more still. After a fault, the same files are tried again."""
         try:
-            self.look_for_labels()
             try:
                 more = self._queue_commits()
             finally:
@@ -63,6 +65,7 @@ class Index:
                 self.caught_up = True
         except StorageError as error:
             self.fault, self._files_at_once = str(error), 1  # What comes before the fault can still be shown.
+            self._unread = None
             return False
         self.fault, self._files_at_once = None, min(2 * self._files_at_once, _MOST_FILES)
         return more
@@ -85,12 +88,17 @@ class Index:
             self.state = state
 
     def _queue_commits(self) -> bool:
+        if self._unread is None:
+            self.look_for_labels()
+            self._unread = self._journal.outlines()
         files = sum(len(commit.scores) or 1 for commit in self._waiting)
-        for commit in self._journal.outlines() if files < self._files_at_once else ():
+        while files < self._files_at_once:
+            if (commit := next(self._unread, None)) is None:
+                self._unread = None
+                return False
             self._waiting.append(commit)
-            if (files := files + (len(commit.scores) or 1)) >= self._files_at_once:
-                break
-        return files >= self._files_at_once
+            files += len(commit.scores) or 1
+        return True
 
     def _read_waiting(self) -> None:
         """The waiting commits, up to the first that has a file which cannot be read."""
