@@ -1,4 +1,4 @@
-"""The run that the first release stored, resumed by today's command."""
+"""The run that the first release stored, resumed by today's command. format-1-model/ has its tokenizer and template."""
 
 import json
 import shutil
@@ -22,9 +22,9 @@ def answer(prompt):
 
 
 @pytest.mark.heavy
-def test_it_resumes_to_the_end_and_keeps_all_that_it_had(project, model_folder):
+def test_it_resumes_to_the_end_and_keeps_all_that_it_had(project):
     shutil.copytree(STORED, project.output)
-    shutil.copytree(model_folder, project.folder / "model")
+    shutil.copytree(STORED.with_name("format-1-model"), project.folder / "model")
     (project.folder / "tasks.csv").write_text(TASKS, encoding="utf-8")
     (project.folder / "script.py").write_text(SCRIPT)
     project.config = {
