@@ -44,7 +44,7 @@ _AFTER_LAST_CHECKPOINT = 32
 _VIEWER = """
 from rollout_farm.view.index import Index
 from rollout_farm.view.overview import overview
-index = Index(rf.open_run(uri)); index.listen(); index.advance()
+index = Index(rf.open_run(uri)); index.watch_driver(); index.advance()
 """
 _READERS = {
     "open_run, and every reward": "assert len(rf.open_run(uri).traces(['reward'])) == rollouts",

@@ -56,7 +56,7 @@ class RunState(JournalState):
         self.task_digests: dict[tuple[str, str], str] = {}
 
     def replay(self, folder: RunFolder, journal: Journal) -> None:
-        """Rollouts that a likely bug has struck, and that no step holds, are then owed again, and a commit says so."""
+        """Fold the commits. If a likely bug struck rollouts that are in no step, commit a `RunAgain` for them."""
         scores, plans = ScoreReader(folder, SLIM_COLUMNS), dict[int, PlanFile]()
         for commit in journal.outlines():
             for file in commit.score_files:
@@ -64,7 +64,7 @@ class RunState(JournalState):
             for event in commit.events:
                 if isinstance(event, RunAgain):
                     self.alarm.start_over(())
-                    self._void(set(event.trace_ids))
+                    self._mark_to_run_again(set(event.trace_ids))
                 elif isinstance(event, GroupsDropped):
                     for id, reason in event.reasons.items():
                         self._close_earlier(id, reason)
@@ -75,7 +75,7 @@ class RunState(JournalState):
         self.unwritten = {step: read_plan(folder, plan) for step, plan in plans.items() if step not in self.ranks}
         if again := tuple(outcome.identity.trace_id for outcome in self.alarm.start_over(self._scored_earlier())):
             self.committed(journal.append(events=[RunAgain(again)]))
-            self._void(set(again))
+            self._mark_to_run_again(set(again))
         self._close_finished(list(self.open_earlier))
         self.alarm.failed_earlier = {
             id for id, group in self.open_earlier.items() if any(each.status == "failed" for each in group.values())
@@ -158,13 +158,13 @@ class RunState(JournalState):
     def _scored_earlier(self) -> list[Outcome]:
         return [each for group in self.open_earlier.values() for each in group.values() if each.status != "failed"]
 
-    def _void(self, trace_ids: Collection[str]) -> None:
+    def _mark_to_run_again(self, trace_ids: Collection[str]) -> None:
         for outcome in self._scored_earlier():
             if (identity := outcome.identity).trace_id in trace_ids:
                 error = "harness: it was struck by what looks like a bug, and is to run again"
-                void = replace(outcome, status="failed", reward=None, error=error, component="harness")
-                self.open_earlier[identity.group_id][identity.rollout_id] = void
-                self.spending.failed(void)
+                failed = replace(outcome, status="failed", reward=None, error=error, component="harness")
+                self.open_earlier[identity.group_id][identity.rollout_id] = failed
+                self.spending.failed(failed)
 
     def _close_earlier(self, id: str, fate: Fate | None) -> list[Outcome]:
         self.closed_earlier.add(id)

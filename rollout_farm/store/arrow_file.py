@@ -62,7 +62,7 @@ class ArrowFile:
         # Checking all of a small file takes less time than pyarrow's calls for its parts.
         whole = len(data) <= RANGE_BYTES or (columns is None and not sparse)
         source = self._checked.whole() if whole else pa.PythonFile(self._checked, mode="r")
-        with self._reporting():
+        with self._as_damage():
             self._reader = self._checking = _open(source)
             schema = self._reader.schema
             self.metadata = {key.decode(): value.decode() for key, value in (schema.metadata or {}).items()}
@@ -81,7 +81,7 @@ class ArrowFile:
         return map(self.batch, range(self._reader.num_record_batches))
 
     def batch(self, index: int) -> pa.RecordBatch:
-        with self._reporting():
+        with self._as_damage():
             if self._checking is not self._reader:
                 self._checking.get_batch(index)
             batch = self._reader.get_batch(index)
@@ -95,7 +95,7 @@ class ArrowFile:
         return self._checked.whole()
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _as_damage(self) -> Iterator[None]:
         try:
             yield
         except (pa.ArrowException, OSError) as error:

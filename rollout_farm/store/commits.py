@@ -83,9 +83,9 @@ class Journal:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._next = self._steps = 0
-        self._first: bytes | None = None
+        self._first_commit: bytes | None = None
         self._listed = False
-        self._copied: Iterator[Outline] | None = None
+        self._checkpointed: Iterator[Outline] | None = None
         self._writer = uuid.uuid4().hex
         self._appending = threading.Lock()
 
@@ -97,11 +97,11 @@ class Journal:
     def outlines(self) -> Iterator[Outline]:
         """The same commits in outline, from the checkpoints as far as they go."""
         self._check_same_journal()
-        if self._copied is None and self._first:
-            self._copied = self._from_checkpoints(self._first)
-        for commit in self._copied or ():
+        if self._checkpointed is None and self._first_commit:
+            self._checkpointed = self._from_checkpoints(self._first_commit)
+        for commit in self._checkpointed or ():
             if commit.number == self._next:
-                self._passed(commit)
+                self._move_past(commit)
                 yield commit
         yield from self._read(partial(read_outline, self._folder))
 
@@ -121,39 +121,41 @@ class Journal:
             while True:
                 numbers = range(self._next, self._next + window)
                 for found in (pool.map if pool and window > 1 else map)(load, numbers):
-                    if (commit := found or self._load_if_proven(load)) is None:
+                    if (commit := found or self._load_if_made(load)) is None:
                         return
-                    self._passed(commit)
+                    self._move_past(commit)
                     yield commit
                 # A long run has a commit for every second, and an object store takes a round trip for each.
                 window = 1 if self._folder.local else min(2 * window, _READ_AHEAD)
 
     def _check_same_journal(self) -> None:
         first = self._folder.get(commit_path(0))
-        if self._first not in (None, first):
+        if self._first_commit not in (None, first):
             raise StorageError(
                 f"{self._folder.uri}/{commit_path(0)} has changed or gone since it was read: if the run has been "
                 "deleted or replaced, open it again"
             )
-        self._first = first
+        self._first_commit = first
 
-    def _passed(self, commit: Commit | Outline) -> None:
+    def _move_past(self, commit: Commit | Outline) -> None:
         self._next += 1
         self._folder.commits = max(self._folder.commits, self._next)
         self._steps = max([self._steps, *(step + 1 for step in commit.steps)])
 
-    def _load_if_proven(self, load: Callable[[int], T | None]) -> T | None:
-        """The next commit, which was not there just now. It may have been made since."""
-        if (proof := self._proof_of_next()) is None:
+    def _load_if_made(self, load: Callable[[int], T | None]) -> T | None:
+        """Looks again for the next commit, if other files show that it was made. If it is gone, that is an error."""
+        if (evidence := self._evidence_of_next()) is None:
             return None
         if (commit := load(self._next)) is None:
             self._folder.list("commits")  # NFS remembers that a file was absent until its folder is looked at.
             commit = load(self._next)
         if commit is None:
-            raise StorageError(f"{self._folder.uri}/{commit_path(self._next)} is missing, though {proof}: restore it")
+            raise StorageError(
+                f"{self._folder.uri}/{commit_path(self._next)} is missing, though {evidence}: restore it"
+            )
         return commit
 
-    def _proof_of_next(self) -> str | None:
+    def _evidence_of_next(self) -> str | None:
         """The lease's count is a second old at most, so a reader that polls has to list the commits only once."""
         counted = (newest_lease(self._folder) or {}).get("commits")
         if counted is not None and counted > self._next:
@@ -184,12 +186,12 @@ class Journal:
                 data = encode_checked(msgspec.to_builtins(commit) | plans | {"writer": self._writer})
                 # A retried request finds its own first try there.
                 if self._folder.create(path, data) or self._folder.get(path) == data:
-                    self._passed(commit)
+                    self._move_past(commit)
                     return replace(commit, planned=tuple(planned))
                 if (read_record(self._folder, path) or {}).get("writer") != self._writer:
                     raise RunError(f"another driver has taken over {self._folder.uri} (it wrote {path}), so this stops")
                 # An earlier append of ours reported a fault, yet had arrived.
-                self._passed(read_outline(self._folder, self._next) or commit)
+                self._move_past(read_outline(self._folder, self._next) or commit)
 
     def _write_plan(self, plan: StepPlan) -> dict[str, Any]:
         # A name of its own, so that a driver that has been taken over replaces nothing.

@@ -62,12 +62,12 @@ class RunFolder:
             )
 
     def has(self, path: str) -> bool:
-        with self._reporting("read", path), suppress(FileNotFoundError):
+        with self._as_storage_error("read", path), suppress(FileNotFoundError):
             return bool((self.local / path).stat() if self.local else self._bucket.head(path))
         return False
 
     def put(self, path: str, data: bytes) -> None:
-        with self._reporting("write", path):
+        with self._as_storage_error("write", path):
             if self.local:
                 with self._staged(self.local, path, replace=True) as file:
                     file.write(data)
@@ -79,7 +79,7 @@ class RunFolder:
         """Write `path` only if it is absent. Of several callers at once, at most one gets True."""
         from obstore.exceptions import AlreadyExistsError
 
-        with self._reporting("write", path):
+        with self._as_storage_error("write", path):
             try:
                 if self.local:
                     with self._staged(self.local, path, replace=False) as file:
@@ -87,14 +87,14 @@ class RunFolder:
                 else:
                     self.check()
                     self._bucket.put(path, data, mode="create", use_multipart=False)
-            except (_Taken, AlreadyExistsError):
+            except (_AlreadyExists, AlreadyExistsError):
                 return False
         return True
 
     @contextmanager
     def writing(self, path: str) -> Iterator[IO[bytes]]:
         """Like `put`, for more than fits in memory. The file appears when the block ends without an error."""
-        with self._reporting("write", path):
+        with self._as_storage_error("write", path):
             if self.local:
                 with self._staged(self.local, path, replace=True) as file:
                     yield file
@@ -106,7 +106,7 @@ class RunFolder:
                     self._bucket.put(path, file)
 
     def get(self, path: str) -> bytes | None:
-        with self._reporting("read", path), suppress(FileNotFoundError):
+        with self._as_storage_error("read", path), suppress(FileNotFoundError):
             if not self.local:
                 return bytes(self._bucket.get(path).bytes())
             with io.FileIO(f"{self.uri}/{path}") as file:
@@ -117,7 +117,7 @@ class RunFolder:
         """Mapped into memory if on disk. With `sparse`, only the slices that are taken are downloaded."""
         import pyarrow as pa
 
-        with self._reporting("read", path), suppress(FileNotFoundError):
+        with self._as_storage_error("read", path), suppress(FileNotFoundError):
             if self.local:
                 with pa.memory_map(f"{self.uri}/{path}") as file:
                     return file.read_buffer()
@@ -127,7 +127,7 @@ class RunFolder:
     def move(self, path: str, to: str) -> None:
         """In an object store it is a copy and then a deletion, without a download."""
         self.check()
-        with self._reporting("move", path):
+        with self._as_storage_error("move", path):
             if self.local:
                 _make_folder((self.local / to).parent, never=self.local)
                 (self.local / path).replace(self.local / to)
@@ -136,7 +136,7 @@ class RunFolder:
 
     def delete(self, path: str) -> None:
         self.check()
-        with self._reporting("delete", path), suppress(FileNotFoundError):
+        with self._as_storage_error("delete", path), suppress(FileNotFoundError):
             if self.local:
                 (self.local / path).unlink()
             else:
@@ -145,7 +145,7 @@ class RunFolder:
     def list(self, prefix: str = "", after: str = "") -> list[str]:
         """The sorted paths of all files in or below the folder `prefix`, or only those that sort after `after`."""
         prefix = prefix.strip("/")
-        with self._reporting("list", prefix):
+        with self._as_storage_error("list", prefix):
             if not self.local:
                 pages = self._bucket.list(prefix or None, offset=after or None)
                 return sorted(entry["path"] for page in pages for entry in page)
@@ -170,7 +170,7 @@ class RunFolder:
         return from_url(self.uri, retry_config=_RETRIES, client_options={"timeout": "300s", "allow_http": True})
 
     @contextmanager
-    def _reporting(self, action: str, path: str) -> Iterator[None]:
+    def _as_storage_error(self, action: str, path: str) -> Iterator[None]:
         from obstore.exceptions import BaseError
 
         try:
@@ -181,7 +181,7 @@ class RunFolder:
             raise StorageError(f"cannot {action} {self.uri}/{path}: {reason:.600}") from error
 
 
-class _Taken(Exception):
+class _AlreadyExists(Exception):
     """Not a FileExistsError, which is also what a file in a folder's place raises."""
 
 
@@ -200,7 +200,7 @@ def _staged(target: Path, replace: bool) -> Iterator[IO[bytes]]:
             try:
                 target.hardlink_to(partial)
             except FileExistsError:
-                raise _Taken from None
+                raise _AlreadyExists from None
     finally:
         partial.unlink(missing_ok=True)
     _sync_folder(target.parent)
@@ -244,5 +244,5 @@ class Ranges:
         tail_start = self._size - len(self._tail)
         if part.start >= tail_start:
             return pa.py_buffer(self._tail)[part.start - tail_start : part.stop - tail_start]
-        with self._folder._reporting("read", self._path):
+        with self._folder._as_storage_error("read", self._path):
             return pa.py_buffer(self._folder._bucket.get_range(self._path, start=part.start, end=part.stop))

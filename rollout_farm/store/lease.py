@@ -34,21 +34,21 @@ class Lease:
 
     async def __aenter__(self) -> Self:
         newest = await asyncio.to_thread(_newest, self._folder)
-        earlier = await self._outwait(_path(newest)) if newest >= 0 else None
+        earlier = await self._wait_for_silence(_path(newest)) if newest >= 0 else None
         self._folder.commits = (earlier or {}).get("commits", 0)
-        await asyncio.to_thread(self._claim, _path(newest + 1))
+        await asyncio.to_thread(self._claim, path := _path(newest + 1))
         # A thread of its own, so that a busy event loop does not look like a dead driver.
-        self._heart = threading.Thread(target=self._beat, args=(_path(newest + 1),), name="lease", daemon=True)
-        self._heart.start()
+        self._thread = threading.Thread(target=self._write_heartbeats, args=(path,), name="lease", daemon=True)
+        self._thread.start()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         self._stop.set()
-        await asyncio.to_thread(self._heart.join, 30)
+        await asyncio.to_thread(self._thread.join, 30)
         await asyncio.to_thread(self._remove_anchor)
 
-    async def _outwait(self, path: str) -> dict[str, Any] | None:
-        """Gives what the earlier driver wrote last."""
+    async def _wait_for_silence(self, path: str) -> dict[str, Any] | None:
+        """Returns the earlier driver's last record. Raises RunError if that driver is still writing."""
         first = now = await asyncio.to_thread(read_record, self._folder, path)
         for _ in range(2 * _BEATS_MISSED):
             if now is None or now.get("released"):
@@ -75,7 +75,7 @@ class Lease:
     def _record(self, **fields: Any) -> bytes:
         return encode_record({**self._holder, "commits": self._folder.commits, **fields})
 
-    def _beat(self, path: str) -> None:
+    def _write_heartbeats(self, path: str) -> None:
         for beat in itertools.count():
             released = self._stop.wait(self._beat_seconds)
             # A storage fault is for the next commit to report.

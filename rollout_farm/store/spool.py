@@ -44,7 +44,7 @@ class _File(Generic[Row]):
     rows: list[Row] = field(default_factory=list)
     size: int = 0
     closed: asyncio.Event = field(default_factory=asyncio.Event)
-    settled: asyncio.Event = field(default_factory=asyncio.Event)
+    done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class _Spool(Generic[Row]):
@@ -74,13 +74,13 @@ class _Spool(Generic[Row]):
         for file in files:
             file.closed.set()
         if files:
-            await files[-1].settled.wait()
+            await files[-1].done.wait()
         self._raise_if_failed()
 
     async def stored(self, file: str) -> None:
         """Wait until a file of this spool's is durable."""
         if waiting := self._unwritten.get(file):
-            await waiting.settled.wait()
+            await waiting.done.wait()
             if file in self._unwritten:
                 self._raise_if_failed()
 
@@ -89,7 +89,7 @@ class _Spool(Generic[Row]):
         while not self.error and sum(file.size for file in files) >= self._batching.unwritten_bytes:
             oldest = next(iter(files))
             oldest.closed.set()
-            await oldest.settled.wait()
+            await oldest.done.wait()
         self._raise_if_failed()
         file = next(reversed(files), None)
         if file is None or file.closed.is_set():
@@ -111,7 +111,7 @@ class _Spool(Generic[Row]):
                 file.closed.set()
                 await self._store(file)
                 del self._unwritten[file.name]
-                file.settled.set()
+                file.done.set()
         except Exception as error:
             self.error = error if isinstance(error, StorageError) else StorageError(describe(error))
         except asyncio.CancelledError:
@@ -120,7 +120,7 @@ class _Spool(Generic[Row]):
         finally:
             for file in self._unwritten.values():
                 file.rows = []
-                file.settled.set()
+                file.done.set()
 
     async def _store(self, file: _File[Row]) -> None:
         try:

@@ -1,4 +1,4 @@
-"""status.json, a driver's latest word. The lease says whether to believe it, as clocks may differ."""
+"""status.json, a driver's latest report. The lease, and no clock, says whether that driver is still alive."""
 
 import time
 from collections.abc import Mapping
@@ -17,12 +17,12 @@ def write_status(folder: RunFolder, holder: str, status: Mapping[str, Any]) -> N
 
 
 def read_status(folder: RunFolder, patience: float = SILENCE_SECONDS) -> dict[str, Any]:
-    """Blocks until the driver's heart beats, or for `patience` seconds, after which its `state` is "dead".
+    """Blocks until the driver renews its lease, or for `patience` seconds, after which its `state` is "dead".
 
     `progress` is None unless the latest driver wrote a status: `proxy` and `rescore` write none.
     """
     manifest = require_manifest(folder)
-    lease, alive = _listen(folder, patience)
+    lease, alive = _watch_lease(folder, patience)
     status, summary = read_record(folder, "status.json") or {}, read_summary(folder)
     if status.get("holder") != lease.get("holder"):
         status = {}
@@ -43,7 +43,7 @@ def read_status(folder: RunFolder, patience: float = SILENCE_SECONDS) -> dict[st
     }
 
 
-def _listen(folder: RunFolder, patience: float) -> tuple[dict[str, Any], bool]:
+def _watch_lease(folder: RunFolder, patience: float) -> tuple[dict[str, Any], bool]:
     first = lease = newest_lease(folder)
     deadline = time.monotonic() + patience
     while lease and not lease.get("released"):

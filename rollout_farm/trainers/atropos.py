@@ -113,7 +113,7 @@ class _Server:
 
     def register(self, name: str, weight: float, group_size: int) -> None:
         for _ in waiting(f"a trainer to register with {self._name} and ask for a batch", self._timeout, _POLL_SECONDS):
-            info = self._ask("GET", "/info")
+            info = self._request("GET", "/info")
             if info.get("batch_size", -1) < 0:
                 continue
             self.batch_size, self.max_tokens = int(info["batch_size"]), int(info["max_token_len"])
@@ -123,14 +123,14 @@ class _Server:
                     "so our groups cannot fill a batch"
                 )
             fields = {"desired_name": name, "weight": weight, "group_size": group_size}
-            reply = self._ask("POST", "/register-env", fields | {"max_token_length": self.max_tokens})
+            reply = self._request("POST", "/register-env", fields | {"max_token_length": self.max_tokens})
             if "env_id" in reply:
                 self._identity = {"env_id": reply["env_id"]}
                 return
 
     def wait_for_room(self, groups: int) -> None:
         for _ in waiting(f"the trainer to take a batch from {self._name}", self._timeout, _POLL_SECONDS):
-            if self._ask("GET", "/status-env", self._identity).get("self_queue_size", groups) < groups:
+            if self._request("GET", "/status-env", self._identity).get("self_queue_size", groups) < groups:
                 return
 
     def post(self, group: dict[str, Any]) -> bool:
@@ -149,7 +149,7 @@ class _Server:
         with suppress(httpx.TransportError):
             self._http.post("/disconnect-env", json=self._identity, timeout=5)
 
-    def _ask(self, method: str, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+    def _request(self, method: str, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """Empty while the server cannot be reached."""
         try:
             return dict(self._http.request(method, route, json=body).raise_for_status().json())

@@ -97,7 +97,7 @@ class Feed:
             offer = msgspec.convert(msgspec.to_builtins(fields), Offer)
         except (TypeError, msgspec.ValidationError) as error:
             raise ConfigError(f"cannot publish version {version!r}: {error}") from None
-        self._hear_answers()
+        self._read_answers()
         self._unanswered[write_offer(self._folder, offer)] = version
         if wait:
             self.wait_for_weights()
@@ -106,7 +106,7 @@ class Feed:
         """Return once the farm has taken all that was published, or has finished and needs none of it."""
         if self._unanswered:
             what = f"an answer to version {max(self._unanswered.values())} of the weights"
-            self._await(what, lambda: not self._unanswered)
+            self._wait_for(what, lambda: not self._unanswered)
             self._unanswered.clear()
 
     def release(self, before: int) -> None:
@@ -132,13 +132,13 @@ class Feed:
         last = manifest["config"]["serve"]["steps"] if manifest.get("command") == "serve" else None
         if last is not None and number >= last and not committed():
             return None
-        if self._await(f"step {number}", committed):
+        if self._wait_for(f"step {number}", committed):
             return Step(self.run, number, self.rank)
         if number == 0:
             raise ConfigError(f"{self._folder.uri} has no steps; `generate`, `serve` and `reshard` make them")
         return None
 
-    def _await(self, what: str, ready: Callable[[], bool]) -> bool:
+    def _wait_for(self, what: str, ready: Callable[[], bool]) -> bool:
         """False if the run finishes first."""
         heartbeat, what = Heartbeat(self._folder, self._grace), f"{what} of {self._folder.uri}"
         for _ in waiting(what, self.timeout, self._poll):
@@ -147,7 +147,7 @@ class Feed:
                 finished, gone = heartbeat.finished(), None
             except RunError as error:
                 finished, gone = False, error
-            self._hear_answers()
+            self._read_answers()
             if ready():
                 return True
             if gone:
@@ -156,7 +156,7 @@ class Feed:
                 break
         return False
 
-    def _hear_answers(self) -> None:
+    def _read_answers(self) -> None:
         if not self._unanswered:
             return
         self.run.history.refresh()

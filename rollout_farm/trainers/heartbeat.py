@@ -15,21 +15,21 @@ class Heartbeat:
     def __init__(self, folder: RunFolder, grace: float) -> None:
         self._folder, self._grace = folder, grace
         self._lease: dict[str, Any] | None = None
-        self._heard = time.monotonic()
+        self._changed_at = time.monotonic()
 
     def finished(self) -> bool:
         """Raises RunError if the farm has stopped, failed or died."""
         lease = newest_lease(self._folder)
         if lease != self._lease:
-            self._lease, self._heard = lease, time.monotonic()
+            self._lease, self._changed_at = lease, time.monotonic()
         if lease and not lease.get("released"):
-            fate = f"has died: its driver on {lease.get('host')} has been silent for {self._grace:g} s"
+            what_happened = f"has died: its driver on {lease.get('host')} has been silent for {self._grace:g} s"
         else:
             # While a lease is held, the summary may still be an earlier command's.
             state = (read_summary(self._folder) or {}).get("state")
             if state == "finished":
                 return True
-            fate = {"stopped": "was stopped", "failed": "has failed"}.get(str(state), "is not running")
-        if time.monotonic() - self._heard > self._grace:
-            raise RunError(f"the farm {fate}. Its output says why, and the same command resumes it")
+            what_happened = {"stopped": "was stopped", "failed": "has failed"}.get(str(state), "is not running")
+        if time.monotonic() - self._changed_at > self._grace:
+            raise RunError(f"the farm {what_happened}. Its output says why, and the same command resumes it")
         return False

@@ -56,14 +56,14 @@ class Packing:
         self._rank, self._shard = rank, run.samples(step, rank)
         metadata = self._shard.schema.metadata
         sizes, echoes = _SIZES.decode(metadata[b"sizes"]), metadata[b"echo"] != b"{}"
-        unsure = [at for at, size in enumerate(sizes) if size.lengths and (echoes or size.lengths[-1] > max_tokens)]
-        self.loss_tokens = sum(size.loss_tokens for at, size in enumerate(sizes) if at not in unsure)
+        need_masks = [at for at, size in enumerate(sizes) if size.lengths and (echoes or size.lengths[-1] > max_tokens)]
+        self.loss_tokens = sum(size.loss_tokens for at, size in enumerate(sizes) if at not in need_masks)
         self.ce_tokens = self.truncated = self.dropped = self.lost_loss_tokens = 0
         self._kept: dict[int, list[int]] = {}
         """For the ranks whose masks were read, by row: how many tokens are kept."""
         with nullcontext() if run.folder.local else ThreadPoolExecutor(16) as pool:
-            for at, masks in zip(unsure, (pool.map if pool else map)(self._masks, unsure), strict=True):
-                self._kept[at] = [kept for batch in masks.to_batches() for kept in self._keep_all(batch)]
+            for at, masks in zip(need_masks, (pool.map if pool else map)(self._masks, need_masks), strict=True):
+                self._kept[at] = [kept for batch in masks.to_batches() for kept in self._tokens_kept_of_batch(batch)]
         self._lengths = [sorted(self._kept[at]) if at in self._kept else size.lengths for at, size in enumerate(sizes)]
         self.count = _most_bins(self._lengths, max_tokens)
 
@@ -84,16 +84,16 @@ class Packing:
     def _masks(self, rank: int) -> pa.Table:
         return self._shard if rank == self._rank else self._run.samples(self._step, rank, _COLUMNS)
 
-    def _keep_all(self, batch: pa.RecordBatch) -> list[int]:
+    def _tokens_kept_of_batch(self, batch: pa.RecordBatch) -> list[int]:
         """How many tokens of each sample are kept."""
         lengths = _lengths(batch["loss_mask"])
         if lengths.max() > self._max_tokens:
-            return [self._keep(Sample(batch, row)) for row in range(batch.num_rows)]
+            return [self._tokens_kept(Sample(batch, row)) for row in range(batch.num_rows)]
         self.loss_tokens += batch["loss_mask"].flatten().true_count
         self.ce_tokens += int(np.count_nonzero(batch["ce_weights"].flatten().to_numpy()))
         return list(lengths.tolist())
 
-    def _keep(self, sample: Sample) -> int:
+    def _tokens_kept(self, sample: Sample) -> int:
         mask = sample.array("loss_mask")
         kept = tokens_kept(sample, mask, self._max_tokens, self._overlong)
         if kept < len(mask):

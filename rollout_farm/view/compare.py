@@ -48,7 +48,7 @@ def _half_interval(changes: list[float]) -> float | None:
 
 
 def _tasks(snapshot: Snapshot, harness: str | None) -> dict[tuple[str, str], dict[str, Any]]:
-    mask = snapshot.standing & snapshot.equals("harness", harness) if harness else snapshot.standing
+    mask = snapshot.last_leads & snapshot.equals("harness", harness) if harness else snapshot.last_leads
     rewards: defaultdict[tuple[str, str], list[float | None]] = defaultdict(list)
     digests = {}
     for taskset, task, digest, reward in snapshot.values(mask, "taskset", "task_id", "task_digest", "reward"):

@@ -42,23 +42,23 @@ def detail(index: Index, trace_id: str) -> dict[str, Any]:
     who, trace = outcome.identity, trace_of(index, outcome)
     return {
         "outcome": outcome,
-        "trace": trace and _drawn(trace),
+        "trace": trace and _trace_json(trace),
         "step": snapshot.step_of.get(who.group_id),
         "dropped": snapshot.dropped.get(who.group_id),
         "label": index.labels.get(who.trace_id),
         "takes_label": takes_label(outcome),
         "rollout": snapshot.records(np.flatnonzero(snapshot.equals("rollout_id", escape(who.rollout_id)))),
         "group": snapshot.records(
-            np.flatnonzero(snapshot.standing & snapshot.equals("group_id", escape(who.group_id)))
+            np.flatnonzero(snapshot.last_leads & snapshot.equals("group_id", escape(who.group_id)))
         ),
     }
 
 
-def _drawn(trace: Trace) -> dict[str, Any]:
+def _trace_json(trace: Trace) -> dict[str, Any]:
     cut, lanes = {branch.nodes[-1]: branch for branch in branches(trace)}, _lanes(trace)
     turns = [call.node for call in trace.calls if call.node is not None and call.kind != "side"]
     return {
-        "messages": [_whole(message) for message in trace.messages],
+        "messages": [_message_json(message) for message in trace.messages],
         "tool_lists": [tools.items for tools in trace.tool_lists],
         "nodes": [replace(node, tokens=None) for node in trace.nodes],
         "calls": trace.calls,
@@ -91,6 +91,6 @@ def _lanes(trace: Trace) -> list[list[int]]:
     return sorted(lanes, key=lambda lane: trace.path(lane[0])[0])
 
 
-def _whole(message: Message) -> dict[str, Any]:
+def _message_json(message: Message) -> dict[str, Any]:
     """With the fields that are at their defaults too."""
     return {name: getattr(message, name) for name in ("role", "content", "reasoning", "tool_calls", "tool_call_id")}

@@ -23,7 +23,7 @@ from rollout_farm.view.snapshot import READ_COLUMNS, Snapshot, flatten
 
 _FIRST_FILES, _MOST_FILES = 32, 1024
 _BUCKET_READERS = 32
-_LISTEN_SECONDS = 1.5
+_WATCH_SECONDS = 1.5
 
 
 class Index:
@@ -37,18 +37,18 @@ class Index:
         self.labels: dict[str, Label] = {}
         self.caught_up = False
         self.state: str | None = None
-        """As `status` gives it. None until a silent driver has had its time."""
+        """As `status` gives it. None while it is too soon to call a silent driver dead."""
         self.fault: str | None = None
         self._journal = Journal(run.folder)
         self._history = History(run.folder)
-        self._copies = ScoreReader(run.folder, READ_COLUMNS)
+        self._scores = ScoreReader(run.folder, READ_COLUMNS)
         self._unread: Iterator[Outline] | None = None
         """Kept while catching up, which then costs no requests but those for the commits and their scores."""
         self._waiting: list[Outline] = []
         self._files_at_once = _FIRST_FILES
         self._label_files = 0
-        self._labelling = threading.Lock()
-        self._last_heard = time.monotonic()
+        self._labels_lock = threading.Lock()
+        self._last_alive = time.monotonic()
 
     @property
     def commits(self) -> int:
@@ -70,26 +70,26 @@ class Index:
         self.fault, self._files_at_once = None, min(2 * self._files_at_once, _MOST_FILES)
         return more
 
-    def look_for_labels(self) -> None:
-        with self._labelling:  # Or an older reading could replace one that has the label just given.
+    def refresh_labels(self) -> None:
+        with self._labels_lock:  # Or an older reading could replace one that has the label just given.
             if (count := len(self.run.folder.list("labels"))) != self._label_files:
                 self.labels, self._label_files = read_labels(self.run.folder), count
 
-    def listen(self) -> None:
+    def watch_driver(self) -> None:
         """Watch the driver's heartbeat for a moment, not as long as `status` does, which would delay Ctrl-C."""
         try:
-            state = read_status(self.run.folder, _LISTEN_SECONDS)["state"]
+            state = read_status(self.run.folder, _WATCH_SECONDS)["state"]
         except FarmError:
-            self.state, self._last_heard = None, time.monotonic()
+            self.state, self._last_alive = None, time.monotonic()
             return
         if state != "dead":
-            self.state, self._last_heard = state, time.monotonic()
-        elif time.monotonic() - self._last_heard > SILENCE_SECONDS:
+            self.state, self._last_alive = state, time.monotonic()
+        elif time.monotonic() - self._last_alive > SILENCE_SECONDS:
             self.state = state
 
     def _queue_commits(self) -> bool:
         if self._unread is None:
-            self.look_for_labels()
+            self.refresh_labels()
             self._unread = self._journal.outlines()
         files = sum(len(commit.scores) or 1 for commit in self._waiting)
         while files < self._files_at_once:
@@ -111,16 +111,16 @@ class Index:
                     read.append(each)
             finally:
                 if read:
-                    self._publish(read)
+                    self._replace_snapshot(read)
                     del self._waiting[: len(read)]
 
     def _read(self, commit: Outline) -> tuple[Outline, list[pa.RecordBatch]]:
         """The commit with its plans' summaries, and one batch for each of its score files."""
-        files = (list(self._copies.batches([file])) for file in commit.score_files)
+        files = (list(self._scores.batches([file])) for file in commit.score_files)
         scores = [batches[0] if len(batches) == 1 else pa.concat_batches(batches) for batches in files]
         return with_summaries(self.run.folder, commit), scores
 
-    def _publish(self, read: list[tuple[Outline, list[pa.RecordBatch]]]) -> None:
+    def _replace_snapshot(self, read: list[tuple[Outline, list[pa.RecordBatch]]]) -> None:
         old, history = self.snapshot, self._history
         rows, count, seconds, files = old.rows, len(old), defaultdict(float, old.seconds), list(old.files)
         for commit, batches in read:

@@ -11,7 +11,7 @@ from rollout_farm.trainers.held_out import held_out_tasksets
 from rollout_farm.view.index import Index
 from rollout_farm.view.snapshot import Snapshot
 
-_NOBODY = Identity("", "", 1, "", "", "", "", "")
+_NO_IDENTITY = Identity("", "", 1, "", "", "", "", "")
 _SHOWN_RESULTS = ("scored", "failed", "unscored", "mean_reward", "interval", "pass_at_k")
 
 
@@ -32,8 +32,8 @@ def overview(index: Index) -> dict[str, Any]:
 def _results(snapshot: Snapshot, run: dict[str, Any], held_out: set[str]) -> list[dict[str, Any]]:
     groups: defaultdict[tuple[str, str, str], list[Outcome]] = defaultdict(list)
     columns = ("taskset", "harness", "group_id", "status", "reward")
-    for taskset, harness, group, status, reward in snapshot.values(snapshot.standing, *columns):
-        groups[taskset, harness, group].append(Outcome(_NOBODY, status, reward))
+    for taskset, harness, group, status, reward in snapshot.values(snapshot.last_leads, *columns):
+        groups[taskset, harness, group].append(Outcome(_NO_IDENTITY, status, reward))
     pairs: defaultdict[tuple[str, str, int], Results] = defaultdict(Results)
     for (taskset, harness, group), members in groups.items():
         version = _version(group) if taskset in held_out else -1

@@ -26,7 +26,7 @@ class Queue:
     def page(self, query: Query) -> dict[str, Any]:
         """`searched` is the share of the scores that it is of. Ask again to go on."""
         with self._lock:
-            searched, labels = self._go_on(), self._index.labels
+            searched, labels = self._read_more(), self._index.labels
             waiting, agreed = self._review.queue(labels), agreement(self._review, labels)
         part, place = page_of(query, len(waiting))
         return place | {
@@ -40,14 +40,14 @@ class Queue:
     def around(self, query: Query) -> dict[str, Any]:
         """Why one trace is doubted, and which to read after it. It keeps its place after it is labelled."""
         with self._lock:
-            self._go_on()
+            self._read_more()
             doubts = self._review.queue(())
         at = next((at for at, doubt in enumerate(doubts) if doubt.trace_id == query.get("id")), -1)
         rest = (doubt.trace_id for doubt in (*doubts[at + 1 :], *doubts[: max(at, 0)]))
         following = next((id for id in rest if id not in self._index.labels), None)
         return {"doubt": _row(doubts[at]) if at >= 0 else None, "next": following}
 
-    def _go_on(self) -> float:
+    def _read_more(self) -> float:
         files = [file for _, file in self._index.snapshot.files]
         for _, outcomes in read_some(self._index.run.folder, files[self._files_read :], self._outcomes):
             self._review.add(outcomes)

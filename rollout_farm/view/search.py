@@ -14,12 +14,12 @@ from rollout_farm.view.reading import read_some
 from rollout_farm.view.snapshot import Mask, Snapshot, mask_of
 
 _REMEMBERED = 8
-_SAID = frozenset({"content", "text", "json", "reasoning", "tool_calls", "name", "arguments"})
+_TEXT_FIELDS = frozenset({"content", "text", "json", "reasoning", "tool_calls", "name", "arguments"})
 """The fields of a stored message that lead to its words."""
 
 
 @dataclass
-class _Progress:
+class _Found:
     files: set[str] = field(default_factory=set)
     trace_ids: set[str] = field(default_factory=set)
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -28,7 +28,7 @@ class _Progress:
 class Search:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._progress = lru_cache(_REMEMBERED)(lambda text: _Progress())
+        self._progress = lru_cache(_REMEMBERED)(lambda text: _Found())
 
     def find(self, snapshot: Snapshot, among: Mask, text: str) -> tuple[Mask, float]:
         """The rows found so far, and the share of their trace files that has been read. Ask again to go on."""
@@ -42,23 +42,25 @@ class Search:
                 progress.files.add(file)
             found = mask_of(pc.is_in(snapshot.rows["trace_id"], pa.array(progress.trace_ids, pa.string())))
             share = sum(file in progress.files for file in files) / len(files) if files else 1.0
-        found = found | _holds(snapshot.rows["task_id"], text) | _holds(snapshot.rows["error"], text)
+        found = found | _contains(snapshot.rows["task_id"], text) | _contains(snapshot.rows["error"], text)
         if len(text) >= 8:  # A shorter text would be the start of some random id by chance.
             found |= mask_of(pc.starts_with(snapshot.rows["trace_id"], text))
         return among & found, share
 
     def _traces_with(self, text: str, file: str) -> list[str]:
         batches = ArrowFile(self._folder, file, ("trace_id", "messages"))
-        return [id for batch in batches for id in batch["trace_id"].filter(_holds(batch["messages"], text)).to_pylist()]
+        return [
+            id for batch in batches for id in batch["trace_id"].filter(_contains(batch["messages"], text)).to_pylist()
+        ]
 
 
-def _holds(values: pa.Array, text: str) -> Mask:
+def _contains(values: pa.Array, text: str) -> Mask:
     if pa.types.is_string(values.type):
         return mask_of(pc.match_substring(values, text, ignore_case=True))
     found = np.zeros(len(values), np.bool_)
     if pa.types.is_list(values.type):
-        found[pc.list_parent_indices(values).to_numpy()[_holds(values.flatten(), text)]] = True
+        found[pc.list_parent_indices(values).to_numpy()[_contains(values.flatten(), text)]] = True
     else:
-        for name in _SAID.intersection(values.type.names):
-            found |= _holds(values.field(name), text)
+        for name in _TEXT_FIELDS.intersection(values.type.names):
+            found |= _contains(values.field(name), text)
     return found

@@ -55,7 +55,9 @@ async def viewing(runs: Sequence[Run], port: int | None = None) -> AsyncIterator
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         followers = [
-            asyncio.create_task(_follow(index, look)) for index in api.indexes for look in (index.advance, index.listen)
+            asyncio.create_task(_follow(index, poll))
+            for index in api.indexes
+            for poll in (index.advance, index.watch_driver)
         ]
         try:
             await web.SockSite(runner, listener).start()
@@ -76,11 +78,11 @@ def _bound(port: int | None) -> socket.socket:
         raise ConfigError(f"cannot listen on port {port} ({reason}): give another --port") from None
 
 
-async def _follow(index: Index, look: Callable[[], bool | None]) -> None:
-    """`look` says whether there is more at once."""
+async def _follow(index: Index, poll: Callable[[], bool | None]) -> None:
+    """`poll` says whether there is more at once."""
     try:
         while True:
-            if not await asyncio.to_thread(look):
+            if not await asyncio.to_thread(poll):
                 await asyncio.sleep(_POLL_SECONDS)
     except Exception as error:  # Or the page would wait for ever.
         index.fault = describe(error)
@@ -146,7 +148,7 @@ class _Api:
         if not takes_label(outcome := outcome_of(index, given.trace_id)):
             raise ConfigError("only the trace of an agent with a score of its own takes a label")
         add_label(index.run.folder, label := Label(outcome.identity.trace_id, given.grade, given.note))
-        index.look_for_labels()
+        index.refresh_labels()
         return label
 
 

@@ -84,8 +84,8 @@ class Snapshot:
         return counting_rows(self.rows, self.run_again)
 
     @cached_property
-    def standing(self) -> Mask:
-        """The one row that stands for each rollout."""
+    def last_leads(self) -> Mask:
+        """One row for each rollout: the lead agent of the attempt that counts."""
         return self.last & self.flags("lead")
 
     def values(self, mask: Mask, *columns: str) -> Iterable[tuple[Any, ...]]:

@@ -36,14 +36,14 @@ def tokens(index: Index, query: Query) -> dict[str, Any]:
     return place | {
         **{name: None if columns[name] is None else columns[name][part].tolist() for name in per_token},
         "start": part.start,
-        "texts": _spelled(tokenizer, ids)[lead_in:] if tokenizer else None,
+        "texts": _token_texts(tokenizer, ids)[lead_in:] if tokenizer else None,
         "spans": [span for span in columns["spans"] if span["end"] > part.start and span["start"] < part.stop],
         "versions": sorted({span["policy_version"] for span in columns["spans"]} - {None}),
         "competes": outcome.competes,
     }
 
 
-def _spelled(tokenizer: Tokenizer, ids: list[int]) -> list[str | None]:
+def _token_texts(tokenizer: Tokenizer, ids: list[int]) -> list[str | None]:
     """A character that takes several tokens goes to the last of them. None for an id that the tokenizer lacks."""
     texts: list[str | None] = []
     stream = DecodeStream(skip_special_tokens=False)

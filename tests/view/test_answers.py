@@ -110,14 +110,14 @@ async def test_a_live_run_is_told_from_one_whose_driver_was_killed(tmp_path, mon
     write_summary(writer.folder, {"state": "running"})
     index = writer.index()
     async with Lease(writer.folder, beat_seconds=0.01):
-        monkeypatch.setattr("rollout_farm.view.index._LISTEN_SECONDS", 60)
-        index.listen()
+        monkeypatch.setattr("rollout_farm.view.index._WATCH_SECONDS", 60)
+        index.watch_driver()
         last_beat = writer.folder.get("lease/000000.json")
     writer.folder.put("lease/000000.json", last_beat)
-    monkeypatch.setattr("rollout_farm.view.index._LISTEN_SECONDS", -1)
+    monkeypatch.setattr("rollout_farm.view.index._WATCH_SECONDS", -1)
     for silence, state in ((600, "running"), (-1, "dead")):
         monkeypatch.setattr("rollout_farm.view.index.SILENCE_SECONDS", silence)
-        index.listen()
+        index.watch_driver()
         assert index.state == state
 
 

@@ -43,9 +43,9 @@ async def why_begin_again(
             return None
 
     # Whoever mends code that raised wants a whole run, but should choose where that costs much or a trainer has begun.
-    mending = any(map(_shows_a_bug, owed.values())) or any(_has(each, "grader_exception") for each in kept)
+    fixing_a_bug = any(map(_shows_a_bug, owed.values())) or any(_has(each, "grader_exception") for each in kept)
     cheap = sum(each.lead for each in kept) <= max(_FEW_ROLLOUTS, len(owed))
-    if mending and cheap and not (manifest["command"] == "serve" and has_steps(run)):
+    if fixing_a_bug and cheap and not (manifest["command"] == "serve" and has_steps(run)):
         return reason
     raise ConfigError(
         f"cannot resume {output.uri}: {reason}. Undo the change; or add --fresh, to set the run aside and begin again; "

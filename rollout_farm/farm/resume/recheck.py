@@ -55,7 +55,7 @@ async def why_scores_differ(
     """None if the code as it is now would have given `outcomes`, which are those of `run` that did not fail."""
     for change in sorted(changes, key=lambda change: change.checkable):
         kind, _, label = change.part.partition(" ")
-        if not (affected := [each for each in outcomes if _had_a_part(kind, label, each)]):
+        if not (affected := [each for each in outcomes if _was_involved(kind, label, each)]):
             continue
         if kind == "advantages":
             if has_steps(run):
@@ -77,7 +77,7 @@ def has_steps(run: Run) -> bool:
     return bool(run.history.plans)
 
 
-def _had_a_part(kind: str, label: str, outcome: Outcome) -> bool:
+def _was_involved(kind: str, label: str, outcome: Outcome) -> bool:
     if kind == "judge":
         return label in outcome.rewards or outcome.component == "judge"
     return {"taskset": outcome.identity.taskset, "harness": outcome.identity.harness}.get(kind, label) == label
@@ -91,7 +91,7 @@ class _Recheck:
         self._is_whole_reward = not (self._pipeline.live_only_rewards or config.judges_of(label) or config.program)
 
     async def first_difference(self, outcomes: Sequence[Outcome]) -> str | None:
-        graded = list(filter(self._rests_on_hooks, outcomes))
+        graded = list(filter(self._depends_on_hooks, outcomes))
         tasks = await asyncio.to_thread(self._tasks, {each.identity.task_id for each in graded})
         for start in range(0, len(graded), _AT_ONCE):
             batch = graded[start : start + _AT_ONCE]
@@ -101,7 +101,7 @@ class _Recheck:
                     return f"on the task {outcome.identity.task_id!r} {difference}"
         return None
 
-    def _rests_on_hooks(self, outcome: Outcome) -> bool:
+    def _depends_on_hooks(self, outcome: Outcome) -> bool:
         if outcome.floored:
             return any(hook.title in mishap.cause for hook in self._hooks for mishap in outcome.mishaps)
         return any(hook.name in outcome.rewards or hook.name in outcome.metrics for hook in self._hooks)
