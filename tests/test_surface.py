@@ -1,32 +1,20 @@
-"""All that users' programs and configs may rely on. A line of surface.txt may be added, and never changed or removed.
+"""surface.txt pins the names that the docs show, and no others.
 
-To add what is new: python -m tests.test_surface
+After changing the docs or a public name: python -m tests.test_surface
+A line that this removes or changes breaks users' programs, so it needs its upgrade step in CHANGELOG.md.
 """
 
 import inspect
 import re
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Protocol
 
 import typer.main
 
-PINNED = Path(__file__).with_name("surface.txt")
-MODULES = ("rollout_farm", "rollout_farm.testing")
-# The docs have users import these, so their modules are promised too.
-IMPORTED = (
-    "runtimes.base:Owner",
-    "runtimes.base:Process",
-    "runtimes.base:Result",
-    "runtimes.spec:Network",
-    "tasksets.tools:ToolSource",
-    "trainers.atropos:post_groups",
-    "trainers.prime_rl:follow",
-    "trainers.slime:generate_rollout",
-    "trainers.slime:post_process_rewards",
-    "trainers.trl:TrlSource",
-    "trainers.verl:agent_loop_outputs",
-)
+ROOT = Path(__file__).parents[1]
+PINNED = ROOT / "tests/surface.txt"
 # Users' code is handed these. Their members are promised, but not where they are defined.
 HANDED = (
     "programs.base:Player",
@@ -43,108 +31,88 @@ HANDED = (
     "trainers.dataset:MicroBatches",
     "trainers.step:Step",
 )
-# Without an underscore, since other packages of ours, or their tests, use them.
-# Each is a member of any class, `Class.member` or `function(argument)`.
-INTERNAL = {
-    "check_fits",
-    "competes",
-    "digest",
-    "generate",
-    "load_adapter",
-    "manual",
-    "others",
-    "parse",
-    "pause",
-    "reload",
-    "spellings",
-    "Agent.trains",
+# The docs show these words, but for something else.
+HOMONYMS = {
     "Assignment.cheat",
-    "Assignment.http",
-    "Assignment.solve",
-    "Attempt.set_network",
-    "Attempt.stopped",
-    "Attempt.waiting",
-    "Call.prompt_digest",
-    "Call.sampled_digest",
-    "Harness.label",
-    "Identity.attempt_id",
-    "Judge.label",
-    "MicroBatches(packing)",
-    "MicroBatches(rank)",
     "Node.tokens",
     "Outcome.receipt",
     "Program.agents",
     "Prompt.request",
-    "Run(folder)",
-    "Runtime.tighten",
-    "Say.abort_after",
-    "Say.missing_ids",
-    "Say.null_logprob",
-    "ScriptedEngine(cache_tokens)",
-    "ScriptedEngine(record)",
-    "ScriptedEngine(routed_experts)",
-    "Step(number)",
-    "Step(rank)",
-    "Step(run)",
-    "Taskset.configured_hooks",
-    "Taskset.converses",
-    "Taskset.further_sandboxes",
-    "Taskset.grows",
-    "Taskset.label",
-    "Taskset.localize",
-    "Trace.final_node",
-    "Trace.without_tokens",
-    "TrlSource.on_step_end",
     "TrlSource.rollouts",
-    "run_agent(mcp_servers)",
-    "run_agent(network)",
-    "run_agent(skills)",
-    "write_model_folder(bos_token)",
-    "write_model_folder(control_tokens)",
-    "write_model_folder(end_tokens)",
-    "write_model_folder(markup_tokens)",
 }
 
 
-def python_names():
-    found = {
-        f"{name}.{each}": getattr(import_module(name), each) for name in MODULES for each in import_module(name).__all__
-    }
-    for reference in (*IMPORTED, *HANDED):
-        module, _, name = f"rollout_farm.{reference}".partition(":")
-        found[f"{module}.{name}" if reference in IMPORTED else name] = getattr(import_module(module), name)
-    for name, thing in found.items():
-        yield f"python {name}"
-        yield from arguments(name, thing)
+def pages():
+    """The code that each page of the user docs shows, in blocks or in backticks, and each example."""
+    prose = [path for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if path.name != "architecture.md"]
+    code = ["\n".join(found[1] for found in re.findall(r"(?s)(`+)(.+?)\1", path.read_text())) for path in prose]
+    return code + [path.read_text() for path in ROOT.glob("examples/**/*") if path.suffix in (".py", ".toml")]
+
+
+def showing(word, pages):
+    return [page for page in pages if word in page and re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", page)]
+
+
+def imported(pages):
+    """The objects that the docs have users import, by their full names. One that does not exist raises."""
+    text = "\n".join(pages)
+    names = {f"rollout_farm.{name}" for name in re.findall(r"\brf\.(\w+)", text)}
+    names |= set(re.findall(r"\brollout_farm(?:\.\w+)*?\.[A-Z]\w+|\brollout_farm\.trainers\.\w+\.\w+", text))
+    for module, listed in re.findall(r"from (rollout_farm[\w.]*) import ([\w, ]+)", text):
+        names |= {f"{module}.{name.strip()}" for name in listed.split(",")}
+    for module in ("rollout_farm", "rollout_farm.testing"):
+        exported = import_module(module).__all__
+        names |= {f"{module}.{name}" for name in exported if showing(name, pages) or f"{name.lower()}." in text}
+    for page in pages:  # As in "`Network` is in `rollout_farm.runtimes.spec`".
+        for module in set(re.findall(r"(?m)^rollout_farm\.[a-z_]+\.[a-z_]+$", page)):
+            classes = inspect.getmembers(resolve_name(module), inspect.isclass)
+            own = [name for name, cls in classes if cls.__module__ == module and f"rollout_farm.{name}" not in names]
+            names |= {f"{module}.{name}" for name in own if showing(name, [page])}
+    return {name: resolve_name(name) for name in names}
+
+
+def python_names(pages):
+    handed = {reference.partition(":")[2]: resolve_name(f"rollout_farm.{reference}") for reference in HANDED}
+    for name, thing in (imported(pages) | handed).items():
+        if name not in handed:
+            yield f"python {name}"
+        yield from arguments(name, thing, pages)
+        # A member's name may be a common word, so it counts only on a page that shows its class or an instance.
+        own = [page for page in pages if re.search(rf"(?i)\b{name.rpartition('.')[2]}", page)] or pages
         ours = [base for base in getattr(thing, "__mro__", ()) if base.__module__.startswith("rollout_farm")]
         for member in {each for base in ours for each in (*vars(base), *inspect.get_annotations(base))}:
-            if member in INTERNAL or f"{thing.__name__}.{member}" in INTERNAL:
-                continue
             if member == "__init__" and not (hasattr(thing, "__dataclass_fields__") or Protocol in thing.__bases__):
-                yield from arguments(name, thing.__init__)
-            elif not member.startswith(("_", "model_config", "model_post_init")):
+                yield from () if name in handed else arguments(name, thing.__init__, pages)
+            elif not member.startswith("_") and showing(member, own) and f"{thing.__name__}.{member}" not in HOMONYMS:
                 yield f"python {name}.{member}"
-                yield from arguments(f"{name}.{member}", inspect.getattr_static(thing, member, None))
+                yield from arguments(f"{name}.{member}", inspect.getattr_static(thing, member, None), own)
 
 
-def arguments(name, function):
-    function = getattr(function, "__func__", function)
+def arguments(name, function, pages):
+    """Those that every call needs, and those that the docs name."""
+    function, short = getattr(function, "__func__", function), name.rpartition(".")[2]
     parameters = inspect.signature(function).parameters.values() if inspect.isfunction(function) else ()
     for place, each in enumerate(p for p in parameters if p.name not in ("self", "cls")):
         position = "" if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) else f"{place}:"
-        if f"{name.rpartition('.')[2]}({each.name})" not in INTERNAL:
-            yield f"python {name}({position}{each.name}{'' if each.default is each.empty else '='})"
+        named = re.compile(rf"\b{short}\(.*\b{each.name}\b|\b{each.name}=")
+        if each.default is each.empty:
+            yield f"python {name}({position}{each.name})"
+        elif any(map(named.search, showing(short, pages))):
+            yield f"python {name}({position}{each.name}=)"
 
 
-def commands():
+def commands(pages):
     from rollout_farm.cli import app
 
     for name, command in typer.main.get_command(app).commands.items():
-        yield f"command {name}"
-        yield from (f"command {name} {flag}" for option in command.params for flag in option.opts if flag[0] == "-")
+        if own := showing(name, pages):
+            yield f"command {name}"
+            flags = (flag for option in command.params for flag in option.opts if flag[0] == "-")
+            yield from (f"command {name} {flag}" for flag in flags if showing(flag, own))
 
 
 def config_keys():
+    """docs/reference.md shows them all."""
     from rollout_farm.cli.reference import _models
     from rollout_farm.cli.schema import BASES, commands_sections, plugins
     from rollout_farm.config.config import Config
@@ -168,41 +136,41 @@ def config_keys():
             yield from (key for key in keys(f"{section}[{id}].", model) if key.replace(f"[{id}]", "") not in core)
 
 
-def columns():
+def columns(pages):
     from rollout_farm.store.schemas import SAMPLES, SCORES, TRACES
 
     for schema in (SCORES, TRACES, SAMPLES):
-        yield from (f"column {schema.metadata[b'table'].decode()}.{name}" for name in schema.names)
+        table = schema.metadata[b"table"].decode()
+        yield from (f"column {table}.{name}" for name in schema.names if showing(name, pages))
 
 
-def routes():
+def routes(pages):
     from rollout_farm.plugins import installed
 
     for dialect in (entry.load() for entry in installed("dialects").values()):
-        yield from (f"route {route}" for route in (dialect.route, dialect.count_route, *dialect.other_routes) if route)
+        served = filter(None, (dialect.route, dialect.count_route, *dialect.other_routes))
+        yield from (f"route {route}" for route in served if showing(route, pages))
 
 
-def surface():
-    return {*python_names(), *commands(), *config_keys(), *columns(), *routes()}
+def surface(pages):
+    return {*python_names(pages), *commands(pages), *config_keys(), *columns(pages), *routes(pages)}
 
 
-def test_nothing_that_was_promised_is_gone_and_nothing_is_promised_by_accident():
-    pinned, present = set(PINNED.read_text().splitlines()), surface()
-    assert sorted(pinned - present) == []
-    assert sorted(present - pinned) == [], "if it is meant to stay for good: python -m tests.test_surface"
+def test_the_pinned_names_are_those_that_the_docs_show():
+    pinned, shown = set(PINNED.read_text().splitlines()), surface(pages())
+    assert sorted(pinned - shown) == [], "if it is meant to go, give the upgrade step in CHANGELOG.md"
+    assert sorted(shown - pinned) == [], "pin it with: python -m tests.test_surface"
 
 
-def test_the_docs_teach_no_name_that_is_not_promised():
-    root = PINNED.parent.parent
-    examples = [path for path in root.glob("examples/**/*") if path.suffix in (".py", ".toml")]
-    text = "".join(path.read_text() for path in (root / "README.md", *root.glob("docs/*.md"), *examples))
-    taught = {f"rollout_farm.{name}" for name in re.findall(r"\brf\.(\w+)", text)}
-    taught |= set(re.findall(r"\brollout_farm(?:\.\w+)*\.[A-Z]\w+", text))
-    for module, names in re.findall(r"from (rollout_farm[\w.]*) import ([\w, ]+)", text):
-        taught |= {f"{module}.{name.strip()}" for name in names.split(",")}
-    assert "rollout_farm.testing.Say" in taught
-    assert sorted(taught - {line.removeprefix("python ") for line in PINNED.read_text().splitlines()}) == []
+def test_a_name_is_pinned_only_if_a_page_shows_it():
+    found = set(python_names(["rf.Sandbox", "sandbox.exec(command, timeout=5)\nrf.Task(prompt=text)"]))
+    assert {line.removeprefix("python rollout_farm.") for line in found if "Sandbox" in line} == {
+        "Sandbox",
+        "Sandbox.exec",
+        "Sandbox.exec(0:command)",
+        "Sandbox.exec(timeout=)",
+    }
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in sorted({*PINNED.read_text().splitlines(), *surface()})))
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(surface(pages()))))
