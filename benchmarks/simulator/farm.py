@@ -16,13 +16,14 @@ import xxhash
 
 from benchmarks.simulator import workload
 from benchmarks.simulator.engine import Engine, Hardware, Request
+from benchmarks.simulator.virtual_time import NOWHERE, InstantSource, start_jobs
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.engines.load import Load
 from rollout_farm.farm.plan import Group, group_id
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.farm.scheduler.capacity import reading_seconds
-from rollout_farm.farm.scheduler.dispatch import Dispatcher, Parcel
+from rollout_farm.farm.scheduler.dispatch import Dispatcher, Requirements
 from rollout_farm.farm.scheduler.placement import Need
 from rollout_farm.farm.scheduler.scheduler import Schedule
 from rollout_farm.store.commits import Commit
@@ -84,7 +85,7 @@ class Farm:
         self.trained_at = []
         """When each step's weights were serving; and by then, the engines' busy seconds, prefill and sampled tokens."""
         self._events, self._numbers, self._turns = [], itertools.count(), itertools.count()
-        self._supply = map(self._group, itertools.count())
+        self._source = InstantSource(map(self._group, itertools.count()))
         self._rollouts, self._images, self._news, self._outcomes = {}, {}, [], []
         self._vacant, self._nodes = deque(), itertools.count()
         self._training = self._paused = self._turn_due = False
@@ -127,27 +128,23 @@ class Farm:
         self._news, self._outcomes, self._turn_due = [], [], False
         for plan in schedule.decide(now).plans:
             self.run_state.committed(Commit(0, steps=(plan.step,)))
-        room = dispatcher.room(now)
-        schedule.admit(room, now, dispatcher.under_way)
-        while count := schedule.wants:
-            schedule.expect(list(itertools.islice(self._supply, count)), last=False)
-            schedule.admit(room, now, dispatcher.under_way)
-        for _ in range(min(room, len(schedule.open_groups.ready))):
-            job = schedule.open_groups.ready.popleft()
-            dispatcher.take(job, Parcel(b"", Need(*workload.SANDBOX), job.group.task.id, sets_up=True))
-        errands, changes = dispatcher.dispatch(now), dispatcher.resize(now)
+        assignments = start_jobs(schedule, dispatcher, self._source, now, self._requirements)
+        changes = dispatcher.resize(now)
         self.driver_seconds += time.thread_time() - started
 
         if changes:
             self._resize(changes)
-        for worker, errand in errands.items():
-            for placed, asked in errand.starts:
-                self._set_up(placed.job, worker.node, asked)
-            for id, replica in errand.grants:
-                self._granted(self._rollouts.get(id), int(replica))
+        for worker, assignment in assignments.items():
+            for order in assignment.orders:
+                self._set_up(dispatcher.jobs[order.id].job, worker.node, order.slot_requested)
+            for id, replica in assignment.grants:
+                self._granted(self._rollouts.get(id), int(replica or 0))
         if not self._training and self.run_state.version < self.run_state.steps_written:
             self._training = True
             self._after(workload.TRAINING_SECONDS, self._update)
+
+    def _requirements(self, job):
+        return Requirements(b"", Need(*workload.SANDBOX), job.group.task.id, sets_up=True)
 
     def _read(self, replica):
         self._after(reading_seconds(len(self.engines)), self._read, replica)
@@ -162,13 +159,14 @@ class Farm:
     # Ray and the trainer.
 
     def _resize(self, changes):
-        self._vacant.extendleft(seat.node for seat in changes.stop if seat.kind == "worker")
-        for seat in changes.start:
-            if seat.kind == "worker":
+        self._vacant.extendleft(actor.node for actor in changes.stop if actor.kind == "worker")
+        for actor in changes.start:
+            if actor.kind == "worker":
                 if not self._vacant:
-                    self._vacant += [f"node-{next(self._nodes)}"] * int(workload.SANDBOX_NODE[0] // seat.block.cpus)
-                seat.node = self._vacant.popleft()
-            self._after(workload.ACTOR_SECONDS, self._report, self.dispatcher.placement.ready, seat)
+                    self._vacant += [f"node-{next(self._nodes)}"] * int(workload.SANDBOX_NODE[0] // actor.block.cpus)
+                actor.node = self._vacant.popleft()
+            actor.address = NOWHERE
+            self._after(workload.ACTOR_SECONDS, self._report, self.dispatcher.placement.ready, actor)
 
     def _update(self):
         self._paused = True

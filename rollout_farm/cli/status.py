@@ -16,6 +16,7 @@ _STAGES = {
     "waiting": "waiting for a slot",
     "agent": "with the agent",
     "grading": "being graded",
+    "review": "in review",
 }
 
 

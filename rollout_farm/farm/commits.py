@@ -17,13 +17,13 @@ class Committer:
         self._output, self._journal, self._run_state, self._committed = output, journal, run_state, committed
         self.stored: list[tuple[str, list[Outcome]]] = []
         """Score files that workers have written."""
-        self.lost: list[Outcome] = []
-        """Attempts that ended with their actor, and that nobody has stored."""
+        self.unstored: list[Outcome] = []
+        """Outcomes that no worker will store: those lost with their worker, and final ones from the task source."""
         self.busy = asyncio.Lock()
 
     @property
     def uncommitted(self) -> int:
-        return len(self.lost) + sum(len(batch) for _, batch in self.stored)
+        return len(self.unstored) + sum(len(batch) for _, batch in self.stored)
 
     async def commit(self, **fields: Any) -> None:
         async with self.busy:
@@ -32,10 +32,10 @@ class Committer:
 
     async def commit_results(self) -> list[Outcome]:
         """Gives the outcomes that are now committed."""
-        if lost := self.lost:
-            self.lost, file = [], f"scores/lost-{uuid.uuid4().hex}.arrow"
-            await asyncio.to_thread(write_outcomes, self._output, file, lost)
-            self.stored.append((file, lost))
+        if unstored := self.unstored:
+            self.unstored, file = [], f"scores/driver-{uuid.uuid4().hex}.arrow"
+            await asyncio.to_thread(write_outcomes, self._output, file, unstored)
+            self.stored.append((file, unstored))
         stored, self.stored = self.stored, []
         outcomes = [outcome for _, batch in stored for outcome in batch]
         if stored:

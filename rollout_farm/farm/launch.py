@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
 from importlib.metadata import version
-from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
@@ -28,13 +27,16 @@ from rollout_farm.farm.resume.same_run import check_same_run, check_same_tasks
 from rollout_farm.farm.run_context import RunContext, check_output, on_cluster
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.farm.scheduler.scheduler import Schedule
-from rollout_farm.farm.task_source import training_groups
-from rollout_farm.proxy.answerers import http_session
+from rollout_farm.farm.task_source import IteratorSource, training_groups
+from rollout_farm.store.checkpointer import Checkpointer
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.lease import Lease
-from rollout_farm.store.manifest import read_manifest, shard_metadata, write_manifest, write_summary
+from rollout_farm.store.manifest import read_manifest, write_manifest, write_summary
 from rollout_farm.store.status import write_status
+
+if TYPE_CHECKING:
+    from rollout_farm.farm.executor import Executor
 
 
 async def launch(
@@ -70,7 +72,7 @@ async def launch(
     if fresh and (place := await set_aside(output.uri, source.folder)):
         reporter.say(f"the earlier run is now at {place}")
     adopt(output, manifest)  # A refusal should leave the folder untouched, so this comes before the lease too.
-    async with Lease(output) as lease, AsyncExitStack() as stack:
+    async with Lease(output) as lease, Checkpointer(output), AsyncExitStack() as stack:
         manifest = adopt(output, manifest)
         reporter = log = stack.enter_context(CommandLog(reporter, output, secrets_of(config, source.values)))
         log.own.write("\n".join(f"warning: {warning}" for warning in found.warnings))
@@ -155,28 +157,37 @@ async def _drive(
     publisher: StatusPublisher,
     workers_log: Log,
 ) -> bool:
-    supply = training_groups(config, mode, run_state)
-    while mode != "serve" and not (schedule.open_groups.ready or schedule.supply_ended or schedule.upcoming):
-        schedule.upcoming += islice(supply, 1)
-        schedule.supply_ended = not schedule.upcoming
-        schedule.admit(1, 0)
-    if schedule.done and mode != "serve":
+    groups = training_groups(config, mode, run_state)
+    if schedule.nothing_left(groups):
         return True
 
     from rollout_farm.farm.driver import Driver
+
+    executor = _executor(config, run_context, found)
+    source = IteratorSource(groups)
+    driver = Driver(config, run_context.output, journal, run_state, schedule, source, executor, publisher)
+    with on_signals(driver.stop), _cluster(config, run_context, publisher, workers_log):
+        publisher.wait_for("the nodes to be checked")
+        return await driver.run()
+
+
+def _executor(config: Config, run_context: RunContext, found: Survey) -> "Executor":
+    from rollout_farm.farm.ray.executor import RayExecutor
+
+    return RayExecutor(config, run_context, read_manifest(run_context.output) or {}, found)
+
+
+@contextmanager
+def _cluster(config: Config, run_context: RunContext, publisher: StatusPublisher, workers_log: Log) -> Iterator[None]:
     from rollout_farm.farm.ray.connect import actors_output
     from rollout_farm.farm.report.prometheus import Prometheus
 
-    driver = Driver(config, mode, run_context, found, run_state, schedule, journal, publisher)
     with (
-        on_signals(driver.stop),
         actors_output(workers_log.write),
         with_ray(config.metrics.port),
         publisher.telling("Ray's metrics", Prometheus(run_context.output.uri)),
     ):
-        publisher.wait_for("the nodes to be checked")
-        async with http_session() as http:
-            return await driver.run(supply, http, shard_metadata(read_manifest(run_context.output) or {}))
+        yield
 
 
 @contextmanager

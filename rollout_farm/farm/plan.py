@@ -1,10 +1,10 @@
 """The groups of a run, in an order that depends on the config alone."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import xxhash
 
@@ -12,9 +12,15 @@ from rollout_farm.harnesses.base import Harness
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.source import iter_tasks
 from rollout_farm.tasksets.task import Task
+from rollout_farm.trace.outcome import Outcome
+
+if TYPE_CHECKING:
+    from rollout_farm.proxy.client import ProxyClient
 
 T = TypeVar("T")
 Mode = Literal["eval", "generate", "serve"]
+Regrade = Callable[["ProxyClient"], Awaitable[list[Outcome]]]
+"""Gives a stored group's rollouts with new scores, or none to leave the group for the next command."""
 
 # Tasks are shuffled this many at a time, so that a lazy taskset stays lazy.
 _WINDOW = 1024
@@ -28,6 +34,15 @@ class Group:
     task: Task
     task_digest: str
     size: int
+    stored: tuple[Outcome, ...] = ()
+    """Its rollouts, if they have run already. Without `regrade` they are committed as they are."""
+    regrade: Regrade | None = None
+    trains: bool = True
+    """Whether a step may take it."""
+
+    @property
+    def rollout_ids(self) -> list[str]:
+        return [each.identity.rollout_id for each in self.stored] or [f"{self.id}-{at}" for at in range(self.size)]
 
 
 def group_id(taskset: str, harness: str, task_id: str, round: int) -> str:

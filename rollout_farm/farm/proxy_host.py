@@ -54,7 +54,16 @@ class ProxyHost:
 async def hosted_proxy(
     config: Config, folder: Path, output: RunFolder, engines: Engines, host: str, batching: Batching | None = None
 ) -> AsyncIterator[ProxyHost]:
-    async with http_session() as http, TraceSpool(output, batching) as spool:
+    """A proxy that stores its traces in `output`."""
+    async with TraceSpool(output, batching) as spool, serving_proxy(config, folder, spool, engines, host) as hosted:
+        yield hosted
+
+
+@asynccontextmanager
+async def serving_proxy(
+    config: Config, folder: Path, spool: TraceSpool, engines: Engines, host: str
+) -> AsyncIterator[ProxyHost]:
+    async with http_session() as http:
         answerers = {role: await _answerer(config.engine(role), access, http) for role, access in engines.items()}
         samplers = {role: answerer for role, answerer in answerers.items() if isinstance(answerer, Sampler)}
         terms = Terms(

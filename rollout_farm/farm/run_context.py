@@ -13,7 +13,7 @@ from rollout_farm.store.format import encode_record, read_record
 
 _JOB_FOLDER = "working_dir_files"
 """Ray unpacks a job's working folder under a folder of this name, on each node, and deletes it later."""
-_WITNESS = "lease/witness.json"
+_NONCE_FILE = "lease/witness.json"
 
 
 def on_cluster() -> bool:
@@ -45,7 +45,7 @@ class RunContext:
     @classmethod
     def issue(cls, run_id: str, source: Source, output: RunFolder) -> "RunContext":
         nonce = uuid.uuid4().hex
-        output.put(_WITNESS, encode_record({"nonce": nonce}))
+        output.put(_NONCE_FILE, encode_record({"nonce": nonce}))
         # Every worker of a job starts in its own copy of the job's folder.
         if _JOB_FOLDER in source.folder.parts and source.folder.is_relative_to(Path.cwd()):
             source = Source(source.values, source.folder.relative_to(Path.cwd()))
@@ -58,9 +58,9 @@ class RunContext:
     def config(self) -> Config:
         return Config.load(self.source)
 
-    def witness(self, node: str) -> None:
+    def check_shared(self, node: str) -> None:
         """Prove that this node reads what the driver wrote, and can write there too."""
-        if (read_record(self.output, _WITNESS) or {}).get("nonce") != self.nonce:
+        if (read_record(self.output, _NONCE_FILE) or {}).get("nonce") != self.nonce:
             raise ConfigError(
                 f"the node {node} does not see the driver's {self.output.uri}; "
                 "run.output must be on a file system that all nodes share, or in S3 or GCS"

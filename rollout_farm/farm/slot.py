@@ -11,9 +11,9 @@ from rollout_farm.proxy.client import ProxyClient
 class Slot:
     """The agents of one attempt share it. It is given back whenever none of them runs."""
 
-    def __init__(self, proxy: ProxyClient, asked: bool, tell: Callable[[bool], None]) -> None:
+    def __init__(self, proxy: ProxyClient, requested: bool, tell: Callable[[bool], None]) -> None:
         """`tell` says to the driver whether the slot is wanted."""
-        self._proxy, self._asked, self._tell = proxy, asked, tell
+        self._proxy, self._requested, self._tell = proxy, requested, tell
         self._granted, self._closed = asyncio.Event(), False
         self._replica = ""
         self._holders: list[str] = []
@@ -22,7 +22,7 @@ class Slot:
 
     def grant(self, replica: str) -> None:
         """A second grant is a move. `replica` is empty where there is no choice."""
-        if not self._asked:
+        if not self._requested:
             return  # A move that crossed the release.
         self._replica = replica
         for trace_id in self._holders if self._granted.is_set() else ():
@@ -39,8 +39,8 @@ class Slot:
     async def held(self, trace_id: str) -> AsyncIterator[None]:
         self._holders.append(trace_id)
         try:
-            if not self._asked:
-                self._asked = True
+            if not self._requested:
+                self._requested = True
                 self._tell(True)
             if not self._closed:
                 await self._granted.wait()
@@ -51,7 +51,7 @@ class Slot:
         finally:
             self._holders.remove(trace_id)
             if not self._holders:
-                self._asked = False
+                self._requested = False
                 self._granted.clear()
                 self._tell(False)
 

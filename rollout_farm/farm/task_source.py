@@ -1,7 +1,9 @@
-"""Hands out the groups that a run has yet to finish, in the plan's order."""
+"""Where a driver's groups come from. Those of a run are the ones of its plan that it has yet to finish."""
 
+import asyncio
 import itertools
 from collections.abc import Iterator
+from typing import Protocol
 
 import xxhash
 
@@ -16,15 +18,36 @@ from rollout_farm.tasksets.base import Taskset
 _LEAST_CHANCE = 0.1
 
 
+class TaskSource(Protocol):
+    @property
+    def ended(self) -> bool:
+        """Whether it has given its last group."""
+
+    async def take(self, count: int) -> list[Group]:
+        """The next groups, about `count` at most. One that has none for now is asked again at the next turn."""
+
+
+class IteratorSource:
+    """The iterator is advanced on a thread, so it may block."""
+
+    def __init__(self, groups: Iterator[Group]) -> None:
+        self._groups, self.ended = groups, False
+
+    async def take(self, count: int) -> list[Group]:
+        groups = await asyncio.to_thread(lambda: list(itertools.islice(self._groups, count)))
+        self.ended = len(groups) < count
+        return groups
+
+
 def training_groups(config: Config, mode: Mode, run_state: RunState) -> Iterator[Group]:
     """Each taskset once, or for `serve` without end and mixed by weight. Advancing it runs users' code."""
     streams = [(_passes(taskset, config, mode, run_state), taskset.weight) for taskset in config.tasksets]
-    return _not_closed(mixed(streams), run_state)
+    return not_closed(mixed(streams), run_state)
 
 
 def held_out_groups(config: Config, version: int, run_state: RunState) -> Iterator[Group]:
     streams = (groups_of(taskset, config.harnesses, 1, config.run.seed, version) for taskset in config.held_out)
-    return _not_closed(itertools.chain.from_iterable(streams), run_state)
+    return not_closed(itertools.chain.from_iterable(streams), run_state)
 
 
 def _passes(taskset: Taskset, config: Config, mode: Mode, run_state: RunState) -> Iterator[Group]:
@@ -64,7 +87,7 @@ def _not_set_aside(groups: Iterator[Group], run_state: RunState) -> Iterator[Gro
         raise RunError(f"every task of {broken[0]} has been set aside; of {broken[1]!r}: {run_state.set_aside[broken]}")
 
 
-def _not_closed(groups: Iterator[Group], run_state: RunState) -> Iterator[Group]:
+def not_closed(groups: Iterator[Group], run_state: RunState) -> Iterator[Group]:
     for group in groups:
         if group.id in run_state.closed_earlier:
             run_state.closed_earlier.remove(group.id)

@@ -1,18 +1,19 @@
 """The trainer's side of `serve`: takes its weights, evaluates them, and prunes the steps that it has released."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from math import inf
-from typing import Any
 
 import msgspec
 
 from rollout_farm.config.config import Config
 from rollout_farm.engines.weights import Weights, check_weights
-from rollout_farm.errors import ConfigError
+from rollout_farm.errors import ConfigError, RunError
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.farm.scheduler.scheduler import Schedule
 from rollout_farm.farm.task_source import held_out_groups
+from rollout_farm.store.events import OfferAccepted, OfferRefused
 from rollout_farm.store.exchange import Offer, read_offer, read_released
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.samples import delete_step
@@ -44,8 +45,9 @@ class WeightWatcher:
         self._update, self._commit, self._say = update, commit, say
         self._poll = 0.1 if output.local else 1
         self._evaluated = -1
-        self._lost = False
+        self._needs_checkpoint = False
         """Whether the run resumed on weights that came by NCCL, and has had no checkpoint since."""
+        self._idle_since = time.monotonic()
         self.busy = True
         """Whether it is updating or evaluating, so that the trainer is not what the run waits for."""
 
@@ -57,31 +59,44 @@ class WeightWatcher:
     async def run(self) -> None:
         run_state = self._run_state
         self._evaluated = max((version for version, _ in run_state.held_out if version < run_state.version), default=-1)
-        self._lost = await self._rests_on_nccl()
+        self._needs_checkpoint = await self._rests_on_nccl()
         while True:
             await self._evaluate_if_due()
             self.busy = False
-            if not await self._hear():
+            if not await self._answer_next_offer():
                 await self._prune()
                 await asyncio.sleep(self._poll)
 
-    async def _hear(self, newest: float = inf) -> bool:
+    def check_trainer(self, now: float, awaits_checkpoint: bool) -> None:
+        """Raise RunError if the run has waited for the trainer alone, and for too long."""
+        run_state, patience = self._run_state, self._config.serve.trainer_timeout
+        if (self.busy or self._schedule.open_groups.owed or run_state.unwritten) and not awaits_checkpoint:
+            self._idle_since = now
+        elif now - self._idle_since > patience:
+            version = f"version {run_state.version}"
+            lack = f"step {len(run_state.steps) - 1} is written, but no weights after {version} have"
+            if awaits_checkpoint:
+                wanted = version if self._schedule.evaluating else f"{version} or later"
+                lack = f"no replica has the weights sent by NCCL, and no checkpoint of {wanted} has"
+            raise RunError(f"{lack} come in {patience:g} s (serve.trainer_timeout)")
+
+    async def _answer_next_offer(self, newest: float = inf) -> bool:
         """Answer the next offer, if there is one and its version is at most `newest`."""
         number = self._run_state.offers_answered
         offer = await asyncio.to_thread(read_offer, self._output, number)
         if offer is None or offer.version > newest:
             return False
         self.busy = True
-        await self._commit(note={"offer": number, **await self._answer(offer)})
+        await self._commit(events=[await self._answer(number, offer)])
         return True
 
-    async def _answer(self, offer: Offer) -> dict[str, Any]:
+    async def _answer(self, number: int, offer: Offer) -> OfferAccepted | OfferRefused:
         run_state = self._run_state
         # Replicas that have missed the present version by NCCL can take it as a checkpoint.
         restores = (offer.version, offer.kind) == (run_state.version, "checkpoint") and await self._rests_on_nccl()
         if 0 < offer.version <= run_state.version and not restores:
             # A trainer that has restarted from an earlier step is catching up. Versions only increase.
-            return {"version": run_state.version}
+            return OfferAccepted(number, run_state.version)
         try:
             if not 0 < offer.version <= len(run_state.steps):
                 raise ConfigError(
@@ -93,10 +108,10 @@ class WeightWatcher:
         except ConfigError as error:
             refusal = str(error)
         if refusal is None:
-            self._lost &= offer.kind != "checkpoint"
-            return {"version": offer.version, **({"restored": True} if restores else {})}
+            self._needs_checkpoint &= offer.kind != "checkpoint"
+            return OfferAccepted(number, offer.version, restores, adapter=offer.kind == "lora")
         self._say(f"version {offer.version} of the weights is refused: {refusal}")
-        return {"refused": refusal}
+        return OfferRefused(number, refusal)
 
     async def _rests_on_nccl(self) -> bool:
         present = await asyncio.to_thread(current_weights, self._output, self._run_state)
@@ -110,15 +125,15 @@ class WeightWatcher:
             return
         groups = await asyncio.to_thread(lambda: list(held_out_groups(config, version, self._run_state)))
         # No replica can run them yet, and the trainer may never save this version.
-        while groups and self._lost:
-            if not await self._hear():
+        while groups and self._needs_checkpoint:
+            if not await self._answer_next_offer():
                 await asyncio.sleep(self._poll)
             elif self._run_state.version > version:
                 await self._evaluate_if_due()
                 return
         self._schedule.evaluate(groups)
         while self._schedule.evaluating:
-            if not await self._hear(newest=version):
+            if not await self._answer_next_offer(newest=version):
                 await asyncio.sleep(self._poll)
         self._evaluated = version
         for taskset in config.held_out:

@@ -1,10 +1,10 @@
-"""Hosts many rollouts, stores their scores, and reports on them. `SandboxActor` is a shell round it."""
+"""Runs many jobs at once, stores their scores, and reports on them. On Ray, a `SandboxActor` holds it."""
 
 import asyncio
 import pickle
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,11 +12,12 @@ import aiohttp
 import msgspec
 
 from rollout_farm.config.config import Config
-from rollout_farm.errors import ConfigError, Failure, StorageError, describe
+from rollout_farm.errors import ConfigError, Failure, RunError, StorageError, describe
+from rollout_farm.farm.messages import Assignment, Order, Report
+from rollout_farm.farm.plan import Regrade
 from rollout_farm.farm.slot import Slot
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.proxy.client import ProxyClient
-from rollout_farm.proxy.control import Address
 from rollout_farm.rollout.context import RolloutContext, sandbox_spec
 from rollout_farm.rollout.controls import Controls
 from rollout_farm.rollout.outcomes import failed_outcome
@@ -28,7 +29,7 @@ from rollout_farm.runtimes.isolated import IsolatedRuntime
 from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.scores import slim
-from rollout_farm.store.spool import ScoreSpool
+from rollout_farm.store.spool import Batching, ScoreSpool
 from rollout_farm.tasksets.hooks import Hooks
 from rollout_farm.trace.outcome import Identity, Outcome, every_agent
 
@@ -36,35 +37,6 @@ from rollout_farm.trace.outcome import Identity, Outcome, every_agent
 _GATHER = 0.01
 _Result = tuple[list[Outcome], bool]
 """Outcomes, and whether they are final."""
-
-
-@dataclass(frozen=True, slots=True)
-class Order:
-    identity: Identity
-    task: bytes
-    """Pickled apart from the order, as its class may live in a file that only the worker's config loads."""
-    seed: int
-    proxy: Address
-    review: Review | None = None
-    """In place of an attempt."""
-    asked: bool = False
-    """Whether the driver counts it as wanting its slot already."""
-
-
-@dataclass(slots=True)
-class Report:
-    wants: list[tuple[str, bool]] = field(default_factory=list)
-    """In order: attempts that have come to want their slots, or have ceased to."""
-    finished: list[str] = field(default_factory=list)
-    """The attempts that no longer hold a sandbox or a proxy slot."""
-    stored: list[tuple[str, list[Outcome]]] = field(default_factory=list)
-    """Durable score files, whose traces are durable too."""
-    held: list[Outcome] = field(default_factory=list)
-    """Their traces are durable, but their scores wait for a review."""
-    error: str | None = None
-    """A storage fault, which ends the run."""
-    last: bool = False
-    """After `halt`: nothing more will come."""
 
 
 @asynccontextmanager
@@ -101,12 +73,19 @@ async def contexts(
 
 
 class Worker:
-    def __init__(self, contexts: dict[tuple[str, str], RolloutContext], output: RunFolder) -> None:
+    def __init__(
+        self,
+        contexts: dict[tuple[str, str], RolloutContext],
+        output: RunFolder,
+        batching: Batching | None = None,
+    ) -> None:
         self._contexts, self._output = contexts, output
         self._denied: set[str] = set()
         self._halted = False
-        self._scores = ScoreSpool(output, self._on_stored)
-        self._playing: set[asyncio.Task[None]] = set()
+        self._scores = ScoreSpool(output, self._on_stored, batching)
+        self._jobs_in_spool: dict[str, str] = {}
+        """By the trace id of their first outcome."""
+        self._running: set[asyncio.Task[None]] = set()
         self._storing: set[asyncio.Task[None]] = set()
         self._awaited_files: dict[str, asyncio.Task[None]] = {}
         self._slots: dict[str, Slot] = {}
@@ -139,17 +118,21 @@ class Worker:
                 runtime = context.runtime.model_copy(update={"deny": (*context.runtime.deny, *new)})
                 self._contexts[key] = replace(context, runtime=runtime)
 
-    def submit(self, orders: Sequence[Order], grants: Sequence[tuple[str, str]]) -> None:
-        """A grant is an attempt and its replica."""
+    def submit(self, assignment: Assignment) -> None:
         # Ray may deliver orders after the halt that followed them.
-        for order in () if self._halted else orders:
-            id, proxy = order.identity.attempt_id, ProxyClient(order.proxy)
-            self._slots[id] = Slot(proxy, order.asked, partial(self._want, id))
-            task = asyncio.create_task(self._host(order, proxy))
-            self._playing.add(task)
-            task.add_done_callback(self._playing.discard)
+        for order in () if self._halted else assignment.orders:
+            proxy, work = ProxyClient(order.proxy), order.work
+            if isinstance(work, Identity):
+                self._slots[order.id] = Slot(proxy, order.slot_requested, partial(self._request_slot, order.id))
+            task = asyncio.create_task(
+                self._run(order, work, proxy)
+                if isinstance(work, Identity | Review)
+                else self._regrade(order, work, proxy)
+            )
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
             task.add_done_callback(self._storing.discard)
-        for id, replica in grants:
+        for id, replica in assignment.grants:
             if slot := self._slots.get(id):
                 slot.grant(replica)
 
@@ -160,13 +143,13 @@ class Worker:
             await asyncio.sleep(_GATHER)
         self._news.clear()
         report, self._report = self._report, Report()
-        report.error = report.error or (str(self._scores.error) if self._scores.error else None)
+        report.error = report.error or self._scores.error
         return report
 
     async def halt(self) -> None:
         """Cancel the rollouts under way, and store the scores of those that have finished."""
         self._halted = True
-        for task in self._playing:
+        for task in self._running:
             task.cancel()
         await asyncio.gather(*self._storing, return_exceptions=True)
         with suppress(StorageError):
@@ -176,55 +159,78 @@ class Worker:
 
     async def close(self) -> None:
         """Wait until the cancelled rollouts have removed their sandboxes."""
-        await asyncio.gather(*self._playing, return_exceptions=True)
+        await asyncio.gather(*self._running, return_exceptions=True)
 
-    def _want(self, id: str, wanted: bool) -> None:
-        self._report.wants.append((id, wanted))
+    def _request_slot(self, id: str, wanted: bool) -> None:
+        self._report.slot_requests.append((id, wanted))
         self._news.set()
 
-    def _context(self, order: Order) -> RolloutContext:
-        return self._contexts[order.identity.taskset, order.identity.harness]
-
-    async def _host(self, order: Order, proxy: ProxyClient) -> None:
-        identity, me = order.identity, asyncio.current_task()
-        assert me is not None
-        context = self._context(order)
+    async def _run(self, order: Order, work: Identity | Review, proxy: ProxyClient) -> None:
         try:
-            result: _Result | Failure = await self._carry_out(order, context, proxy)
+            result: _Result | Failure = await self._attempt_or_review(order, work, proxy)
         except (Exception, asyncio.CancelledError) as error:
-            if me.cancelling():
+            if _this_task().cancelling():
                 raise
             result = error if isinstance(error, Failure) else Failure("worker", describe(error))
-        self._slots.pop(identity.attempt_id).close()
-        self._playing.discard(me)
-        self._storing.add(me)
-        self._report.finished.append(identity.attempt_id)
-        self._news.set()
+        self._finish(order)
         try:
-            outcomes, final = await self._once_durable(order, result, proxy)
+            outcomes, final = await self._once_durable(work, result, proxy)
             if final:
-                await self._scores.add(*outcomes)
+                await self._store(order, outcomes)
             else:
                 self._report.held += outcomes
+                self._report.settled.append(order.id)
                 self._news.set()
         except StorageError as error:
-            self._report.error = str(error)
-            self._news.set()
+            self._fail(error)
 
-    async def _carry_out(self, order: Order, context: RolloutContext, proxy: ProxyClient) -> _Result:
-        task = pickle.loads(order.task)
-        if order.review:
-            return await review(order.review, task, order.seed, context, proxy, self._output)
-        outcome = await play(
-            order.identity, task, order.seed, context, proxy, self._slots[order.identity.attempt_id].held
-        )
+    async def _attempt_or_review(self, order: Order, work: Identity | Review, proxy: ProxyClient) -> _Result:
+        identity = work.held[0].identity if isinstance(work, Review) else work
+        task, context = pickle.loads(order.task), self._contexts[identity.taskset, identity.harness]
+        if isinstance(work, Review):
+            return await review(work, task, order.seed, context, proxy, self._output)
+        outcome = await play(identity, task, order.seed, context, proxy, self._slots[order.id].held)
         return [outcome], not is_held(outcome, context)
+
+    async def _regrade(self, order: Order, regrade: Regrade, proxy: ProxyClient) -> None:
+        """A stored rollout cannot be run again, so an error here ends the run."""
+        try:
+            outcomes = await regrade(proxy)
+            self._finish(order)
+            await self._await_traces(outcomes, proxy)
+            if outcomes:
+                await self._store(order, outcomes)
+            else:
+                self._report.skipped.append(order.id)
+                self._report.settled.append(order.id)
+                self._news.set()
+        except Exception as error:
+            self._fail(RunError(str(error)) if isinstance(error, Failure) else error)
+
+    def _finish(self, order: Order) -> None:
+        """From here on, `halt` waits for the job and does not cancel it."""
+        if slot := self._slots.pop(order.id, None):
+            slot.close()
+        self._running.discard(task := _this_task())
+        self._storing.add(task)
+        self._report.finished.append(order.id)
+        self._news.set()
+
+    async def _store(self, order: Order, outcomes: list[Outcome]) -> None:
+        self._jobs_in_spool[outcomes[0].identity.trace_id] = order.id
+        await self._scores.add(*outcomes)
 
     async def _on_stored(self, file: str, outcomes: list[Outcome]) -> None:
         self._report.stored.append((file, [slim(outcome) for outcome in outcomes]))
+        jobs = (self._jobs_in_spool.pop(outcome.identity.trace_id, None) for outcome in outcomes)
+        self._report.settled += filter(None, jobs)
         self._news.set()
 
-    async def _once_durable(self, order: Order, result: _Result | Failure, proxy: ProxyClient) -> _Result:
+    def _fail(self, error: Exception) -> None:
+        self._report.error = self._report.error or error
+        self._news.set()
+
+    async def _once_durable(self, work: Identity | Review, result: _Result | Failure, proxy: ProxyClient) -> _Result:
         """A score without its trace is worth nothing, so it becomes a failure."""
         outcomes = [] if isinstance(result, Failure) else result[0]
         try:
@@ -232,22 +238,28 @@ class Worker:
                 raise result
             if outcomes[0].component == "store" and outcomes[0].retry:
                 raise Failure("store", (outcomes[0].error or "").removeprefix("store: "))
-            for file in {each.receipt.file for each in every_agent(outcomes) if each.receipt}:
-                await asyncio.shield(self._stored(file, proxy))
+            await self._await_traces(outcomes, proxy)
         except Failure as failure:
             # A storage fault is the run's and not the rollout's, so it must not use up an attempt.
             if failure.component == "store":
                 raise StorageError(failure.message) from failure
-            if order.review and order.review.may_be_lost:
-                return list(order.review.held), False
+            if isinstance(work, Review) and work.may_be_lost:
+                return list(work.held), False
             lost = Failure(failure.component, failure.message)
-            members = order.review.held if order.review else outcomes or [Outcome(order.identity, "unscored")]
+            members = work.held if isinstance(work, Review) else outcomes or [Outcome(work, "unscored")]
             return [msgspec.structs.replace(failed_outcome(m.identity, lost), timing=m.timing) for m in members], True
         return result
 
-    def _stored(self, file: str, proxy: ProxyClient) -> asyncio.Task[None]:
+    async def _await_traces(self, outcomes: list[Outcome], proxy: ProxyClient) -> None:
         """All the rollouts in a file share one request, which would otherwise hold a connection for each."""
-        if file not in self._awaited_files:
-            self._awaited_files[file] = asyncio.create_task(proxy.stored(file))
-            self._awaited_files[file].add_done_callback(lambda _: self._awaited_files.pop(file))
-        return self._awaited_files[file]
+        for file in {each.receipt.file for each in every_agent(outcomes) if each.receipt}:
+            if file not in self._awaited_files:
+                self._awaited_files[file] = asyncio.create_task(proxy.stored(file), name=file)
+                self._awaited_files[file].add_done_callback(lambda task: self._awaited_files.pop(task.get_name()))
+            await asyncio.shield(self._awaited_files[file])
+
+
+def _this_task() -> asyncio.Task[None]:
+    task = asyncio.current_task()
+    assert task is not None
+    return task

@@ -12,6 +12,7 @@ from rollout_farm.farm.run_state import RunState
 from rollout_farm.farm.scheduler.scheduler import Schedule
 from rollout_farm.farm.weights import WeightWatcher, current_weights
 from rollout_farm.store.commits import Journal
+from rollout_farm.store.events import OfferAccepted
 from rollout_farm.store.exchange import Offer, read_offer, write_offer
 from rollout_farm.store.folder import RunFolder
 from tests.cli.project import Project
@@ -23,12 +24,12 @@ HELD_OUT = {"held_out": [{"id": "arithmetic", "limit": 2}], "serve": {"eval_ever
 
 def at_version_one(folder, kind):
     output = RunFolder(folder)
-    Journal(output).append(note={"offer": write_offer(output, Offer(1, kind=kind)), "version": 1})
+    Journal(output).append(events=[OfferAccepted(write_offer(output, Offer(1, kind=kind)), 1)])
     return output
 
 
 class Served:
-    """A liaison with no replicas or workers, so an evaluation never ends. It resumes whatever is in the folder."""
+    """A weight watcher with no replicas or workers, so an evaluation never ends. It resumes what the folder has."""
 
     def __init__(self, folder, model_folder, **sections):
         sections |= {"model": {"name": str(model_folder), "engine": "vllm"}, "run": {"output": "out"}}
@@ -51,8 +52,8 @@ class Served:
     async def update(self, weights):
         self.loaded.append((weights.version, weights.kind))
 
-    async def commit(self, note):
-        self.run_state.committed(self.journal.append(note=note))
+    async def commit(self, **fields):
+        self.run_state.committed(self.journal.append(**fields))
 
     async def publish(self, version, kind="checkpoint"):
         number = write_offer(self.output, Offer(version, kind, self.path))

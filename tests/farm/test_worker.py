@@ -6,9 +6,10 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from rollout_farm.farm.messages import Assignment, Order
 from rollout_farm.farm.plan import groups_of
 from rollout_farm.farm.scheduler.groups import OpenGroups
-from rollout_farm.farm.worker import Order, Worker
+from rollout_farm.farm.worker import Worker
 from rollout_farm.testing.engine import ScriptedEngine
 
 TASKS = """
@@ -59,7 +60,11 @@ class Desk:
         self.taskset = run.config.tasksets[0]
         open_groups = OpenGroups(1, 0)
         open_groups.admit(next(groups_of(self.taskset, run.config.harnesses, 1, 0)))
-        self.job, self.worker, self.address = open_groups.ready[0], Worker(run.contexts, run.output), run.host.address
+        self.job, self.worker, self.address = (
+            open_groups.ready[0],
+            Worker(run.contexts, run.output),
+            run.host.address,
+        )
         stack.push_async_callback(self.worker.close)
         stack.push_async_callback(self.worker.halt)
 
@@ -72,17 +77,19 @@ class Desk:
 
     def order(self, asked):
         job = self.job
-        self.worker.submit([Order(job.identity, pickle.dumps(job.group.task), 0, self.address, asked=asked)], [])
+        self.worker.submit(
+            Assignment([Order(job.id, job.identity, pickle.dumps(job.group.task), 0, self.address, asked)])
+        )
 
     def grant(self, at):
-        self.worker.submit([], [(self.job.identity.attempt_id, self.urls[at])])
+        self.worker.submit(Assignment(grants=[(self.job.id, self.urls[at])]))
 
     async def hear(self, count=None):
         """Until `count` changes of mind about the slot have been reported, or else the outcome."""
         async with asyncio.timeout(120):
             while len(self.wants) != count:
                 report = await self.worker.report(0.1)
-                self.wants += [wanted for _, wanted in report.wants]
+                self.wants += [wanted for _, wanted in report.slot_requests]
                 if report.stored:
                     return report.stored[0][1][0]
         return None
@@ -142,9 +149,9 @@ async def test_an_agent_that_outlives_its_attempt_ends_and_is_not_reported_to_th
     async with asyncio.timeout(120):
         while not (finished and desk.taskset.agent.done()):
             report = await desk.worker.report(0.1)
-            late += report.wants if finished else []
+            late += report.slot_requests if finished else []
             finished = finished or bool(report.finished)
-    assert late + (await desk.worker.report(0)).wants == []
+    assert late + (await desk.worker.report(0)).slot_requests == []
 
 
 async def test_a_halt_ends_a_rollout_that_waits_for_its_slot(desk):

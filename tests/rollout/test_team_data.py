@@ -7,7 +7,7 @@ import pytest
 
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
-from rollout_farm.errors import ConfigError, Failure
+from rollout_farm.errors import ConfigError, StorageError
 from rollout_farm.farm.preflight import survey
 from rollout_farm.rollout import review
 from rollout_farm.store.steps import has_equal_rewards, is_shardable
@@ -164,7 +164,7 @@ async def test_a_trace_that_cannot_be_read_for_ranking_is_the_stores_fault_and_c
 
     monkeypatch.setattr(review, "_read_trace", unreadable)
     farm = await rig(lambda _: "Hi", tasksets=TABLE, judges=[{"id": "ranking"}], run={"group_size": 2})
-    with pytest.raises(Failure, match="store: OSError: the store is away"):
+    with pytest.raises(StorageError, match="OSError: the store is away"):
         await farm.play()
 
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING
 
@@ -15,8 +15,8 @@ from rollout_farm.farm.run_context import RunContext
 if TYPE_CHECKING:
     from rollout_farm.engines.base import Stage
     from rollout_farm.engines.weights import Weights
+    from rollout_farm.farm.messages import Assignment, Report
     from rollout_farm.farm.proxy_host import Engines
-    from rollout_farm.farm.worker import Order, Report
     from rollout_farm.proxy.control import Address
     from rollout_farm.runtimes.base import Runtime
     from rollout_farm.store.steps import StepPlan
@@ -46,7 +46,7 @@ class SandboxActor(_Actor):
         from rollout_farm.runtimes.base import Owner
 
         config = await asyncio.to_thread(run_context.config)
-        await asyncio.to_thread(run_context.witness, this_host())
+        await asyncio.to_thread(run_context.check_shared, this_host())
         if uses_sandboxes:
             await _probe(config.runtime)
             await config.runtime.reap(run_context.run_id)
@@ -60,11 +60,9 @@ class SandboxActor(_Actor):
         self._stack.push_async_callback(self._worker.close)
         await self._worker.probe(probe)
 
-    async def submit(
-        self, orders: Sequence["Order"], grants: Sequence[tuple[str, str]], node_addresses: frozenset[str]
-    ) -> None:
+    async def submit(self, assignment: "Assignment", node_addresses: frozenset[str]) -> None:
         self._worker.deny(node_addresses)
-        self._worker.submit(orders, grants)
+        self._worker.submit(assignment)
 
     async def report(self, seconds: float) -> "Report":
         return await self._worker.report(seconds)
@@ -127,7 +125,7 @@ class InferenceActor(_Actor):
             listener.bind((this_host(), 0))
             return this_host(), listener.getsockname()[1]
 
-    async def start(self, run_context: RunContext, role: str, api_key: str, stage: "Stage | None") -> str:
+    async def start(self, run_context: RunContext, role: str, api_key: str | None, stage: "Stage | None") -> str:
         from rollout_farm.engines.replica import Replica
         from rollout_farm.farm.report.logs import Log, secrets_of
 
@@ -164,8 +162,8 @@ class WriterActor:
         self._write_shard(self._output, plan, rank, self._metadata, self._signals)
 
 
-def witness(run_context: RunContext, reaps: bool) -> None:
-    run_context.witness(this_host())
+def check_node(run_context: RunContext, reaps: bool) -> None:
+    run_context.check_shared(this_host())
     if reaps:
         # A driver that was killed leaves sandboxes on nodes that this command may never use.
         with suppress(FarmError):

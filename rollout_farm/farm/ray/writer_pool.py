@@ -1,6 +1,6 @@
 """The actors that write shards. They are kept, as starting a process costs far more than a typical shard.
 
-A writer sits beside a sandbox actor: that node is proven to see the output, and is held in any case.
+A writer sits beside a sandbox actor: that node is known to see the output, and is held in any case.
 """
 
 import asyncio
@@ -27,25 +27,25 @@ class _Writer:
     handle: Any
     node: str | None
     busy: bool = False
-    proven: bool = False
+    has_written: bool = False
 
 
-class Writers:
+class WriterPool:
     def __init__(
-        self, run_context: RunContext, metadata: Mapping[str, str], homes: Callable[[], Sequence[str]], most: int
+        self, run_context: RunContext, metadata: Mapping[str, str], nodes: Callable[[], Sequence[str]], most: int
     ) -> None:
-        """`homes` gives the nodes that a writer may be on, best first."""
-        self._run_context, self._metadata, self._homes, self._most = run_context, metadata, homes, most
+        """`nodes` gives the nodes that a writer may be on, best first."""
+        self._run_context, self._metadata, self._nodes, self._most = run_context, metadata, nodes, most
         self._writers: list[_Writer] = []
         self._freed = asyncio.Condition()
 
-    def tend(self, expects_steps: bool) -> None:
+    def resize(self, expects_steps: bool) -> None:
         """Have a writer warm before the first step, and hold no node that the sandboxes have left."""
-        homes = self._homes()
-        for writer in [each for each in self._writers if not each.busy and each.node not in homes]:
-            if homes or not expects_steps:
+        nodes = self._nodes()
+        for writer in [each for each in self._writers if not each.busy and each.node not in nodes]:
+            if nodes or not expects_steps:
                 self._end(writer)
-        if expects_steps and homes and not self._writers:
+        if expects_steps and nodes and not self._writers:
             self._start()
 
     async def write(self, plan: StepPlan, rank: int) -> None:
@@ -53,7 +53,7 @@ class Writers:
             writer = await self._take()
             try:
                 await result(writer.handle.write.remote(plan, rank), _SHARD_SECONDS)
-                writer.proven = True
+                writer.has_written = True
                 return
             except (RayError, TimeoutError) as error:
                 self._end(writer)
@@ -73,7 +73,7 @@ class Writers:
         since = time.monotonic()
         async with self._freed:
             while not (writer := next((each for each in self._writers if not each.busy), None)):
-                late = time.monotonic() - since >= _QUEUE_SECONDS and all(each.proven for each in self._writers)
+                late = time.monotonic() - since >= _QUEUE_SECONDS and all(each.has_written for each in self._writers)
                 if not self._writers or (late and len(self._writers) < self._most):
                     self._start()
                     continue
@@ -84,7 +84,7 @@ class Writers:
         return writer
 
     def _start(self) -> None:
-        node = min(self._homes(), key=lambda node: sum(each.node == node for each in self._writers), default=None)
+        node = min(self._nodes(), key=lambda node: sum(each.node == node for each in self._writers), default=None)
         place = on_node(node) if node else {"num_cpus": 0}
         handle = ray.remote(WriterActor).options(**place).remote(self._run_context, self._metadata)
         self._writers.append(_Writer(handle, node))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from rollout_farm.farm.scheduler.steps import Drop
+from rollout_farm.store.events import Drop
 from rollout_farm.store.steps import is_trainable
 from rollout_farm.trace.outcome import Outcome, every_agent
 

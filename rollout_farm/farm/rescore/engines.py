@@ -48,7 +48,8 @@ async def judges_proxy(
         hosts: list[ProxyHost] = []
         if ours := {role: model for role, model in models.items() if role not in engines}:
             from rollout_farm.farm.ray import connect as cluster
-            from rollout_farm.farm.ray.replica_pool import ReplicaPool
+            from rollout_farm.farm.ray.replica_launcher import RayLauncher
+            from rollout_farm.farm.replica_pool import ReplicaPool
 
             def changed() -> None:
                 engines.update(
@@ -62,12 +63,12 @@ async def judges_proxy(
             say(f"starting {', '.join(model.name for model in ours.values())}")
             stack.enter_context(cluster.connected())
             ready, nodes, gpus = asyncio.Event(), await asyncio.to_thread(cluster.nodes), 0
-            replica_pools = {
-                role: ReplicaPool(model, role, run_context, [], http, changed, say) for role, model in ours.items()
-            }
-            for replica_pool in replica_pools.values():
-                gpus += replica_pool.reserve(nodes, gpus)
-                stack.push_async_callback(_end, tasks.create_task(replica_pool.run(config.workers.pending_timeout)))
+            replica_pools: dict[str, ReplicaPool] = {}
+            for role, model in ours.items():
+                launcher = RayLauncher(model, role, run_context, config.workers.pending_timeout)
+                gpus += launcher.reserve(nodes, gpus)
+                replica_pools[role] = ReplicaPool(model, role, launcher.launch, [], http, changed, say)
+                stack.push_async_callback(_end, tasks.create_task(replica_pools[role].run()))
             await ready.wait()
         host = hosted_proxy(config, run_context.folder, run_context.output, dict(engines), "127.0.0.1")
         hosts.append(await stack.enter_async_context(host))

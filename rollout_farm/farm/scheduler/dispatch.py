@@ -1,7 +1,8 @@
-"""Moves attempts through their stages, each of them bounded. It has no Ray, sockets or clock inside.
+"""Moves jobs through their stages, each of them bounded. It has no Ray, sockets or clock inside.
 
     queued -> setup -> waiting -> agent -> grading -> storing
-                          ^-------------------'
+       |                  ^-------------------'         ^
+       '----------------------> review -----------------'
 
 Only `agent` holds a slot. Set-up runs far enough ahead that a sandbox is waiting whenever a slot comes free.
 """
@@ -14,24 +15,25 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rollout_farm.config.config import Config
-from rollout_farm.farm.scheduler.groups import Job
-from rollout_farm.farm.scheduler.placement import Changes, Need, Placement, Seat
+from rollout_farm.farm.messages import Assignment, Order, Report
+from rollout_farm.farm.scheduler.jobs import AttemptJob, Job, ReviewJob
+from rollout_farm.farm.scheduler.placement import Actor, Changes, Need, Placement
 from rollout_farm.farm.scheduler.quarantine import Quarantine
-from rollout_farm.farm.scheduler.slots import Admission, Claim, Party
+from rollout_farm.farm.scheduler.slots import Admission, Claim, GroupClaim
 
-Stage = Literal["queued", "setup", "waiting", "agent", "grading", "storing"]
+Stage = Literal["queued", "setup", "waiting", "agent", "grading", "review", "storing"]
 
 FIXED_SLOTS = 64
 """Where no replica reports its load, and the config gives no number."""
 _STAGE_SIZE = 2
-"""Set-up and grading may each hold this many attempts for every slot."""
+"""Set-up may hold this many jobs for every slot, and so may grading and review together."""
 _MARGIN = 2
 """On the set-ups that would just keep up, as they come in bursts and their times vary."""
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
-    """What the attempts of one group have in common."""
+class Requirements:
+    """What the jobs of one group need."""
 
     task: bytes
     need: Need = field(default_factory=Need)
@@ -40,25 +42,15 @@ class Parcel:
 
 
 @dataclass(eq=False, slots=True)
-class Placed:
+class ActiveJob:
     job: Job
-    parcel: Parcel
+    requirements: Requirements
     claim: Claim
     number: int
     stage: Stage = "queued"
     placed_at: float = 0
-    seats: tuple[Seat, Seat] = field(init=False)
+    actors: tuple[Actor, Actor] = field(init=False)
     """Its sandbox actor and its proxy, once it has left the queue."""
-
-
-@dataclass(slots=True)
-class Errand:
-    """For one sandbox actor."""
-
-    starts: list[tuple[Placed, bool]] = field(default_factory=list)
-    """Each with whether its slot has been asked for already."""
-    grants: list[tuple[str, str]] = field(default_factory=list)
-    """An attempt, and the replica for its agent."""
 
 
 class Dispatcher:
@@ -67,23 +59,23 @@ class Dispatcher:
         self.placement = Placement(config.workers, config.proxy.rollouts, self._most)
         self.admission = Admission(self._most or FIXED_SLOTS)
         self.stages: Counter[Stage] = Counter()
-        self.attempts: dict[str, Placed] = {}
+        self.jobs: dict[str, ActiveJob] = {}
         """Those whose outcomes have not been heard."""
-        self.queues: dict[Need, deque[Placed]] = {}
-        self.nodes: dict[str, str | None] = {}
-        """By the name that outcomes have for it."""
+        self.queues: dict[Need, deque[ActiveJob]] = {}
+        self._nodes: dict[str, str | None] = {}
+        """Ray's id of each node, by the name that outcomes have for it."""
         self._quarantine = Quarantine()
-        self._parties: dict[str, Party] = {}
+        self._group_claims: dict[str, GroupClaim] = {}
         self._numbers = itertools.count()
         self._setup_seconds, self._setups = 0.0, 0
         self._resize_at = -math.inf
 
     @property
     def under_way(self) -> int:
-        return len(self.attempts) - self.stages["queued"] - self.stages["storing"]
+        return len(self.jobs) - self.stages["queued"] - self.stages["storing"]
 
     @property
-    def _slot_each(self) -> bool:
+    def _slot_for_each(self) -> bool:
         """Whether all that may be under way could run at once."""
         return self._most is not None and not self.admission.metered
 
@@ -91,8 +83,8 @@ class Dispatcher:
         """How many more jobs it should be given."""
         stages, slots = self.stages, self.admission.slots
         room = math.inf if self._most is None else self._most - self.under_way - stages["queued"]
-        if not self._slot_each:
-            if stages["grading"] >= _STAGE_SIZE * slots:
+        if not self._slot_for_each:
+            if stages["grading"] + stages["review"] >= _STAGE_SIZE * slots:
                 return 0
             habits = self.admission.habits
             known = 4 * habits.finished >= slots
@@ -102,44 +94,46 @@ class Dispatcher:
             room = min(room, max(slots - stages["agent"], 0) + ahead - early)
         return int(max(room, 0))
 
-    def take(self, job: Job, parcel: Parcel) -> None:
-        number, id = next(self._numbers), job.identity.attempt_id
-        party = self._parties.setdefault(job.group.id, Party(number))
-        party.members += 1
-        placed = self.attempts[id] = Placed(job, parcel, Claim(id, party), number)
-        self._enqueue(placed)
+    def take(self, job: Job, requirements: Requirements) -> None:
+        number, id = next(self._numbers), job.id
+        group = self._group_claims.setdefault(job.group.id, GroupClaim(number))
+        group.members += 1
+        active = self.jobs[id] = ActiveJob(job, requirements, Claim(id, group), number)
+        self._enqueue(active)
         self.stages["queued"] += 1
 
-    def _enqueue(self, placed: Placed) -> None:
-        job, parcel = placed.job, placed.parcel
-        if (lane := self._quarantine.lane(job.identity)) != parcel.need.lane:
-            parcel = placed.parcel = replace(parcel, need=replace(parcel.need, lane=lane))
-        queue = self.queues.setdefault(parcel.need, deque())
+    def _enqueue(self, active: ActiveJob) -> None:
+        job, requirements = active.job, active.requirements
+        if (solo_task := self._quarantine.solo_task(job.identity)) != requirements.need.solo_task:
+            requirements = active.requirements = replace(
+                requirements, need=replace(requirements.need, solo_task=solo_task)
+            )
+        queue = self.queues.setdefault(requirements.need, deque())
         # The rest of its group is waiting for a review or a retry.
-        (queue.appendleft if job.review or job.identity.attempt > 1 else queue.append)(placed)
+        (queue.appendleft if job.identity.attempt > 1 or isinstance(job, ReviewJob) else queue.append)(active)
 
-    def dispatch(self, now: float) -> dict[Seat, Errand]:
+    def dispatch(self, now: float) -> dict[Actor, Assignment]:
         """Place what there is room for, oldest first, and give out the slots that are free."""
-        errands: defaultdict[Seat, Errand] = defaultdict(Errand)
-        hopeful = dict(self.queues)
-        while hopeful:
-            need = min(hopeful, key=lambda need: hopeful[need][0].number)
-            queue = hopeful[need]
-            review = queue[0].job.review
-            node = self.nodes.get(review.node) if review and review.node else None
-            if seats := self.placement.place(need, queue[0].parcel.image, node):
-                placed = queue.popleft()
-                placed.seats, placed.placed_at = seats, now
-                errands[seats[0]].starts.append((placed, self._begin(placed)))
+        assignments: defaultdict[Actor, Assignment] = defaultdict(Assignment)
+        placeable = dict(self.queues)
+        while placeable:
+            need = min(placeable, key=lambda need: placeable[need][0].number)
+            queue = placeable[need]
+            job = queue[0].job
+            node = self._nodes.get(job.work.node) if isinstance(job, ReviewJob) and job.work.node else None
+            if actors := self.placement.place(need, queue[0].requirements.image, node):
+                active = queue.popleft()
+                active.actors, active.placed_at = actors, now
+                assignments[actors[0]].orders.append(self._begin(active))
             if not queue:
                 del self.queues[need]
-            if not (queue and seats):
-                del hopeful[need]
+            if not (queue and actors):
+                del placeable[need]
         for claim, replica in self.admission.grant(now):
-            placed = self.attempts[claim.id]
-            self._enter(placed, "agent")
-            errands[placed.seats[0]].grants.append((claim.id, replica))
-        return errands
+            active = self.jobs[claim.id]
+            self._enter(active, "agent")
+            assignments[active.actors[0]].grants.append((claim.id, replica if self.admission.has_choice else ""))
+        return assignments
 
     def resize(self, now: float) -> Changes | None:
         """None if it is not due. It looks at every actor, so it is due the less often the more there are."""
@@ -149,69 +143,82 @@ class Dispatcher:
         self._resize_at = now + min(workers / 20, max(workers / 2000, 2))
         return self.placement.rebalance({need: len(queue) for need, queue in self.queues.items()}, now)
 
+    def hear(self, report: Report, now: float) -> None:
+        for id, wanted in report.slot_requests:
+            (self.ask if wanted else self.release)(id, now)
+        for id in report.finished:
+            self.finish(id, now)
+        for outcome in report.held:
+            if attempt := self.jobs.get(outcome.identity.attempt_id):
+                self._nodes[outcome.node] = attempt.actors[0].node
+        for id in report.settled:
+            self.settle(id, now)
+
     def ask(self, id: str, now: float) -> None:
         """The attempt's agent is ready to run."""
-        placed = self.attempts[id]
-        if placed.stage == "setup":
+        active = self.jobs[id]
+        if active.stage == "setup":
             self._setups += 1
             weight = min(self._setups, 2 * self.admission.slots)
-            self._setup_seconds += (now - placed.placed_at - self._setup_seconds) / weight
-        if placed.stage in ("setup", "grading"):
-            self._enter(placed, "waiting")
-            self.admission.ask(placed.claim)
+            self._setup_seconds += (now - active.placed_at - self._setup_seconds) / weight
+        if active.stage in ("setup", "grading"):
+            self._enter(active, "waiting")
+            self.admission.ask(active.claim)
 
     def release(self, id: str, now: float) -> None:
         """Its agent has ended."""
-        self.admission.release(self.attempts[id].claim, now)
-        self._enter(self.attempts[id], "grading")
+        self.admission.release(self.jobs[id].claim, now)
+        self._enter(self.jobs[id], "grading")
 
     def finish(self, id: str, now: float) -> None:
         """It no longer holds a sandbox or a place in its proxy."""
-        if (placed := self.attempts[id]).stage == "storing":
+        if (active := self.jobs[id]).stage == "storing":
             return
-        self.admission.release(placed.claim, now)
-        self.placement.finish(placed.seats, placed.parcel.need)
-        self._enter(placed, "storing")
-        placed.claim.party.members -= 1
-        if not placed.claim.party.members:
-            del self._parties[placed.job.group.id]
+        self.admission.release(active.claim, now)
+        self.placement.finish(active.actors, active.requirements.need)
+        self._enter(active, "storing")
+        active.claim.group.members -= 1
+        if not active.claim.group.members:
+            del self._group_claims[active.job.group.id]
 
     def settle(self, id: str, now: float) -> None:
         """Its outcome has been heard."""
-        placed = self._remove(id, now)
-        self._quarantine.survived(placed.job.identity, placed.parcel.need.lane)
+        active = self._remove(id, now)
+        self._quarantine.survived(active.job.identity, active.requirements.need.solo_task)
 
-    def lose(self, worker: Seat, running: Collection[str], now: float) -> list[Job]:
+    def lose(self, worker: Actor, running: Collection[str], now: float) -> list[Job]:
         """The jobs that died with a worker. `running` are the traces whose tasks' own code it was in."""
-        jobs = [self._remove(job.identity.attempt_id, now).job for job in self.on(worker)]
-        self._quarantine.worker_died(worker.made_for.lane, [job.identity for job in jobs], running)
-        queued, self.queues = [placed for queue in self.queues.values() for placed in queue], {}
-        for placed in queued:
-            self._enqueue(placed)
+        jobs = [self._remove(job.id, now).job for job in self.on(worker)]
+        self._quarantine.worker_died(worker.made_for.solo_task, [job.identity for job in jobs], running)
+        queued, self.queues = [active for queue in self.queues.values() for active in queue], {}
+        for active in queued:
+            self._enqueue(active)
         return jobs
 
-    def on(self, worker: Seat) -> list[Job]:
-        placed = (each for each in self.attempts.values() if each.stage != "queued")
-        return [each.job for each in placed if each.seats[0] is worker]
+    def on(self, worker: Actor) -> list[Job]:
+        active = (each for each in self.jobs.values() if each.stage != "queued")
+        return [each.job for each in active if each.actors[0] is worker]
 
-    def _remove(self, id: str, now: float) -> Placed:
+    def _remove(self, id: str, now: float) -> ActiveJob:
         self.finish(id, now)
-        self.placement.settle((placed := self.attempts.pop(id)).seats, now)
+        self.placement.settle((active := self.jobs.pop(id)).actors, now)
         self.stages["storing"] -= 1
-        return placed
+        return active
 
-    def _begin(self, placed: Placed) -> bool:
+    def _begin(self, active: ActiveJob) -> Order:
         """Where waiting to be asked would gain nothing, the slot goes with the order, which saves a round trip."""
-        if placed.job.review:
-            self._enter(placed, "grading")
-        elif placed.parcel.sets_up and not self._slot_each:
-            self._enter(placed, "setup")
+        job, proxy = active.job, active.actors[1].address
+        assert proxy is not None
+        if not isinstance(job, AttemptJob):
+            self._enter(active, "review")
+        elif active.requirements.sets_up and not self._slot_for_each:
+            self._enter(active, "setup")
         else:
-            self._enter(placed, "waiting")
-            self.admission.ask(placed.claim)
-        return placed.stage == "waiting"
+            self._enter(active, "waiting")
+            self.admission.ask(active.claim)
+        return Order(active.claim.id, job.work, active.requirements.task, job.seed, proxy, active.stage == "waiting")
 
-    def _enter(self, placed: Placed, stage: Stage) -> None:
-        self.stages[placed.stage] -= 1
+    def _enter(self, active: ActiveJob, stage: Stage) -> None:
+        self.stages[active.stage] -= 1
         self.stages[stage] += 1
-        placed.stage = stage
+        active.stage = stage

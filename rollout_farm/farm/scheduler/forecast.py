@@ -18,7 +18,8 @@ class Forecast:
 
     def observe(self, group: Group, outcomes: Sequence[Outcome]) -> None:
         """A group takes as long as its slowest rollout."""
-        if not (seconds := max(each.timing.get("total", 0) - each.timing.get("slot", 0) for each in outcomes)):
+        seconds = max(each.timing.get("total", 0) - each.timing.get("slot", 0) for each in outcomes)
+        if group.stored or not seconds:
             return
         self.observed += 1
         task, pair = split_group_id(group.id)[0], (group.taskset, group.harness)
@@ -34,6 +35,8 @@ class Forecast:
 
     def _length(self, group: Group) -> tuple[bool, float]:
         """A taskset and harness of which nothing has ended yet may be the longest of all."""
+        if group.stored:
+            return False, 0
         if seconds := self._tasks.get(split_group_id(group.id)[0]):
             return False, seconds
         measured = self._pairs.get((group.taskset, group.harness))

@@ -12,9 +12,11 @@ from dataclasses import dataclass, field, replace
 
 import xxhash
 
+from rollout_farm.errors import Failure
 from rollout_farm.farm.plan import Group
+from rollout_farm.farm.scheduler.jobs import AttemptJob, Job, RegradeJob, ReviewJob
 from rollout_farm.rollout.review import Review
-from rollout_farm.scoring.blame import doubts_in, is_graded
+from rollout_farm.scoring.blame import doubts_in, is_graded, voided
 from rollout_farm.store.scores import slim
 from rollout_farm.trace.outcome import Identity, Outcome
 
@@ -22,17 +24,6 @@ _LONGEST_BACKOFF = 30
 _SPARE_REVIEWS = 3
 _UNGRADED = (8, 64)
 """With so many groups and rollouts of a taskset ungraded, and none graded, its grader is taken to be broken."""
-
-
-@dataclass(frozen=True, slots=True)
-class Job:
-    """One attempt or one review, ready to be placed. A review goes under the identity of its first rollout."""
-
-    identity: Identity
-    group: Group
-    seed: int
-    attempts_left: int
-    review: Review | None = None
 
 
 @dataclass(slots=True)
@@ -55,14 +46,15 @@ class OpenGroups:
         self.ready: deque[Job] = deque()
         self.open: dict[str, OpenGroup] = {}
         self._attempts, self._seed, self._ranked = attempts, seed, ranked
-        self._unsettled: dict[str, Job] = {}
-        self._backing_off: list[tuple[float, str, Job]] = []
+        self._unsettled: dict[str, AttemptJob] = {}
+        self._final: list[Outcome] = []
+        self._backing_off: list[tuple[float, str, AttemptJob]] = []
         self._holding: dict[str, OpenGroup] = {}
         self._to_check: dict[str, None] = {}
         """Groups that may have become ready for a review."""
-        self._strangers: dict[tuple[str, str], Outcome] = {}
+        self._latest_graded: dict[tuple[str, str], Outcome] = {}
         """The latest graded rollout of each taskset and harness."""
-        self._parked: dict[tuple[str, str], dict[str, OpenGroup]] = {}
+        self._awaiting_control: dict[tuple[str, str], dict[str, OpenGroup]] = {}
         """The groups whose doubts wait for the first such rollout."""
 
     @property
@@ -74,16 +66,41 @@ class OpenGroups:
         """Owe a group's rollouts, but for those that `earlier` commands finished. Gives the group if none is left."""
         state = self.open[group.id] = OpenGroup(group)
         last = {outcome.identity.rollout_id: outcome for outcome in earlier}
+        if group.stored:
+            self._admit_stored(state, last)
+            return self._if_whole(state)
         # A ranking cannot be extended, so a ranked group that is not whole runs again in full.
         again = group.taskset in self._ranked and sum(each.status != "failed" for each in last.values()) < group.size
-        for member in range(group.size):
-            rollout_id = f"{group.id}-{member}"
+        for rollout_id in group.rollout_ids:
             outcome = last.get(rollout_id)
             if outcome and outcome.status != "failed" and not again:
                 state.done[rollout_id] = outcome
             else:
-                self.ready.append(self._job(group, rollout_id, outcome.identity.attempt + 1 if outcome else 1))
+                self.ready.append(self._attempt(group, rollout_id, outcome.identity.attempt + 1 if outcome else 1))
         return self._if_whole(state)
+
+    def _admit_stored(self, state: OpenGroup, earlier: dict[str, Outcome]) -> None:
+        """Such a group is committed all at once, and its failures are never retried."""
+        group = state.group
+        if earlier:
+            state.done = earlier
+            return
+        for outcome in group.stored:
+            self._unsettled[outcome.identity.attempt_id] = AttemptJob(outcome.identity, group, self._seed, 0)
+        if group.regrade:
+            self.ready.append(RegradeJob(group.id, group, self._seed, group.regrade))
+        else:
+            self._final += group.stored
+
+    def take_final(self) -> list[Outcome]:
+        """The stored outcomes that need no job, and only have to be committed."""
+        final, self._final = self._final, []
+        return final
+
+    def skip(self, group_id: str) -> None:
+        """Forget a stored group, of which nothing will be committed."""
+        for outcome in self.open.pop(group_id).group.stored:
+            del self._unsettled[outcome.identity.attempt_id]
 
     def settle(self, outcome: Outcome, now: float) -> tuple[bool, list[Outcome] | None]:
         """Take a committed outcome. Says whether it is its rollout's last, and gives the group if it is now whole."""
@@ -95,20 +112,28 @@ class OpenGroups:
             if not state.held:
                 del self._holding[identity.group_id]
         if outcome.status == "failed" and outcome.retry and job.attempts_left:
-            retry = self._job(job.group, identity.rollout_id, identity.attempt + 1, job.attempts_left - 1)
+            retry = self._attempt(job.group, identity.rollout_id, identity.attempt + 1, job.attempts_left - 1)
             delay = min(2 ** max(self._attempts - job.attempts_left - 1, 0) - 1, _LONGEST_BACKOFF)
             heapq.heappush(self._backing_off, (now + delay, retry.identity.trace_id, retry))
             return False, None
         state.done[identity.rollout_id] = outcome
-        self.witness(outcome)
+        self.note_graded(outcome)
         if state.held:
             self._to_check[identity.group_id] = None
         return True, self._if_whole(state)
 
-    def excuse(self, identity: Identity) -> None:
-        """Its failure, which is about to be committed, will not use up an attempt."""
-        job = self._unsettled[identity.attempt_id]
-        self._unsettled[identity.attempt_id] = replace(job, attempts_left=job.attempts_left + 1)
+    def lose(self, job: Job, failure: Failure, excused: bool) -> list[Outcome]:
+        """The job's worker has died. Gives the failures to commit, which use up no attempt if they are `excused`."""
+        held = job.work.held if isinstance(job, ReviewJob) else ()
+        if isinstance(job, ReviewJob) and job.work.may_be_lost:
+            for outcome in held:
+                self.hold(outcome)
+            return []
+        lost = [outcome.identity for outcome in held] or [job.identity]
+        for identity in lost if excused else ():
+            attempt = self._unsettled[identity.attempt_id]
+            self._unsettled[identity.attempt_id] = replace(attempt, attempts_left=attempt.attempts_left + 1)
+        return [voided(Outcome(identity, "unscored"), failure) for identity in lost]
 
     def hold(self, outcome: Outcome) -> None:
         """Take an outcome that awaits a review, or another one."""
@@ -117,14 +142,14 @@ class OpenGroups:
         state.held[rollout_id] = outcome
         state.in_review.discard(rollout_id)
         self._to_check[id] = None
-        self.witness(outcome)
+        self.note_graded(outcome)
 
-    def witness(self, outcome: Outcome) -> None:
+    def note_graded(self, outcome: Outcome) -> None:
         """If it was graded, it can be the control of other groups."""
         if is_graded(outcome):
             pair = outcome.identity.taskset, outcome.identity.harness
-            self._strangers[pair] = outcome
-            self._to_check |= dict.fromkeys(self._parked.pop(pair, ()))
+            self._latest_graded[pair] = outcome
+            self._to_check |= dict.fromkeys(self._awaiting_control.pop(pair, ()))
 
     @property
     def held(self) -> Iterator[Outcome]:
@@ -135,9 +160,9 @@ class OpenGroups:
         changed, self._to_check = self._to_check, {}
         for state in (self._holding[id] for id in changed if id in self._holding):
             self._review(state, last_chance=False)
-        for pair, parked in list(self._parked.items()):
-            if len(parked) >= _UNGRADED[0] and sum(len(state.held) for state in parked.values()) >= _UNGRADED[1]:
-                for state in self._parked.pop(pair).values():
+        for pair, waiting in list(self._awaiting_control.items()):
+            if len(waiting) >= _UNGRADED[0] and sum(len(state.held) for state in waiting.values()) >= _UNGRADED[1]:
+                for state in self._awaiting_control.pop(pair).values():
                     self._review(state, last_chance=True)
         while self._backing_off and self._backing_off[0][0] <= now:
             self.ready.appendleft(heapq.heappop(self._backing_off)[2])
@@ -145,12 +170,12 @@ class OpenGroups:
     @property
     def stalled(self) -> bool:
         """Whether all that it owes waits for a rollout that has not been admitted."""
-        parked = (state for groups in self._parked.values() for state in groups.values())
-        return bool(self._parked) and self.owed == sum(len(state.held) for state in parked)
+        waiting = (state for groups in self._awaiting_control.values() for state in groups.values())
+        return bool(self._awaiting_control) and self.owed == sum(len(state.held) for state in waiting)
 
     def stop_waiting(self) -> None:
         """No other rollout will run, so settle the doubts with what there is."""
-        self._parked.clear()
+        self._awaiting_control.clear()
         for state in self._holding.values():
             self._review(state, last_chance=True)
 
@@ -159,7 +184,7 @@ class OpenGroups:
         return (list(state.done.values()) for state in self.open.values() if state.done)
 
     def _review(self, state: OpenGroup, last_chance: bool) -> None:
-        """A doubt waits for its fellows, as any of them that is graded on its node saves a control."""
+        """A doubt waits for the rest of its group, as any of them that is graded on its node saves a control."""
         group, pair = state.group, (state.group.taskset, state.group.harness)
         ended, ranked = len(state.held) + len(state.done) == group.size, group.taskset in self._ranked
         if state.in_review or (ranked and not ended):
@@ -167,13 +192,13 @@ class OpenGroups:
         held = [state.held[id] for id in sorted(state.held)]
         nodes = sorted({doubt.node for outcome in held for doubt in doubts_in(outcome)})
         may_be_lost = state.reviews < len(nodes) + _SPARE_REVIEWS
-        last_chance, stranger = last_chance or not may_be_lost, self._strangers.get(pair)
+        last_chance, control = last_chance or not may_be_lost, self._latest_graded.get(pair)
         if not (ended or last_chance):
-            vouched = {outcome.node for outcome in state.done.values() if is_graded(outcome)}
-            if not (nodes := [node for node in nodes if node in vouched]):
+            working = {outcome.node for outcome in state.done.values() if is_graded(outcome)}
+            if not (nodes := [node for node in nodes if node in working]):
                 return
-        elif nodes and not (stranger or last_chance) and not (nodes := sorted({*nodes} - state.tried_nodes)):
-            self._parked.setdefault(pair, {})[group.id] = state
+        elif nodes and not (control or last_chance) and not (nodes := sorted({*nodes} - state.tried_nodes)):
+            self._awaiting_control.setdefault(pair, {})[group.id] = state
             return
         if nodes and not ranked:
             held = [outcome for outcome in held if outcome.node == nodes[0]]
@@ -182,13 +207,12 @@ class OpenGroups:
         state.tried_nodes.update(nodes[:1])
         others = (*state.done.values(), *(slim(each) for id, each in state.held.items() if id not in state.in_review))
         review = Review(
-            tuple(held), others, next(iter(nodes), None), stranger and slim(stranger), last_chance, may_be_lost
+            tuple(held), others, next(iter(nodes), None), control and slim(control), last_chance, may_be_lost
         )
-        self.ready.appendleft(
-            replace(self._unsettled[held[0].identity.attempt_id], identity=held[0].identity, review=review)
-        )
+        seed = self._unsettled[held[0].identity.attempt_id].seed
+        self.ready.appendleft(ReviewJob(f"review-{uuid.uuid4().hex}", group, seed, review))
 
-    def _job(self, group: Group, rollout_id: str, attempt: int, attempts_left: int | None = None) -> Job:
+    def _attempt(self, group: Group, rollout_id: str, attempt: int, attempts_left: int | None = None) -> AttemptJob:
         identity = Identity(
             trace_id=uuid.uuid4().hex,
             rollout_id=rollout_id,
@@ -200,7 +224,7 @@ class OpenGroups:
             harness=group.harness,
         )
         seed = xxhash.xxh3_64_intdigest(rollout_id.encode(), self._seed) >> 1
-        job = Job(identity, group, seed, self._attempts - 1 if attempts_left is None else attempts_left)
+        job = AttemptJob(identity, group, seed, self._attempts - 1 if attempts_left is None else attempts_left)
         self._unsettled[identity.attempt_id] = job
         return job
 
@@ -208,4 +232,4 @@ class OpenGroups:
         if len(state.done) < state.group.size:
             return None
         del self.open[state.group.id]
-        return [state.done[f"{state.group.id}-{member}"] for member in range(state.group.size)]
+        return [state.done[rollout_id] for rollout_id in state.group.rollout_ids]

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rollout_farm.config.sections import Workers
+from rollout_farm.proxy.control import Address
 
 UNDECLARED_CPUS = 1 / 8
 """What a sandbox counts as if its task declares no CPUs."""
@@ -23,7 +24,7 @@ _STUCK_SECONDS = 5
 _IMAGES = 50_000
 _NODES_TRIED = 8
 """Of those that have an image, the latest to get it."""
-_LANES = 8
+_SOLO_WORKERS = 8
 """The most workers for tasks in quarantine. They reserve nothing, so that a full cluster has room for them."""
 
 
@@ -33,7 +34,7 @@ class Need:
 
     cpus: float = 0
     memory_mb: float = 0
-    lane: str = ""
+    solo_task: str = ""
     """Of a task in quarantine, which gets a worker that hosts no other."""
 
     def within(self, room: "Need") -> bool:
@@ -44,8 +45,8 @@ class Need:
 
 
 @dataclass(eq=False, slots=True)
-class Seat:
-    """One actor, as the scheduler sees it."""
+class Actor:
+    """A worker or a proxy, as the scheduler sees it."""
 
     id: str
     kind: Literal["worker", "proxy"]
@@ -60,16 +61,18 @@ class Seat:
     running: int = 0
     unsettled: int = 0
     """Attempts whose trace and score may not be durable yet. The actor must stay until they are."""
+    address: Address | None = None
+    """Of a proxy that is ready."""
 
     def fits(self, need: Need) -> bool:
         has_room = self.running < self.slots and need.within(self.free)
-        return self.ready and has_room and need.lane == self.made_for.lane
+        return self.ready and has_room and need.solo_task == self.made_for.solo_task
 
 
 @dataclass(slots=True)
 class Changes:
-    start: list[Seat] = field(default_factory=list)
-    stop: list[Seat] = field(default_factory=list)
+    start: list[Actor] = field(default_factory=list)
+    stop: list[Actor] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
@@ -78,20 +81,20 @@ class _Host:
 
     node: str
     age: int
-    workers: list[Seat] = field(default_factory=list)
-    proxies: list[Seat] = field(default_factory=list)
+    workers: list[Actor] = field(default_factory=list)
+    proxies: list[Actor] = field(default_factory=list)
     listed_for: set[Need] = field(default_factory=set)
 
-    def seats_for(self, need: Need) -> tuple[Seat, Seat] | None:
-        proxy = next((seat for seat in self.proxies if seat.running < seat.slots), None)
-        worker = next((seat for seat in self.workers if seat.fits(need)), None) if proxy else None
+    def actors_for(self, need: Need) -> tuple[Actor, Actor] | None:
+        proxy = next((actor for actor in self.proxies if actor.running < actor.slots), None)
+        worker = next((actor for actor in self.workers if actor.fits(need)), None) if proxy else None
         return (worker, proxy) if worker and proxy else None
 
 
 class Placement:
     def __init__(self, settings: Workers, rollouts_per_proxy: int, concurrency: int | None) -> None:
-        self.workers: list[Seat] = []
-        self.proxies: list[Seat] = []
+        self.workers: list[Actor] = []
+        self.proxies: list[Actor] = []
         self.node_sizes: list[Need] = []
         """Of the nodes that can take sandboxes, or that the autoscaler could add."""
         self.gaps: list[Need] = []
@@ -99,147 +102,162 @@ class Placement:
         self._settings, self._per_proxy, self._concurrency = settings, rollouts_per_proxy, concurrency or 1 << 30
         self._numbers, self._ages = itertools.count(), itertools.count()
         self._hosts: dict[str | None, _Host] = {}
-        self._hopeful: dict[Need, list[tuple[int, _Host]]] = {}
+        self._with_room: dict[Need, list[tuple[int, _Host]]] = {}
         """For each shape, a heap of the nodes that have not been found full since they last gained room."""
         self._images: OrderedDict[str, dict[str, None]] = OrderedDict()
 
-    def ready(self, seat: Seat, now: float) -> None:
-        assert seat.node is not None
-        seat.ready, seat.idle_since = True, now
-        if seat in (self.workers if seat.kind == "worker" else self.proxies):
-            host = self._hosts.setdefault(seat.node, _Host(seat.node, next(self._ages)))
-            (host.workers if seat.kind == "worker" else host.proxies).append(seat)
+    def ready(self, actor: Actor, now: float) -> None:
+        assert actor.node is not None
+        actor.ready, actor.idle_since = True, now
+        if actor in (self.workers if actor.kind == "worker" else self.proxies):
+            host = self._hosts.setdefault(actor.node, _Host(actor.node, next(self._ages)))
+            (host.workers if actor.kind == "worker" else host.proxies).append(actor)
             self._gained_room(host)
 
-    def place(self, need: Need, image: str | None = None, node: str | None = None) -> tuple[Seat, Seat] | None:
-        """Work that belongs on `node` goes there even if it is full, and what comes after makes up for that."""
-        if not (seats := self._on(node, need)) and (seats := self._oldest(need)) and image:
-            seats = self._with_image(need, image, seats)
-        if seats:
-            seats[0].free = seats[0].free.plus(need, -1)
-            for seat in seats:
-                seat.running += 1
-                seat.unsettled += 1
-        return seats
+    def add_unlimited(self, proxy: Address, now: float) -> None:
+        """Add a worker and a proxy that take any amount of work, in place of pools that grow and shrink."""
+        self.workers.append(Actor("worker-0", "worker", 1 << 30, now, "local", free=Need(math.inf, math.inf)))
+        self.proxies.append(Actor("proxy-0", "proxy", 1 << 30, now, "local", address=proxy))
+        self.ready(self.workers[-1], now)
+        self.ready(self.proxies[-1], now)
 
-    def _on(self, node: str | None, need: Need) -> tuple[Seat, Seat] | None:
+    def place(self, need: Need, image: str | None = None, node: str | None = None) -> tuple[Actor, Actor] | None:
+        """Work that belongs on `node` goes there even if it is full, and what comes after makes up for that."""
+        if not (actors := self._on(node, need)) and (actors := self._oldest(need)) and image:
+            actors = self._with_image(need, image, actors)
+        if actors:
+            actors[0].free = actors[0].free.plus(need, -1)
+            for actor in actors:
+                actor.running += 1
+                actor.unsettled += 1
+        return actors
+
+    def _on(self, node: str | None, need: Need) -> tuple[Actor, Actor] | None:
         if not (host := self._hosts.get(node)):
             return None
-        worker = next((seat for seat in host.workers if seat.made_for.lane == need.lane), None)
-        return host.seats_for(need) or ((worker, host.proxies[0]) if worker and host.proxies else None)
+        worker = next((actor for actor in host.workers if actor.made_for.solo_task == need.solo_task), None)
+        return host.actors_for(need) or ((worker, host.proxies[0]) if worker and host.proxies else None)
 
-    def _oldest(self, need: Need) -> tuple[Seat, Seat] | None:
-        if need not in self._hopeful:
-            self._hopeful[need] = [(host.age, host) for host in self._hosts.values()]
+    def _oldest(self, need: Need) -> tuple[Actor, Actor] | None:
+        if need not in self._with_room:
+            self._with_room[need] = [(host.age, host) for host in self._hosts.values()]
             for host in self._hosts.values():
                 host.listed_for.add(need)
-        heap = self._hopeful[need]
+        heap = self._with_room[need]
         while heap:
-            if seats := heap[0][1].seats_for(need):
-                return seats
+            if actors := heap[0][1].actors_for(need):
+                return actors
             heapq.heappop(heap)[1].listed_for.remove(need)
         return None
 
-    def _with_image(self, need: Need, image: str, seats: tuple[Seat, Seat]) -> tuple[Seat, Seat]:
+    def _with_image(self, need: Need, image: str, actors: tuple[Actor, Actor]) -> tuple[Actor, Actor]:
         holders = self._images[image] = self._images.pop(image, {})
         if len(self._images) > _IMAGES:
             self._images.popitem(last=False)
-        if seats[0].node not in holders:
+        if actors[0].node not in holders:
             for node in itertools.islice(reversed(holders), _NODES_TRIED):
-                if node in self._hosts and (better := self._hosts[node].seats_for(need)):
+                if node in self._hosts and (better := self._hosts[node].actors_for(need)):
                     return better
-            holders[str(seats[0].node)] = None
-        return seats
+            holders[str(actors[0].node)] = None
+        return actors
 
     def _gained_room(self, host: _Host) -> None:
-        for need in self._hopeful.keys() - host.listed_for:
+        for need in self._with_room.keys() - host.listed_for:
             host.listed_for.add(need)
-            heapq.heappush(self._hopeful[need], (host.age, host))
+            heapq.heappush(self._with_room[need], (host.age, host))
 
-    def finish(self, seats: tuple[Seat, Seat], need: Need) -> None:
-        seats[0].free = seats[0].free.plus(need)
-        for seat in seats:
-            seat.running -= 1
-        if host := self._hosts.get(seats[0].node):
+    def finish(self, actors: tuple[Actor, Actor], need: Need) -> None:
+        actors[0].free = actors[0].free.plus(need)
+        for actor in actors:
+            actor.running -= 1
+        if host := self._hosts.get(actors[0].node):
             self._gained_room(host)
 
-    def settle(self, seats: tuple[Seat, Seat], now: float) -> None:
-        for seat in seats:
-            seat.unsettled -= 1
-            seat.idle_since = now
+    def settle(self, actors: tuple[Actor, Actor], now: float) -> None:
+        for actor in actors:
+            actor.unsettled -= 1
+            actor.idle_since = now
 
-    def remove(self, seat: Seat) -> None:
-        host = self._hosts.get(seat.node)
+    def remove(self, actor: Actor) -> None:
+        host = self._hosts.get(actor.node)
         for holder in (self, host) if host else (self,):
-            if seat in (pool := holder.workers if seat.kind == "worker" else holder.proxies):
-                pool.remove(seat)
+            if actor in (pool := holder.workers if actor.kind == "worker" else holder.proxies):
+                pool.remove(actor)
         if host and not (host.workers or host.proxies):
             del self._hosts[host.node]
-        for need in [need for need in self._hopeful if need.lane] if seat.made_for.lane else ():
-            for _, listed in self._hopeful.pop(need):
+        for need in [need for need in self._with_room if need.solo_task] if actor.made_for.solo_task else ():
+            for _, listed in self._with_room.pop(need):
                 listed.listed_for.discard(need)
 
     def could_host(self, need: Need) -> bool:
         """Whether a running worker would have room for `need` once its present rollouts have ended."""
-        usable = (seat for seat in self.workers if seat.ready and bool(seat.made_for.lane) == bool(need.lane))
-        return any(need.within(self.capacity(seat.block)) for seat in usable)
+        usable = (
+            actor for actor in self.workers if actor.ready and bool(actor.made_for.solo_task) == bool(need.solo_task)
+        )
+        return any(need.within(self.capacity(actor.block)) for actor in usable)
 
     def rebalance(self, demand: Mapping[Need, int], now: float) -> Changes:
         """Size both pools for the rollouts under way, and for the numbers of each shape that wait."""
         changes = Changes()
         expected = dict(self._pack(demand, now, changes))
         stuck = {
-            seat.made_for
-            for seat in self.workers
-            if seat.node is None and expected[seat] and now - seat.idle_since >= _STUCK_SECONDS
-            if not seat.made_for.lane
+            actor.made_for
+            for actor in self.workers
+            if actor.node is None and expected[actor] and now - actor.idle_since >= _STUCK_SECONDS
+            if not actor.made_for.solo_task
         }
-        for seat in list(self.workers):
+        for actor in list(self.workers):
             # An idle block of the wrong shape may be all that stands between waiting work and its node.
-            lingers = now - seat.idle_since < self._settings.idle_seconds and not (stuck or seat.made_for.lane)
-            if not (seat.unsettled or expected[seat] or lingers):
-                changes.stop.append(seat)
-                self.remove(seat)
+            lingers = now - actor.idle_since < self._settings.idle_seconds and not (stuck or actor.made_for.solo_task)
+            if not (actor.unsettled or expected[actor] or lingers):
+                changes.stop.append(actor)
+                self.remove(actor)
         for need in stuck if not changes.stop else ():
             changes.start += self._fill_gaps(need, now)
         if changes.start or changes.stop:
             self.gaps = []
 
         load: Counter[str] = Counter()
-        for seat in self.workers:
-            if seat.node is not None:
-                load[seat.node] += seat.running + expected.get(seat, 0)
-        proxies: defaultdict[str, list[Seat]] = defaultdict(list, {node: [] for node in load})
-        for seat in self.proxies:
-            proxies[str(seat.node)].append(seat)
+        for actor in self.workers:
+            if actor.node is not None:
+                load[actor.node] += actor.running + expected.get(actor, 0)
+        proxies: defaultdict[str, list[Actor]] = defaultdict(list, {node: [] for node in load})
+        for actor in self.proxies:
+            proxies[str(actor.node)].append(actor)
         # A proxy takes seconds to start, so the next one is asked for when a quarter of the last is left.
         ahead = min(self._per_proxy // 4, max(self._concurrency - load.total(), 0))
-        for node, seats in proxies.items():
-            self._size_proxies(node, seats, load[node] and load[node] + ahead, now, changes)
+        for node, actors in proxies.items():
+            self._size_proxies(node, actors, load[node] and load[node] + ahead, now, changes)
         return changes
 
-    def _pack(self, demand: Mapping[Need, int], now: float, changes: Changes) -> Iterator[tuple[Seat, int]]:
+    def _pack(self, demand: Mapping[Need, int], now: float, changes: Changes) -> Iterator[tuple[Actor, int]]:
         """How many of the waiting rollouts each worker would take, with new workers for what none has room for."""
-        room = {seat: (seat.slots - seat.running, seat.free) for seat in self.workers}
+        room = {actor: (actor.slots - actor.running, actor.free) for actor in self.workers}
         for need, count in demand.items():
             # A pending block may stay so, and work of another shape must not wait for it.
-            usable = [seat for seat in self.workers if seat.node or seat.made_for == need]
-            seats = iter(sorted((seat for seat in usable if seat.made_for.lane == need.lane), key=_soonest))
+            usable = [actor for actor in self.workers if actor.node or actor.made_for == need]
+            actors = iter(
+                sorted((actor for actor in usable if actor.made_for.solo_task == need.solo_task), key=_soonest)
+            )
             while count:
-                if (seat := next(seats, None)) is None:
-                    lanes = [each.made_for.lane for each in self.workers if each.made_for.lane] if need.lane else []
-                    if need.lane in lanes or len(lanes) >= _LANES:
+                if (actor := next(actors, None)) is None:
+                    solo_tasks = (
+                        [each.made_for.solo_task for each in self.workers if each.made_for.solo_task]
+                        if need.solo_task
+                        else []
+                    )
+                    if need.solo_task in solo_tasks or len(solo_tasks) >= _SOLO_WORKERS:
                         break
-                    seat = self._new_worker(need, self.block_for(need), now)
-                    changes.start.append(seat)
-                    room[seat] = (seat.slots, seat.free)
-                slots, free = room[seat]
+                    actor = self._new_worker(need, self.block_for(need), now)
+                    changes.start.append(actor)
+                    room[actor] = (actor.slots, actor.free)
+                slots, free = room[actor]
                 if need.within(free):  # In a large, busy cluster nearly all are full.
                     taken = min(count, slots, _how_many(need, free))
-                    room[seat], count = (slots - taken, free.plus(need, -taken)), count - taken
-        return ((seat, seat.slots - seat.running - slots) for seat, (slots, _) in room.items())
+                    room[actor], count = (slots - taken, free.plus(need, -taken)), count - taken
+        return ((actor, actor.slots - actor.running - slots) for actor, (slots, _) in room.items())
 
-    def _fill_gaps(self, need: Need, now: float) -> Iterator[Seat]:
+    def _fill_gaps(self, need: Need, now: float) -> Iterator[Actor]:
         """Smaller blocks, for nodes that others hold part of. The stuck ones stay, as demand for the autoscaler."""
         whole = self.block_for(need)
         for gap in self.gaps:
@@ -247,11 +265,11 @@ class Placement:
             if not whole.within(room) and (block := self._block_in(need, room)).within(room):
                 yield self._new_worker(need, block, now)
 
-    def _new_worker(self, need: Need, block: Need, now: float) -> Seat:
-        seat = Seat(f"worker-{next(self._numbers)}", "worker", self._settings.rollouts, now, None, block, need)
-        seat.free = self.capacity(block)
-        self.workers.append(seat)
-        return seat
+    def _new_worker(self, need: Need, block: Need, now: float) -> Actor:
+        actor = Actor(f"worker-{next(self._numbers)}", "worker", self._settings.rollouts, now, None, block, need)
+        actor.free = self.capacity(block)
+        self.workers.append(actor)
+        return actor
 
     def block_for(self, need: Need) -> Need:
         """As many sandboxes of this shape as suit the smallest node that can take one, and a CPU for the actor."""
@@ -268,21 +286,21 @@ class Placement:
     def capacity(self, block: Need) -> Need:
         return Need(block.cpus * self._settings.overcommit, block.memory_mb)
 
-    def _size_proxies(self, node: str, proxies: list[Seat], load: int, now: float, changes: Changes) -> None:
+    def _size_proxies(self, node: str, proxies: list[Actor], load: int, now: float, changes: Changes) -> None:
         wanted = math.ceil(load / self._per_proxy)
         for _ in range(wanted - len(proxies)):
-            changes.start.append(Seat(f"proxy-{next(self._numbers)}", "proxy", self._per_proxy, now, node))
+            changes.start.append(Actor(f"proxy-{next(self._numbers)}", "proxy", self._per_proxy, now, node))
             self.proxies.append(changes.start[-1])
-        for seat in proxies[wanted:]:
-            if not seat.unsettled and now - seat.idle_since >= self._settings.idle_seconds:
-                changes.stop.append(seat)
-                self.remove(seat)
+        for actor in proxies[wanted:]:
+            if not actor.unsettled and now - actor.idle_since >= self._settings.idle_seconds:
+                changes.stop.append(actor)
+                self.remove(actor)
 
 
-def _soonest(seat: Seat) -> tuple[bool, float, float]:
+def _soonest(actor: Actor) -> tuple[bool, float, float]:
     """Ready, then starting, then pending, of which the smallest is the likeliest to find room."""
-    block = Need() if seat.node else seat.block
-    return not seat.ready, block.cpus, block.memory_mb
+    block = Need() if actor.node else actor.block
+    return not actor.ready, block.cpus, block.memory_mb
 
 
 def _how_many(need: Need, room: Need) -> int:

@@ -38,10 +38,10 @@ class SandboxNodes:
         """Says whether an exclusion has ended."""
         if new := {node.address for node in nodes if node.address} - self.addresses:
             self.addresses |= new
-        pardoned = {node for node in self.unfit if self.exclusions[node].until <= now}
-        self.unfit -= pardoned
+        readmitted = {node for node in self.unfit if self.exclusions[node].until <= now}
+        self.unfit -= readmitted
         self._keep(nodes)
-        return bool(pardoned)
+        return bool(readmitted)
 
     def exclude(self, node: str, reason: str, now: float) -> float:
         """For a time that doubles with each failure, which it gives."""

@@ -27,7 +27,7 @@ class _Replica:
     agents: dict["Claim", None] = field(default_factory=dict)
     """Oldest first."""
     most_agents: int = 0
-    listing: int = -1
+    heap_entry: int = -1
     """Which of its entries in the heap is the current one; -1 once it has gone."""
 
     @property
@@ -36,21 +36,22 @@ class _Replica:
 
 
 @dataclass(eq=False, slots=True)
-class Party:
+class GroupClaim:
     """The rollouts of one group that are under way."""
 
     rank: int
     """The lowest gets slots first."""
     members: int = 0
-    home: _Replica | None = None
+    preferred: _Replica | None = None
+    """Where its latest member went, as they share a prompt."""
 
 
 @dataclass(eq=False, slots=True)
 class Claim:
-    """One rollout's dealings with the slots."""
+    """One rollout's claim to a slot."""
 
     id: str
-    party: Party
+    group: GroupClaim
     waits: bool = False
     holds: bool = False
     replica: _Replica | None = None
@@ -68,7 +69,7 @@ class Admission:
         self._replicas: dict[str, _Replica] = {}
         self._by_fill: list[tuple[float, int, _Replica]] = []
         self._queue: list[tuple[int, int, Claim]] = []
-        self._homeless: dict[Claim, None] = {}
+        self._without_replica: dict[Claim, None] = {}
         self._overloaded: dict[_Replica, None] = {}
         self._numbers = itertools.count()
 
@@ -84,14 +85,14 @@ class Admission:
         """The agents of one that is left out keep their slots, and are given another."""
         for url in sorted(self._replicas.keys() - set(urls)):
             gone = self._replicas.pop(url)
-            gone.listing = -1
-            self._homeless |= gone.agents
+            gone.heap_entry = -1
+            self._without_replica |= gone.agents
             self._overloaded.pop(gone, None)
         for url in urls:
             replica = self._replicas.setdefault(url, _Replica(url))
             if not replica.capacity:
                 replica.limit = math.ceil(self._fixed / len(urls))
-                self._list(replica)
+                self._rank_by_fill(replica)
         self._limits = sum(replica.limit for replica in self._replicas.values())
         self.metered = sum(replica.capacity is not None for replica in self._replicas.values())
 
@@ -105,7 +106,7 @@ class Admission:
             self.metered += 1
         self._limits += capacity.limit - replica.limit
         replica.limit, replica.most_agents = capacity.limit, len(replica.agents)
-        self._list(replica)
+        self._rank_by_fill(replica)
         if capacity.excess:
             self._overloaded[replica] = None
 
@@ -113,7 +114,7 @@ class Admission:
         """One that has run before goes first, as its context is still in the cache."""
         if not (claim.waits or claim.holds):
             claim.waits = True
-            heapq.heappush(self._queue, (-1 if claim.replica else claim.party.rank, next(self._numbers), claim))
+            heapq.heappush(self._queue, (-1 if claim.replica else claim.group.rank, next(self._numbers), claim))
 
     def release(self, claim: Claim, now: float) -> None:
         """Whether it holds a slot, waits for one or neither."""
@@ -121,34 +122,34 @@ class Admission:
         if claim.holds:
             claim.holds = False
             self.habits.ended(now, self.slots)
-            self._homeless.pop(claim, None)
+            self._without_replica.pop(claim, None)
             self._leave(claim)
 
     def grant(self, now: float) -> Iterator[tuple[Claim, str]]:
         """Agents that may now start on a replica, and running ones that should go to another."""
         if not self._replicas:
             return
-        while self._homeless:
-            claim = self._homeless.popitem()[0]
-            yield self._seat(claim, self._emptiest())
+        while self._without_replica:
+            claim = self._without_replica.popitem()[0]
+            yield self._assign(claim, self._emptiest())
         yield from self._moves()
         while self._queue and (self.metered or self.habits.running < self._fixed):
             claim = self._queue[0][2]
             if claim.waits:
                 if not (replica := self._choose(claim)):
                     return
-                claim.waits, claim.holds, claim.party.home = False, True, replica
+                claim.waits, claim.holds, claim.group.preferred = False, True, replica
                 self.habits.started(now)
-                yield self._seat(claim, replica)
+                yield self._assign(claim, replica)
             heapq.heappop(self._queue)
 
     def _choose(self, claim: Claim) -> _Replica | None:
         emptiest = self._emptiest()
-        for home in (claim.replica, claim.party.home):
-            if home and home.listing >= 0:
-                near = len(home.agents) - emptiest.fill * home.limit < _LEAD
-                if near and home.fill < 1 + (_OVERDRAFT if self.habits.running < self.slots else 0):
-                    return home
+        for preferred in (claim.replica, claim.group.preferred):
+            if preferred and preferred.heap_entry >= 0:
+                near = len(preferred.agents) - emptiest.fill * preferred.limit < _LEAD
+                if near and preferred.fill < 1 + (_OVERDRAFT if self.habits.running < self.slots else 0):
+                    return preferred
         return emptiest if emptiest.fill < 1 else None
 
     def _moves(self) -> Iterator[tuple[Claim, str]]:
@@ -163,26 +164,26 @@ class Admission:
             source.capacity.excess -= 1
             claim.moved = True
             self._leave(claim)
-            yield self._seat(claim, target)
+            yield self._assign(claim, target)
 
-    def _seat(self, claim: Claim, replica: _Replica) -> tuple[Claim, str]:
+    def _assign(self, claim: Claim, replica: _Replica) -> tuple[Claim, str]:
         claim.replica, replica.agents[claim] = replica, None
         replica.most_agents = max(replica.most_agents, len(replica.agents))
-        self._list(replica)
+        self._rank_by_fill(replica)
         return claim, replica.url
 
     def _leave(self, claim: Claim) -> None:
-        if (replica := claim.replica) and replica.listing >= 0:
+        if (replica := claim.replica) and replica.heap_entry >= 0:
             del replica.agents[claim]
-            self._list(replica)
+            self._rank_by_fill(replica)
 
-    def _list(self, replica: _Replica) -> None:
-        replica.listing = next(self._numbers)
-        heapq.heappush(self._by_fill, (replica.fill, replica.listing, replica))
+    def _rank_by_fill(self, replica: _Replica) -> None:
+        replica.heap_entry = next(self._numbers)
+        heapq.heappush(self._by_fill, (replica.fill, replica.heap_entry, replica))
         if len(self._by_fill) > 4 * len(self._replicas):
-            self._by_fill = sorted(entry for entry in self._by_fill if entry[1] == entry[2].listing)
+            self._by_fill = sorted(entry for entry in self._by_fill if entry[1] == entry[2].heap_entry)
 
     def _emptiest(self) -> _Replica:
-        while (entry := self._by_fill[0])[1] != entry[2].listing:
+        while (entry := self._by_fill[0])[1] != entry[2].heap_entry:
             heapq.heappop(self._by_fill)
         return entry[2]

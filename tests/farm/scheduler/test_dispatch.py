@@ -3,19 +3,21 @@
 import heapq
 import itertools
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from benchmarks.simulator.virtual_time import NOWHERE
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.engines.load import Load
 from rollout_farm.farm.plan import Group
-from rollout_farm.farm.scheduler.dispatch import FIXED_SLOTS, Dispatcher, Parcel
+from rollout_farm.farm.scheduler.dispatch import FIXED_SLOTS, Dispatcher, Requirements
 from rollout_farm.farm.scheduler.groups import OpenGroups
+from rollout_farm.farm.scheduler.jobs import ReviewJob
 from rollout_farm.rollout.review import Review
 from rollout_farm.tasksets.task import Task
+from rollout_farm.trace.outcome import Outcome
 
 
 class Stages:
@@ -44,22 +46,22 @@ class Stages:
                 _, _, happen, id = heapq.heappop(self.events)
                 happen(id, self.now)
             for _ in range(dispatcher.room(self.now)):
-                dispatcher.take(self.job(), Parcel(b"", sets_up=bool(self.setup)))
+                dispatcher.take(self.job(), Requirements(b"", sets_up=bool(self.setup)))
             self.carry_out()
             self.most |= dispatcher.stages + Counter(all=dispatcher.under_way)
             self.agent_seconds += dispatcher.stages["agent"]
         return self
 
     def carry_out(self):
-        for errand in self.dispatcher.dispatch(self.now).values():
-            for placed, asked in errand.starts:
-                if not asked:
-                    self.after(self.setup, self.dispatcher.ask, placed.claim.id)
-            for id, _ in errand.grants:
+        for assignment in self.dispatcher.dispatch(self.now).values():
+            for order in assignment.orders:
+                if not order.slot_requested:
+                    self.after(self.setup, self.dispatcher.ask, order.id)
+            for id, _ in assignment.grants:
                 self.after(self.agent, self.grade, id)
-        for seat in self.dispatcher.resize(self.now).start:
-            seat.node = "node"
-            self.dispatcher.placement.ready(seat, self.now)
+        for actor in self.dispatcher.resize(self.now).start:
+            actor.node, actor.address = "node", NOWHERE
+            self.dispatcher.placement.ready(actor, self.now)
 
     def grade(self, id, now):
         self.dispatcher.release(id, now)
@@ -99,14 +101,16 @@ def test_an_attempt_that_ends_in_any_stage_leaves_nothing_behind():
     assert all(dispatcher.stages[stage] for stage in ("setup", "waiting", "agent", "grading"))
     for job in [job for worker in dispatcher.placement.workers for job in dispatcher.on(worker)]:
         dispatcher.settle(job.identity.attempt_id, stages.now)
-    assert not (dispatcher.attempts or +dispatcher.stages or dispatcher.admission.habits.running)
+    assert not (dispatcher.jobs or +dispatcher.stages or dispatcher.admission.habits.running)
     assert not dispatcher.dispatch(stages.now)
-    assert not any(seat.running or seat.unsettled for seat in dispatcher.placement.workers)
+    assert not any(actor.running or actor.unsettled for actor in dispatcher.placement.workers)
 
 
 def test_a_review_needs_no_slot():
     stages = Stages(0, 10**6, 0).run(10)
     job = stages.job()
-    stages.dispatcher.take(replace(job, review=Review(("an outcome",))), Parcel(b""))
+    stages.dispatcher.take(
+        ReviewJob("review", job.group, 0, Review((Outcome(job.identity, "scored"),))), Requirements(b"")
+    )
     stages.dispatcher.dispatch(stages.now)
-    assert stages.dispatcher.attempts[job.identity.attempt_id].stage == "grading"
+    assert stages.dispatcher.jobs["review"].stage == "review"

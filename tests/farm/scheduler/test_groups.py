@@ -50,11 +50,11 @@ def test_a_group_is_ranked_once_its_last_rollout_has_ended_for_good(open_groups)
     open_groups.hold(scored(b.identity))
     open_groups.settle(failed(c.identity), 0)
     [retry] = take(open_groups)
-    assert not retry.review
+    assert retry.identity.attempt == 2
     open_groups.settle(failed(retry.identity, retry=False), 0)
     [ranking] = take(open_groups)
-    assert [outcome.identity for outcome in ranking.review.held] == [a.identity, b.identity]
-    *_, (_, whole) = (open_groups.settle(outcome, 0) for outcome in ranking.review.held)
+    assert [outcome.identity for outcome in ranking.work.held] == [a.identity, b.identity]
+    *_, (_, whole) = (open_groups.settle(outcome, 0) for outcome in ranking.work.held)
     assert (len(whole), take(open_groups), open_groups.owed) == (3, [], 0)
 
 
@@ -64,10 +64,10 @@ def test_a_review_that_is_lost_is_ordered_again_a_few_times_and_nobody_is_sample
     chances = []
     while not chances or chances[-1]:
         [job] = take(open_groups)
-        chances.append(job.review.may_be_lost)
-        for outcome in job.review.held:
+        chances.append(job.work.may_be_lost)
+        for outcome in job.work.held:
             open_groups.hold(outcome)
-    assert (chances, [outcome.identity.attempt for outcome in job.review.held]) == ([True] * 3 + [False], [1, 1, 1])
+    assert (chances, [outcome.identity.attempt for outcome in job.work.held]) == ([True] * 3 + [False], [1, 1, 1])
 
 
 def test_a_doubt_is_reviewed_as_soon_as_a_rollout_on_its_node_vouches_for_it_and_else_on_its_node():
@@ -78,11 +78,11 @@ def test_a_doubt_is_reviewed_as_soon_as_a_rollout_on_its_node_vouches_for_it_and
     assert take(open_groups) == []
     open_groups.settle(replace(scored(b), node="here"), 0)
     [early] = take(open_groups)
-    assert (early.review.node, [outcome.identity for outcome in early.review.held]) == ("here", [a])
+    assert (early.work.node, [outcome.identity for outcome in early.work.held]) == ("here", [a])
     open_groups.hold(doubted(replace(scored(c), node="there")))
     assert take(open_groups) == []
     open_groups.settle(replace(scored(a), node="here"), 0)
-    assert [job.review.node for job in take(open_groups)] == ["there"]
+    assert [job.work.node for job in take(open_groups)] == ["there"]
 
 
 @pytest.mark.parametrize("ending", ["a rollout is graded", "nothing else will run", "many are like it"])
@@ -93,8 +93,8 @@ def test_a_doubt_with_no_control_waits_for_the_first_graded_rollout(ending):
     for job in take(open_groups):
         open_groups.hold(ungraded(scored(job.identity), Unexplained("grader", "it raised"), 0))
     for job in take(open_groups):
-        assert (job.review.stranger, job.review.last_chance) == (None, False)
-        for outcome in job.review.held:
+        assert (job.work.stranger, job.work.last_chance) == (None, False)
+        for outcome in job.work.held:
             open_groups.hold(outcome)
     if count == 1:
         assert (take(open_groups), open_groups.stalled) == ([], True)
@@ -103,7 +103,7 @@ def test_a_doubt_with_no_control_waits_for_the_first_graded_rollout(ending):
         open_groups.settle(scored(take(open_groups)[0].identity), 0)
     elif ending == "nothing else will run":
         open_groups.stop_waiting()
-    reviews = [(job.review.stranger is not None, job.review.last_chance) for job in take(open_groups)]
+    reviews = [(job.work.stranger is not None, job.work.last_chance) for job in take(open_groups)]
     assert reviews == [(True, False) if ending == "a rollout is graded" else (False, True)] * count
 
 

@@ -10,7 +10,7 @@ from rollout_farm.config.sections import Workers
 from rollout_farm.config.source import Source
 from rollout_farm.farm.preflight import need_of
 from rollout_farm.farm.scheduler.nodes import Node, addable
-from rollout_farm.farm.scheduler.placement import Need, Placement, Seat
+from rollout_farm.farm.scheduler.placement import Actor, Need, Placement
 from rollout_farm.runtimes.spec import SandboxSpec
 
 CONFIG = Config.load(Source({"run": {"output": "unused"}}, Path()))
@@ -36,31 +36,31 @@ class Cluster:
                 self.placement.settle(job[1], self.now)
             if self.now % 5 == 0:
                 self.placement.gaps = list(self.free.values())
-            for seat in self.placement.rebalance(self._dispatch(), self.now).stop:
-                assert not seat.unsettled
-                if seat.kind == "worker" and seat.node:
-                    self.free[seat.node] = self.free[seat.node].plus(seat.block)
+            for actor in self.placement.rebalance(self._dispatch(), self.now).stop:
+                assert not actor.unsettled
+                if actor.kind == "worker" and actor.node:
+                    self.free[actor.node] = self.free[actor.node].plus(actor.block)
             self._start_actors()
 
     def _dispatch(self):
         waiting = []
         for need, seconds in [self.queue.popleft() for _ in list(self.queue)[: self.concurrency - len(self.running)]]:
-            if seats := self.placement.place(need):
-                assert seats[0].node == seats[1].node and Need().within(seats[0].free)
-                self.running.append((self.now + seconds, seats, need))
+            if actors := self.placement.place(need):
+                assert actors[0].node == actors[1].node and Need().within(actors[0].free)
+                self.running.append((self.now + seconds, actors, need))
             else:
                 waiting.append((need, seconds))
         self.queue.extendleft(reversed(waiting))
         return Counter(need for need, _ in waiting)
 
     def _start_actors(self):
-        for seat in (*self.placement.workers, *self.placement.proxies):
-            if seat.node and not seat.ready:
-                self.placement.ready(seat, self.now)
-            if seat.node or self.now < seat.idle_since + 2:
+        for actor in (*self.placement.workers, *self.placement.proxies):
+            if actor.node and not actor.ready:
+                self.placement.ready(actor, self.now)
+            if actor.node or self.now < actor.idle_since + 2:
                 continue
-            if node := next((at for at, free in self.free.items() if seat.block.within(free)), 0):
-                seat.node, self.free[node] = node, self.free[node].plus(seat.block, -1)
+            if node := next((at for at, free in self.free.items() if actor.block.within(free)), 0):
+                actor.node, self.free[node] = node, self.free[node].plus(actor.block, -1)
 
 
 def test_the_pools_grow_with_demand_and_end_when_idle():
@@ -68,8 +68,8 @@ def test_the_pools_grow_with_demand_and_end_when_idle():
     cluster.queue += [(Need(0.5, 1000), 100)] * 32
     cluster.tick(10)
     assert len(cluster.running) == 32
-    assert [seat.block for seat in cluster.placement.workers] == [Need(8, 16_000)] * 2
-    assert Counter(seat.node for seat in cluster.placement.proxies) == {"0": 3, "1": 3}
+    assert [actor.block for actor in cluster.placement.workers] == [Need(8, 16_000)] * 2
+    assert Counter(actor.node for actor in cluster.placement.proxies) == {"0": 3, "1": 3}
     cluster.tick(110)
     assert cluster.placement.workers == cluster.placement.proxies == []
 
@@ -78,7 +78,7 @@ def test_work_with_no_room_stays_as_pending_blocks_for_the_autoscaler():
     cluster = Cluster([Need(4, 8000)])
     cluster.queue += [(Need(2), 1000)] * 6
     cluster.tick(60)
-    assert [(seat.node, seat.block.cpus) for seat in cluster.placement.workers] == [("0", 4), (None, 4), (None, 4)]
+    assert [(actor.node, actor.block.cpus) for actor in cluster.placement.workers] == [("0", 4), (None, 4), (None, 4)]
 
 
 def test_cpus_may_be_overcommitted_but_never_memory():
@@ -93,7 +93,7 @@ def test_sandboxes_that_declare_no_cpus_still_spread_over_nodes():
     cluster = Cluster([Need(8, 32_000)] * 4, concurrency=256)
     cluster.queue += [(need_of(SandboxSpec(), CONFIG), 100)] * 256
     cluster.tick(10)
-    assert Counter(seats[0].node for _, seats, _ in cluster.running) == dict.fromkeys("0123", 64)
+    assert Counter(actors[0].node for _, actors, _ in cluster.running) == dict.fromkeys("0123", 64)
 
 
 def test_rollouts_without_sandboxes_share_one_cpu():
@@ -139,14 +139,14 @@ def test_a_node_that_has_the_image_goes_before_an_older_one_until_it_is_full():
     placement = emptied(3)
     first = [placement.place(Need(1), "common") for _ in range(2)]
     assert placement.place(Need(1), "rare")[0].node == "1"
-    for seats in first:
-        placement.finish(seats, Need(1))
+    for actors in first:
+        placement.finish(actors, Need(1))
     assert [placement.place(Need(1), image)[0].node for image in ("rare", "rare", "new")] == ["1", "0", "0"]
 
 
 def test_placing_does_not_look_at_full_nodes_again(monkeypatch):
-    placement, looks, fits = emptied(50), [], Seat.fits
-    monkeypatch.setattr(Seat, "fits", lambda seat, need: looks.append(seat) or fits(seat, need))
+    placement, looks, fits = emptied(50), [], Actor.fits
+    monkeypatch.setattr(Actor, "fits", lambda actor, need: looks.append(actor) or fits(actor, need))
     placed = [placement.place(Need(1), "image") for _ in range(100)]
     assert all(placed) and placement.place(Need(1)) is None
     looks.clear()

@@ -1,13 +1,13 @@
 """The scheduler's decisions, driven in virtual time."""
 
 import heapq
-import itertools
 import math
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
+from benchmarks.simulator.virtual_time import InstantSource, at_once
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.errors import RunError
@@ -38,7 +38,7 @@ class Simulation:
         self.config = Config.load(Source(sections, Path()))
         self.run_state = RunState(self.config, mode)
         self.schedule = Schedule(self.config, mode, self.run_state)
-        self.supply = training_groups(self.config, mode, self.run_state)
+        self.source = InstantSource(training_groups(self.config, mode, self.run_state))
         self.reward, self.seconds, self.train, self.stragglers = reward, seconds, train, []
         self.now, self.trained_at, self.running, self.started, self.plans, self.outcomes = 0, None, [], [], [], {}
 
@@ -68,12 +68,7 @@ class Simulation:
             self.trained_at = self.now + self.train
 
         room = self.config.run.concurrency - len(self.running)
-        schedule.admit(room, self.now, len(self.running))
-        while count := schedule.wants:
-            groups = list(itertools.islice(self.supply, count))
-            schedule.expect(groups, last=len(groups) < count)
-            schedule.admit(room, self.now, len(self.running))
-        for job in [schedule.open_groups.ready.popleft() for _ in range(min(room, len(schedule.open_groups.ready)))]:
+        for job in at_once(schedule.next_jobs(self.source, room, self.now, len(self.running), len(self.running))):
             self.started.append(job)
             receipt = Receipt("file", 1, 10, 5, 0, (15,), (5,), run_state.version, run_state.version, None)
             timing = {"total": self.seconds(job)}

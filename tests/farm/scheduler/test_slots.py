@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 
 from rollout_farm.engines.load import Load
-from rollout_farm.farm.scheduler.slots import Admission, Claim, Party
+from rollout_farm.farm.scheduler.slots import Admission, Claim, GroupClaim
 
 CACHE, WINDOW = 100_000, 10_000
 
@@ -21,7 +21,7 @@ class Engines:
 
     def ask(self, groups, size=1):
         claims = []
-        for party in (Party(next(self._numbers)) for _ in range(groups)):
+        for party in (GroupClaim(next(self._numbers)) for _ in range(groups)):
             claims += [Claim(str(next(self._numbers)), party) for _ in range(size)]
         for claim in claims:
             self.admission.ask(claim)

@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.simulator.virtual_time import NOWHERE, InstantSource, start_jobs
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.engines.load import Load
+from rollout_farm.errors import Failure
 from rollout_farm.farm.plan import Group, group_id
 from rollout_farm.farm.run_state import RunState
-from rollout_farm.farm.scheduler.dispatch import Dispatcher, Parcel
+from rollout_farm.farm.scheduler.dispatch import Dispatcher, Requirements
+from rollout_farm.farm.scheduler.jobs import ReviewJob
 from rollout_farm.farm.scheduler.placement import Need
 from rollout_farm.farm.scheduler.scheduler import Schedule
 from rollout_farm.tasksets.task import Task
@@ -22,7 +25,7 @@ GROUPS, SIZE = 12, 4
 
 
 class Upsets:
-    """It plays the driver, the pools and the workers. Every other group has a judge that ranks it."""
+    """It plays the executor and the workers. Every other group has a judge that ranks it."""
 
     def __init__(self, seed):
         self.chance, self.now, self.names = random.Random(seed), 0, itertools.count()
@@ -32,14 +35,15 @@ class Upsets:
         self.schedule, self.dispatcher = Schedule(config, "eval", RunState(config, "eval")), Dispatcher(config)
         tasks = [Task(id=str(number), prompt="") for number in range(GROUPS)]
         groups = [Group(group_id("set", "chat", task.id, 0), "set", "chat", task, "", SIZE) for task in tasks]
-        self.schedule.expect(groups, last=True)
+        self.source = InstantSource(groups)
         self.lives, self.granted, self.stored, self.final, self.replicas = {}, set(), [], [], ["first"]
         self.dispatcher.admission.set_replicas(self.replicas)
 
     def live(self, job, asked):
         """Each `yield` is a wait."""
-        id, dispatcher, open_groups = job.identity.attempt_id, self.dispatcher, self.schedule.open_groups
-        for _ in range(0 if job.review else self.chance.randint(0, 2)):
+        id, dispatcher, open_groups = job.id, self.dispatcher, self.schedule.open_groups
+        held = job.work.held if isinstance(job, ReviewJob) else ()
+        for _ in range(0 if held else self.chance.randint(0, 2)):
             if not asked:
                 dispatcher.ask(id, self.now)
             while id not in self.granted and self.chance.random() > 0.01:
@@ -53,11 +57,9 @@ class Upsets:
         yield
         dispatcher.settle(id, self.now)
         if self.chance.random() < 0.1:
-            self.stored += [
-                Outcome(each.identity, "failed", retry=True) for each in (job.review.held if job.review else [job])
-            ]
-        elif job.review:
-            self.stored += [Outcome(each.identity, "scored", 2.0) for each in job.review.held]
+            self.stored += [Outcome(each.identity, "failed", retry=True) for each in held or [job]]
+        elif held:
+            self.stored += [Outcome(each.identity, "scored", 2.0) for each in held]
         elif int(job.group.task.id) % 2:
             open_groups.hold(Outcome(job.identity, "scored", 0.0))
         else:
@@ -76,27 +78,25 @@ class Upsets:
             dispatcher.placement.remove(dead := chance.choice(dispatcher.placement.workers))
             running = [job.identity.trace_id for job in dispatcher.on(dead)[:2]]
             for job in dispatcher.lose(dead, running, self.now):
-                del self.lives[job.identity.attempt_id]
-                for outcome in job.review.held if job.review else ():
-                    self.schedule.open_groups.hold(outcome)
-                self.stored += [] if job.review else [Outcome(job.identity, "failed", retry=True)]
+                del self.lives[job.id]
+                self.stored += self.schedule.open_groups.lose(job, Failure("worker", "it died"), excused=False)
+
+    def requirements(self, job):
+        return Requirements(b"", Need(1), sets_up=True) if int(job.group.task.id) % 3 else Requirements(b"")
 
     def turn(self):
         schedule, dispatcher = self.schedule, self.dispatcher
         if self.chance.random() < 0.5:
             self.final += schedule.settle(self.stored, self.now)
             self.stored = []
-        schedule.admit(room := dispatcher.room(self.now), self.now, dispatcher.under_way)
-        for _ in range(min(room, len(schedule.open_groups.ready))):
-            job = schedule.open_groups.ready.popleft()
-            dispatcher.take(job, Parcel(b"", Need(1), sets_up=True) if int(job.group.task.id) % 3 else Parcel(b""))
-        for errand in dispatcher.dispatch(self.now).values():
-            self.lives |= {placed.claim.id: self.live(placed.job, asked) for placed, asked in errand.starts}
-            self.granted.update(id for id, _ in errand.grants)
-            assert {url for _, url in errand.grants} <= set(self.replicas or [""])
-        for seat in dispatcher.resize(self.now).start:
-            seat.node = "node"
-            dispatcher.placement.ready(seat, self.now)
+        for assignment in start_jobs(schedule, dispatcher, self.source, self.now, self.requirements).values():
+            for order in assignment.orders:
+                self.lives[order.id] = self.live(dispatcher.jobs[order.id].job, order.slot_requested)
+            self.granted.update(id for id, _ in assignment.grants)
+            assert {url for _, url in assignment.grants} <= set(self.replicas if len(self.replicas) > 1 else [""])
+        for actor in dispatcher.resize(self.now).start:
+            actor.node, actor.address = "node", NOWHERE
+            dispatcher.placement.ready(actor, self.now)
 
     def run(self):
         while not self.schedule.done:
@@ -121,4 +121,4 @@ def test_every_rollout_ends_once_and_every_slot_and_seat_comes_back():
             any(dispatcher.stages.values()) or dispatcher.admission.habits.running or farm.schedule.open_groups.owed
         )
         assert not any(replica.agents for replica in dispatcher.admission._replicas.values())
-        assert not any(seat.running or seat.unsettled for seat in (*placement.workers, *placement.proxies))
+        assert not any(actor.running or actor.unsettled for actor in (*placement.workers, *placement.proxies))

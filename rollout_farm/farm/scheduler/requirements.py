@@ -3,30 +3,32 @@
 from rollout_farm.config.config import Config
 from rollout_farm.farm.plan import Group
 from rollout_farm.farm.preflight import need_of, pickled
-from rollout_farm.farm.scheduler.dispatch import Parcel
-from rollout_farm.farm.scheduler.groups import Job
+from rollout_farm.farm.scheduler.dispatch import Requirements
+from rollout_farm.farm.scheduler.jobs import Job, RegradeJob, ReviewJob
 from rollout_farm.rollout.context import sandbox_spec
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.hooks import Hooks
 
 
-class Parcels:
+class RequirementsFinder:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._tasksets = {taskset.label: (taskset, Hooks(taskset)) for taskset in (*config.tasksets, *config.held_out)}
         self._harnesses = {harness.label: harness for harness in config.harnesses}
-        self._last: tuple[Group, Parcel] | None = None
+        self._last: tuple[Group, Requirements] | None = None
         """A group's jobs come one after another, but for retries."""
 
-    def of(self, job: Job) -> Parcel:
+    def of(self, job: Job) -> Requirements:
+        if isinstance(job, RegradeJob):
+            return Requirements(b"")
         if self._last is None or self._last[0] is not job.group:
-            self._last = job.group, self._pack(job.group)
-        needs_no_sandbox = job.review and job.review.node is None
-        return Parcel(self._last[1].task) if needs_no_sandbox else self._last[1]
+            self._last = job.group, self._of_group(job.group)
+        needs_no_sandbox = isinstance(job, ReviewJob) and job.work.node is None
+        return Requirements(self._last[1].task) if needs_no_sandbox else self._last[1]
 
-    def _pack(self, group: Group) -> Parcel:
+    def _of_group(self, group: Group) -> Requirements:
         config, (taskset, hooks) = self._config, self._tasksets[group.taskset]
         spec = sandbox_spec(group.task, hooks, self._harnesses[group.harness], config.runtime, config.program)
         image = spec.compose or spec.image or spec.build if spec and not config.runtime.is_remote else None
         sets_up = bool(spec or hooks.of("setup")) or type(taskset).attend is not Taskset.attend
-        return Parcel(pickled(group.task), need_of(spec, config), str(image) if image else None, sets_up)
+        return Requirements(pickled(group.task), need_of(spec, config), str(image) if image else None, sets_up)

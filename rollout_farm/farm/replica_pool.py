@@ -4,25 +4,19 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import aiohttp
 
 from rollout_farm.engines import retrying
-from rollout_farm.engines.base import Stage
 from rollout_farm.engines.inspection import inspect_server
 from rollout_farm.engines.load import Load, read_load
 from rollout_farm.engines.settings import Model
 from rollout_farm.engines.weights import Policy, Weights, policy_of, update_replica
-from rollout_farm.errors import ConfigError, Failure, FarmError, RunError, counted
+from rollout_farm.errors import ConfigError, Failure, FarmError, RunError, describe
 from rollout_farm.farm.proxy_host import EngineAccess
-from rollout_farm.farm.ray.actors import InferenceActor
-from rollout_farm.farm.ray.connect import PlacementGroupSchedulingStrategy, RayError, brief, ray, result
-from rollout_farm.farm.run_context import RunContext
 from rollout_farm.farm.scheduler.capacity import reading_seconds
-from rollout_farm.farm.scheduler.nodes import Node
 
 _FAILED_STARTS = 5
 _SECONDS_BETWEEN_LOOKS = 2
@@ -30,8 +24,12 @@ _UNMETERED_SECONDS = 15
 """Between tries at a replica that has not told its load."""
 
 
+class ReplicaLost(Exception):
+    """What held a replica has died, which says nothing of the model or its config."""
+
+
 @dataclass(eq=False, slots=True)
-class _Replica:
+class RunningReplica:
     index: int
     url: str
     update: Callable[[Weights], Awaitable[None]]
@@ -40,30 +38,33 @@ class _Replica:
     """Done once an update has failed on it."""
 
 
+Launcher = Callable[[int, str | None], AbstractAsyncContextManager[RunningReplica]]
+"""Starts the replica with this index and API key, and ends it on leaving."""
+
+
 class ReplicaPool:
     def __init__(
         self,
         model: Model,
         role: str,
-        run_context: RunContext,
+        launch: Launcher,
         weights: Sequence[Weights],
         http: aiohttp.ClientSession,
         changed: Callable[[], None],
         say: Callable[[str], None],
     ) -> None:
-        self._model, self._role, self._run_context, self._http = model, role, run_context, http
+        self._model, self._role, self._launch, self._http = model, role, launch, http
         self._changed, self._say = changed, say
         self._api_key = model.api_key() if model.base_url else secrets.token_urlsafe(24).replace("-", "x")
         self._weights: list[Weights] = []
         for each in weights:
             self._adopt(each)
-        self._gpus = 0
         self._window: int | None = None
         self._may_be_cpu = False
         self._left_at = time.monotonic()
         """When a replica last went out of service."""
-        self._serving: list[_Replica] = []
-        self._behind: list[_Replica] = []
+        self._serving: list[RunningReplica] = []
+        self._behind: list[RunningReplica] = []
         """Restarted after weights came by NCCL, which cannot be sent again. They wait for a checkpoint."""
         self._updating = asyncio.Lock()
         self.loads: dict[str, Load] = {}
@@ -90,32 +91,12 @@ class ReplicaPool:
         """Whether nothing can be served until the trainer sends one."""
         return bool(self._behind) and not (self._serving or self._updating.locked())
 
-    def reserve(self, nodes: Sequence[Node], taken: int) -> int:
-        """Settle how many GPUs a replica takes, and give the total. Refuses what the cluster can never hold."""
-        model = self._model
-        if model.base_url:
-            return 0
-        nodes = [node for node in nodes if node.has(model.labels)]
-        where = f"node with the labels {model.labels}" if model.labels else "node"
-        if not nodes:
-            raise ConfigError(f"{model.name} cannot be placed: the cluster has no {where}")
-        default = model.plugin.default_gpus(sum(node.gpus for node in nodes if node.id) >= taken + model.replicas)
-        self._gpus = default if model.gpus is None else model.gpus
-        if each := self._gpus // model.pipeline_parallel:
-            room = sum(node.gpus // each * node.count for node in nodes) * each - taken
-            if room < self._gpus * model.replicas:
-                raise ConfigError(
-                    f"the replicas of {model.name} need {counted(self._gpus * model.replicas, 'GPU')}, {each} to a "
-                    f"{where}, but the cluster can give {max(room, 0):g} (for an engine on the CPU, set gpus = 0)"
-                )
-        return self._gpus * model.replicas
-
-    async def run(self, pending_timeout: float) -> None:
+    async def run(self) -> None:
         """Until it is cancelled. Raises if the model cannot be served at all."""
         count = (len(self._model.base_url) or self._model.replicas) if self._model.yields_tokens else 0
         async with asyncio.TaskGroup() as group:
             for index in range(count):
-                group.create_task(self._supervise(index, pending_timeout))
+                group.create_task(self._supervise(index))
 
     async def update(self, weights: Weights) -> str | None:
         """Move every replica to `weights`. If none takes them, the old ones stay, and the reason comes back."""
@@ -157,26 +138,28 @@ class ReplicaPool:
         base = [each for each in self._weights if each.kind != "lora"] if weights.kind == "lora" else []
         self._weights = [*base, weights]
 
-    async def _load(self, replica: _Replica, weights: Sequence[Weights]) -> str | None:
+    async def _load(self, replica: RunningReplica, weights: Sequence[Weights]) -> str | None:
         try:
             for each in weights:
                 await replica.update(_for_replica(each, replica.index, self._model))
-        except (Failure, RayError) as error:
+        except (Failure, ReplicaLost) as error:
             if not replica.spoilt.done():
-                replica.spoilt.set_result(brief(error))
-            return brief(error)
+                replica.spoilt.set_result(_reason(error))
+            return _reason(error)
         return None
 
-    async def _supervise(self, index: int, pending_timeout: float) -> None:
+    async def _supervise(self, index: int) -> None:
         failed_starts, said = 0, ""
         while True:
-            launch = self._attached(index) if self._model.base_url else self._launched(index, pending_timeout)
+            launch = self._attached(index) if self._model.base_url else self._launch(index, self._api_key)
             try:
                 async with launch as replica, self._admitted(replica):
                     failed_starts, said = 0, ""
-                    reason = await _first([replica.watch(), self._meter(replica.url), asyncio.shield(replica.spoilt)])
-            except (FarmError, RayError) as error:
-                failed_starts, reason = failed_starts + 1, brief(error)
+                    reason = await first_reason(
+                        [replica.watch(), self._meter(replica.url), asyncio.shield(replica.spoilt)]
+                    )
+            except (FarmError, ReplicaLost) as error:
+                failed_starts, reason = failed_starts + 1, _reason(error)
                 # What stops the first replica from starting is in the config, and will stop every other.
                 if self._window is None and isinstance(error, FarmError):
                     raise (error if isinstance(error, ConfigError) else RunError(reason)) from None
@@ -208,7 +191,7 @@ class ReplicaPool:
             await asyncio.sleep(reading_seconds(len(self._serving)) if load else _UNMETERED_SECONDS)
 
     @asynccontextmanager
-    async def _admitted(self, replica: _Replica) -> AsyncIterator[None]:
+    async def _admitted(self, replica: RunningReplica) -> AsyncIterator[None]:
         server = await inspect_server(replica.url, self._model, self._api_key, self._http)
         self._may_be_cpu |= server.may_be_cpu
         load = await self._read_load(replica.url)
@@ -238,7 +221,7 @@ class ReplicaPool:
             self._changed()
 
     @asynccontextmanager
-    async def _attached(self, index: int) -> AsyncIterator[_Replica]:
+    async def _attached(self, index: int) -> AsyncIterator[RunningReplica]:
         url = self._model.base_url[index]
 
         async def update(weights: Weights) -> None:
@@ -255,53 +238,7 @@ class ReplicaPool:
                     await asyncio.sleep(1)
             return f"{url} does not answer"
 
-        yield _Replica(index, url, update, watch)
-
-    @asynccontextmanager
-    async def _launched(self, index: int, pending_timeout: float) -> AsyncIterator[_Replica]:
-        async with AsyncExitStack() as stack:
-            actors = self._actors(stack)
-            try:
-                await asyncio.gather(*(result(actor.node.remote(), pending_timeout) for actor in actors))
-            except TimeoutError:
-                wanted = counted(self._gpus, "free GPU")
-                raise RunError(f"no node had {wanted} in {pending_timeout:g} s (workers.pending_timeout)") from None
-            stages: list[Stage | None] = [None]
-            if len(actors) > 1:
-                meeting = await result(actors[0].rendezvous.remote())
-                stages = [Stage(rank, *meeting) for rank in range(len(actors))]
-            stack.push_async_callback(_close, actors)
-            url, *_ = await asyncio.gather(
-                *(
-                    result(actor.start.remote(self._run_context, self._role, self._api_key, stage))
-                    for actor, stage in zip(actors, stages, strict=True)
-                )
-            )
-            yield _Replica(
-                index,
-                url,
-                update=lambda weights: result(actors[0].update.remote(weights)),
-                watch=lambda: _first([result(actor.watch.remote()) for actor in actors]),
-            )
-
-    def _actors(self, stack: AsyncExitStack) -> list[Any]:
-        """One for each pipeline stage. They get their GPUs together or not at all, so two replicas cannot deadlock."""
-        model = self._model
-        stages, gpus = model.pipeline_parallel, self._gpus // model.pipeline_parallel
-        places: list[dict[str, Any]] = [
-            {"label_selector": dict(model.labels), "scheduling_strategy": "SPREAD"}
-        ] * stages
-        if stages > 1 and gpus:
-            selectors = [dict(model.labels)] * stages if model.labels else None
-            group = ray.util.placement_group([{"GPU": gpus}] * stages, "PACK", bundle_label_selector=selectors)
-            stack.callback(ray.util.remove_placement_group, group)
-            places = [{"scheduling_strategy": PlacementGroupSchedulingStrategy(group, at)} for at in range(stages)]
-        actors: list[Any] = [
-            ray.remote(InferenceActor).options(num_cpus=0, num_gpus=gpus, **place).remote() for place in places
-        ]
-        for actor in actors:
-            stack.callback(ray.kill, actor)
-        return actors
+        yield RunningReplica(index, url, update, watch)
 
 
 def _for_replica(weights: Weights, index: int, model: Model) -> Weights:
@@ -312,16 +249,16 @@ def _for_replica(weights: Weights, index: int, model: Model) -> Weights:
     return replace(weights, transfer=weights.transfer | {"init_info": joining | {"rank_offset": offset}})
 
 
-async def _close(actors: Sequence[Any]) -> None:
-    await asyncio.gather(*(result(actor.close.remote(), 15) for actor in actors), return_exceptions=True)
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, ReplicaLost) else describe(error)
 
 
-async def _first(reasons: Sequence[Awaitable[str]]) -> str:
+async def first_reason(reasons: Sequence[Awaitable[str]]) -> str:
     tasks = [asyncio.ensure_future(reason) for reason in reasons]
     try:
         return await next(asyncio.as_completed(tasks))
-    except RayError as error:
-        return brief(error)
+    except ReplicaLost as error:
+        return str(error)
     finally:
         for task in tasks:
             task.cancel()

@@ -9,8 +9,8 @@ from rollout_farm.engines import inspection, retrying
 from rollout_farm.engines.settings import Model
 from rollout_farm.engines.weights import Weights
 from rollout_farm.errors import ConfigError, RunError
-from rollout_farm.farm.ray import replica_pool as module
-from rollout_farm.farm.ray.replica_pool import ReplicaPool
+from rollout_farm.farm import replica_pool as module
+from rollout_farm.farm.replica_pool import ReplicaPool
 from rollout_farm.testing.engine import ScriptedEngine
 from tests.engines.calls import until
 
@@ -30,7 +30,7 @@ async def attach(server, engine_http, monkeypatch):
         def attach(*weights):
             model = Model(name=server.name, engine="vllm", base_url=server.url)
             replica_pool = ReplicaPool(model, "policy", None, weights, engine_http, lambda: None, lambda _: None)
-            running = asyncio.create_task(replica_pool.run(1))
+            running = asyncio.create_task(replica_pool.run())
             stack.push_async_callback(asyncio.wait, [running])
             stack.callback(running.cancel)
             return replica_pool, running

@@ -1,0 +1,107 @@
+"""Starts one model's replicas as Ray actors, on the GPUs that they need."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from rollout_farm.engines.base import Stage
+from rollout_farm.engines.settings import Model
+from rollout_farm.errors import ConfigError, RunError, counted
+from rollout_farm.farm.ray.actors import InferenceActor
+from rollout_farm.farm.ray.connect import PlacementGroupSchedulingStrategy, RayError, brief, ray, result
+from rollout_farm.farm.replica_pool import ReplicaLost, RunningReplica, first_reason
+from rollout_farm.farm.run_context import RunContext
+from rollout_farm.farm.scheduler.nodes import Node
+
+
+class RayLauncher:
+    def __init__(self, model: Model, role: str, run_context: RunContext, pending_timeout: float) -> None:
+        self._model, self._role, self._run_context, self._pending_timeout = model, role, run_context, pending_timeout
+        self._gpus = 0
+
+    def reserve(self, nodes: Sequence[Node], taken: int) -> int:
+        """Settle how many GPUs a replica takes, and give the total. Refuses what the cluster can never hold."""
+        model = self._model
+        if model.base_url:
+            return 0
+        nodes = [node for node in nodes if node.has(model.labels)]
+        where = f"node with the labels {model.labels}" if model.labels else "node"
+        if not nodes:
+            raise ConfigError(f"{model.name} cannot be placed: the cluster has no {where}")
+        default = model.plugin.default_gpus(sum(node.gpus for node in nodes if node.id) >= taken + model.replicas)
+        self._gpus = default if model.gpus is None else model.gpus
+        if each := self._gpus // model.pipeline_parallel:
+            room = sum(node.gpus // each * node.count for node in nodes) * each - taken
+            if room < self._gpus * model.replicas:
+                raise ConfigError(
+                    f"the replicas of {model.name} need {counted(self._gpus * model.replicas, 'GPU')}, {each} to a "
+                    f"{where}, but the cluster can give {max(room, 0):g} (for an engine on the CPU, set gpus = 0)"
+                )
+        return self._gpus * model.replicas
+
+    @asynccontextmanager
+    async def launch(self, index: int, api_key: str | None) -> AsyncIterator[RunningReplica]:
+        try:
+            async with self._launched(index, api_key) as replica:
+                yield replica
+        except RayError as error:
+            raise ReplicaLost(brief(error)) from None
+
+    @asynccontextmanager
+    async def _launched(self, index: int, api_key: str | None) -> AsyncIterator[RunningReplica]:
+        pending_timeout = self._pending_timeout
+        async with AsyncExitStack() as stack:
+            actors = self._actors(stack)
+            try:
+                await asyncio.gather(*(result(actor.node.remote(), pending_timeout) for actor in actors))
+            except TimeoutError:
+                wanted = counted(self._gpus, "free GPU")
+                raise RunError(f"no node had {wanted} in {pending_timeout:g} s (workers.pending_timeout)") from None
+            stages: list[Stage | None] = [None]
+            if len(actors) > 1:
+                meeting = await result(actors[0].rendezvous.remote())
+                stages = [Stage(rank, *meeting) for rank in range(len(actors))]
+            stack.push_async_callback(_close, actors)
+            url, *_ = await asyncio.gather(
+                *(
+                    result(actor.start.remote(self._run_context, self._role, api_key, stage))
+                    for actor, stage in zip(actors, stages, strict=True)
+                )
+            )
+            yield RunningReplica(
+                index,
+                url,
+                update=lambda weights: _call(actors[0].update.remote(weights)),
+                watch=lambda: first_reason([_call(actor.watch.remote()) for actor in actors]),
+            )
+
+    def _actors(self, stack: AsyncExitStack) -> list[Any]:
+        """One for each pipeline stage. They get their GPUs together or not at all, so two replicas cannot deadlock."""
+        model = self._model
+        stages, gpus = model.pipeline_parallel, self._gpus // model.pipeline_parallel
+        places: list[dict[str, Any]] = [
+            {"label_selector": dict(model.labels), "scheduling_strategy": "SPREAD"}
+        ] * stages
+        if stages > 1 and gpus:
+            selectors = [dict(model.labels)] * stages if model.labels else None
+            group = ray.util.placement_group([{"GPU": gpus}] * stages, "PACK", bundle_label_selector=selectors)
+            stack.callback(ray.util.remove_placement_group, group)
+            places = [{"scheduling_strategy": PlacementGroupSchedulingStrategy(group, at)} for at in range(stages)]
+        actors: list[Any] = [
+            ray.remote(InferenceActor).options(num_cpus=0, num_gpus=gpus, **place).remote() for place in places
+        ]
+        for actor in actors:
+            stack.callback(ray.kill, actor)
+        return actors
+
+
+async def _call(reference: Any) -> Any:
+    try:
+        return await result(reference)
+    except RayError as error:
+        raise ReplicaLost(brief(error)) from None
+
+
+async def _close(actors: Sequence[Any]) -> None:
+    await asyncio.gather(*(result(actor.close.remote(), 15) for actor in actors), return_exceptions=True)

@@ -1,0 +1,115 @@
+"""How the commands differ in what they admit, what they drop and when they end. It has no Ray, sockets or clock."""
+
+from rollout_farm.config.config import Config
+from rollout_farm.errors import RunError
+from rollout_farm.farm.plan import Group, Mode
+from rollout_farm.farm.run_state import RunState
+from rollout_farm.farm.scheduler.steps import ServePlanner, StepPlanner
+from rollout_farm.store.events import Drop
+from rollout_farm.trace.outcome import Outcome
+
+_LOOK_AHEAD = 256
+_STEPS_OF_DROPS = 20
+BYTES_PER_TOKEN = 9
+"""About what a shard's columns of ids, logprobs and masks take."""
+
+
+class RunPolicy:
+    """`eval` and `generate`: every group runs once, and the run ends when the last has been dealt with."""
+
+    has_trainer = False
+
+    def __init__(self, config: Config, planner: StepPlanner | None) -> None:
+        self.planner = planner
+        """None where no steps are written."""
+        self._step_size = config.shards.groups_per_step
+
+    @property
+    def wants_steps(self) -> bool:
+        return True
+
+    def ended(self, drained: bool) -> bool:
+        """Whether no more groups will begin. `drained` says that every group of the task source is whole."""
+        return drained
+
+    def to_fetch(self, upcoming: int) -> int:
+        """How many groups to take from the task source, when so many wait to begin."""
+        return -(-_LOOK_AHEAD // self._step_size) * self._step_size if upcoming < _LOOK_AHEAD else 0
+
+    def holding_for(self) -> str | None:
+        """Why no more groups may begin, if that is so."""
+        return None
+
+    def skips(self, group: Group) -> bool:
+        return False
+
+    def observe(self, group: list[Outcome]) -> None:
+        """Take a group that has become whole."""
+
+    def accepted(self) -> None:
+        """A group has been found fit for a step."""
+
+    def dropped(self, group: list[Outcome], reason: Drop) -> bool:
+        """Whether it is closed for good. One that lacks scores stays open, so that the next command can complete it."""
+        return reason == "equal_rewards" and all(outcome.status != "failed" for outcome in group)
+
+    def check(self) -> None:
+        """Raise RunError if going on is useless."""
+
+
+class ServePolicy(RunPolicy):
+    """`serve`: groups come without end, at the trainer's pace, until the last step if there is one."""
+
+    has_trainer = True
+    planner: ServePlanner
+
+    def __init__(self, config: Config, run_state: RunState) -> None:
+        super().__init__(config, ServePlanner(config, len(run_state.steps)))
+        self._serve, self._run_state = config.serve, run_state
+        self._drops_in_a_row = 0
+
+    @property
+    def wants_steps(self) -> bool:
+        return self._serve.steps is None or len(self._run_state.steps) < self._serve.steps
+
+    def ended(self, drained: bool) -> bool:
+        return not self.wants_steps
+
+    def to_fetch(self, upcoming: int) -> int:
+        """It looks only a little ahead, so that the curriculum acts on recent rewards."""
+        return 0 if upcoming else self._step_size
+
+    def holding_for(self) -> str | None:
+        version = self._run_state.version
+        unread = sum(step["tokens"] for step in self._run_state.steps[version:]) * BYTES_PER_TOKEN
+        if unread > self._serve.max_unread_mb * 2**20 or not self.planner.has_room(version):
+            return f"the trainer's weights after version {version}"
+        return None
+
+    def skips(self, group: Group) -> bool:
+        return (group.taskset, group.task.id) in self._run_state.set_aside
+
+    def observe(self, group: list[Outcome]) -> None:
+        for outcome in group:
+            if outcome.blame and outcome.blame.on == "task":
+                self._run_state.set_aside[outcome.identity.taskset, outcome.identity.task_id] = outcome.blame.evidence
+
+    def accepted(self) -> None:
+        self._drops_in_a_row = 0
+
+    def dropped(self, group: list[Outcome], reason: Drop) -> bool:
+        self._drops_in_a_row += 1
+        return True
+
+    def check(self) -> None:
+        if self._drops_in_a_row >= max(_STEPS_OF_DROPS * self._step_size, 100):
+            raise RunError(
+                f"the last {self._drops_in_a_row} groups were all dropped, so there is nothing to train on; "
+                "`spending` in summary.json says why"
+            )
+
+
+def policy_for(config: Config, mode: Mode, run_state: RunState) -> RunPolicy:
+    if mode == "serve":
+        return ServePolicy(config, run_state)
+    return RunPolicy(config, StepPlanner(config, len(run_state.steps)) if mode == "generate" else None)
