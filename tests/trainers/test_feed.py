@@ -80,9 +80,9 @@ def test_each_beat_renews_the_grace(folder):
     heartbeat = Heartbeat(folder, grace=600)
     for beat in range(3):
         folder.put("lease/000000.json", encode_record({"beat": beat, "released": False}))
-        heartbeat._heard -= 601
+        heartbeat._changed_at -= 601
         assert not heartbeat.finished()
-    heartbeat._heard -= 601
+    heartbeat._changed_at -= 601
     with pytest.raises(RunError, match="has died"):
         heartbeat.finished()
 
