@@ -56,7 +56,7 @@ def chaos(cluster, nodes, root, model_folder, kills, seed):
         for number, kind in enumerate(kinds):
             pause, pick = chance.uniform(0, 2), chance.random()
             pacer.let_it_work(number, pause)
-            mid_rollout += _strike(cluster, nodes, run, kind, pick)
+            mid_rollout += _kill_one(cluster, nodes, run, kind, pick)
             print(f"{time.monotonic() - started:5.0f} s  kill {number + 1}: {kind}; {pacer.scored} scored", flush=True)
         run.release()
         run.wait(seconds=900)
@@ -74,13 +74,14 @@ def chaos(cluster, nodes, root, model_folder, kills, seed):
         "rollouts": run.tasks * _GROUP_SIZE,
         "attempts begun": len(run.notes("attempts")),
         "failed attempts": dict(Counter(outcome.component for outcome in outcomes if outcome.status == "failed")),
+        "tasks quarantined": run.log.count("a worker of its own"),
         "most attempts of a rollout": max(outcome.identity.attempt for outcome in outcomes),
         "steps": sum(len(commit.steps) for commit in run.commits()),
         "seconds": round(time.monotonic() - started),
     }
 
 
-def _strike(cluster, nodes, run, kind, pick):
+def _kill_one(cluster, nodes, run, kind, pick):
     """Says whether sandboxes were open."""
     if kind in ("driver", "node"):
         victims = nodes

@@ -99,10 +99,14 @@ class Driver:
             self.wake()
 
     def worker_died(self, worker: Actor, running: Collection[str], cause: str) -> None:
-        alone = bool(worker.made_for.solo_task)
+        quarantine = self._dispatcher.quarantine
+        alone, known = bool(worker.made_for.solo_task), set(quarantine.tasks)
+        jobs, blamed = self._dispatcher.lose(worker, running, time.monotonic())
         failure = Failure("worker", f"its sandbox actor died{' while it hosted this task alone' * alone}: {cause}")
-        for job in self._dispatcher.lose(worker, running, time.monotonic()):
-            self._committer.unstored += self._schedule.open_groups.lose(job, failure, excused=not alone)
+        for job in jobs:
+            self._committer.unstored += self._schedule.open_groups.lose(job, failure, excused=not blamed)
+        for task in sorted(quarantine.tasks.keys() - known):
+            self.say(f"the task {task!r} may have killed {worker.id}, so it gets a worker of its own for now")
         self.wake()
 
     def fail(self, error: BaseException) -> None:

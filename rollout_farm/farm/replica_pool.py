@@ -19,7 +19,7 @@ from rollout_farm.farm.proxy_host import EngineAccess
 from rollout_farm.farm.scheduler.capacity import reading_seconds
 
 _FAILED_STARTS = 5
-_SECONDS_BETWEEN_LOOKS = 2
+_RECONNECT_SECONDS = 2
 _UNMETERED_SECONDS = 15
 """Between tries at a replica that has not told its load."""
 
@@ -34,8 +34,8 @@ class RunningReplica:
     url: str
     update: Callable[[Weights], Awaitable[None]]
     watch: Callable[[], Awaitable[str]]
-    spoilt: asyncio.Future[str] = field(default_factory=asyncio.Future)
-    """Done once an update has failed on it."""
+    unusable: asyncio.Future[str] = field(default_factory=asyncio.Future)
+    """Done, with the reason, once an update has failed on it or it has gone."""
 
 
 Launcher = Callable[[int, str | None], AbstractAsyncContextManager[RunningReplica]]
@@ -58,7 +58,7 @@ class ReplicaPool:
         self._api_key = model.api_key() if model.base_url else secrets.token_urlsafe(24).replace("-", "x")
         self._weights: list[Weights] = []
         for each in weights:
-            self._adopt(each)
+            self._set_weights(each)
         self._window: int | None = None
         self._may_be_cpu = False
         self._left_at = time.monotonic()
@@ -127,13 +127,13 @@ class ReplicaPool:
             errors = await asyncio.gather(*(self._load(replica, [weights]) for replica in replicas))
             taken = [replica for replica, error in zip(replicas, errors, strict=True) if error is None]
             if taken or not replicas:
-                self._adopt(weights)
-            self._serving = [replica for replica in taken if not replica.spoilt.done()]
+                self._set_weights(weights)
+            self._serving = [replica for replica in taken if not replica.unusable.done()]
             self._behind = [replica for replica in self._behind if replica not in replicas]
             self._changed()
             return None if taken or not replicas else errors[0]
 
-    def _adopt(self, weights: Weights) -> None:
+    def _set_weights(self, weights: Weights) -> None:
         """An adapter lies over the last full weights, so a new replica needs both."""
         base = [each for each in self._weights if each.kind != "lora"] if weights.kind == "lora" else []
         self._weights = [*base, weights]
@@ -143,8 +143,8 @@ class ReplicaPool:
             for each in weights:
                 await replica.update(_for_replica(each, replica.index, self._model))
         except (Failure, ReplicaLost) as error:
-            if not replica.spoilt.done():
-                replica.spoilt.set_result(_reason(error))
+            if not replica.unusable.done():
+                replica.unusable.set_result(_reason(error))
             return _reason(error)
         return None
 
@@ -156,7 +156,7 @@ class ReplicaPool:
                 async with launch as replica, self._admitted(replica):
                     failed_starts, said = 0, ""
                     reason = await first_reason(
-                        [replica.watch(), self._meter(replica.url), asyncio.shield(replica.spoilt)]
+                        [replica.watch(), self._keep_reading_load(replica.url), asyncio.shield(replica.unusable)]
                     )
             except (FarmError, ReplicaLost) as error:
                 failed_starts, reason = failed_starts + 1, _reason(error)
@@ -170,7 +170,7 @@ class ReplicaPool:
             elif reason != said:
                 self._say(f"server {index} is out of service, and will be used again when it is back: {reason}")
             said = reason
-            await asyncio.sleep(min(2**failed_starts - 1, _SECONDS_BETWEEN_LOOKS if self._model.base_url else 60))
+            await asyncio.sleep(min(2**failed_starts - 1, _RECONNECT_SECONDS if self._model.base_url else 60))
 
     def _given_up(self, failed_starts: int) -> str | None:
         if not self._model.base_url:
@@ -181,7 +181,7 @@ class ReplicaPool:
     async def _read_load(self, url: str) -> Load | None:
         return await read_load(url, self._api_key, self._http) if self._role == "policy" else None
 
-    async def _meter(self, url: str) -> str:
+    async def _keep_reading_load(self, url: str) -> str:
         """It never returns."""
         while True:
             load = await self._read_load(url)
@@ -214,8 +214,8 @@ class ReplicaPool:
             yield
         finally:
             self._left_at = time.monotonic()
-            if not replica.spoilt.done():
-                replica.spoilt.set_result("it has gone")
+            if not replica.unusable.done():
+                replica.unusable.set_result("it has gone")
             self._serving = [other for other in self._serving if other is not replica]
             self._behind = [other for other in self._behind if other is not replica]
             self._changed()

@@ -11,9 +11,9 @@ from rollout_farm.proxy.client import ProxyClient
 class Slot:
     """The agents of one attempt share it. It is given back whenever none of them runs."""
 
-    def __init__(self, proxy: ProxyClient, requested: bool, tell: Callable[[bool], None]) -> None:
-        """`tell` says to the driver whether the slot is wanted."""
-        self._proxy, self._requested, self._tell = proxy, requested, tell
+    def __init__(self, proxy: ProxyClient, requested: bool, request: Callable[[bool], None]) -> None:
+        """`request` says to the driver whether the slot is wanted."""
+        self._proxy, self._requested, self._request = proxy, requested, request
         self._granted, self._closed = asyncio.Event(), False
         self._replica = ""
         self._holders: list[str] = []
@@ -32,7 +32,7 @@ class Slot:
 
     def close(self) -> None:
         """The driver is about to forget the attempt. A user's task may outlive it, as after `asyncio.gather` raises."""
-        self._closed, self._tell = True, lambda _: None
+        self._closed, self._request = True, lambda _: None
         self._granted.set()
 
     @asynccontextmanager
@@ -41,7 +41,7 @@ class Slot:
         try:
             if not self._requested:
                 self._requested = True
-                self._tell(True)
+                self._request(True)
             if not self._closed:
                 await self._granted.wait()
             if self._closed:
@@ -53,7 +53,7 @@ class Slot:
             if not self._holders:
                 self._requested = False
                 self._granted.clear()
-                self._tell(False)
+                self._request(False)
 
     async def _steer(self, trace_id: str) -> None:
         if self._replica and self._steered.get(trace_id) != self._replica:

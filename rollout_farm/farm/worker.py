@@ -34,8 +34,8 @@ from rollout_farm.tasksets.hooks import Hooks
 from rollout_farm.trace.outcome import Identity, Outcome, every_agent
 
 # Rollouts that end within this many seconds of each other share one report.
-_GATHER = 0.01
-_Result = tuple[list[Outcome], bool]
+_GATHER_SECONDS = 0.01
+_Outcomes = tuple[list[Outcome], bool]
 """Outcomes, and whether they are final."""
 
 
@@ -43,7 +43,7 @@ _Result = tuple[list[Outcome], bool]
 async def contexts(
     config: Config, folder: Path, owner: Owner, http: aiohttp.ClientSession
 ) -> AsyncIterator[dict[tuple[str, str], RolloutContext]]:
-    """A kit for each taskset and harness, by their labels, with every harness installed on this node."""
+    """A context for each taskset and harness, by their labels, with every harness installed on this node."""
     mounts = {harness.label: await harness.install() for harness in config.harnesses}
     shared = [mount for harness in config.agents_harnesses for mount in await harness.install()]
     controls = Controls()
@@ -140,7 +140,7 @@ class Worker:
         """What has happened since the last report, as soon as there is anything or after `seconds`."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._news.wait(), seconds)
-            await asyncio.sleep(_GATHER)
+            await asyncio.sleep(_GATHER_SECONDS)
         self._news.clear()
         report, self._report = self._report, Report()
         report.error = report.error or self._scores.error
@@ -167,7 +167,7 @@ class Worker:
 
     async def _run(self, order: Order, work: Identity | Review, proxy: ProxyClient) -> None:
         try:
-            result: _Result | Failure = await self._attempt_or_review(order, work, proxy)
+            result: _Outcomes | Failure = await self._attempt_or_review(order, work, proxy)
         except (Exception, asyncio.CancelledError) as error:
             if _this_task().cancelling():
                 raise
@@ -184,7 +184,7 @@ class Worker:
         except StorageError as error:
             self._fail(error)
 
-    async def _attempt_or_review(self, order: Order, work: Identity | Review, proxy: ProxyClient) -> _Result:
+    async def _attempt_or_review(self, order: Order, work: Identity | Review, proxy: ProxyClient) -> _Outcomes:
         identity = work.held[0].identity if isinstance(work, Review) else work
         task, context = pickle.loads(order.task), self._contexts[identity.taskset, identity.harness]
         if isinstance(work, Review):
@@ -230,7 +230,9 @@ class Worker:
         self._report.error = self._report.error or error
         self._news.set()
 
-    async def _once_durable(self, work: Identity | Review, result: _Result | Failure, proxy: ProxyClient) -> _Result:
+    async def _once_durable(
+        self, work: Identity | Review, result: _Outcomes | Failure, proxy: ProxyClient
+    ) -> _Outcomes:
         """A score without its trace is worth nothing, so it becomes a failure."""
         outcomes = [] if isinstance(result, Failure) else result[0]
         try:

@@ -24,7 +24,7 @@ async def server(model_folder):
 @pytest.fixture
 async def attach(server, engine_http, monkeypatch):
     """Gives a fleet, and the task that runs it."""
-    monkeypatch.setattr(module, "_SECONDS_BETWEEN_LOOKS", 0.001)
+    monkeypatch.setattr(module, "_RECONNECT_SECONDS", 0.001)
     async with AsyncExitStack() as stack:
 
         def attach(*weights):

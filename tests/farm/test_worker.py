@@ -47,7 +47,7 @@ class Careless(Twice):
 CALL = '<tool_call>\n{"name": "note", "arguments": {}}\n</tool_call>'
 
 
-class Desk:
+class ManualDriver:
     async def start(self, stack, rig, folder, model_folder, taskset):
         (folder / "tasks.py").write_text(TASKS)
         self.replies, self.calls, self.wants = asyncio.Queue(), asyncio.Queue(), []
@@ -101,63 +101,63 @@ class Desk:
 
 
 @pytest.fixture
-async def desk(rig, tmp_path, model_folder, request):
+async def driver(rig, tmp_path, model_folder, request):
     async with AsyncExitStack() as stack:
-        await (made := Desk()).start(stack, rig, tmp_path, model_folder, getattr(request, "param", "Twice"))
+        await (made := ManualDriver()).start(stack, rig, tmp_path, model_folder, getattr(request, "param", "Twice"))
         yield made
 
 
 @pytest.mark.parametrize("first", [0, 1])
-async def test_an_agent_runs_only_with_a_slot_and_on_the_replica_that_it_was_given(desk, first):
-    desk.order(asked=False)
-    await desk.hear(1)
+async def test_an_agent_runs_only_with_a_slot_and_on_the_replica_that_it_was_given(driver, first):
+    driver.order(asked=False)
+    await driver.hear(1)
     await asyncio.sleep(0.2)
-    assert desk.calls.empty()
-    desk.grant(first)
-    assert await desk.answer("Done.") == first
-    await desk.hear(3)
-    assert desk.calls.empty()
-    desk.grant(1 - first)
-    assert await desk.answer("Done.") == 1 - first
-    outcome = await desk.hear()
-    assert (desk.wants, outcome.reward) == ([True, False, True, False], 1)
+    assert driver.calls.empty()
+    driver.grant(first)
+    assert await driver.answer("Done.") == first
+    await driver.hear(3)
+    assert driver.calls.empty()
+    driver.grant(1 - first)
+    assert await driver.answer("Done.") == 1 - first
+    outcome = await driver.hear()
+    assert (driver.wants, outcome.reward) == ([True, False, True, False], 1)
     assert 0.2 <= outcome.timing["slot"] <= outcome.timing["run"] - outcome.timing["agent"]
 
 
-async def test_a_move_takes_effect_at_the_next_call(desk):
-    desk.order(asked=True)
-    desk.grant(0)
-    assert await desk.calls.get() == 0
-    desk.grant(1)
-    await asyncio.gather(*desk.worker._slots[desk.job.identity.attempt_id]._moves)
-    desk.replies.put_nowait(CALL)
-    assert await desk.answer("Done.") == 1
-    await desk.hear(2)
-    assert desk.wants == [False, True]
+async def test_a_move_takes_effect_at_the_next_call(driver):
+    driver.order(asked=True)
+    driver.grant(0)
+    assert await driver.calls.get() == 0
+    driver.grant(1)
+    await asyncio.gather(*driver.worker._slots[driver.job.identity.attempt_id]._moves)
+    driver.replies.put_nowait(CALL)
+    assert await driver.answer("Done.") == 1
+    await driver.hear(2)
+    assert driver.wants == [False, True]
 
 
-@pytest.mark.parametrize("desk", ["Careless"], indirect=True)
+@pytest.mark.parametrize("driver", ["Careless"], indirect=True)
 @pytest.mark.parametrize("granted", [False, True])
-async def test_an_agent_that_outlives_its_attempt_ends_and_is_not_reported_to_the_driver(desk, granted):
-    desk.order(asked=False)
-    await desk.hear(1)
+async def test_an_agent_that_outlives_its_attempt_ends_and_is_not_reported_to_the_driver(driver, granted):
+    driver.order(asked=False)
+    await driver.hear(1)
     if granted:
-        desk.grant(0)
-        await desk.calls.get()
-    desk.taskset.failing.set()
+        driver.grant(0)
+        await driver.calls.get()
+    driver.taskset.failing.set()
     finished, late = False, []
     async with asyncio.timeout(120):
-        while not (finished and desk.taskset.agent.done()):
-            report = await desk.worker.report(0.1)
+        while not (finished and driver.taskset.agent.done()):
+            report = await driver.worker.report(0.1)
             late += report.slot_requests if finished else []
             finished = finished or bool(report.finished)
-    assert late + (await desk.worker.report(0)).slot_requests == []
+    assert late + (await driver.worker.report(0)).slot_requests == []
 
 
-async def test_a_halt_ends_a_rollout_that_waits_for_its_slot(desk):
-    desk.order(asked=False)
-    await desk.hear(1)
-    await desk.worker.halt()
-    await asyncio.wait_for(desk.worker.close(), 120)
-    report = await desk.worker.report(0)
-    assert report.last and not report.stored and desk.calls.empty()
+async def test_a_halt_ends_a_rollout_that_waits_for_its_slot(driver):
+    driver.order(asked=False)
+    await driver.hear(1)
+    await driver.worker.halt()
+    await asyncio.wait_for(driver.worker.close(), 120)
+    report = await driver.worker.report(0)
+    assert report.last and not report.stored and driver.calls.empty()

@@ -84,7 +84,7 @@ async def _probe(runtime: "Runtime") -> None:
 
 
 class ProxyActor(_Actor):
-    _heard = 0
+    _engines_number = 0
 
     async def start(self, run_context: RunContext, engines: "Engines") -> "Address":
         from rollout_farm.farm.proxy_host import hosted_proxy
@@ -100,8 +100,8 @@ class ProxyActor(_Actor):
 
     async def update(self, number: int, engines: "Engines") -> None:
         """Ray may run an async actor's calls in any order, so the driver numbers its news."""
-        if number > self._heard:
-            self._heard = number
+        if number > self._engines_number:
+            self._engines_number = number
             self._host.update(engines)
 
     async def drop(self, worker: str) -> list[str]:

@@ -169,9 +169,9 @@ class WorkerPool:
         await self._engines_known.wait()
         start = handle.start.remote(self._run_context, self._engines)
         address = await result(start, self._settings.silence_timeout)
-        told = None
-        while told != self._engines_number:
-            told = self._engines_number
+        sent = None
+        while sent != self._engines_number:
+            sent = self._engines_number
             await result(self._send_engines(actor), self._settings.silence_timeout)
         actor.address = address
         self._ready_proxies.add(actor)
@@ -247,7 +247,7 @@ class WorkerPool:
         if self._failed_starts >= _FAILED_STARTS + len(self._supervisors):
             self._listener.fail(RunError(f"{self._failed_starts} actors in a row died while starting: {death}"))
         # A dead proxy's rollouts find out by themselves, and their workers report them.
-        if not self._dispatcher.on(actor):
+        if not self._dispatcher.jobs_on(actor):
             return
         drops = [
             self._handles[proxy].drop.remote(actor.id) for proxy in self._ready_proxies if proxy.node == actor.node

@@ -58,7 +58,7 @@ class _Window:
             self._counts -= Counter(self._recent.popleft())
         self.examples = {symptom: self.examples.get(symptom) or found[symptom] for symptom in self._counts}
 
-    def weigh(self, working_tools: Collection[str]) -> None:
+    def update_suspected(self, working_tools: Collection[str]) -> None:
         self.suspected = {
             symptom
             for symptom, count in self._counts.items()
@@ -77,7 +77,7 @@ class _Window:
             key=lambda symptom: symptom.cause,
         )
 
-    def account(self, symptom: _Symptom) -> str:
+    def describe(self, symptom: _Symptom) -> str:
         if symptom.tool:
             return (
                 f"the tool {symptom.tool!r} has never returned, and has raised in {self._tool_totals[symptom]} rollouts"
@@ -117,7 +117,7 @@ class Alarm:
         working.update(tool for each in every_agent([outcome]) for tool in each.tools_returned)
         for (taskset, _), each in self._windows.items():
             if taskset == identity.taskset:
-                each.weigh(working)
+                each.update_suspected(working)
 
     def suspects(self, group: Iterable[Outcome]) -> bool:
         """Whether a suspected bug has struck any reward of it."""
@@ -127,17 +127,17 @@ class Alarm:
             if outcome.status != "failed" and (window := self._windows.get(_pair(outcome))) and window.suspected
         )
 
-    def worried(self, at_end: bool = False) -> bool:
+    def triggered(self, at_end: bool = False) -> bool:
         """Whether the run will stop, unless the rollouts under way bring something better."""
         return self._failing or any(window.suspected and window.likely(at_end) for window in self._windows.values())
 
-    def ring(self, under_way: Collection[Pair], at_end: bool) -> None:
+    def raise_if_confirmed(self, under_way: Collection[Pair], at_end: bool) -> None:
         """Raise RunError for a likely bug, or for failures, on which nothing `under_way` could still bear."""
         for pair, window in self._windows.items():
             for symptom in () if pair in under_way else window.likely(at_end):
                 example = window.examples[symptom]
                 raise RunError(
-                    f"{pair[0]} under {pair[1]}: {window.account(symptom)}, which looks like a bug: {example.cause}\n"
+                    f"{pair[0]} under {pair[1]}: {window.describe(symptom)}, which looks like a bug: {example.cause}\n"
                     f"{indented(example.traceback)}\n"
                     "Mend it, and the same command runs them again. If it is the model's doing, set run.max_failed = 1"
                 )

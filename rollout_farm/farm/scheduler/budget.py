@@ -1,7 +1,7 @@
 """Keeps a run within its budget. It has no Ray, sockets or clock inside.
 
 No rollout is cut short, as that would change its reward. Instead, only as many run at once as the rest of the budget
-would pay for if each cost as much as the dearest so far. So a run ends about one rollout past its budget at most.
+would pay for if each cost as much as the costliest so far. So a run ends about one rollout past its budget at most.
 """
 
 from collections.abc import Iterable
@@ -17,12 +17,12 @@ class BudgetMeter:
     def __init__(self, budget: Budget) -> None:
         self.spent = [0, 0]
         self._limits = (budget.calls, budget.tokens)
-        self._dearest = [0, 0]
+        self._highest_cost = [0, 0]
 
     def pay(self, outcome: Outcome) -> None:
         for at, cost in enumerate(_cost(outcome)):
             self.spent[at] += cost
-            self._dearest[at] = max(self._dearest[at], cost)
+            self._highest_cost[at] = max(self._highest_cost[at], cost)
 
     def room(self, under_way: int, unpaid: Iterable[Outcome] = ()) -> int | None:
         """How many more rollouts may start; None without a budget. `unpaid` have ended, but are not committed."""
@@ -32,8 +32,8 @@ class BudgetMeter:
         for at, limit in enumerate(self._limits):
             if limit is not None:
                 left = limit - self.spent[at] - sum(cost[at] for cost in costs)
-                dearest = max([self._dearest[at], *(cost[at] for cost in costs)]) or _FIRST_GUESS[at]
-                rooms.append(-(-left // dearest) - under_way)
+                highest = max([self._highest_cost[at], *(cost[at] for cost in costs)]) or _FIRST_GUESS[at]
+                rooms.append(-(-left // highest) - under_way)
         return max(min(rooms), 0)
 
 

@@ -13,14 +13,14 @@ from rollout_farm.engines.load import Load
 _CACHE_SHARE = 0.9
 """Of the cache, for the agents' contexts. The rest is for their growth."""
 _FEWEST, _MOST_AT_FIRST, _MOST = 8, 128, 1024
-_FALL = 3
+_FALL_RATE = 3
 """The ceiling falls this many times as fast as it rises, so it settles where there is a queue a quarter of the time."""
 _LARGEST_STEP = 0.25
 """In doublings, for one reading."""
 _FIRST_LIFETIME = 60
-_GROWTH = 8
+_MOST_GROWTH = 8
 """How many times longer the contexts of a run's first agents are taken to become, at most."""
-_SHARED = 8
+_SHARED_CALLS = 8
 """With more calls than this for each agent of ours, a replica is taken to have other clients."""
 
 
@@ -30,7 +30,7 @@ def reading_seconds(replicas: int) -> float:
 
 
 @dataclass(slots=True)
-class Habits:
+class AgentStats:
     """What this run's agents are like, over about the last two generations of them.
 
     Short agents end first, so their mean would mislead. These figures count the agents that are still running too.
@@ -47,8 +47,8 @@ class Habits:
     def tokens(self, guess: float) -> float:
         """The cache that one holds on average over its life. While few have ended, it may yet grow to `guess`."""
         seen = self._token_seconds / self._agent_seconds if self._agent_seconds else 0
-        doubt = self.running / max(self.running + self.finished, 1)
-        return seen + max(min(guess, _GROWTH * seen) - seen, 0) * doubt**2
+        share_running = self.running / max(self.running + self.finished, 1)
+        return seen + max(min(guess, _MOST_GROWTH * seen) - seen, 0) * share_running**2
 
     def lifetime(self, now: float) -> float:
         """In seconds. Until some have ended, they may live several times as long as they have."""
@@ -56,7 +56,7 @@ class Habits:
         least = _FIRST_LIFETIME if 8 * self.finished <= self.running else 1e-3
         return max(lived / max(self._recently_ended, self.running / 4, 1), least)
 
-    def seen(self, agents: int, tokens: float, seconds: float) -> None:
+    def observe(self, agents: int, tokens: float, seconds: float) -> None:
         self._token_seconds += tokens * seconds
         self._agent_seconds += agents * seconds
 
@@ -77,35 +77,35 @@ class Habits:
 
 
 class Capacity:
-    def __init__(self, load: Load, context_window: int, habits: Habits, now: float) -> None:
+    def __init__(self, load: Load, context_window: int, stats: AgentStats, now: float) -> None:
         # Nothing is known yet of the agents, so each is taken to fill a quarter of its window.
         self._guess = context_window / 4
         self._ceiling = min(max(load.cache_tokens / self._guess, _FEWEST), _MOST_AT_FIRST)
         self.limit = int(self._ceiling)
         self.excess = 0
         """How many agents too many it has for their contexts to stay in the cache."""
-        self._habits, self._read_at, self._tokens = habits, now, 0.0
+        self._stats, self._read_at, self._tokens = stats, now, 0.0
 
     def observe(self, load: Load, agents: int, most_agents: int, now: float) -> None:
         """`most_agents` is the most that it has had since the last reading."""
-        habits, seconds, self._read_at = self._habits, now - self._read_at, now
-        step, calls = min(seconds / habits.lifetime(now), _LARGEST_STEP), load.running + load.waiting
+        stats, seconds, self._read_at = self._stats, now - self._read_at, now
+        step, calls = min(seconds / stats.lifetime(now), _LARGEST_STEP), load.running + load.waiting
         if agents:
             # The gauge leaves out the agents that wait or are running a tool, whose contexts are about as long.
             needed = load.used_tokens / max(load.running, 1) * max(agents, calls)
-            habits.seen(agents, needed, seconds)
+            stats.observe(agents, needed, seconds)
             self._tokens += (needed / agents - self._tokens) * min(20 * step, 1)
 
         enough = load.running + max(load.running / 4, 2)
         if calls > enough:
-            self._ceiling = max(min(self._ceiling, self.limit + 1) / 2 ** (_FALL * step), enough, _FEWEST)
+            self._ceiling = max(min(self._ceiling, self.limit + 1) / 2 ** (_FALL_RATE * step), enough, _FEWEST)
         elif most_agents >= int(self._ceiling):
             self._ceiling *= 2**step
         self._ceiling = min(self._ceiling, _MOST)
 
         # Young agents are charged what they will grow to.
-        fitting = _CACHE_SHARE * load.cache_tokens / max(self._tokens, habits.tokens(self._guess), 1)
-        if calls > _SHARED * agents > 0:
+        fitting = _CACHE_SHARE * load.cache_tokens / max(self._tokens, stats.tokens(self._guess), 1)
+        if calls > _SHARED_CALLS * agents > 0:
             # Our few are then charged for the others' contexts, and rounding down would keep them few for good.
             fitting = math.ceil(fitting)
         self.limit = max(int(min(fitting, self._ceiling)), 1)

@@ -64,7 +64,7 @@ class Dispatcher:
         self.queues: dict[Need, deque[ActiveJob]] = {}
         self._nodes: dict[str, str | None] = {}
         """Ray's id of each node, by the name that outcomes have for it."""
-        self._quarantine = Quarantine()
+        self.quarantine = Quarantine()
         self._group_claims: dict[str, GroupClaim] = {}
         self._numbers = itertools.count()
         self._setup_seconds, self._setups = 0.0, 0
@@ -86,9 +86,9 @@ class Dispatcher:
         if not self._slot_for_each:
             if stages["grading"] + stages["review"] >= _STAGE_SIZE * slots:
                 return 0
-            habits = self.admission.habits
-            known = 4 * habits.finished >= slots
-            share = _MARGIN * self._setup_seconds / habits.lifetime(now) if known else 1 / 4
+            stats = self.admission.stats
+            known = 4 * stats.finished >= slots
+            share = _MARGIN * self._setup_seconds / stats.lifetime(now) if known else 1 / 4
             ahead = min(self._group_size + math.ceil(share * slots), _STAGE_SIZE * slots)
             early = stages["queued"] + stages["setup"] + stages["waiting"]
             room = min(room, max(slots - stages["agent"], 0) + ahead - early)
@@ -104,7 +104,7 @@ class Dispatcher:
 
     def _enqueue(self, active: ActiveJob) -> None:
         job, requirements = active.job, active.requirements
-        if (solo_task := self._quarantine.solo_task(job.identity)) != requirements.need.solo_task:
+        if (solo_task := self.quarantine.solo_task(job.identity)) != requirements.need.solo_task:
             requirements = active.requirements = replace(
                 requirements, need=replace(requirements.need, solo_task=solo_task)
             )
@@ -184,18 +184,18 @@ class Dispatcher:
     def settle(self, id: str, now: float) -> None:
         """Its outcome has been heard."""
         active = self._remove(id, now)
-        self._quarantine.survived(active.job.identity, active.requirements.need.solo_task)
+        self.quarantine.survived(active.job.identity, active.requirements.need.solo_task)
 
-    def lose(self, worker: Actor, running: Collection[str], now: float) -> list[Job]:
-        """The jobs that died with a worker. `running` are the traces whose tasks' own code it was in."""
-        jobs = [self._remove(job.id, now).job for job in self.on(worker)]
-        self._quarantine.worker_died(worker.made_for.solo_task, [job.identity for job in jobs], running)
+    def lose(self, worker: Actor, running: Collection[str], now: float) -> tuple[list[Job], bool]:
+        """The jobs that died with a worker, and whether their task is to blame. See `Quarantine.worker_died`."""
+        jobs = [self._remove(job.id, now).job for job in self.jobs_on(worker)]
+        blamed = self.quarantine.worker_died(worker.made_for.solo_task, [job.identity for job in jobs], running)
         queued, self.queues = [active for queue in self.queues.values() for active in queue], {}
         for active in queued:
             self._enqueue(active)
-        return jobs
+        return jobs, blamed
 
-    def on(self, worker: Actor) -> list[Job]:
+    def jobs_on(self, worker: Actor) -> list[Job]:
         active = (each for each in self.jobs.values() if each.stage != "queued")
         return [each.job for each in active if each.actors[0] is worker]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-_PLENTY = 1 << 30
+_UNLIMITED = 1 << 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ def size_of(resources: Mapping[str, float]) -> tuple[float, float, float]:
 def addable(live: Sequence[Node]) -> list[Node]:
     """Ray has no call for this. `ray up` leaves its config on the head, and KubeRay tells only that it is there."""
     if "RAY_USAGE_STATS_KUBERAY_IN_USE" in os.environ:
-        return [Node(_PLENTY, _PLENTY, _PLENTY)]
+        return [Node(_UNLIMITED, _UNLIMITED, _UNLIMITED)]
     try:
         config = yaml.safe_load((Path.home() / "ray_bootstrap_config.yaml").read_bytes())
     except (OSError, yaml.YAMLError):
@@ -54,5 +54,5 @@ def _kinds(config: Mapping[str, Any], uncounted: list[Node]) -> Iterator[Node]:
         there = [node for node in uncounted if (node.cpus, node.gpus) == (cpus, gpus) and node.has(labels)][:most]
         uncounted = [node for node in uncounted if node not in there]
         if most > len(there):
-            memory_mb = memory_mb or min((node.memory_mb for node in there), default=_PLENTY)
+            memory_mb = memory_mb or min((node.memory_mb for node in there), default=_UNLIMITED)
             yield Node(cpus, memory_mb, gpus, labels=labels, count=most - len(there))

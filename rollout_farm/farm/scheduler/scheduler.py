@@ -43,7 +43,7 @@ class Schedule:
         self.policy = policy_for(config, mode, run_state)
         self._planner = self.policy.planner
         self._alarm = run_state.alarm
-        self._unbatched: list[list[Outcome]] = []
+        self._unplanned: list[list[Outcome]] = []
         """Whole groups. One that a bug may have struck stays here, and others are begun that show whether it did."""
         self._forecast, self._sorted_after = Forecast(), 0
         self._training: dict[str, tuple[Group, int]] = {}
@@ -57,9 +57,9 @@ class Schedule:
 
     @property
     def done(self) -> bool:
-        if self._run_state.unwritten or self._dropped or not self._ended or self._alarm.worried(at_end=True):
+        if self._run_state.unwritten or self._dropped or not self._ended or self._alarm.triggered(at_end=True):
             return False
-        return not (self.policy.wants_steps and (self._unbatched or (self._planner and self._planner.waiting)))
+        return not (self.policy.wants_steps and (self._unplanned or (self._planner and self._planner.waiting)))
 
     @property
     def drained(self) -> bool:
@@ -86,7 +86,7 @@ class Schedule:
 
     def holding_for(self) -> str | None:
         """Why no more groups may begin, if that is so."""
-        if self._alarm.worried():
+        if self._alarm.triggered():
             return "the rollouts under way, as nearly all of the latest went wrong"
         if len(self._run_state.unwritten) >= _UNWRITTEN_STEPS:
             return "shards to be written"
@@ -98,7 +98,7 @@ class Schedule:
         """Up to `room` jobs to start. `uncommitted` counts all that were handed out, and are not committed or held."""
         self._admit(room, now, under_way)
         while not self._source_ended and (count := self.policy.to_fetch(len(self._upcoming))):
-            self._expect(groups := await source.take(count))
+            self._add_upcoming(groups := await source.take(count))
             self._source_ended = source.ended
             self._admit(room, now, under_way)
             if not groups:
@@ -106,7 +106,7 @@ class Schedule:
         ready, room = self.open_groups.ready, self._within_budget(room, uncommitted)
         return [ready.popleft() for _ in range(min(room, len(ready)))]
 
-    def _expect(self, groups: Sequence[Group]) -> None:
+    def _add_upcoming(self, groups: Sequence[Group]) -> None:
         """The longest of each step's worth go first. Sorting more would change what the steps hold."""
         size = self._config.shards.groups_per_step if self._planner else 1
         for first in range(0, len(groups), size):
@@ -135,7 +135,7 @@ class Schedule:
             self._training[group.id] = group, version
             if self._planner:
                 self._planner.open_versions[version] += 1
-            self._whole(self.open_groups.admit(group, earlier))
+            self._on_whole(self.open_groups.admit(group, earlier))
         if self.open_groups.stalled and (self.holding_for() or (self._source_ended and not self._upcoming)):
             self.open_groups.stop_waiting()
 
@@ -158,7 +158,7 @@ class Schedule:
         """Held-out groups go before all else, as the next weights wait for them."""
         behind = len(self.open_groups.ready)
         for group in groups:
-            self._whole(self.open_groups.admit(group, self._run_state.open_earlier.pop(group.id, {}).values()))
+            self._on_whole(self.open_groups.admit(group, self._run_state.open_earlier.pop(group.id, {}).values()))
         self.open_groups.ready.rotate(-behind)
 
     def settle(self, outcomes: Iterable[Outcome], now: float) -> list[Outcome]:
@@ -169,7 +169,7 @@ class Schedule:
             ran_now = not self.open_groups.open[outcome.identity.group_id].group.stored
             last, group = self.open_groups.settle(outcome, now)
             final += [outcome] if last and ran_now else []
-            self._whole(group)
+            self._on_whole(group)
         return final
 
     def skip(self, group_id: str) -> None:
@@ -180,15 +180,15 @@ class Schedule:
     def check(self, final: Iterable[Outcome]) -> None:
         for outcome in final:
             self._alarm.observe(outcome)
-        if self._alarm.worried(self._ended):
+        if self._alarm.triggered(self._ended):
             under_way = {(state.group.taskset, state.group.harness) for state in self.open_groups.open.values()}
-            self._alarm.ring(under_way, self._ended)
+            self._alarm.raise_if_confirmed(under_way, self._ended)
         self.policy.check()
 
     def decide(self, now: float) -> Decisions:
         decisions = Decisions()
         if self._planner:
-            self._batch(self._planner)
+            self._offer_to_planner(self._planner)
         while self._planner and self.policy.wants_steps:
             for group in self._planner.expired():
                 self._drop(group, "stale")
@@ -204,7 +204,7 @@ class Schedule:
         decisions.dropped, self._dropped = self._dropped, {}
         return decisions
 
-    def _whole(self, outcomes: list[Outcome] | None) -> None:
+    def _on_whole(self, outcomes: list[Outcome] | None) -> None:
         if outcomes is None:
             return
         self._run_state.whole(outcomes)
@@ -212,7 +212,7 @@ class Schedule:
         if group := self._close(outcomes[0].identity.group_id):
             self._forecast.observe(group, outcomes)
             if self._planner and group.trains:
-                self._unbatched.append(outcomes)
+                self._unplanned.append(outcomes)
 
     def _close(self, group_id: str) -> Group | None:
         """Gives the group, unless it is held out."""
@@ -222,11 +222,11 @@ class Schedule:
             self._planner.open_versions -= Counter([training[1]])
         return training[0]
 
-    def _batch(self, planner: StepPlanner) -> None:
-        whole, self._unbatched = self._unbatched, []
+    def _offer_to_planner(self, planner: StepPlanner) -> None:
+        whole, self._unplanned = self._unplanned, []
         for group in whole:
-            if self._alarm.suspects(group) and (self._alarm.worried(at_end=True) or not self.drained):
-                self._unbatched.append(group)
+            if self._alarm.suspects(group) and (self._alarm.triggered(at_end=True) or not self.drained):
+                self._unplanned.append(group)
             elif drop := planner.add(group):
                 self._drop(group, drop)
             else:

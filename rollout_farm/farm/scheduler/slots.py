@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rollout_farm.engines.load import Load
-from rollout_farm.farm.scheduler.capacity import Capacity, Habits
+from rollout_farm.farm.scheduler.capacity import AgentStats, Capacity
 
-_LEAD = 16
+_MOST_AHEAD = 16
 """How many agents a replica may be ahead of the emptiest, for a group to stay together on it."""
-_OVERDRAFT = 1 / 8
+_SHARE_OVER_LIMIT = 1 / 8
 """And by what share it may pass its limit for that. A new member costs little, as it shares the others' prompt."""
 
 
@@ -62,7 +62,7 @@ class Claim:
 class Admission:
     def __init__(self, fixed: int) -> None:
         """`fixed` is the number of slots where replicas do not report their load."""
-        self.habits = Habits()
+        self.stats = AgentStats()
         self.metered = 0
         """How many replicas do."""
         self._fixed, self._limits = fixed, 0
@@ -102,7 +102,7 @@ class Admission:
         if capacity := replica.capacity:
             capacity.observe(load, len(replica.agents), replica.most_agents, now)
         else:
-            capacity = replica.capacity = Capacity(load, context_window, self.habits, now)
+            capacity = replica.capacity = Capacity(load, context_window, self.stats, now)
             self.metered += 1
         self._limits += capacity.limit - replica.limit
         replica.limit, replica.most_agents = capacity.limit, len(replica.agents)
@@ -121,7 +121,7 @@ class Admission:
         claim.waits = False
         if claim.holds:
             claim.holds = False
-            self.habits.ended(now, self.slots)
+            self.stats.ended(now, self.slots)
             self._without_replica.pop(claim, None)
             self._leave(claim)
 
@@ -133,13 +133,13 @@ class Admission:
             claim = self._without_replica.popitem()[0]
             yield self._assign(claim, self._emptiest())
         yield from self._moves()
-        while self._queue and (self.metered or self.habits.running < self._fixed):
+        while self._queue and (self.metered or self.stats.running < self._fixed):
             claim = self._queue[0][2]
             if claim.waits:
                 if not (replica := self._choose(claim)):
                     return
                 claim.waits, claim.holds, claim.group.preferred = False, True, replica
-                self.habits.started(now)
+                self.stats.started(now)
                 yield self._assign(claim, replica)
             heapq.heappop(self._queue)
 
@@ -147,8 +147,8 @@ class Admission:
         emptiest = self._emptiest()
         for preferred in (claim.replica, claim.group.preferred):
             if preferred and preferred.heap_entry >= 0:
-                near = len(preferred.agents) - emptiest.fill * preferred.limit < _LEAD
-                if near and preferred.fill < 1 + (_OVERDRAFT if self.habits.running < self.slots else 0):
+                near = len(preferred.agents) - emptiest.fill * preferred.limit < _MOST_AHEAD
+                if near and preferred.fill < 1 + (_SHARE_OVER_LIMIT if self.stats.running < self.slots else 0):
                     return preferred
         return emptiest if emptiest.fill < 1 else None
 

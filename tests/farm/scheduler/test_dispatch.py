@@ -99,9 +99,9 @@ def test_an_attempt_that_ends_in_any_stage_leaves_nothing_behind():
     stages = Stages(20, 20, 20).run(200)
     dispatcher = stages.dispatcher
     assert all(dispatcher.stages[stage] for stage in ("setup", "waiting", "agent", "grading"))
-    for job in [job for worker in dispatcher.placement.workers for job in dispatcher.on(worker)]:
+    for job in [job for worker in dispatcher.placement.workers for job in dispatcher.jobs_on(worker)]:
         dispatcher.settle(job.identity.attempt_id, stages.now)
-    assert not (dispatcher.jobs or +dispatcher.stages or dispatcher.admission.habits.running)
+    assert not (dispatcher.jobs or +dispatcher.stages or dispatcher.admission.stats.running)
     assert not dispatcher.dispatch(stages.now)
     assert not any(actor.running or actor.unsettled for actor in dispatcher.placement.workers)
 

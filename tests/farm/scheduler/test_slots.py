@@ -144,7 +144,7 @@ def test_the_agents_of_a_replica_that_goes_are_spread_over_the_rest():
     engines.admission.set_replicas(["a", "b"])
     assert len(engines.grant()) == 10 and engines.counts == {"a": 15, "b": 15}
     engines.release(*claims)
-    assert engines.admission.habits.running == 0
+    assert engines.admission.stats.running == 0
 
 
 def moves(on_a, on_b, running=0.5):

@@ -76,8 +76,8 @@ class Upsets:
             dispatcher.admission.observe(url, load, 400, self.now)
         if chance.random() < 0.03 and dispatcher.placement.workers:
             dispatcher.placement.remove(dead := chance.choice(dispatcher.placement.workers))
-            running = [job.identity.trace_id for job in dispatcher.on(dead)[:2]]
-            for job in dispatcher.lose(dead, running, self.now):
+            running = [job.identity.trace_id for job in dispatcher.jobs_on(dead)[:2]]
+            for job in dispatcher.lose(dead, running, self.now)[0]:
                 del self.lives[job.id]
                 self.stored += self.schedule.open_groups.lose(job, Failure("worker", "it died"), excused=False)
 
@@ -118,7 +118,7 @@ def test_every_rollout_ends_once_and_every_slot_and_seat_comes_back():
         assert {each.reward for each in farm.final} - {None} == {1.0, 2.0}
         dispatcher, placement = farm.dispatcher, farm.dispatcher.placement
         assert not (
-            any(dispatcher.stages.values()) or dispatcher.admission.habits.running or farm.schedule.open_groups.owed
+            any(dispatcher.stages.values()) or dispatcher.admission.stats.running or farm.schedule.open_groups.owed
         )
         assert not any(replica.agents for replica in dispatcher.admission._replicas.values())
         assert not any(actor.running or actor.unsettled for actor in (*placement.workers, *placement.proxies))
