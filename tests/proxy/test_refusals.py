@@ -2,14 +2,14 @@
 
 import asyncio
 import json
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
 import pytest
 from aiohttp import web
 
 from rollout_farm.engines import retrying
 from rollout_farm.engines.settings import Model
-from rollout_farm.errors import ApiError, ConfigError, Failure, Unexplained
+from rollout_farm.errors import ApiError, ConfigError, Failure, RunError, Unexplained
 from rollout_farm.proxy import proxy, server
 from rollout_farm.proxy.answerers import check_takes_images
 from rollout_farm.proxy.control import Open, Seal
@@ -124,7 +124,10 @@ async def failure_of(agent, stop="crashed"):
     ],
 )
 async def test_a_providers_refusal_of_the_second_turn_is_no_reward(farm, error, component, dialect):
-    outcome = await played(farm(refusing(turns, *error), dialect=dialect))
+    run = await farm(refusing(turns, *error), dialect=dialect)
+    with pytest.raises(RunError, match=error[1]) if component == "account" else nullcontext():
+        await run.play()
+    [outcome] = run.outcomes().values()
     assert (outcome.reward, outcome.component, outcome.retry) == (None, component, component != "account")
     assert error[1] in outcome.error
 
@@ -234,8 +237,9 @@ async def test_a_call_by_hand_that_upsets_the_provider_ends_neither_the_attempt_
     assert await failure_of(agent) is None
 
 
-async def judged(rig, tmp_path, when, error):
-    """The reward, and whether it is the floor, of a right reply and of one that says "poison"."""
+@asynccontextmanager
+async def judging(rig, tmp_path, when, error):
+    """A group of a right reply and one that says "poison", under a judge whose provider refuses some calls."""
 
     def judge(request):
         if when(request):
@@ -243,13 +247,18 @@ async def judged(rig, tmp_path, when, error):
         return Message.of("assistant", court.fair(request.messages[1].text) if request.messages[1:] else "OK")
 
     async with Provider(judge) as api:
-        run = await rig(
+        yield await rig(
             script=court.policy("{city}", "poison"),
             tasksets=court.table(tmp_path, limit=1),
             models=court.models(api, gpt="chat"),
             judges=[{"id": "reference", "models": "gpt"}],
             run={"group_size": 2},
         )
+
+
+async def judged(rig, tmp_path, when, error):
+    """The reward of each reply, and whether it is the floor."""
+    async with judging(rig, tmp_path, when, error) as run:
         outcomes = court.by_reply(await run.play())
     return [(outcomes[reply].reward, outcomes[reply].floored) for reply in ("Paris", "poison")]
 
@@ -261,12 +270,20 @@ async def test_a_reply_that_always_upsets_the_judges_provider_gets_the_floor(rig
     assert await judged(rig, tmp_path, poisoned, error) == [(1, False), (0, True)]
 
 
-@pytest.mark.parametrize("error", [(400, "Filtered"), (403, "Blocked"), (400, "Provider returned error")])
-async def test_a_judges_provider_that_refuses_a_harmless_call_too_gives_no_reward(rig, tmp_path, error):
-    def not_the_right_reply(request):
-        return not any("| Paris" in court.exhibit(each.text, "Reply") for each in request.messages[1:])
+def not_the_right_reply(request):
+    return not any("| Paris" in court.exhibit(each.text, "Reply") for each in request.messages[1:])
 
+
+@pytest.mark.parametrize("error", [(400, "Filtered"), (400, "Provider returned error")])
+async def test_a_judges_provider_that_refuses_a_harmless_call_too_gives_no_reward(rig, tmp_path, error):
     assert (await judged(rig, tmp_path, not_the_right_reply, error))[1] == (None, False)
+
+
+async def test_a_judges_provider_that_forbids_a_harmless_call_too_gives_no_reward_and_stops_the_run(rig, tmp_path):
+    async with judging(rig, tmp_path, not_the_right_reply, (403, "Blocked")) as run:
+        with pytest.raises(RunError, match="forbidden to this key: Blocked"):
+            await run.play()
+    assert [(each.reward, each.floored) for each in run.outcomes().values() if each.reward != 1] == [(None, False)]
 
 
 @pytest.mark.parametrize("error", [(429, "Too many tokens a minute"), (503, "Overloaded")])
