@@ -34,6 +34,8 @@ HANDED = (
 # The docs show these words, but for something else.
 HOMONYMS = {
     "Assignment.cheat",
+    "Attempt.stopped",
+    "Attempt.waiting",
     "Node.tokens",
     "Outcome.receipt",
     "Program.agents",

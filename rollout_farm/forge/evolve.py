@@ -127,7 +127,7 @@ class Evolve(PassRateStep):
 
 
 def _rotated(parents: list[Row], by: int) -> list[Row]:
-    """After a barren round, those that had no turn in it go first."""
+    """The seeds in their next order: after a round that kept nothing, the unused ones go first."""
     return parents[by % len(parents) :] + parents[: by % len(parents)]
 
 

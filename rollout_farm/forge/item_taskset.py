@@ -72,7 +72,7 @@ class ItemResult:
 
 
 def product_of(outcome: Outcome) -> Any:
-    """What a `ItemTaskset`'s rollout made. Raises Dropped if it made nothing."""
+    """What an `ItemTaskset`'s rollout made. Raises Dropped if it made nothing."""
     if outcome.status == "failed":
         raise Dropped("failed", outcome.error or "")
     if "dropped" in outcome.logs:

@@ -54,7 +54,7 @@ class Evidence:
     over_limit: str | None = None
     """A limit of its own that it passed, and that spoils its work for good, such as that on its disk."""
     downloads: Mapping[str, Downloads] = field(default_factory=dict)
-    """By `host:port`."""
+    """The downloads through the gateway, by `host:port`."""
 
 
 class Process(Protocol):
@@ -117,7 +117,7 @@ class Sandbox(ABC):
 
     @abstractmethod
     async def set_network(self, network: Network) -> None:
-        """From now on, open connections included."""
+        """Apply a network policy from now on, to open connections too."""
 
     @abstractmethod
     async def expose(self, url: str) -> str:

@@ -71,7 +71,7 @@ class Descriptor:
             self._writable.set()
 
     async def until_hung_up(self) -> None:
-        """For a lifeline, to which nothing is written."""
+        """Wait until the other end of a lifeline closes. Nothing is written to one."""
         try:
             await self.read()
         finally:

@@ -16,7 +16,7 @@ from rollout_farm.runtimes.base import Downloads, Evidence
 from rollout_farm.runtimes.channels import Sink
 from rollout_farm.runtimes.disk import DiskWatch
 from rollout_farm.runtimes.init import Init
-from rollout_farm.runtimes.jobs import KILLED, Job, job_line
+from rollout_farm.runtimes.jobs import KILLED, ShellJob, job_line
 from rollout_farm.runtimes.output import Output
 from rollout_farm.runtimes.shell import ShellSandbox
 from rollout_farm.runtimes.shielding import finish
@@ -49,8 +49,8 @@ class NoTar(Unexplained):
     pass
 
 
-class Exits(Protocol):
-    """A sandbox's ways out."""
+class Egress(Protocol):
+    """How a sandbox reaches the outside: its network policy, and the services that we expose to it."""
 
     async def set_network(self, network: Network) -> None: ...
 
@@ -60,13 +60,13 @@ class Exits(Protocol):
 
 
 class Container(ShellSandbox):
-    def __init__(self, workdir: str, env: dict[str, str], user: str, init: Init, exits: Exits) -> None:
+    def __init__(self, workdir: str, env: dict[str, str], user: str, init: Init, egress: Egress) -> None:
         super().__init__(workdir, env)
         self._user = user
         self._init = init
-        self._exits = exits
+        self._egress = egress
         self._ids = (0, 0)
-        self._found: Evidence | None = None
+        self._evidence: Evidence | None = None
         self.disk: DiskWatch | None = None
 
     async def prepare(self, spec: SandboxSpec) -> None:
@@ -117,10 +117,10 @@ class Container(ShellSandbox):
             await finish(asyncio.to_thread(unpack, archive, destination, limit))
 
     async def set_network(self, network: Network) -> None:
-        await self._exits.set_network(network)
+        await self._egress.set_network(network)
 
     async def expose(self, url: str) -> str:
-        return await self._exits.expose(url)
+        return await self._egress.expose(url)
 
     async def alive(self) -> bool:
         return await self._init.answers()
@@ -129,16 +129,16 @@ class Container(ShellSandbox):
         if self.disk:
             await self.disk.check()
             if self.disk.over_limit:  # All else follows from that, our own ending of the sandbox included.
-                self._found = Evidence(over_limit=self.disk.over_limit)
+                self._evidence = Evidence(over_limit=self.disk.over_limit)
             elif self.disk.outside:
                 self._note(Evidence(self.disk.outside))
-        if not self._found:
+        if not self._evidence:
             self._note(await self._find_fault())
-        return replace(self._found or Evidence(), downloads=self._exits.downloads())
+        return replace(self._evidence or Evidence(), downloads=self._egress.downloads())
 
     def _note(self, found: Evidence | None) -> None:
-        """The first finding stands."""
-        self._found = self._found or found
+        """Record evidence of a fault, unless there is some already."""
+        self._evidence = self._evidence or found
 
     async def _find_fault(self) -> Evidence | None:
         """Look for a fault outside, or a limit passed. It is cheap while all is well, and never raises."""
@@ -159,7 +159,7 @@ class Container(ShellSandbox):
             self.disk.sample()
         return code
 
-    async def _kill(self, job: Job, service: str) -> None:
+    async def _kill(self, job: ShellJob, service: str) -> None:
         if not await self._init.kill(job.mark):
             # The sandbox is gone, or else must go: a command that we cannot kill may not run on into grading.
             self._init.close()

@@ -43,7 +43,7 @@ class DiskWatch:
         self._was_full = False
         self._most_held = 0
         self._measured_at = time.monotonic()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self.sample()
         self._task = asyncio.create_task(self._watch())
 
@@ -61,7 +61,7 @@ class DiskWatch:
 
     async def check(self) -> None:
         """Bring `over_limit` and `outside` up to date."""
-        async with self._turn:
+        async with self._lock:
             self.sample()
             is_due = self._free is None and time.monotonic() - self._measured_at > BLIND_INTERVAL
             was_full, unmeasured = self._was_full and not self.outside, self._most_held

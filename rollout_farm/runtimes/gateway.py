@@ -68,7 +68,7 @@ class Gateway:
 
     async def set_network(self, network: Network) -> None:
         self._network = network
-        await _cancel([task for task, peer in self._egress.items() if self._firewall.objection(network, *peer)])
+        await _cancel([task for task, peer in self._egress.items() if self._firewall.why_refused(network, *peer)])
 
     async def close(self) -> None:
         for server in self._servers:
@@ -138,8 +138,8 @@ class Gateway:
             addresses, failure = [], f"it does not resolve: {describe(error)}"
         # We connect to the very address that was judged, so a second look-up cannot give another.
         for address in addresses:
-            if objection := self._firewall.objection(self._network, host, address, port):
-                refusal, failure = objection, failure or (objection if objection == NO_ROUTE else None)
+            if reason := self._firewall.why_refused(self._network, host, address, port):
+                refusal, failure = reason, failure or (reason if reason == NO_ROUTE else None)
                 continue
             download.begin()
             self._egress[task] = (host, address, port)

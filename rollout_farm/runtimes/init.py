@@ -47,27 +47,27 @@ INIT = ("/bin/sh", "-c", _SCRIPT)
 
 
 class Init:
-    """`INIT`, at the other end of `channel`."""
+    """The client of a sandbox's first process, which runs `INIT` at the other end of `channel`."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._heard = b""
-        self._news = asyncio.Event()
-        self._turn = asyncio.Lock()
+        self._received = b""
+        self._changed = asyncio.Event()
+        self._lock = asyncio.Lock()
         self._output = Output(2000)
-        self.dismissed = False
-        """Whether we hung up on it while it was still there."""
-        self._pump = asyncio.create_task(channel.pump(self._hear, self._output.add))
-        self._pump.add_done_callback(lambda _: self._news.set())
+        self.closed = False
+        """Whether we closed the channel while the process was still running."""
+        self._pump = asyncio.create_task(channel.pump(self._receive, self._output.add))
+        self._pump.add_done_callback(lambda _: self._changed.set())
 
     @property
-    def complaint(self) -> str:
+    def error_output(self) -> str:
         return self._output.text().strip() or "its first process ended or does not answer"
 
     @property
     def lost(self) -> bool:
         """Whether its stream has ended, and not by our doing."""
-        return self._pump.done() and not self.dismissed
+        return self._pump.done() and not self.closed
 
     async def answers(self) -> bool:
         return await self.kill(0)
@@ -76,26 +76,26 @@ class Init:
         """Kill the job that bears `mark`. False if the sandbox has ended or does not answer."""
         answer = f"done {mark}\n".encode()
         with suppress(TimeoutError):
-            async with asyncio.timeout(TIMEOUT), self._turn:
-                self._heard = b""
-                while answer not in self._heard and not self._pump.done():
-                    self._news.clear()
+            async with asyncio.timeout(TIMEOUT), self._lock:
+                self._received = b""
+                while answer not in self._received and not self._pump.done():
+                    self._changed.clear()
                     with suppress(OSError):
                         await self._channel.write(f"{mark}\n".encode())
                     # Asked again now and then, since a `kill -9 -1` inside can take the request with it.
                     with suppress(TimeoutError):
                         async with asyncio.timeout(5):
-                            while answer not in self._heard and not self._pump.done():
-                                await self._news.wait()
-                                self._news.clear()
-                return answer in self._heard
+                            while answer not in self._received and not self._pump.done():
+                                await self._changed.wait()
+                                self._changed.clear()
+                return answer in self._received
         return False
 
     def close(self) -> None:
-        self.dismissed |= self._pump.cancel()
+        self.closed |= self._pump.cancel()
         self._channel.close()
 
-    async def _hear(self, data: bytes) -> None:
+    async def _receive(self, data: bytes) -> None:
         # Programs in containers often log to /proc/1/fd/1, so there may be more than answers here.
-        self._heard = self._heard[-4096:] + data
-        self._news.set()
+        self._received = self._received[-4096:] + data
+        self._changed.set()

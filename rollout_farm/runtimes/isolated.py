@@ -18,7 +18,7 @@ class IsolatedRuntime(Runtime):
     images: dict[str, str] = Field(default_factory=dict)
     """Images to use in place of those that tasks name."""
     cpus: PositiveFloat | None = None
-    """For tasks that set none, as are `memory_mb`, `pids` and `disk_mb`."""
+    """The limit on a sandbox's CPUs. Like `memory_mb`, `pids` and `disk_mb`, it is for tasks that set none."""
     memory_mb: PositiveInt | None = None
     """The limit on a sandbox's memory."""
     pids: PositiveInt | None = None

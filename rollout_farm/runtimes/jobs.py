@@ -72,7 +72,7 @@ def _quote(word: str) -> str:
     return shlex.quote(word).replace("\n", "'\"$_rf_newline\"'")
 
 
-class Job:
+class ShellJob:
     """One run of `WRAPPER`, at the other end of `channel`."""
 
     def __init__(self, channel: Channel, stdout: Sink, stderr: Sink) -> None:
@@ -80,19 +80,19 @@ class Job:
         self.mark = (1 << 40) + secrets.randbits(40)
         self._token = secrets.token_hex(16)
         self._sinks = (stdout, stderr)
-        self._complaint = Output(2000)
-        self._stdout, self._stderr = (_Stream(self._token, self._complaint) for _ in range(2))
+        self._error_output = Output(2000)
+        self._stdout, self._stderr = (_Stream(self._token, self._error_output) for _ in range(2))
         self._pump = asyncio.create_task(self._listen())
 
     @property
-    def is_over(self) -> bool:
+    def has_ended(self) -> bool:
         """Whether its stream has ended."""
         return self._pump.done()
 
     @property
-    def is_cut(self) -> bool:
+    def was_cut_short(self) -> bool:
         """Whether its stream has ended with no token."""
-        return self.is_over and self._stdout.code is None
+        return self.has_ended and self._stdout.code is None
 
     async def start(self, line: bytes) -> None:
         # The line is sent only once the shell bears its mark, so no command runs that a kill could miss.
@@ -105,7 +105,7 @@ class Job:
                     self._stdout.restart(self._sinks[0])
                     self._stderr.restart(self._sinks[1])
                     return await self.channel.write(line)
-        raise Unexplained("sandbox", f"a command could not start: {self._complaint.text().strip() or 'no answer'}")
+        raise Unexplained("sandbox", f"a command could not start: {self._error_output.text().strip() or 'no answer'}")
 
     async def wait(self) -> int | None:
         """The exit code, once all output is delivered. None if it never came. Raises what a sink did."""
@@ -132,9 +132,9 @@ class Job:
 class _Stream:
     """Passes on what comes before the token, and reads the three digits after it."""
 
-    def __init__(self, token: str, complaint: Output) -> None:
+    def __init__(self, token: str, error_output: Output) -> None:
         self._token = b"\xff" + token.encode()
-        self._sink: Sink = complaint.add
+        self._sink: Sink = error_output.add
         self._held = b""
         self.code: int | None = None
         self.ended = asyncio.Event()

@@ -24,7 +24,7 @@ def maker() -> str:
 
 
 def node() -> str:
-    """What the makers whose leases we can see have in common."""
+    """An id shared by all the processes whose leases this one can see."""
     return _scope(_folder())
 
 

@@ -22,11 +22,11 @@ async def receive_sockets(send: Callable[[Path], Awaitable[str]]) -> list[socket
         path.parent.chmod(0o755)
         path.chmod(0o666)
         mailbox.setblocking(False)
-        complaint = await send(path)
+        error_output = await send(path)
         try:
             descriptors = socket.recv_fds(mailbox, 1, 16)[1]
         except BlockingIOError:
-            raise Failure("sandbox", f"cannot listen in the sandbox's network: {complaint.strip()}") from None
+            raise Failure("sandbox", f"cannot listen in the sandbox's network: {error_output.strip()}") from None
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     return [socket.socket(fileno=descriptor) for descriptor in descriptors]

@@ -38,7 +38,7 @@ def is_withheld(network: Network, host: str) -> bool:
 
 
 def intersect(first: Network, second: Network) -> Network:
-    """What both allow."""
+    """The policy that allows only what both allow."""
     if first.mode == "open" or second.mode == "open":
         return second if first.mode == "open" else first
     pairs = [(one, other) for one in first.hosts for other in second.hosts]
@@ -67,7 +67,7 @@ class Firewall:
     deny: tuple[Range, ...] = ()
     reachable: tuple[tuple[Range, int], ...] = ()
 
-    def objection(self, network: Network, host: str, address: Address, port: int) -> str | None:
+    def why_refused(self, network: Network, host: str, address: Address, port: int) -> str | None:
         """Why a connection to `host`, which resolved to `address`, is refused."""
         address = _unwrap(address)
         listed = _holding(address, network.hosts)

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.runtimes.base import MAX_OUTPUT, Process, Result, Sandbox
 from rollout_farm.runtimes.channels import Channel, Sink
-from rollout_farm.runtimes.jobs import KILLED, WRAPPER, Job, job_line
+from rollout_farm.runtimes.jobs import KILLED, WRAPPER, ShellJob, job_line
 from rollout_farm.runtimes.output import Output
 from rollout_farm.runtimes.shielding import finish
 
@@ -23,14 +23,14 @@ class ShellSandbox(Sandbox):
     async def _start(self, argv: Sequence[str], user: str | None, service: str) -> Channel: ...
 
     @abstractmethod
-    async def _kill(self, job: Job, service: str) -> None:
+    async def _kill(self, job: ShellJob, service: str) -> None:
         """End the job's shell and all its descendants, in bounded time."""
 
     async def _check_stream(self, channel: Channel) -> None:
         """A command's stream has ended too soon. Raise Failure unless its shell was killed."""
 
     async def _explain(self, failure: Unexplained) -> Failure:
-        """A plain Failure in its place, if there is evidence that the fault lies outside."""
+        """A plain Failure in place of `failure`, if there is evidence that the fault lies outside."""
         evidence = await self.evidence()
         if evidence.over_limit:
             return Unexplained("sandbox", f"{failure.message}: {evidence.over_limit}")
@@ -93,15 +93,15 @@ class ShellSandbox(Sandbox):
             process.close()
             await finish(self._kill(job, "main"))
 
-    async def _launch(self, line: bytes, stdout: Sink, stderr: Sink, user: str | None, service: str) -> Job:
+    async def _launch(self, line: bytes, stdout: Sink, stderr: Sink, user: str | None, service: str) -> ShellJob:
         """No command runs before its shell has answered, so a stream that ends sooner can be tried again."""
         for is_last in (False, True):
-            job = Job(await self._start(WRAPPER, user, service), stdout, stderr)
+            job = ShellJob(await self._start(WRAPPER, user, service), stdout, stderr)
             try:
                 await job.start(line)
                 break
             except BaseException as error:
-                may_retry = isinstance(error, Unexplained) and job.is_over and not is_last
+                may_retry = isinstance(error, Unexplained) and job.has_ended and not is_last
                 try:
                     await finish(self._kill(job, service))
                 finally:
@@ -110,10 +110,10 @@ class ShellSandbox(Sandbox):
                     raise
         return job
 
-    async def _wait(self, job: Job) -> int:
+    async def _wait(self, job: ShellJob) -> int:
         """The exit code of a spawned command."""
         code = await job.wait()
-        if job.is_cut:
+        if job.was_cut_short:
             await self._check_stream(job.channel)
         return KILLED if code is None else code
 
@@ -144,7 +144,7 @@ class ShellSandbox(Sandbox):
             try:
                 async with asyncio.timeout(timeout):
                     code = await job.wait()
-                if job.is_cut:
+                if job.was_cut_short:
                     await self._check_stream(job.channel)
             except TimeoutError:
                 timed_out = True
@@ -168,7 +168,7 @@ async def _feed(channel: Channel, chunks: Iterable[bytes]) -> None:
 
 
 class _Spawned:
-    def __init__(self, job: Job, chunks: asyncio.Queue[bytes], ended: asyncio.Task[int]) -> None:
+    def __init__(self, job: ShellJob, chunks: asyncio.Queue[bytes], ended: asyncio.Task[int]) -> None:
         self._job = job
         self._chunks = chunks
         self._ended = ended

@@ -50,9 +50,9 @@ class SandboxSpec(Settings):
     memory_mb: PositiveInt | None = None
     pids: PositiveInt | None = None
     disk_mb: PositiveInt | None = None
-    """The most that it may write, on top of its image and with its sidecars."""
+    """The most that the sandbox may write, on top of its image and with its sidecars."""
     user: str | None = None
-    """By default the image's, as is `workdir`."""
+    """The user who runs commands. By default the image's, as is `workdir`."""
     workdir: str | None = None
     env: dict[str, str] = Field(default_factory=dict)
     network: dict[Phase, Network] = Field(default_factory=dict)
@@ -62,6 +62,6 @@ class SandboxSpec(Settings):
 
 
 def offline(image: str | None, workdir: str | None = None) -> SandboxSpec:
-    """For code that nobody vouches for. A runtime that does not isolate refuses it."""
+    """A sandbox with no network, for untrusted code. A runtime that does not isolate refuses it."""
     none = Network(mode="none")
     return SandboxSpec(image=image, workdir=workdir, network={"setup": none, "agent": none, "grading": none})

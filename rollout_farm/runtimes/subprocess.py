@@ -22,7 +22,7 @@ from rollout_farm.runtimes.archives import copying_out, unpack
 from rollout_farm.runtimes.base import Evidence, Owner, Runtime, Sandbox
 from rollout_farm.runtimes.channels import Channel, Supervised
 from rollout_farm.runtimes.disk import DiskWatch, space_taken
-from rollout_farm.runtimes.jobs import Job
+from rollout_farm.runtimes.jobs import ShellJob
 from rollout_farm.runtimes.shell import ShellSandbox
 from rollout_farm.runtimes.shielding import finish
 from rollout_farm.runtimes.spec import Network, SandboxSpec
@@ -174,7 +174,7 @@ class _Folder(ShellSandbox):
         supervisor.ended.add_done_callback(lambda _: self._disk.sample())
         return supervisor
 
-    async def _kill(self, job: Job, service: str) -> None:
+    async def _kill(self, job: ShellJob, service: str) -> None:
         await _end([supervisor for supervisor in self._supervisors if supervisor is job.channel])
 
     def _check(self, user: str | None, service: str) -> None:

@@ -17,7 +17,7 @@ from rollout_farm.trace.trace import Trace
 
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 # So many draws in a row that give nothing new mean that the split is used up.
-_PATIENCE = 200_000
+_MOST_REPEATS = 200_000
 
 
 class Arithmetic(Taskset):
@@ -42,7 +42,7 @@ class Arithmetic(Taskset):
                 seen.add(name)
                 misses = 0
                 yield Task(id=name, prompt=f"What is {a} {sign} {b}?", answer=str(_OPERATIONS[sign](a, b)))
-            elif (misses := misses + 1) > _PATIENCE:
+            elif (misses := misses + 1) > _MOST_REPEATS:
                 sums = counted(len(seen), "sum")
                 raise ConfigError(f"the {self.split} split has only {sums}; lower `count` or raise `digits`")
 

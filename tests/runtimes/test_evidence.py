@@ -104,7 +104,7 @@ async def test_a_stream_that_is_dropped_is_a_failure_and_not_a_kill(docker_runti
 
     real_pump = Attachment.pump
     monkeypatch.setattr(Attachment, "pump", pump)
-    monkeypatch.setattr("rollout_farm.runtimes.docker.faults.SETTLE", 1)
+    monkeypatch.setattr("rollout_farm.runtimes.docker.faults.EXIT_TIMEOUT", 1)
     async with opened(docker_runtime) as sandbox:
         with pytest.raises(Failure, match="dropped the stream") as caught:
             await sandbox.exec(f"echo begun; sleep {seconds}")

@@ -45,7 +45,7 @@ class Canned:
 async def test_output_that_breaks_the_protocol_ends_the_relay_and_its_commands(output):
     relay, heard = Relay(Canned(output)), Output(10)
     await relay.run(["true"], "0").pump(heard.add, heard.add)
-    assert "broke off" in relay.ending
+    assert "broke off" in relay.end_reason
     with pytest.raises(Failure, match="has ended"):
         relay.run(["true"], "0")
     await relay.close()
@@ -61,8 +61,8 @@ async def test_an_idle_worker_sends_heartbeats(monkeypatch):
 async def test_the_far_end_exits_when_its_worker_falls_silent():
     need(shutil.which("perl"), "perl")
     relay = Relay(child := Child([*relays.command()[:-1], "1"], {}))
-    assert await relay.greet() == os.path.realpath(os.curdir)
-    await eventually(lambda: relay.ending)
-    assert relay.ending == "its relay has ended"
+    assert await relay.handshake() == os.path.realpath(os.curdir)
+    await eventually(lambda: relay.end_reason)
+    assert relay.end_reason == "its relay has ended"
     await relay.close()
     await child.kill()

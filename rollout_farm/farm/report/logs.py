@@ -37,7 +37,7 @@ class Log:
         self._number = self._size = 0
         self._text = bytearray()
         self._unsent: dict[int, bytearray | None] = {}
-        """By number. None is a file to delete."""
+        """The log files still to upload, by number. None marks a file to delete."""
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._uploader = threading.Thread(target=self._upload, name="log", daemon=True)
 

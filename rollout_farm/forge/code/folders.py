@@ -34,7 +34,7 @@ def script(name: str) -> str:
 def write_draft(
     folder: Path, candidate: Candidate, history: History, image: str, tests: Sequence[str], timeout: float
 ) -> None:
-    """It lacks the names of the tests that decide it, which `complete` adds."""
+    """Write a task's folder without the names of the tests that decide it, which `complete` adds."""
     contents = history.contents([*candidate.start.values(), *candidate.answer.values()])
     for place, tree in (("environment/repo", candidate.start), ("solution/files", candidate.answer)):
         for name, blob in tree.items():

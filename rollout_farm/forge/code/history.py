@@ -32,7 +32,7 @@ class History:
         return self._git("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").decode().strip()
 
     def commits(self, head: str) -> list[list[str]]:
-        """Each that has one parent, with that parent, newest first."""
+        """Each commit that has one parent, with that parent, newest first."""
         listed = self._git("rev-list", "--min-parents=1", "--max-parents=1", "--parents", head)
         return [line.split() for line in listed.decode().splitlines()]
 
@@ -45,7 +45,7 @@ class History:
         return [os.fsdecode(path) for path in listed.split(b"\0") if path]
 
     def tree(self, commit: str) -> Tree:
-        """Its plain files: no links, submodules or bytecode."""
+        """A commit's plain files: no links, submodules or bytecode."""
         tree = {}
         for entry in filter(None, self._git("ls-tree", "-rlz", "--full-tree", commit).split(b"\0")):
             facts, _, name = os.fsdecode(entry).partition("\t")

@@ -22,7 +22,7 @@ from rollout_farm.tasksets.harbor.files import content_digest
 from rollout_farm.trace.outcome import Outcome
 
 _LARGEST_TREE = 256 << 20
-_DUE = {"oracle": (1, "reference_fails"), "noop": (0, "nothing_to_do"), "cheat": (0, "cheatable")}
+_EXPECTED = {"oracle": (1, "reference_fails"), "noop": (0, "nothing_to_do"), "cheat": (0, "cheatable")}
 
 
 class Code(Step):
@@ -104,7 +104,7 @@ async def _validated(runner: Runner, output: StepOutput, drafts: Path, ids: list
     run = await runner.run(
         "validate",
         tasksets=[{"id": "harbor", "path": str(drafts), "only": runner.write_input({"id": id} for id in ids)}],
-        harnesses=[{"id": name} for name in _DUE],
+        harnesses=[{"id": name} for name in _EXPECTED],
         run={"group_size": 1},
         **dict.fromkeys(("judges", "program", "rewrites", "sampling")),
     )
@@ -112,9 +112,9 @@ async def _validated(runner: Runner, output: StepOutput, drafts: Path, ids: list
     for outcome in run.outcomes():
         tried[outcome.identity.task_id][outcome.identity.harness] = outcome
     kept = []
-    for id in (id for id in ids if len(tried[id]) == len(_DUE)):
-        for harness, (due, reason) in _DUE.items():
-            if (outcome := tried[id][harness]).reward != due:
+    for id in (id for id in ids if len(tried[id]) == len(_EXPECTED)):
+        for harness, (expected, reason) in _EXPECTED.items():
+            if (outcome := tried[id][harness]).reward != expected:
                 detail = outcome.error or f"`{harness}` scores {outcome.reward}"
                 output.drop(id, "failed" if outcome.reward is None else reason, detail)
                 break

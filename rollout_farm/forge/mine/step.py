@@ -51,7 +51,7 @@ class Mine(Step):
         reading = {"run": self.path, "max_tokens": self.max_tokens}
 
         found = await runner.make("read", Hindsight, failing, reading | {"judges": judges, "guidance": self.guidance})
-        output.write_rows("findings.jsonl", (_who(made.item) | made.product for made in found))
+        output.write_rows("findings.jsonl", (_identity(made.item) | made.product for made in found))
         questions = await self._distil(runner, found, writer)
         items = [*(made.item for made in found), *passing] if questions else []
         checker = self.checker or writer
@@ -124,7 +124,7 @@ class Mine(Step):
         return sorted(kept, key=lambda row: -row["in_failing"])
 
 
-def _who(item: Row) -> Row:
+def _identity(item: Row) -> Row:
     return {"trace_id": item["id"], "taskset": item["taskset"], "task_id": item["task_id"]}
 
 

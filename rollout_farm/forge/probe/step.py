@@ -28,9 +28,9 @@ _SHOWN_TRIES = 12
 
 class Probe(Step):
     rounds: PositiveInt = 3
-    """The writer sees how the prompts of earlier rounds fared."""
+    """How many rounds to run. The writer sees how the prompts of earlier rounds fared."""
     count: PositiveInt = 8
-    """Prompts in each round."""
+    """How many prompts are written in each round."""
     tasks: PositiveInt = 4
     """How many of the taskset's tasks each prompt is tried on."""
     writer: str | None = None

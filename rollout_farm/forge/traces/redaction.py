@@ -54,12 +54,12 @@ class Redactor:
         for start, end in self._spans(text):
             secret = text[start:end].rstrip(_PUNCTUATION)
             if 8 <= len(secret) <= 200 and re.search(r"\d", secret) and len(self._known) < _MOST_KNOWN:
-                self._known.add(_gist(secret))
+                self._known.add(_match_key(secret))
 
     def text(self, text: str) -> str:
         found = (word for pattern in _WORDS for word in pattern.finditer(text))
         words = ((word.start(), word[0].rstrip(_PUNCTUATION)) for word in found)
-        known = [(start, start + len(word)) for start, word in words if _gist(word) in self._known]
+        known = [(start, start + len(word)) for start, word in words if _match_key(word) in self._known]
         pieces, done = [], 0
         for start, end in sorted([*self._spans(text), *known]):
             if start >= done:
@@ -88,7 +88,7 @@ class Redactor:
         yield from (found.span() for pattern in self._users_patterns for found in pattern.finditer(text) if found[0])
 
 
-def _gist(word: str) -> str:
+def _match_key(word: str) -> str:
     """A model that repeats a secret may change its case, or stop before its end."""
     start = word[:12]
     return (start if any(map(str.isdigit, start)) else word).lower()

@@ -1,5 +1,4 @@
-"""Our end of `scripts/fork_server.py`. The open sandboxes of an event loop share one, which ends with the last of
-them."""
+"""The client of `scripts/fork_server.py`. An event loop's open sandboxes share one, which ends with the last."""
 
 import asyncio
 import marshal
@@ -18,7 +17,7 @@ from rollout_farm.runtimes.channels import Descriptor, Pipes, exit_of, pipes, sc
 
 TIMEOUT = 120
 
-Order = tuple[Any, ...]
+Request = tuple[Any, ...]
 _shared: dict[asyncio.AbstractEventLoop, "ForkServer"] = {}
 
 
@@ -26,25 +25,25 @@ class _Refused(OSError):
     pass
 
 
-class Entrant(Pipes):
+class ForkedProcess(Pipes):
     """A channel to a program that the fork server started. `ended` gives all that came on the lifeline."""
 
     def __init__(self, lifeline: int, stdin: int, stdout: int, stderr: int) -> None:
         super().__init__(stdin, stdout, stderr)
         self._lifeline = Descriptor(lifeline)
-        self.ended = asyncio.create_task(self._listen())
+        self.ended = asyncio.create_task(self._read_lifeline())
 
-    async def _listen(self) -> bytes:
-        heard = b""
+    async def _read_lifeline(self) -> bytes:
+        received = b""
         try:
             while data := await self._lifeline.read():
-                heard += data
-            return heard
+                received += data
+            return received
         finally:
             self._lifeline.close()
 
 
-class Bwrap(Entrant):
+class Bwrap(ForkedProcess):
     """A channel to a sandbox's first process."""
 
     @property
@@ -64,12 +63,12 @@ class Bwrap(Entrant):
 
 
 class ForkServer:
-    """`process` is always the open /proc folder of a sandbox's first process."""
+    """Starts sandboxes, and commands in them. `process` is the open /proc folder of a sandbox's first process."""
 
     def __init__(self) -> None:
         self._sandboxes = 0
-        self._turn = asyncio.Lock()
-        self._process, self._desk = _start()
+        self._lock = asyncio.Lock()
+        self._process, self._requests = _start()
 
     @classmethod
     @asynccontextmanager
@@ -89,19 +88,19 @@ class ForkServer:
                 await fork_server._stop()
 
     async def launch(self, layout: Layout, argv: Sequence[str], info: int) -> Bwrap:
-        """`argv` is bwrap's, and `info` the file for its `--info-fd`. Raises OSError."""
+        """Start a sandbox. `argv` is bwrap's, and `info` the file for its `--info-fd`. Raises OSError."""
         scratch = (str(layout.scratch), layout.tmpfs_options, layout.folders, layout.files, layout.overlays)
         lifeline, far_end = socket.socketpair()
         with lifeline, far_end:
             with pipes(we_write=(True, False, False)) as (ours, theirs):
-                await self._ask(("launch", scratch, list(argv)), info, [far_end.fileno(), *theirs])
+                await self._send(("launch", scratch, list(argv)), info, [far_end.fileno(), *theirs])
             return Bwrap(lifeline.detach(), *ours)
 
-    async def run(self, process: int, user: str, argv: Sequence[str]) -> Entrant:
-        """Raises OSError."""
+    async def run(self, process: int, user: str, argv: Sequence[str]) -> ForkedProcess:
+        """Start a command in a sandbox. Raises OSError."""
         with pipes(we_write=(False, True, False, False)) as (ours, theirs):
-            await self._ask(("run", user, list(argv), RULES), process, theirs)
-        return Entrant(*ours)
+            await self._send(("run", user, list(argv), RULES), process, theirs)
+        return ForkedProcess(*ours)
 
     async def prepare(self, process: int, workdir: str, parents: Sequence[str]) -> None:
         """Make the workdir as root, and let every user walk through `parents`."""
@@ -113,7 +112,7 @@ class ForkServer:
             raise Failure("sandbox", f"cannot make the workdir {workdir}: {describe(error)}") from error
 
     async def sockets(self, process: int) -> list[socket.socket]:
-        """A few unbound ones, of the sandbox's network."""
+        """A few unbound sockets in the sandbox's network."""
         try:
             descriptors = await self._call(("send_sockets",), process)
         except OSError as error:
@@ -122,13 +121,13 @@ class ForkServer:
             os.set_inheritable(descriptor, False)
         return [socket.socket(fileno=descriptor) for descriptor in descriptors]
 
-    async def _call(self, order: Order, process: int) -> list[int]:
-        """The descriptors that came with the answer."""
+    async def _call(self, request: Request, process: int) -> list[int]:
+        """Send a request, and return the descriptors that come with its answer."""
         loop, answered = asyncio.get_running_loop(), asyncio.Event()
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
-                await self._ask(order, process, [theirs.fileno()])
+                await self._send(request, process, [theirs.fileno()])
             loop.add_reader(ours.fileno(), answered.set)
             try:
                 async with asyncio.timeout(TIMEOUT):
@@ -140,27 +139,27 @@ class ForkServer:
             raise _Refused(answer.decode(errors="replace").strip()) if answer else OSError("no answer")
         return descriptors
 
-    async def _ask(self, order: Order, process: int, descriptors: list[int]) -> None:
+    async def _send(self, request: Request, process: int, descriptors: list[int]) -> None:
         # The sandbox may close while this waits, and the number `process` then come to mean another.
         process = os.dup(process)
         try:
-            async with asyncio.timeout(TIMEOUT), self._turn:
+            async with asyncio.timeout(TIMEOUT), self._lock:
                 while True:
                     try:
-                        socket.send_fds(self._desk, [marshal.dumps(order)], [process, *descriptors])
+                        socket.send_fds(self._requests, [marshal.dumps(request)], [process, *descriptors])
                         return
                     except BlockingIOError:
                         await asyncio.sleep(0.005)
                     except ConnectionError:  # It was killed. What it had started goes on.
                         await exit_of(self._process)
-                        broken, (self._process, self._desk) = self._desk, _start()
+                        broken, (self._process, self._requests) = self._requests, _start()
                         broken.close()
         finally:
             os.close(process)
 
     async def _stop(self) -> None:
-        async with self._turn:
-            self._desk.close()
+        async with self._lock:
+            self._requests.close()
             with suppress(TimeoutError):
                 await asyncio.wait_for(exit_of(self._process), TIMEOUT)
             self._process.kill()
@@ -178,6 +177,6 @@ def _start() -> tuple["subprocess.Popen[bytes]", socket.socket]:
             pass_fds=[theirs.fileno()],
             start_new_session=True,
         )
-        desk = socket.socket(fileno=ours.detach())
-    desk.setblocking(False)
-    return process, desk
+        requests = socket.socket(fileno=ours.detach())
+    requests.setblocking(False)
+    return process, requests

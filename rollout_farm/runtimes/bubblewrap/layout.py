@@ -30,14 +30,14 @@ class Layout:
         return f"size={self.size_mb}m,nr_inodes={1024 + self.size_mb * _FILES_PER_MB},mode=755"
 
     def overlay(self, source: Path, target: str) -> None:
-        """The node's folder, with throw-away writes."""
+        """Mount a folder of the node's so that writes to it are thrown away."""
         self.overlays[self._bind(target)] = str(source.absolute())
 
     def read_only(self, path: Path) -> None:
         self.options += ["--ro-bind", str(path), str(path)]
 
     def folder(self, target: str, mode: int = 0o755) -> str:
-        """An empty one, over whatever is at `target`. Returns its name in the scratch."""
+        """Mount an empty folder over whatever is at `target`. Returns its name in the scratch."""
         self.folders[name := self._bind(target)] = mode
         return name
 

@@ -12,7 +12,7 @@ from functools import partial
 from rollout_farm.errors import Failure, describe
 from rollout_farm.runtimes import leases
 from rollout_farm.runtimes.base import Evidence, Owner, Sandbox
-from rollout_farm.runtimes.bubblewrap.fork_server import Bwrap, Entrant, ForkServer
+from rollout_farm.runtimes.bubblewrap.fork_server import Bwrap, ForkedProcess, ForkServer
 from rollout_farm.runtimes.bubblewrap.layout import Layout
 from rollout_farm.runtimes.channels import Channel
 from rollout_farm.runtimes.container import HOSTNAME, ROOT, ROOT_NAMES, Container, mounts_parents
@@ -76,7 +76,7 @@ class _Sandbox(Container):
         self._fork_server = fork_server
         self._bwrap = bwrap
         self._process: int | None = process
-        self._entrants: set[Entrant] = set()
+        self._children: set[ForkedProcess] = set()
 
     async def prepare(self, spec: SandboxSpec) -> None:
         parents = mounts_parents(spec)
@@ -90,8 +90,8 @@ class _Sandbox(Container):
             with suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._process, signal.SIGKILL)
         self._process = None
-        if self._entrants:
-            await asyncio.wait([entrant.ended for entrant in self._entrants], timeout=TIMEOUT)
+        if self._children:
+            await asyncio.wait([child.ended for child in self._children], timeout=TIMEOUT)
 
     async def _find_fault(self) -> Evidence | None:
         if self._process is None:
@@ -114,18 +114,18 @@ class _Sandbox(Container):
         if self._process is None:
             raise Failure("sandbox", "the sandbox is closed")
         try:
-            entrant = await self._fork_server.run(self._process, user or self._user, argv)
+            child = await self._fork_server.run(self._process, user or self._user, argv)
         except OSError as error:
             raise Failure("sandbox", f"a command could not start: {describe(error)}") from error
-        self._entrants.add(entrant)
-        entrant.ended.add_done_callback(lambda _: self._entrants.discard(entrant))
-        return entrant
+        self._children.add(child)
+        child.ended.add_done_callback(lambda _: self._children.discard(child))
+        return child
 
 
 async def _launch(
     fork_server: ForkServer, layout: Layout, argv: list[str], stack: AsyncExitStack
 ) -> tuple[Bwrap, Init, int]:
-    """The last is the first process's open /proc folder, which unlike a pid can never come to mean another."""
+    """Start bwrap. The int is its first process's open /proc folder, which unlike a pid is never reused."""
     try:
         with os.fdopen(os.memfd_create("bwrap"), "rb") as info:
             bwrap = await fork_server.launch(layout, argv, info.fileno())
@@ -133,9 +133,9 @@ async def _launch(
             init = Init(bwrap)
             stack.callback(init.close)
             if not await init.answers():
-                if "execvp /bin/sh" in init.complaint:
-                    raise Failure("image", f"an image must have /bin/sh: {init.complaint}", retry=False)
-                raise Failure("sandbox", f"the sandbox did not start: {init.complaint}")
+                if "execvp /bin/sh" in init.error_output:
+                    raise Failure("image", f"an image must have /bin/sh: {init.error_output}", retry=False)
+                raise Failure("sandbox", f"the sandbox did not start: {init.error_output}")
             pid = json.loads(os.pread(info.fileno(), 4096, 0))["child-pid"]
         process = os.open(f"/proc/{pid}", os.O_RDONLY)
     except OSError as error:

@@ -16,7 +16,7 @@ _CALLS = {0xC000003E: (248, 302), 0x40000003: (286, 340), 0xC00000B7: (217, 261)
 
 
 def _rules(architecture: int, add_key: int, prlimit: int) -> list[tuple[int, int, int, int]]:
-    """Each is an operation, how many to skip if it is true and if it is false, and a value."""
+    """BPF instructions: an operation, how many to skip if it is true and if it is false, and a value."""
     return [
         (_LOAD, 0, 0, _ARCHITECTURE),
         (_IF_EQUAL, 0, 9, architecture),

@@ -81,7 +81,7 @@ def _cover(layout: Layout, shown: Path, private: set[Path]) -> None:
 
 @cache
 def _system() -> tuple[list[Path], list[Path], list[Path]]:
-    """Those of `_TOP` and of `_READ_ONLY` that this node has, and its mount points."""
+    """The paths of `_TOP` and of `_READ_ONLY` that this node has, and its mount points."""
     root = Path("/")
     tops = [root / name for name in _TOP if (root / name).exists()]
     extras = [path for pattern in _READ_ONLY.split() for path in root.glob(pattern) if os.access(path, os.R_OK)]
@@ -97,7 +97,7 @@ def _users_folders() -> Iterator[str]:
 
 
 def _paths_of(section: Settings) -> Iterator[str | Path]:
-    """Its own code, with what lies beside that, and every value of its keys that is a path."""
+    """The paths of a config section: its code, what lies beside that, and each value that is a path."""
 
     def within(value: object) -> Iterator[str | Path]:
         if isinstance(value, Path) or (isinstance(value, str) and value.startswith("/")):

@@ -46,7 +46,7 @@ class Dockerfile:
             raise self._refusal("its escape character is not the backslash")
         text = "".join(self._rewrite(line) or lines for lines, line in _instructions(written))
         self.text = text if text != written + "\n" else None
-        """None if nothing had to change."""
+        """The rewritten Dockerfile, or None if nothing had to change."""
 
     def _rewrite(self, line: str) -> str | None:
         if not (match := _INSTRUCTION.fullmatch(line)):

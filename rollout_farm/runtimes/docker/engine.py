@@ -102,7 +102,7 @@ class Attachment:
             buffer += data
             while len(buffer) >= 8:
                 kind, size = struct.unpack_from(">BxxxL", buffer)
-                if kind > 3:  # Not a frame: the engine's own complaint.
+                if kind > 3:  # Not a frame: the engine's own error message.
                     await stderr(bytes(buffer))
                     return
                 if len(buffer) < 8 + size:

@@ -13,14 +13,18 @@ from rollout_farm.runtimes.docker.engine import Client, status
 from rollout_farm.runtimes.docker.project import Project
 from rollout_farm.runtimes.jobs import KILLED
 
-SETTLE = 3.0
+EXIT_TIMEOUT = 3.0
 """Seconds that the engine gets to record the end of a process whose stream has closed."""
 FAIR_SHARE = 1 / 8
-"""Of the node's memory. A sandbox with no limit that takes more may be why the node ran out."""
+"""A share of the node's memory. A sandbox with no limit that takes more may be why the node ran out."""
 
 # No signal from inside reaches a first process. It exits with 0 only when its stream is cut, and an engine that has
 # been restarted records 255.
-_ENDINGS = {0: "the engine dropped its stream", KILLED: "it was killed from outside", 255: "the engine was restarted"}
+_EXIT_CAUSES = {
+    0: "the engine dropped its stream",
+    KILLED: "it was killed from outside",
+    255: "the engine was restarted",
+}
 
 
 class Faults:
@@ -33,7 +37,7 @@ class Faults:
         """`is_lost` says that the stream of its first process has ended."""
 
         def inspect(client: Client) -> Any:
-            deadline = time.monotonic() + (SETTLE if is_lost else 0)
+            deadline = time.monotonic() + (EXIT_TIMEOUT if is_lost else 0)
             while (details := client.inspect_container(name))["State"]["Running"] and time.monotonic() < deadline:
                 time.sleep(0.05)
             return details
@@ -47,15 +51,15 @@ class Faults:
         state, limit = details["State"], details["HostConfig"]["Memory"]
         if state["Paused"]:
             return Evidence("its container was paused")
-        if state["Running"] or not is_lost or state["ExitCode"] not in _ENDINGS:
+        if state["Running"] or not is_lost or state["ExitCode"] not in _EXIT_CAUSES:
             return None
         # The engine sets OOMKilled for any process that was killed so, however long ago.
         if state["ExitCode"] == KILLED and (state["OOMKilled"] or (not limit and _oom_kills() > self._oom_kills)):
             with suppress(Failure):
                 if await self._project.engine.call(lambda client: self._was_killed(client, name)):
-                    return Evidence(_ENDINGS[KILLED])
+                    return Evidence(_EXIT_CAUSES[KILLED])
             return Evidence(over_limit=f"it was killed at its memory limit of {limit >> 20} MB") if limit else None
-        return Evidence(_ENDINGS[state["ExitCode"]])
+        return Evidence(_EXIT_CAUSES[state["ExitCode"]])
 
     async def of_sidecars(self) -> str | None:
         """An agent can make a service exit with any status, but cannot make the engine kill or remove it."""
@@ -87,10 +91,10 @@ class Faults:
                 limit, peak = (group / "memory.limit_in_bytes").read_text(), group / "memory.max_usage_in_bytes"
             node = psutil.virtual_memory().total
             if limit.strip() == "max" or int(limit) >= node:
-                is_modest = int(peak.read_text()) < FAIR_SHARE * node
+                is_within_share = int(peak.read_text()) < FAIR_SHARE * node
             else:
-                is_modest = not events["oom"] if "oom" in events else int(peak.read_text()) < 0.95 * int(limit)
-            if events["oom_kill"] and is_modest:
+                is_within_share = not events["oom"] if "oom" in events else int(peak.read_text()) < 0.95 * int(limit)
+            if events["oom_kill"] and is_within_share:
                 return "the node ran out of memory and killed one of its processes"
         return None
 
@@ -112,7 +116,7 @@ class Faults:
 
 def was_dropped(client: Client, command: str) -> bool:
     """Whether the engine, and not the death of the shell, ended an exec's stream before its token (see jobs.py)."""
-    deadline = time.monotonic() + SETTLE
+    deadline = time.monotonic() + EXIT_TIMEOUT
     while (state := client.exec_inspect(command))["Running"] and time.monotonic() < deadline:
         time.sleep(0.05)
     return bool(state["Running"] or (state["ExitCode"] or 0) < 128)

@@ -15,7 +15,7 @@ from rollout_farm.runtimes.docker.engine import Client, explain, status
 
 PULL_TIMEOUT = 3600
 LOG_TAIL = 4000
-_HOPELESS = ("not found", "unknown", "denied", "unauthorized", "does not exist", "invalid reference")
+_PERMANENT_ERRORS = ("not found", "unknown", "denied", "unauthorized", "does not exist", "invalid reference")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class Build:
     args: Mapping[str, str] = field(default_factory=dict)
     target: str | None = None
     text: str | None = None
-    """To build from, in place of the Dockerfile's own."""
+    """A Dockerfile's text to build from, in place of the file's own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +79,9 @@ def pull(client: Client, name: str, platform: str | None = None) -> None:
 
 
 def pull_failure(name: str, problem: str) -> Failure:
-    return Failure("image", f"cannot pull {name}: {problem}", not any(word in problem.lower() for word in _HOPELESS))
+    return Failure(
+        "image", f"cannot pull {name}: {problem}", not any(word in problem.lower() for word in _PERMANENT_ERRORS)
+    )
 
 
 def follow(client: Client, start: Callable[[], Iterable[Mapping[str, Any]]], timeout: float) -> tuple[str, str | None]:

@@ -77,7 +77,7 @@ class Project:
                 raise Failure("image", f"an image must have /bin/sh: {failure.message}", retry=False) from failure
             raise
         if not await init.answers():
-            raise Failure("sandbox", f"the container did not start: {init.complaint}")
+            raise Failure("sandbox", f"the container did not start: {init.error_output}")
         return init
 
     async def volume(self, source: str) -> str:
@@ -148,7 +148,7 @@ class Project:
         return (await self.engine.call(lambda client: client.inspect_container(self.containers[service])))["State"]
 
     async def _check(self, service: str, argv: list[str]) -> tuple[int, str]:
-        """Without a shell, which a sidecar's image may lack."""
+        """Run a health check without a shell, which a sidecar's image may lack."""
         output = Output(500)
         made = await self.engine.call(lambda client: client.exec_create(self.containers[service], argv))
         with closing(await self.engine.attach(lambda client: client.exec_start(made, socket=True))) as channel:

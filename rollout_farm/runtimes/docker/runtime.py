@@ -39,7 +39,7 @@ CPU_PERIOD = 100_000
 class Docker(IsolatedRuntime):
     id: str = "docker"
     pids: PositiveInt | None = 4096
-    """For tasks that set none."""
+    """The limit on a sandbox's processes, for tasks that set none."""
     disk_mb: PositiveInt | None = 10240
     """The limit on what a sandbox writes, for tasks that set none. A sandbox that passes it is ended."""
 

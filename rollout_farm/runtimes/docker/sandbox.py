@@ -15,7 +15,7 @@ from rollout_farm.runtimes.docker.faults import Faults, was_dropped
 from rollout_farm.runtimes.docker.project import Project
 from rollout_farm.runtimes.gateway import Gateway
 from rollout_farm.runtimes.init import INIT, Init
-from rollout_farm.runtimes.jobs import Job
+from rollout_farm.runtimes.jobs import ShellJob
 
 
 class DockerSandbox(Container):
@@ -40,11 +40,11 @@ class DockerSandbox(Container):
         try:
             channel = await self._engine.attach(connect)
         except Failure as failure:
-            raise self._doubt(failure) from failure.__cause__
+            raise self._classify(failure) from failure.__cause__
         self._commands[channel] = made[0]
         return channel
 
-    def _doubt(self, failure: Failure) -> Failure:
+    def _classify(self, failure: Failure) -> Failure:
         """An engine that refuses, or is slow, may have met what the agent did, as to /etc/passwd or by a fork bomb."""
         if status(failure) or is_timeout(failure):
             return Unexplained("sandbox", failure.message)
@@ -60,9 +60,9 @@ class DockerSandbox(Container):
             raise Failure("sandbox", "the engine dropped the stream of a command")
 
     async def _explain(self, failure: Unexplained) -> Failure:
-        if not (self._found or self._init.lost or self._project.is_removed):
+        if not (self._evidence or self._init.lost or self._project.is_removed):
             self._note(await self._faults.of_main(is_lost=False))
-            if not self._found:
+            if not self._evidence:
                 await self.alive()  # If it is just ending, this waits until we have heard.
         return await super()._explain(failure)
 
@@ -71,16 +71,16 @@ class DockerSandbox(Container):
             return None
         if self._init.lost:
             return await self._faults.of_main(is_lost=True)
-        fault = None if self._init.dismissed else self._faults.of_memory() or await self._faults.of_sidecars()
+        fault = None if self._init.closed else self._faults.of_memory() or await self._faults.of_sidecars()
         return Evidence(fault) if fault else None
 
-    async def _kill(self, job: Job, service: str) -> None:
+    async def _kill(self, job: ShellJob, service: str) -> None:
         if service == "main":
             await super()._kill(job, service)
             return
         with closing(Init(await self._start(INIT, ROOT, service))) as killer:
             if not await killer.kill(job.mark):
-                raise Unexplained("sandbox", f"cannot end a command in the service {service!r}: {killer.complaint}")
+                raise Unexplained("sandbox", f"cannot end a command in the service {service!r}: {killer.error_output}")
 
     async def _extract(self, archive: IO[bytes], folder: str) -> None:
         try:
@@ -91,7 +91,7 @@ class DockerSandbox(Container):
                 await self._engine.call(lambda client: client.put_archive(self._container("main"), folder, archive))
             except Failure as failure:
                 async with self._explaining():
-                    raise self._doubt(failure) from failure.__cause__
+                    raise self._classify(failure) from failure.__cause__
 
     async def _archive(self, path: str, archive: IO[bytes], service: str, limit: int) -> None:
         def copy(client: Client) -> None:
@@ -112,7 +112,7 @@ class DockerSandbox(Container):
             if status(failure) == 404 and await self.alive():
                 raise FileNotFoundError(errno.ENOENT, "No such file or directory", path) from None
             async with self._explaining():
-                raise self._doubt(failure) from failure.__cause__
+                raise self._classify(failure) from failure.__cause__
 
     def _container(self, service: str) -> str:
         if service not in self._project.containers:

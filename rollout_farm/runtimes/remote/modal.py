@@ -13,9 +13,17 @@ from pydantic import PositiveFloat
 from rollout_farm.errors import ConfigError, Failure, describe
 from rollout_farm.runtimes.base import Evidence
 from rollout_farm.runtimes.remote.pacing import take_turn
-from rollout_farm.runtimes.remote.relay import PATIENCE, Link
+from rollout_farm.runtimes.remote.relay import IDLE_TIMEOUT, Link
 from rollout_farm.runtimes.remote.runtime import Remote
-from rollout_farm.runtimes.remote.service import IDLE, TIMEOUT, Machine, Order, SdkLink, Service, names_and_ranges
+from rollout_farm.runtimes.remote.service import (
+    IDLE,
+    TIMEOUT,
+    Machine,
+    SandboxRequest,
+    SdkLink,
+    Service,
+    names_and_ranges,
+)
 from rollout_farm.runtimes.shielding import finish
 from rollout_farm.runtimes.spec import Network, SandboxSpec
 from rollout_farm.text_files import read_text
@@ -47,7 +55,7 @@ class Modal(Remote):
             return spec
         return spec.model_copy(update={"user": spec.user or _last_user(spec.build / "Dockerfile")})
 
-    def objection(self, network: Network) -> str | None:
+    def why_refused(self, network: Network) -> str | None:
         odd = [name for name in names_and_ranges(network)[0] if not _DOMAIN.fullmatch(name)]
         return f"Modal does not take {odd[0]!r} for a domain name" if odd else None
 
@@ -63,7 +71,7 @@ class _Service:
         await _app()
 
     @asynccontextmanager
-    async def create(self, order: Order) -> AsyncIterator[Machine]:
+    async def create(self, request: SandboxRequest) -> AsyncIterator[Machine]:
         import modal
 
         sandbox: modal.Sandbox | None = None
@@ -75,18 +83,18 @@ class _Service:
                     *IDLE,
                     app=app,
                     image=image,
-                    tags=dict(order.labels),
+                    tags=dict(request.labels),
                     timeout=self._runtime.lifetime,
                     # The relay keeps it busy, and exits when its worker has gone.
-                    idle_timeout=min(PATIENCE, self._runtime.lifetime),
+                    idle_timeout=min(IDLE_TIMEOUT, self._runtime.lifetime),
                     # One number would be a request, with no limit.
                     cpu=(spec.cpus, spec.cpus) if spec.cpus else None,
                     memory=(spec.memory_mb, spec.memory_mb) if spec.memory_mb else None,
                     # Not `block_network`, which could never be lifted for a later phase.
-                    outbound_policy=_policy(order.network),
+                    outbound_policy=_policy(request.network),
                 )
 
-        spec, (app, image) = order.spec, await _image(order)
+        spec, (app, image) = request.spec, await _image(request)
         await take_turn("modal", self._runtime.starts_per_second)
         try:
             await finish(ask())
@@ -166,14 +174,14 @@ async def _app() -> "modal.App":
         return await modal.App.lookup.aio(APP, create_if_missing=True)
 
 
-async def _image(order: Order) -> "tuple[modal.App, modal.Image]":
+async def _image(request: SandboxRequest) -> "tuple[modal.App, modal.Image]":
     """A worker asks for an image once, however many rollouts want it. Modal keeps it, and the files, by content."""
     known = _images.setdefault(asyncio.get_running_loop(), {})
-    key = (order.run, order.spec.image or order.spec.build, *order.files)
+    key = (request.run, request.spec.image or request.spec.build, *request.files)
     if key not in known:
         if len(known) >= MAX_IMAGES:
             del known[next(iter(known))]
-        known[key] = asyncio.create_task(_build(order))
+        known[key] = asyncio.create_task(_build(request))
         known[key].add_done_callback(lambda task: _is_final(task) or known.pop(key, None))
     return await asyncio.shield(known[key])
 
@@ -185,10 +193,10 @@ def _is_final(build: "asyncio.Task[Any]") -> bool:
     return error is None or (isinstance(error, Failure) and not error.retry)
 
 
-async def _build(order: Order) -> "tuple[modal.App, modal.Image]":
+async def _build(request: SandboxRequest) -> "tuple[modal.App, modal.Image]":
     import modal
 
-    spec, app = order.spec, await _app()
+    spec, app = request.spec, await _app()
     async with _calling(f"build the image {spec.image or spec.build}", spec.build_timeout):
         if spec.image:
             image = modal.Image.from_registry(spec.image)
@@ -196,7 +204,7 @@ async def _build(order: Order) -> "tuple[modal.App, modal.Image]":
             assert spec.build is not None
             image = modal.Image.from_dockerfile(spec.build / "Dockerfile", context_dir=spec.build)
         image = image.entrypoint([])
-        for path, file in order.files.items():
+        for path, file in request.files.items():
             image = image.add_local_file(file, path)
         return app, await image.build.aio(app)
 

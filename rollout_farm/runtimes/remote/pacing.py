@@ -14,7 +14,7 @@ _queues: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDic
 
 
 async def take_turn(service: str, per_second: float) -> None:
-    """No turn is booked ahead, so one that is cancelled delays nobody."""
+    """Wait until a sandbox may be created. Nothing is booked ahead, so a cancelled wait delays nobody."""
     async with _queues.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         while pause := _claim(service, 1 / per_second):  # noqa: ASYNC110
             await asyncio.sleep(pause)

@@ -16,7 +16,15 @@ from rollout_farm.runtimes.container import ROOT
 from rollout_farm.runtimes.remote.pacing import take_turn
 from rollout_farm.runtimes.remote.relay import Link
 from rollout_farm.runtimes.remote.runtime import Remote
-from rollout_farm.runtimes.remote.service import IDLE, TIMEOUT, Machine, Order, SdkLink, Service, names_and_ranges
+from rollout_farm.runtimes.remote.service import (
+    IDLE,
+    TIMEOUT,
+    Machine,
+    SandboxRequest,
+    SdkLink,
+    Service,
+    names_and_ranges,
+)
 from rollout_farm.runtimes.shielding import finish
 from rollout_farm.runtimes.spec import Network, SandboxSpec
 
@@ -63,7 +71,7 @@ class Prime(Remote):
             )
         return spec
 
-    def objection(self, network: Network) -> str | None:
+    def why_refused(self, network: Network) -> str | None:
         if len(network.hosts) > MAX_HOSTS:
             return f"Prime takes at most {MAX_HOSTS} hosts, not {len(network.hosts)}"
         return next((f"{host} is IPv6, which Prime does not take" for host in network.hosts if ":" in host), None)
@@ -112,7 +120,7 @@ class _Service:
             await self._sdk.list(per_page=1)
 
     @asynccontextmanager
-    async def create(self, order: Order) -> AsyncIterator[Machine]:
+    async def create(self, request: SandboxRequest) -> AsyncIterator[Machine]:
         from prime_sandboxes import CreateSandboxRequest, StartCommand
 
         machine: _Machine | None = None
@@ -120,10 +128,10 @@ class _Service:
         async def ask() -> None:
             nonlocal machine
             async with _calling("create a sandbox"):
-                machine = _Machine(self._sdk, (await self._sdk.create(request)).id)
+                machine = _Machine(self._sdk, (await self._sdk.create(body)).id)
 
-        spec, runtime = order.spec, self._runtime
-        request = CreateSandboxRequest(
+        spec, runtime = request.spec, self._runtime
+        body = CreateSandboxRequest(
             name=f"rollout-farm-{uuid.uuid4().hex[:12]}",
             docker_image=spec.image,
             checkpoint_id=None,
@@ -132,15 +140,15 @@ class _Service:
             memory_gb=(spec.memory_mb or 1024) / 1024,
             disk_size_gb=spec.disk_mb / 1024 if spec.disk_mb else runtime.disk_gb,
             timeout_minutes=math.ceil(runtime.lifetime / 60),
-            labels=[f"{key}={value}" for key, value in order.labels.items()],
-            network_allowlist=None if order.network.mode == "open" else _hosts(order.network),
+            labels=[f"{key}={value}" for key, value in request.labels.items()],
+            network_allowlist=None if request.network.mode == "open" else _hosts(request.network),
         )
         await take_turn("prime", runtime.starts_per_second)
         try:
             await finish(ask())
             assert machine is not None
             await machine.wait(spec.build_timeout)
-            for path, file in order.files.items():
+            for path, file in request.files.items():
                 async with self._uploads, _calling("take a mount's files", START_TIMEOUT):
                     await self._sdk.upload_file(machine.id, path, str(file))
             yield machine

@@ -34,8 +34,8 @@ WINDOW = 1 << 20
 BATCH = 1 << 19
 TIMEOUT = 180
 HEARTBEAT = 30
-SETTLE = 5
-PATIENCE = 600
+READER_GRACE = 5
+IDLE_TIMEOUT = 600
 """Seconds without a frame after which the far end takes us for dead, and exits."""
 
 _HEADER = struct.Struct(">cII")
@@ -46,7 +46,7 @@ printf 'M\000\000\000\000\000\000\000\000'
 """
 
 
-class _Garbled(Exception):
+class _ProtocolError(Exception):
     """The far end broke the protocol."""
 
 
@@ -63,7 +63,7 @@ class Link(Protocol):
 @cache
 def command() -> tuple[str, ...]:
     source = Path(__file__).with_suffix(".pl").read_text()
-    return ("/bin/sh", "-c", _LAUNCH, "sh", source, str(WINDOW), str(MAX_CONNECTIONS), str(PATIENCE))
+    return ("/bin/sh", "-c", _LAUNCH, "sh", source, str(WINDOW), str(MAX_CONNECTIONS), str(IDLE_TIMEOUT))
 
 
 class Stream:
@@ -74,24 +74,24 @@ class Stream:
         self._arrived: asyncio.Queue[tuple[bytes, bytes]] = asyncio.Queue()
         self._held = self._unconfirmed = 0
         self._writable = self._open = True
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._writing = asyncio.Lock()
 
     async def write(self, data: bytes) -> None:
         async with self._writing:
             for start in range(0, len(data), WINDOW // 4):
                 piece = data[start : start + WINDOW // 4]
-                await self.settle(WINDOW - len(piece))
+                await self.drain(WINDOW - len(piece))
                 if not self._writable:
                     raise BrokenPipeError("nobody reads this stream")
                 self._unconfirmed += len(piece)
                 self._send(b"D", piece)
 
-    async def settle(self, most: int = 0) -> None:
+    async def drain(self, most: int = 0) -> None:
         """Wait until at most so many of the bytes written have yet to be delivered."""
         while self._writable and self._unconfirmed > most:
-            self._news.clear()
-            await self._news.wait()
+            self._changed.clear()
+            await self._changed.wait()
 
     def close_stdin(self) -> None:
         self._writable = False
@@ -110,14 +110,14 @@ class Stream:
     def close(self) -> None:
         if self._forget():
             self._send(b"C", b"")
-        self.hear(b"B", b"")
-        self.hear(b"E", b"")
+        self.deliver(b"B", b"")
+        self.deliver(b"E", b"")
 
-    def hear(self, kind: bytes, payload: bytes) -> None:
+    def deliver(self, kind: bytes, payload: bytes) -> None:
         if kind in (b"A", b"B"):
             self._unconfirmed -= int(payload or 0)
             self._writable &= kind == b"A"
-            self._news.set()
+            self._changed.set()
         elif self._open and (payload or kind == b"E"):
             self._open = kind != b"E"
             self._held += len(payload)
@@ -128,8 +128,8 @@ class Stream:
 
 class Relay:
     def __init__(self, link: Link) -> None:
-        self.ending: str | None = None
-        """Why it no longer works."""
+        self.end_reason: str | None = None
+        """Why the relay no longer works. None while it does."""
         self.link_failed = False
         """Whether that was an error of the service's stream, and not something that the far end did."""
         self.closed = False
@@ -138,16 +138,16 @@ class Relay:
         self._streams: dict[int, Stream] = {}
         self._targets: dict[int, tuple[str, int]] = {}
         self._answers: dict[int, bytes] = {}
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._lacks_perl = False
         self._inbox, self._outbox = bytearray(), bytearray()
-        self._posted = asyncio.Event()
-        self._complaint = Output(1000)
+        self._has_output = asyncio.Event()
+        self._error_output = Output(1000)
         self._connections: set[asyncio.Task[None]] = set()
         self._tasks = [asyncio.create_task(self._until_it_ends(work)) for work in (self._read, self._write)]
 
-    async def greet(self) -> str:
-        """The folder in which the service starts commands."""
+    async def handshake(self) -> str:
+        """Wait for the far end to start, and return the folder in which the service starts commands."""
         try:
             return (await self._answer(0)).decode(errors="replace") or "/"
         except Unexplained as failure:
@@ -156,7 +156,7 @@ class Relay:
             raise Failure("sandbox", failure.message) from None
 
     def run(self, argv: Sequence[str], user: str) -> Stream:
-        if self.ending:
+        if self.end_reason:
             raise Unexplained("sandbox", "the sandbox has ended")
         number = next(self._numbers)
         self._send(b"R", number, "\0".join([user.replace("\0", " "), *argv]).encode(errors="replace"))
@@ -177,9 +177,9 @@ class Relay:
     async def _answer(self, number: int) -> bytes:
         with suppress(TimeoutError):
             async with asyncio.timeout(TIMEOUT):
-                while number not in self._answers and not self.ending:
-                    self._news.clear()
-                    await self._news.wait()
+                while number not in self._answers and not self.end_reason:
+                    self._changed.clear()
+                    await self._changed.wait()
         if number not in self._answers:
             self._end(f"its relay was silent for {TIMEOUT} s")
             raise Unexplained("sandbox", "the sandbox does not answer")
@@ -191,13 +191,13 @@ class Relay:
         return stream
 
     def _send(self, kind: bytes, number: int, payload: bytes) -> None:
-        if not self.ending:
+        if not self.end_reason:
             self._outbox += _HEADER.pack(kind, number, len(payload)) + payload
-            self._posted.set()
+            self._has_output.set()
 
     def _end(self, reason: str) -> None:
-        self.ending = self.ending or reason
-        self._news.set()
+        self.end_reason = self.end_reason or reason
+        self._changed.set()
         for stream in list(self._streams.values()):
             stream.close()
         for task in (*self._tasks, *self._connections):
@@ -206,23 +206,23 @@ class Relay:
     async def _until_it_ends(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
             await work()
-            self._end(f"its relay has ended. {self._complaint.text()}".strip(". \n"))
-        except _Garbled as error:
+            self._end(f"its relay has ended. {self._error_output.text()}".strip(". \n"))
+        except _ProtocolError as error:
             self._end(f"its relay broke off ({error})")
         except Exception as error:
             if work == self._write:  # A write also fails if the relay was killed. Then the reader ends first.
-                await asyncio.sleep(SETTLE)
+                await asyncio.sleep(READER_GRACE)
             self.link_failed = True
             self._end(f"its relay broke off ({describe(error)})")
 
     async def _write(self) -> None:
-        while not self.ending:
+        while not self.end_reason:
             try:
                 async with asyncio.timeout(HEARTBEAT):
-                    await self._posted.wait()
+                    await self._has_output.wait()
             except TimeoutError:
                 self._send(b"P", 0, b"")
-            self._posted.clear()
+            self._has_output.clear()
             while batch := bytes(self._outbox[:BATCH]):
                 del self._outbox[:BATCH]
                 async with asyncio.timeout(TIMEOUT):
@@ -233,9 +233,9 @@ class Relay:
             try:
                 self._receive(data)
             except (ValueError, KeyError) as error:
-                raise _Garbled(describe(error)) from error
+                raise _ProtocolError(describe(error)) from error
 
-        await self._link.pump(receive, self._complaint.add)
+        await self._link.pump(receive, self._error_output.add)
 
     def _receive(self, data: bytes) -> None:
         self._inbox += data
@@ -247,16 +247,16 @@ class Relay:
                 return
             payload = bytes(self._inbox[_HEADER.size : end])
             del self._inbox[:end]
-            self._hear(kind, number, payload)
+            self._dispatch(kind, number, payload)
 
-    def _hear(self, kind: bytes, number: int, payload: bytes) -> None:
+    def _dispatch(self, kind: bytes, number: int, payload: bytes) -> None:
         if kind == b"M":
             self._lacks_perl = True
             self._end("the image has no Perl")
         elif kind in (b"H", b"L"):
             if number == 0 or number in self._targets:
                 self._answers[number] = payload
-                self._news.set()
+                self._changed.set()
         elif kind == b"N":
             count = sum(other >= _FIRST_CONNECTION for other in self._streams)
             if number < _FIRST_CONNECTION or number in self._streams or count >= MAX_CONNECTIONS:
@@ -266,7 +266,7 @@ class Relay:
             self._connections.add(task)
             task.add_done_callback(self._connections.discard)
         elif stream := self._streams.get(number):
-            stream.hear(kind, payload)
+            stream.deliver(kind, payload)
 
 
 async def _forward(stream: Stream, target: tuple[str, int]) -> None:
@@ -287,7 +287,7 @@ async def _forward(stream: Stream, target: tuple[str, int]) -> None:
         try:
             while data := await reader.read(1 << 18):
                 await stream.write(data)
-            await stream.settle()
+            await stream.drain()
         finally:
             sending.cancel()
             writer.transport.abort()

@@ -21,8 +21,8 @@ from rollout_farm.runtimes.isolated import IsolatedRuntime
 from rollout_farm.runtimes.policy import intersect
 from rollout_farm.runtimes.remote.bundles import bundle
 from rollout_farm.runtimes.remote.relay import Relay, command
-from rollout_farm.runtimes.remote.sandbox import RemoteExits, RemoteSandbox
-from rollout_farm.runtimes.remote.service import Machine, Order, Service, names_and_ranges
+from rollout_farm.runtimes.remote.sandbox import RemoteEgress, RemoteSandbox
+from rollout_farm.runtimes.remote.service import Machine, SandboxRequest, Service, names_and_ranges
 from rollout_farm.runtimes.shielding import finish
 from rollout_farm.runtimes.spec import Network, Phase, SandboxSpec
 
@@ -53,7 +53,7 @@ class Remote(IsolatedRuntime):
     """The module that `extra` installs."""
     extra: ClassVar[str]
     credentials: ClassVar[str]
-    """How to give them."""
+    """How a user gives this service's credentials, for an error message."""
 
     @field_validator(*_REFUSED)
     @classmethod
@@ -77,10 +77,10 @@ class Remote(IsolatedRuntime):
 
     @abstractmethod
     def connect(self) -> AbstractAsyncContextManager[Service]:
-        """Called once the SDK is imported."""
+        """Connect to the service. The SDK has been imported by now."""
 
     @abstractmethod
-    def objection(self, network: Network) -> str | None:
+    def why_refused(self, network: Network) -> str | None:
         """Why the service cannot enforce this policy."""
 
     async def after_tightening(self, sandbox: Sandbox) -> None:
@@ -111,7 +111,7 @@ class Remote(IsolatedRuntime):
     async def open(self, spec: SandboxSpec, owner: Owner) -> AsyncIterator[Sandbox]:
         await self._import_sdk()
         copies = {mount: await bundle(mount, owner.run) for mount in spec.mounts}
-        order = Order(
+        request = SandboxRequest(
             spec=spec,
             run=owner.run,
             network=self._policy(self.network(spec, "setup")),
@@ -125,14 +125,14 @@ class Remote(IsolatedRuntime):
 
         try:
             service = await stack.enter_async_context(self.connect())
-            machine = await stack.enter_async_context(service.create(order))
+            machine = await stack.enter_async_context(service.create(request))
             relay = Relay(await machine.start(command()))
             stack.push_async_callback(relay.close)
-            yield await self._furnish(order, machine, relay, copies, expired)
+            yield await self._set_up(request, machine, relay, copies, expired)
         except Failure as failure:
-            if failure.component != "sandbox" or not (relay and relay.ending):
+            if failure.component != "sandbox" or not (relay and relay.end_reason):
                 raise
-            reason = expired() or relay.ending
+            reason = expired() or relay.end_reason
             if reason in failure.message:
                 raise
             raise type(failure)("sandbox", f"{failure.message}: {reason}", failure.retry) from failure
@@ -151,15 +151,15 @@ class Remote(IsolatedRuntime):
                 await asyncio.gather(*map(service.remove, orphans[start : start + 16]))
         return len(orphans)
 
-    async def _furnish(
+    async def _set_up(
         self,
-        order: Order,
+        request: SandboxRequest,
         machine: Machine,
         relay: Relay,
         copies: Mapping[Path, Iterable[str]],
         expired: Callable[[], str | None],
     ) -> Sandbox:
-        in_force: Network | None = order.network
+        in_force: Network | None = request.network
 
         async def enforce(network: Network) -> None:
             nonlocal in_force
@@ -176,20 +176,20 @@ class Remote(IsolatedRuntime):
 
         async def fault() -> Evidence | None:
             """Root can kill or garble the relay, so its end alone shows nothing."""
-            if not relay.ending or relay.closed:
+            if not relay.end_reason or relay.closed:
                 return None
             if reason := expired():
                 return Evidence(reason)
             try:
-                return await machine.fault() or (Evidence(relay.ending) if relay.link_failed else None)
+                return await machine.fault() or (Evidence(relay.end_reason) if relay.link_failed else None)
             except Failure as failure:
                 return Evidence(failure.message)
 
-        spec = order.spec
+        spec = request.spec
         try:
-            workdir = posixpath.join(start := await relay.greet(), spec.workdir or start)
-            exits = RemoteExits(relay, self.public_url, enforce)
-            sandbox = RemoteSandbox(workdir, spec.env, spec.user or machine.user or ROOT, relay, exits, fault)
+            workdir = posixpath.join(start := await relay.handshake(), spec.workdir or start)
+            egress = RemoteEgress(relay, self.public_url, enforce)
+            sandbox = RemoteSandbox(workdir, spec.env, spec.user or machine.user or ROOT, relay, egress, fault)
             for folder, parts in copies.items():
                 await sandbox.unpack(folder, list(parts))
         except Failure as failure:
@@ -205,8 +205,8 @@ class Remote(IsolatedRuntime):
         network = Network(mode=network.mode, hosts=network.hosts)
         if self.public_url and network.mode != "open":
             network = Network(mode="allowlist", hosts=(*network.hosts, urlsplit(self.public_url).netloc))
-        if objection := self.objection(network):
-            raise ConfigError(f"the {self.id} runtime cannot enforce this allowlist: {objection}")
+        if reason := self.why_refused(network):
+            raise ConfigError(f"the {self.id} runtime cannot enforce this allowlist: {reason}")
         return network if network.hosts or network.mode == "open" else Network(mode="none")
 
     async def _import_sdk(self) -> None:

@@ -17,7 +17,7 @@ _UNPACK = 'mkdir -p "$1" && cd "$1" && shift && cat "$@" | tar -xzf - && chmod -
 _IS_MARKED = 'while read -r line; do case $line in *resident*[0-9]*) exit 0;; esac; done <"$1"; exit 1'
 
 
-class RemoteExits:
+class RemoteEgress:
     def __init__(self, relay: Relay, public_url: str | None, enforce: Callable[[Network], Awaitable[None]]) -> None:
         self._relay = relay
         self._public_url = public_url
@@ -53,10 +53,10 @@ class RemoteSandbox(Container):
         env: dict[str, str],
         user: str,
         relay: Relay,
-        exits: RemoteExits,
+        egress: RemoteEgress,
         fault: Callable[[], Awaitable[Evidence | None]],
     ) -> None:
-        super().__init__(workdir, env, user, Init(relay.run(INIT, ROOT)), exits)
+        super().__init__(workdir, env, user, Init(relay.run(INIT, ROOT)), egress)
         self._relay = relay
         self._fault = fault
 

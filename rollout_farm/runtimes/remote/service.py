@@ -20,7 +20,7 @@ IDLE = ("/bin/sh", "-c", "while :; do sleep 3600; done")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Order:
+class SandboxRequest:
     spec: SandboxSpec
     run: str
     network: Network
@@ -33,13 +33,13 @@ class Machine(Protocol):
     """One sandbox, as its service sees it."""
 
     user: str | None
-    """The image's, if the service tells."""
+    """The image's user, if the service reports it."""
 
     async def start(self, argv: Sequence[str]) -> Link:
         """Run a command as root."""
 
     async def set_network(self, network: Network) -> None:
-        """Returns once the policy holds."""
+        """Apply a network policy, and return once it holds."""
 
     async def fault(self) -> Evidence | None:
         """Why the service has ended the sandbox. None if it has not, or if its first process may have been killed."""
@@ -49,14 +49,14 @@ class Service(Protocol):
     async def check(self) -> None:
         """Make a call that takes credentials."""
 
-    def create(self, order: Order) -> AbstractAsyncContextManager[Machine]:
+    def create(self, request: SandboxRequest) -> AbstractAsyncContextManager[Machine]:
         """A running sandbox, removed however the context ends."""
 
     def find(self, key: str, value: str) -> AsyncIterator[tuple[str, Mapping[str, str]]]:
         """The id and the labels of each sandbox with this label that has not ended."""
 
     async def remove(self, id: str) -> None:
-        """It is no error if the sandbox has ended."""
+        """Remove a sandbox. It is no error if it has ended."""
 
 
 def names_and_ranges(network: Network) -> tuple[list[str], list[str]]:

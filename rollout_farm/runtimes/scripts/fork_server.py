@@ -1,9 +1,8 @@
-"""fork_server.py DESK: starts bubblewrap sandboxes and forks into them, which is far quicker than starting Python
-each time.
+"""fork_server.py SOCKET: starts bubblewrap sandboxes and forks into them, far quicker than starting Python each time.
 
-A request is one packet on the socket DESK, with the name of a function below and its arguments. Its first descriptor is
-the open /proc folder of the sandbox's first process, or for `launch` the file in which bwrap names that process. The
-second is a lifeline that closes when the request is done. `launch` and `run` have the three standard streams as further
+A request is one packet on SOCKET, with the name of a function below and its arguments. Its first descriptor is the open
+/proc folder of the sandbox's first process, or for `launch` the file in which bwrap names that process. The second is
+a lifeline that closes when the request is done. `launch` and `run` have the three standard streams as further
 descriptors. All but `run` answer on the lifeline, which is then a socket.
 
 `nsenter` would not do: it runs the image's own program before any privilege is dropped. Nothing may be imported once we
@@ -31,19 +30,19 @@ MOST_BYTES, MOST_DESCRIPTORS = 1 << 18, 5
 libc = ctypes.CDLL(None, use_errno=True)
 
 
-def main(desk: _socket.socket) -> None:
+def main(requests: _socket.socket) -> None:
     _signal.signal(_signal.SIGCHLD, lambda *_: reap(os.WNOHANG))
     while True:
-        request, rights, _, _ = desk.recvmsg(MOST_BYTES, _socket.CMSG_LEN(4 * MOST_DESCRIPTORS))
+        request, rights, _, _ = requests.recvmsg(MOST_BYTES, _socket.CMSG_LEN(4 * MOST_DESCRIPTORS))
         if not request:
             return reap(0)
         descriptors = [descriptor for _, _, data in rights for descriptor in memoryview(data).cast("i")]
         try:
             if not os.fork():
-                desk.close()
+                requests.close()
                 serve(request, descriptors)
         except OSError as error:
-            complain(error, descriptors[-1])
+            write_error(error, descriptors[-1])
         for descriptor in descriptors:
             os.close(descriptor)
 
@@ -56,11 +55,11 @@ def reap(options: int) -> None:
         pass
 
 
-def complain(error: Exception, descriptor: int) -> None:
-    tell(f"{error}\n".encode(errors="replace")[:2000], descriptor)
+def write_error(error: Exception, descriptor: int) -> None:
+    write_quietly(f"{error}\n".encode(errors="replace")[:2000], descriptor)
 
 
-def tell(message: bytes, descriptor: int) -> None:
+def write_quietly(message: bytes, descriptor: int) -> None:
     try:  # noqa: SIM105
         os.write(descriptor, message)
     except OSError:
@@ -68,7 +67,7 @@ def tell(message: bytes, descriptor: int) -> None:
 
 
 def serve(request: bytes, descriptors: list[int]) -> None:
-    """Never returns. It holds the descriptors of this request and of no other."""
+    """Handle one request in a forked child, which holds no other request's descriptors, and exit."""
     process, lifeline, *streams = descriptors
     try:
         _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
@@ -79,7 +78,7 @@ def serve(request: bytes, descriptors: list[int]) -> None:
         functions = {"launch": launch, "run": run, "prepare": prepare, "send_sockets": send_sockets}
         functions[name](process, lifeline, *arguments)  # type: ignore[operator]
     except Exception as error:
-        complain(error, 2 if streams else lifeline)
+        write_error(error, 2 if streams else lifeline)
     finally:
         os._exit(0)
 
@@ -90,7 +89,7 @@ def launch(info: int, lifeline: int, scratch: tuple[object, ...], argv: list[str
     def report(*_: object) -> None:
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid:  # And not merely stopped.
-            tell(b"%d" % os.waitstatus_to_exitcode(status), lifeline)
+            write_quietly(b"%d" % os.waitstatus_to_exitcode(status), lifeline)
             os._exit(0)
 
     unshare_mounts()
@@ -155,7 +154,7 @@ def enter(process: int, kinds: list[str]) -> None:
 
 
 def send_sockets(process: int, lifeline: int) -> None:
-    """They stay in the sandbox's network, whoever holds them."""
+    """Send new sockets, which stay in the sandbox's network whoever holds them."""
     enter(process, ["net"])
     sockets = [_socket.socket() for _ in range(SOCKETS)]
     descriptors = b"".join(made.fileno().to_bytes(4, sys.byteorder) for made in sockets)
@@ -188,7 +187,7 @@ def run(process: int, lifeline: int, user: str, argv: list[str], rules: bytes) -
     drop_capabilities()
     program = (ctypes.c_size_t * 2)(len(rules) // 8, ctypes.cast(rules, ctypes.c_void_p).value or 0)  # type: ignore[arg-type]
     check(libc.prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, program, 0, 0), "cannot filter system calls")
-    uid, gid, groups, home = look_up(user)
+    uid, gid, groups, home = look_up_user(user)
     if root:
         os.setgroups(groups)
     elif uid or gid:
@@ -209,10 +208,10 @@ def drop_capabilities() -> None:
     check(libc.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
 
 
-def look_up(user: str) -> tuple[int, int, list[int], str]:
+def look_up_user(user: str) -> tuple[int, int, list[int], str]:
     """`USER[:GROUP]`, by name or number, as Docker reads it."""
     name, _, group = user.partition(":")
-    accounts, groups = table("/etc/passwd", 6), table("/etc/group", 4)
+    accounts, groups = read_table("/etc/passwd", 6), read_table("/etc/group", 4)
     account = next((row for row in accounts if name in (row[0], row[2])), None)
     if account is None and name != "root" and not name.isdecimal():
         raise OSError(f"the image has no user {name!r}")
@@ -221,7 +220,7 @@ def look_up(user: str) -> tuple[int, int, list[int], str]:
     return int(uid), int(gid), [int(row[2]) for row in groups if login and login in row[3].split(",")], home
 
 
-def table(path: str, columns: int) -> list[list[str]]:
+def read_table(path: str, columns: int) -> list[list[str]]:
     try:
         with open(path, "rb") as file:  # noqa: PTH123
             rows = [line.split(":") for line in file.read(1 << 20).decode(errors="replace").splitlines()]

@@ -15,7 +15,7 @@ _EMPTY = 'mkdir -p "$1" && cd "$1" && rm -rf ./* ./.[!.]* ./..?* && chmod 777 .'
 
 
 async def run_collect_hooks(sandbox: Sandbox, hooks: Sequence[Collect], log: list[str]) -> None:
-    """One that fails is noted and passed over: it may be the agent that broke what it reads."""
+    """Run the task's collect hooks. One that fails is only noted: the agent may have broken what it reads."""
     for hook in hooks:
         result = await sandbox.exec(hook.command, timeout=hook.timeout_sec, user=hook.user, service=hook.service)
         if result.exit_code:

@@ -35,7 +35,7 @@ class SandboxPlan:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Grading:
     tests: tuple[Path, ...]
-    """Empty where the verifier's image holds them."""
+    """The folders of tests to upload. Empty where the verifier's image holds them."""
     reads_json: bool
     """False if the tests speak of reward.txt alone: then a reward.json is not theirs."""
     private_script: bytes | None

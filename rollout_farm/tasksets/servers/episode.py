@@ -60,7 +60,7 @@ class Episode(ABC):
         self.control: Callable[[], Awaitable[Failure | None]] | None = None
         """Gives the server's failure on work that it once got through."""
         self._concluded = self._ended = False
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._action: asyncio.Task[Step] | None = None
         self._heartbeat: asyncio.Task[None] | None = None
 
@@ -95,10 +95,10 @@ class Episode(ABC):
         """Give back the session, however far `open` came."""
 
     def keep_alive(self) -> None:
-        self._heartbeat = asyncio.create_task(self._beat())
+        self._heartbeat = asyncio.create_task(self._send_heartbeats())
 
     async def take(self, action: Callable[[Self], Awaitable[Step]]) -> Step:
-        async with self._turn:
+        async with self._lock:
             await self.settle()
             if self.last.finished:
                 return Step.of("The episode is over.", finished=True)
@@ -178,7 +178,7 @@ class Episode(ABC):
         self.taken.append((action, self.last.text))
         return self.last
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(KEEP_ALIVE)
             with suppress(Failure, Busy):  # If the session is lost, the next action finds out.

@@ -110,7 +110,7 @@ class _Episode(Episode):
     ) -> None:
         super().__init__(server)
         self._unmarked = unmarked
-        self._doubts: dict[str, str] = {}
+        self._tool_errors: dict[str, str] = {}
         self._socket, self._reset, self._action_schema = Socket(server), reset, action
         self._fields: dict[str, Any] = action.get("properties", {})
         kind = self._fields.get("type", {})
@@ -142,7 +142,7 @@ class _Episode(Episode):
 
     async def review(self) -> None:
         """Only FastMCP refuses an unknown argument as such. Asking is a step, so it waits until the agent is done."""
-        for name, message in self._doubts.items():
+        for name, message in self._tool_errors.items():
             if name not in self._unmarked:
                 await self._socket.exchange({"type": "reset", "data": self._reset})
                 action = {"type": "call_tool", "tool_name": name, "arguments": {"no such argument": 0}}
@@ -167,7 +167,7 @@ class _Episode(Episode):
         schema = next((tool.parameters for tool in self.tools if tool.name == name), {})
         if error.error_type != "execution_error" or not _fits(arguments, schema):
             return False
-        self._doubts.setdefault(name, error.message)
+        self._tool_errors.setdefault(name, error.message)
         return self._unmarked.get(name, False)
 
     def _observed(self, frame: Frame, what: str) -> _Observed:

@@ -29,7 +29,7 @@ class Socket:
         self._socket: aiohttp.ClientWebSocketResponse | None = None
         self._reader: asyncio.Task[None] | None = None
         self._frames: asyncio.Queue[str | None] = asyncio.Queue(16)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._in_step = True
         self._was_too_big = False
 
@@ -65,7 +65,7 @@ class Socket:
     async def exchange(self, message: dict[str, Any]) -> Frame:
         assert self._socket is not None
         request = f"the message {message['type']!r}"
-        async with self._turn, self._server.with_timeout(request):
+        async with self._lock, self._server.with_timeout(request):
             # Frames carry no ids, so after one answer is missed, the next could be taken for it.
             if not self._in_step:
                 raise self._server.lost("has lost this episode's WebSocket")

@@ -12,21 +12,21 @@ class RestartDetector:
     def __init__(self, server: Connection) -> None:
         self._server = server
         self._held: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
-        self._unbroken = True
-        self._turn = asyncio.Lock()
+        self._same_server = True
+        self._lock = asyncio.Lock()
 
     async def renew(self) -> None:
         """Raises unless one process has served since the first call. Each connection answers once the next is open."""
         url = urlsplit(f"{self._server.url}/health")
         secure = url.scheme == "https"
-        async with self._turn, self._server.with_timeout("GET /health"):
-            if self._unbroken:
+        async with self._lock, self._server.with_timeout("GET /health"):
+            if self._same_server:
                 fresh = await asyncio.open_connection(url.hostname, url.port or (443 if secure else 80), ssl=secure)
                 old, self._held = self._held, fresh
                 if old:
-                    self._unbroken = False
-                    self._unbroken = await _answers(*old, url)
-        if not self._unbroken:
+                    self._same_server = False
+                    self._same_server = await _answers(*old, url)
+        if not self._same_server:
             raise self._server.lost("dropped an open connection, so it may have restarted and lost this session")
 
     def close(self) -> None:

@@ -43,7 +43,7 @@ class ServerTaskset(Taskset, ToolSource):
     """Seconds to wait for a server that is full, or still starting a session."""
 
     _known: dict[str, Any] = PrivateAttr(default_factory=dict)
-    _good: tuple[Task, list[tuple[Action, str]]] | None = PrivateAttr(None)
+    _last_graded: tuple[Task, list[tuple[Action, str]]] | None = PrivateAttr(None)
     """The latest episode of this process that took an action and was graded."""
 
     @field_validator("url")
@@ -114,7 +114,7 @@ class ServerTaskset(Taskset, ToolSource):
         episode = episode_of(attempt)
         await episode.grade(trace)
         if episode.taken:
-            self._good = attempt.task, episode.taken
+            self._last_graded = attempt.task, episode.taken
         rewards = episode.rewards
         metrics = episode.metrics | {"steps": episode.steps, "finished": episode.last.finished}
         log = f"Rewards: {rewards}\n{episode.last.text}"
@@ -122,9 +122,9 @@ class ServerTaskset(Taskset, ToolSource):
 
     async def _control(self, waiting: Callable[[], AbstractContextManager[object]]) -> Failure | None:
         """Play a good episode again. If it takes another course, as in a random game, that shows nothing."""
-        if self._good is None:
+        if self._last_graded is None:
             return None
-        task, taken = self._good
+        task, taken = self._last_graded
         async with self._connection(_WAIT_FOR_A_CONTROL) as server:
             episode = self.episode(server, task)
             try:

@@ -73,7 +73,7 @@ class Repository:
         )
 
     async def put(self, content: str | bytes) -> str:
-        """A file outside the repository."""
+        """Write a file in the sandbox, outside the repository."""
         await self.sandbox.write_file(path := f"/tmp/{secrets.token_hex(8)}/file", content)
         return path
 

@@ -18,7 +18,7 @@ def patched(state: Any, patch: Any) -> Any:
 
 
 def difference(start: dict[str, Any], end: dict[str, Any]) -> dict[str, Any]:
-    """The patch from one to the other."""
+    """The patch that turns the first state into the second."""
     patch = {}
     for key in start | end:
         before, after = start.get(key), end.get(key)

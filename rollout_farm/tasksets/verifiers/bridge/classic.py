@@ -109,7 +109,7 @@ class Episode:
         """Until the last turn, and says whether the context filled up. Cancelling it halts the episode."""
         client = self._host.client.copy(base_url=f"{url}/v1", api_key=key)
         client.stopped = lambda: self._ask("stopped")
-        self._rollout = asyncio.create_task(self._roll(client, model))
+        self._rollout = asyncio.create_task(self._run_rollout(client, model))
         try:
             while not (self._rollout.done() or self._is_complete()):
                 await asyncio.wait([self._rollout], timeout=0.5)
@@ -123,7 +123,7 @@ class Episode:
             await asyncio.wait([self._rollout])
             self._state()
 
-    async def _roll(self, client: Any, model: str) -> None:
+    async def _run_rollout(self, client: Any, model: str) -> None:
         watching.current.set(self._seen)
         env = self._host.env
         if hasattr(vf, "OpenAIChatCompletionsClient"):
@@ -138,7 +138,7 @@ class Episode:
         return self._seen.state is not None and bool(self._seen.state.get("is_completed"))
 
     def _halt(self) -> None:
-        """One that is complete is cleaning up, which is where many run their tests."""
+        """Cancel the rollout, unless it is complete: it is then cleaning up, where many run their tests."""
         if self._rollout and not self._is_complete() and not self._seen.halted:
             self._seen.halted = self._rollout.cancel()
 
@@ -199,7 +199,7 @@ def _take_start_commands_as_text() -> None:
 
 
 def _is_the_models(error: object) -> bool:
-    """A bad tool call, an empty reply or a full context, with no outage behind it."""
+    """Whether the model caused the error: a bad tool call, an empty reply or a full context, and no outage."""
     if not isinstance(error, BaseException) or any(isinstance(link, vf.InfraError) for link in causes(error)):
         return False
     names = ("ToolError", "EmptyModelResponseError", "OverlongPromptError")
@@ -229,7 +229,7 @@ def _overrides(rubric: Any, method: str) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON can carry it, whatever is lost."""
+    """The value in a form that JSON can carry, even if some of it is lost."""
     return json.loads(json.dumps(value, default=lambda odd: float(odd) if hasattr(odd, "__float__") else str(odd)))
 
 
