@@ -26,10 +26,10 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
         yield from _decode(file, path, encoding, "save the file as UTF-8, or set `encoding`")
 
 
-def _decode(file: BinaryIO, path: Path, encoding: str | None, advice: str) -> Iterator[str]:
-    if not encoding and not (encoding := _detect(file)).startswith("utf"):
+def _decode(file: BinaryIO, path: Path, named: str | None, advice: str) -> Iterator[str]:
+    encoding, number = named or _detect(file), 0
+    if not named and not encoding.startswith("utf"):
         _log.warning("%s is not UTF-8, and is read as %s. If that garbles it, %s", path, encoding, advice)
-    number = 0
     file.seek(0)
     try:
         with io.TextIOWrapper(file, encoding) as text:
