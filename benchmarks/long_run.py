@@ -28,7 +28,8 @@ from rollout_farm.farm.plan import groups_of
 from rollout_farm.store.checkpointer import Checkpointer
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.folder import RunFolder
-from rollout_farm.store.lease import Lease
+from rollout_farm.store.format import encode_record
+from rollout_farm.store.lease import Lease, newest_lease
 from rollout_farm.store.manifest import write_manifest
 from rollout_farm.store.scores import write_outcomes
 from rollout_farm.store.steps import plan_step
@@ -38,9 +39,10 @@ from tests.fixtures.s3 import s3_server
 
 MOST_READS = 200
 _SCORES_EVERY = 10
+"""Score files are slow to make, so only the last hundredth of the commits all have one."""
 _STEP_GROUPS = 16
-_AFTER_LAST_CHECKPOINT = 32
-"""The run ends as after a kill, with commits that the checkpointer has not looked at."""
+_UNSEEN_COMMITS = 8
+"""A kill leaves commits that the checkpointer has not looked at."""
 _VIEWER = """
 from rollout_farm.view.index import Index
 from rollout_farm.view.overview import overview
@@ -69,13 +71,15 @@ def figures(bench):
         yield from measure(server, *store_run(server, bench.scratch, 600 if bench.quick else 100_000))
 
 
-def store_run(server, scratch, commits):
+def store_run(server, scratch, commits, killed=True):
     """Gives the user's folder, and the stored run's size."""
     write_model_folder(model := scratch / "model")
-    uri, tasks = f"{server.uri}/{uuid.uuid4().hex}", commits // _SCORES_EVERY + 8
+    uri, tasks = f"{server.uri}/{uuid.uuid4().hex}", commits // _SCORES_EVERY + commits // 100 + 8
     sections = {"run": {"output": uri}, "shards": {"groups_per_step": _STEP_GROUPS}, "model": {"gpus": 0}}
     run = KnownRun(scratch / "user", model, None, tasks, **sections)
     rollouts, steps = asyncio.run(_write_run(folder := RunFolder(scratch / "run"), run.folder, commits))
+    if killed:
+        folder.put(*folder.list("lease"), encode_record(newest_lease(folder) | {"released": False}))
     return run, Size(folder.commits, _upload(folder, uri, server.env), rollouts, steps)
 
 
@@ -125,14 +129,14 @@ async def _write_run(folder, job, commits):
                 journal.append(planned=(plan_step(steps, [[(each, 0.0) for each in group] for group in waiting], 2),))
                 journal.append(steps=(steps,))
                 waiting, steps = [], steps + 1
-            elif folder.commits % _SCORES_EVERY:
+            elif folder.commits % _SCORES_EVERY and folder.commits < 0.99 * commits:
                 journal.append(traces=(traces,))
             else:
                 waiting.append(outcomes := _outcomes(next(groups), traces))
                 write_outcomes(folder, file := f"scores/{folder.commits}.arrow", outcomes)
                 journal.append(scores=(file,), traces=(traces,))
                 rollouts += len(outcomes)
-            if folder.commits < commits - _AFTER_LAST_CHECKPOINT:
+            if folder.commits < commits - _UNSEEN_COMMITS:
                 checkpointer.advance()
     return rollouts, steps
 

@@ -83,6 +83,8 @@ class Checkpointer:
         wait, last_fault = _POLL_SECONDS, ""
         while True:
             stopping = self._stop.wait(wait)
+            if not (stopping or self._folder.appended):
+                continue  # A resume reads no more than it must until work is under way.
             try:
                 wait = 0 if self.advance() else _POLL_SECONDS
             except StorageError as error:  # The run needs no checkpoint, and its next commit reports a lasting fault.

@@ -187,6 +187,7 @@ class Journal:
                 # A retried request finds its own first try there.
                 if self._folder.create(path, data) or self._folder.get(path) == data:
                     self._move_past(commit)
+                    self._folder.appended = True
                     return replace(commit, planned=tuple(planned))
                 if (read_record(self._folder, path) or {}).get("writer") != self._writer:
                     raise RunError(f"another driver has taken over {self._folder.uri} (it wrote {path}), so this stops")

@@ -35,6 +35,8 @@ class RunFolder:
         """A file without which nothing is written, so that a folder that was deleted or replaced is left alone."""
         self.commits = 0
         """How many are known to have been made. The journal counts them, and the lease records that."""
+        self.appended = False
+        """Whether a commit has been made through this object."""
         self.unreadable: set[str] = set()
         """Files of checkpoints that could not be read. Readers pass over them, and a driver writes them again."""
         uri = os.fspath(uri).removeprefix("file://")

@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import shutil
 from contextlib import suppress
@@ -7,6 +8,7 @@ import pytest
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.errors import RunError, StorageError
+from rollout_farm.farm.launch import launch
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.store import checkpointer as writing
 from rollout_farm.store.audit import audit
@@ -244,3 +246,32 @@ async def test_a_run_of_format_1_gains_checkpoints_on_the_thread_and_reads_the_s
     run = Run(RunFolder(folder.uri))
     assert (contents(run), list(run.outcomes("all")), audit(run).problems) == (*before, [])
     assert all(file.checkpoint for file in run.history.score_files) and not run.folder.unreadable
+
+
+async def test_a_resume_spends_no_read_on_checkpoints_before_its_first_commit(tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "_POLL_SECONDS", 0.001)
+    add_groups(RunFolder(tmp_path), range(3))
+    async with Lease(folder := Counting(tmp_path)), Checkpointer(folder):
+        list((journal := Journal(folder)).outlines())
+        reads = folder.reads
+        await asyncio.sleep(0.05)
+        assert folder.reads == reads
+        journal.append()
+        async with asyncio.timeout(60):
+            while not folder.has(INDEX):  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+
+
+async def test_a_run_writes_checkpoints_unasked_and_resumes_from_them(forge, tmp_path):
+    async def generate(tasks):
+        values = {"model": forge.model, "tasksets": [{"id": "arithmetic", "limit": tasks}]}
+        values |= {"run": {"output": "out", "group_size": 2}, "shards": {"groups_per_step": 1}}
+        return await launch(Source(values, tmp_path), "generate", forge)
+
+    forge.script = lambda prompt: "4"
+    await generate(4)
+    folder = RunFolder(tmp_path / "out")
+    assert index_of(folder)
+    summary = await generate(6)
+    assert (summary["scored"], len(summary["steps"]), len(forge.engine.requests)) == (12, 6, 12)
+    assert audit(Run(folder)).problems == []
