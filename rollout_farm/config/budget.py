@@ -6,9 +6,9 @@ from rollout_farm.settings import Settings
 
 
 class Budget(Settings):
-    """Over all the commands of a run, and all its models, agents, judges and failed attempts."""
+    """The most that a run may spend. It counts every command, model, agent, judge and failed attempt of the run."""
 
     calls: PositiveInt | None = None
-    """Model calls."""
+    """The most model calls that the run may make."""
     tokens: PositiveInt | None = None
-    """Read and written."""
+    """The most tokens that the run may use, prompts and replies together."""

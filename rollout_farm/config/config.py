@@ -31,7 +31,7 @@ from rollout_farm.tasksets.source import load_taskset
 
 class Config(Settings):
     model: Model | None = None
-    """Needed unless no harness uses one."""
+    """The policy. It may be left out if no harness uses a model."""
     models: dict[str, Model] = {}
     """Further models by name, for judges, other agents and a teacher."""
     sampling: Sampling | None = None
@@ -55,9 +55,9 @@ class Config(Settings):
     workers: Workers = Workers()
     metrics: Metrics = Metrics()
     forge: dict[str, Any] = Field({}, exclude=True)
-    """Read by `forge` alone."""
+    """Settings that only the `forge` command reads."""
     optimize: dict[str, Any] = Field({}, exclude=True)
-    """Read by `optimize` alone."""
+    """Settings that only the `optimize` command reads."""
 
     @field_validator("tasksets", "held_out", "harnesses", "judges", mode="before")
     @classmethod
@@ -144,7 +144,7 @@ class Config(Settings):
 
     @property
     def agents_harnesses(self) -> list[Harness]:
-        """Those that a program's agents bring of their own."""
+        """The harnesses that the program names for its agents, in place of the run's."""
         return [agent.harness for agent in self.program.agents.values() if agent.harness] if self.program else []
 
     @property
@@ -163,7 +163,7 @@ class Config(Settings):
         return next(taskset for taskset in (*self.tasksets, *self.held_out) if taskset.label == label)
 
     def resolved(self, folder: Path) -> dict[str, Any]:
-        """As it is stored: with every default and null, paths inside `folder` relative to it, and keys masked."""
+        """The config as run.json stores it: with every default, paths relative to `folder`, and keys masked."""
         values = self.model_dump(mode="json", by_alias=True)
         for key in ("tasksets", "held_out"):
             for section, taskset in zip(values[key], getattr(self, key), strict=True):

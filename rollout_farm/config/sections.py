@@ -15,7 +15,7 @@ class RunSettings(Settings):
     concurrency: PositiveInt | None = None
     """The most rollouts under way at once. By default, as many as the replicas' caches and queues allow."""
     seed: int = Field(0, ge=0, lt=2**63)
-    """Of the task order and of each rollout's sampling."""
+    """Seeds the order of the tasks, and each rollout's sampling."""
     attempts: PositiveInt = 3
     """How often one command samples a rollout whose work is lost through no fault of the agent's."""
     max_failed: float = Field(0.1, ge=0, le=1)
@@ -31,9 +31,9 @@ class RunSettings(Settings):
 
 class Shards(Settings):
     groups_per_step: PositiveInt = 16
-    """The last step of `generate` may hold fewer."""
+    """How many groups make one training step. The last step of `generate` may hold fewer."""
     ranks: PositiveInt = 1
-    """Shards in a step, balanced by tokens."""
+    """How many shards a step is split into, one for each rank of the trainer. They are balanced by tokens."""
     min_group_size: PositiveInt = 2
     """A group with fewer scored rollouts is not sharded, unless `run.group_size` itself is smaller."""
 
@@ -54,7 +54,7 @@ class Serve(Settings):
     prune: bool = False
     """Delete the shards of steps that every rank has released."""
     max_unread_mb: PositiveFloat = 16_384
-    """Admit nothing while the shards beyond the trainer's version are this large."""
+    """No rollout starts while the shards that the trainer has yet to train on are this large."""
     trainer_timeout: PositiveFloat = 3600
     """Seconds to wait, with nothing else to do, for the trainer's next weights."""
 
@@ -65,7 +65,7 @@ class Workers(Settings):
     labels: dict[str, str] = {}
     """Ray node labels that their nodes must have."""
     rollouts: PositiveInt = 256
-    """The most that one actor hosts."""
+    """The most rollouts that one actor runs at once."""
     cpus: PositiveFloat = 8
     """The largest block of CPUs that one actor reserves for its sandboxes."""
     overcommit: float = Field(1, ge=1)

@@ -12,7 +12,7 @@ from rollout_farm.documents import flaw_in
 from rollout_farm.errors import ConfigError
 from rollout_farm.text_files import read_text
 
-# What comes along from a web page or a word processor, and is hard to see.
+# Characters that are pasted in from a web page or a word processor and are hard to see, each with our advice.
 _PASTED = {
     "=\\s*[\u201c\u2018]": "use straight quotes",
     "\u00a0": "replace its no-break spaces with plain ones",

@@ -25,14 +25,14 @@ class _Tensor(msgspec.Struct):
 
 
 @dataclass(frozen=True, slots=True)
-class Base:
+class OriginalModel:
     """The model that a replica started with."""
 
     shapes: Shapes
     config: dict[str, Any]
 
     @classmethod
-    def find(cls, name: str) -> "Base | None":
+    def find(cls, name: str) -> "OriginalModel | None":
         """None if this node does not have its weights."""
         from huggingface_hub import try_to_load_from_cache
 
@@ -49,17 +49,17 @@ class Base:
             return None
 
     def compare(self, shapes: Shapes, where: object, whole: bool = True) -> None:
-        missing = [name for name in self.shapes if whole and name not in shapes and not self._optional(name)]
-        unknown = [name for name in shapes if name not in self.shapes and not self._optional(name)]
-        problems = [f"it lacks {_some(missing)}"] if missing else []
-        problems += [f"the model has no {_some(unknown)}"] if unknown else []
+        missing = [name for name in self.shapes if whole and name not in shapes and not self._may_be_absent(name)]
+        unknown = [name for name in shapes if name not in self.shapes and not self._may_be_absent(name)]
+        problems = [f"it lacks {_first_and_count(missing)}"] if missing else []
+        problems += [f"the model has no {_first_and_count(unknown)}"] if unknown else []
         if problems:
             raise ConfigError(f"{where} does not fit the model: {'; '.join(problems)}. Save with save_pretrained")
         for name, shape in shapes.items():
             if shape != self.shapes.get(name, shape):
                 raise ConfigError(f"{where}: {name} has shape {list(shape)}, not the model's {list(self.shapes[name])}")
 
-    def _optional(self, name: str) -> bool:
+    def _may_be_absent(self, name: str) -> bool:
         """Tied heads, old buffers and multi-token-prediction layers are in some copies of a model and not in others."""
         text = {**self.config, **self.config.get("text_config", {})}
         layer = re.match(r"model\.layers\.(\d+)\.", name)
@@ -83,14 +83,16 @@ def read_checkpoint(folder: Path) -> Shapes:
     for file in files:
         found = read_header(file)
         if twice := found.keys() & shapes.keys():
-            raise ConfigError(f"{file} repeats {_some(twice)} from another file; save each version to an empty folder")
+            raise ConfigError(
+                f"{file} repeats {_first_and_count(twice)} from another file; save each version to an empty folder"
+            )
         shapes |= found
     if absent := places.keys() - shapes.keys():
-        raise ConfigError(f"{index} lists {_some(absent)}, which no file holds")
+        raise ConfigError(f"{index} lists {_first_and_count(absent)}, which no file holds")
     return shapes
 
 
-def check_adapter(folder: Path, base: Base | None, max_rank: int | None) -> None:
+def check_adapter(folder: Path, base: OriginalModel | None, max_rank: int | None) -> None:
     settings = folder / "adapter_config.json"
     config = read_json(settings)
     if not isinstance(rank := config.get("r"), int) or not isinstance(config.get("lora_alpha"), int | float):
@@ -149,5 +151,5 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
-def _some(names: Collection[str]) -> str:
+def _first_and_count(names: Collection[str]) -> str:
     return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")

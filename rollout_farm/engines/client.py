@@ -13,7 +13,7 @@ import aiohttp
 import msgspec
 
 from rollout_farm.engines import wire
-from rollout_farm.engines.generation import Assembly, Generation, prompt_logprobs
+from rollout_farm.engines.generation import Generation, GenerationBuilder, prompt_logprobs
 from rollout_farm.engines.inspection import takes_seeds
 from rollout_farm.engines.retrying import OUTAGE_STATUSES, Outage, Tries, Unavailable, backoff
 from rollout_farm.engines.routing import Route, Router
@@ -34,17 +34,17 @@ _CONNECT_ONLY = aiohttp.ClientTimeout(total=None, sock_connect=10)
 _RESPONSE = msgspec.json.Decoder(wire.Response)
 
 
-class _Fault(Exception):
+class _ReplicaFault(Exception):
     """The replica failed this call, and another might not."""
 
     def __init__(self, problem: str, status: int | None = 200) -> None:
         super().__init__(problem)
         self.status = status
-        """None if it did not answer."""
+        """The HTTP status, or None if the replica did not answer."""
 
 
 class _Paused(Exception):
-    pass
+    """The replica is paused, as it is while it loads new weights."""
 
 
 class _Busy(Exception):
@@ -52,9 +52,11 @@ class _Busy(Exception):
 
 
 @dataclass(slots=True)
-class _Call:
+class _CallState:
+    """What lasts over all the tries of one call."""
+
     route: Route
-    speller: wire.Speller
+    encoder: wire.RequestEncoder
     tries: Tries
     awaiting: str = "a replica"
 
@@ -92,7 +94,7 @@ class TokenEngine:
         return self._outage.last_seen >= moment or self._throttle.holding
 
     async def takes_seeds(self) -> bool:
-        """False, to be safe, until some replica has answered."""
+        """Whether a request may carry a seed. It is false, to be safe, until some replica has said so."""
         for url in list(self._router.replicas) if self._takes_seeds is None else ():
             with suppress(aiohttp.ClientError, OSError):
                 self._takes_seeds = await asyncio.wait_for(takes_seeds(url, self._api_key, self._http), 30)
@@ -110,21 +112,21 @@ class TokenEngine:
         images: Sequence[str] = (),
         schema: dict[str, Any] | None = None,
         experts_from: int | None = None,
-        speller: wire.Speller | None = None,
+        encoder: wire.RequestEncoder | None = None,
     ) -> Generation:
         """`prompt` holds one placeholder for each image. `experts_from` counts positions with images expanded.
 
-        A rollout that gives the same `speller` with each call has its history encoded only once.
+        A rollout that gives the same `encoder` with each call has its history encoded only once.
         """
         if schema is not None and not self._takes_schemas:
             problem = f"the {self._model.engine!r} engine cannot hold a reply to a JSON schema"
             raise ApiError("invalid", problem, "response_format")
-        budget = min(sampling.max_tokens or _UNLIMITED, self._room_after(prompt))
+        budget = min(sampling.max_tokens or _UNLIMITED, self._tokens_left_after(prompt))
         parts = _image_parts(images)
-        assembly = Assembly(experts_from)
+        builder = GenerationBuilder(experts_from)
 
         def remainder() -> wire.Request:
-            done = assembly.generation.ids
+            done = builder.generation.ids
             params = wire.Params(
                 max_tokens=budget - len(done),
                 temperature=1.0 if sampling.temperature is None else sampling.temperature,
@@ -135,37 +137,37 @@ class TokenEngine:
                 stop=[text for text in stop if text],
                 stop_token_ids=sorted(stop_ids),
                 structured_outputs=None if schema is None else {"json": schema},
-                routed_experts_prompt_start=len(prompt) if assembly.experts_from is None else assembly.experts_from,
+                routed_experts_prompt_start=len(prompt) if builder.experts_from is None else builder.experts_from,
             )
             return _request(prompt + done if done else prompt, params, parts)
 
-        async with self._bounded(route, speller) as call:
-            while len(assembly.generation.ids) < budget:
+        async with self._with_timeout(route, encoder) as call:
+            while len(builder.generation.ids) < budget:
                 try:
                     request, response, policy = await self._send(call, remainder)
                 except ApiError as error:
-                    if error.kind == "overflow" and assembly.generation.ids:
+                    if error.kind == "overflow" and builder.generation.ids:
                         break
                     raise
                 choice = response.choices[0]
                 if choice.finish_reason != "abort":
-                    assembly.add(request, response, policy)
-                    return assembly.generation
+                    builder.add(request, response, policy)
+                    return builder.generation
                 # A grammar cannot be entered in the middle, so a reply under a schema starts again.
                 if choice.token_ids and schema is None:
-                    assembly.add(request, response, policy)
+                    builder.add(request, response, policy)
                 else:
                     await asyncio.sleep(_PAUSE_POLL)
-        assembly.generation.finish = "length"
-        return assembly.generation
+        builder.generation.finish = "length"
+        return builder.generation
 
     async def score(self, ids: TokenIds, route: Route, *, images: Sequence[str] = ()) -> "array[float]":
         """The logprob of each token given those before it, at temperature 1, with images expanded. The first is 0."""
-        self._room_after(ids)
+        self._tokens_left_after(ids)
         parts = _image_parts(images)
         params = wire.Params(max_tokens=1, prompt_logprobs=0, routed_experts_prompt_start=len(ids))
         question = _request(ids, params, parts)
-        async with self._bounded(route) as call:
+        async with self._with_timeout(route) as call:
             while True:
                 request, response, _ = await self._send(call, lambda: question)
                 if response.choices[0].finish_reason != "abort":
@@ -176,15 +178,17 @@ class TokenEngine:
         except ValueError as defect:
             raise Failure("engine", str(defect)) from None
 
-    def _room_after(self, prompt: TokenIds) -> int:
+    def _tokens_left_after(self, prompt: TokenIds) -> int:
         window = self._model.context_window or _UNLIMITED
         if len(prompt) >= window:
             raise ApiError("overflow", f"the prompt has {len(prompt)} tokens, and the context window is {window}")
         return window - len(prompt)
 
     @asynccontextmanager
-    async def _bounded(self, route: Route, speller: wire.Speller | None = None) -> AsyncIterator[_Call]:
-        call = _Call(route, speller or wire.Speller(), Tries(self._model.retries, self._outage))
+    async def _with_timeout(
+        self, route: Route, encoder: wire.RequestEncoder | None = None
+    ) -> AsyncIterator[_CallState]:
+        call = _CallState(route, encoder or wire.RequestEncoder(), Tries(self._model.retries, self._outage))
         try:
             async with asyncio.timeout(self._model.timeout):
                 yield call
@@ -192,9 +196,11 @@ class TokenEngine:
             problem = f"gave up after {self._model.timeout:g} s (model.timeout), awaiting {call.awaiting}"
             raise Unavailable("engine", problem) from None
 
-    async def _send(self, call: _Call, build: Callable[[], wire.Request]) -> tuple[wire.Request, wire.Response, Policy]:
+    async def _send(
+        self, call: _CallState, build: Callable[[], wire.Request]
+    ) -> tuple[wire.Request, wire.Response, Policy]:
         while True:
-            async with self._throttle.place() as ticket:
+            async with self._throttle.slot() as ticket:
                 while not self._router.replicas:
                     call.awaiting = "a replica, as none is running"
                     try:
@@ -208,7 +214,7 @@ class TokenEngine:
                 call.awaiting, wait = f"a reply from {url}", 0.0
                 try:
                     async with self._until_removed(url):
-                        response = await self._post(url, call.speller.encode(request), policy.adapter)
+                        response = await self._post(url, call.encoder.encode(request), policy.adapter)
                 except TimeoutError:
                     pass  # The replica was removed.
                 except _Paused:
@@ -216,7 +222,7 @@ class TokenEngine:
                 except _Busy:
                     call.awaiting, wait = f"room in the queue at {url}", backoff(2)
                     self._router.fail(call.route, url, time.monotonic())
-                except _Fault as fault:
+                except _ReplicaFault as fault:
                     wait = self._wait_after(fault, call, url)
                     if fault.status == 429:
                         self._throttle.slow_down(ticket)
@@ -227,7 +233,7 @@ class TokenEngine:
                 await asyncio.sleep(min(wait, HOLD_SECONDS))
             await asyncio.sleep(max(wait - HOLD_SECONDS, 0))
 
-    def _wait_after(self, fault: _Fault, call: _Call, url: str) -> float:
+    def _wait_after(self, fault: _ReplicaFault, call: _CallState, url: str) -> float:
         self._router.fail(call.route, url, time.monotonic())
         outage = fault.status in (None, *OUTAGE_STATUSES)
         if (wait := call.tries.failed(outage=outage)) is None:
@@ -256,7 +262,7 @@ class TokenEngine:
                 # The server may have closed an idle connection just as we took it up, which is no fault.
                 status, body = await self._exchange(url, data, headers)
         except (aiohttp.ClientError, OSError) as error:
-            raise _Fault(f"did not answer: {describe(error)}", None) from None
+            raise _ReplicaFault(f"did not answer: {describe(error)}", None) from None
         if status == 200:
             return _parse(body)
         message = wire.error_message(body)
@@ -268,7 +274,7 @@ class TokenEngine:
             raise _Paused
         if status == 503 and "try again later or on a different instance" in message:
             raise _Busy
-        raise _Fault(f"answered {status}: {message}", status)
+        raise _ReplicaFault(f"answered {status}: {message}", status)
 
     async def _exchange(self, url: str, data: bytes, headers: dict[str, str]) -> tuple[int, bytes]:
         async with self._http.post(
@@ -278,7 +284,7 @@ class TokenEngine:
 
 
 def _request(ids: TokenIds, params: wire.Params, parts: list[wire.ImagePart]) -> wire.Request:
-    # Only a `Speller` encodes it. A list of the ids would cost more than all the rest of a long rollout's turn.
+    # Only a `RequestEncoder` encodes it. A list of the ids would cost more than all the rest of a long rollout's turn.
     return wire.Request(cast("list[int]", ids), params, content_parts=parts, return_token_ids=bool(parts))
 
 
@@ -296,13 +302,13 @@ def _parse(body: bytes) -> wire.Response:
         except msgspec.DecodeError:
             response = msgspec.convert(json.loads(body), wire.Response)  # Python's JSON admits NaN.
     except (ValueError, RecursionError) as error:
-        raise _Fault(f"sent a reply that cannot be read: {error}") from None
+        raise _ReplicaFault(f"sent a reply that cannot be read: {error}") from None
     if (reason := response.choices[0].finish_reason) not in ("stop", "length", "abort"):
-        raise _Fault(f"ended a reply with finish_reason {reason!r}")
+        raise _ReplicaFault(f"ended a reply with finish_reason {reason!r}")
     # Part of a reply would be scored as if the model had said no more. Only an aborted reply can be empty.
     returned, counted = len(response.choices[0].token_ids or ()), response.usage and response.usage.completion_tokens
     if counted and returned < counted:
-        raise _Fault(f"returned {returned} token ids but counted {counted}")
+        raise _ReplicaFault(f"returned {returned} token ids but counted {counted}")
     if not returned and reason != "abort":
-        raise _Fault("returned no token ids")
+        raise _ReplicaFault("returned no token ids")
     return response

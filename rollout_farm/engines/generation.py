@@ -16,7 +16,7 @@ from rollout_farm.trace.trace import RoutedExperts, TokenIds, VersionSpan
 class Generation:
     ids: TokenIds = field(default_factory=lambda: array("i"))
     logprobs: "array[float] | None" = field(default_factory=lambda: array("f"))
-    """None exactly when there is a defect."""
+    """One for each of `ids`. It is None exactly when there is a defect."""
     defect: str | None = None
     finish: Literal["stop", "length"] = "stop"
     versions: tuple[VersionSpan, ...] = ()
@@ -29,7 +29,7 @@ class Generation:
     """From position `experts_from` up to the last sampled token, which went through no expert."""
 
 
-class Assembly:
+class GenerationBuilder:
     """Joins the responses of one call: there are several if the engine aborted it on the way."""
 
     def __init__(self, experts_from: int | None) -> None:
@@ -119,13 +119,13 @@ def _checked_logprobs(response: wire.Response, prompt_length: int) -> list[float
         if entry.token_id not in (token, None):
             raise ValueError(f"the logprob at sampled token {position} is for another token")
         if entry.logprob is None or not wire.LOGPROB_FLOOR < entry.logprob < 1e-3:
-            raise ValueError(f"the logprob of sampled token {position} is {_spelled(entry.logprob)}")
+            raise ValueError(f"the logprob of sampled token {position} is {_describe_logprob(entry.logprob)}")
         logprobs.append(entry.logprob)
     return logprobs
 
 
 def prompt_logprobs(request: wire.Request, response: wire.Response) -> "array[float]":
-    """Raises ValueError if any is missing."""
+    """The logprob of each token of the prompt, with 0 for the first. Raises ValueError if any is missing."""
     ids = (response.prompt_token_ids if request.content_parts else None) or request.token_ids
     rows = response.prompt_logprobs or []
     if len(rows) != len(ids):
@@ -135,12 +135,12 @@ def prompt_logprobs(request: wire.Request, response: wire.Response) -> "array[fl
         entry = (rows[position] or {}).get(str(ids[position]))
         value = entry.logprob if entry else None
         if value is None or not wire.LOGPROB_FLOOR < value < 1e-3:
-            raise ValueError(f"the logprob of prompt token {position} is {_spelled(value)}")
+            raise ValueError(f"the logprob of prompt token {position} is {_describe_logprob(value)}")
         logprobs.append(value)
     return logprobs
 
 
-def _spelled(logprob: float | None) -> str:
+def _describe_logprob(logprob: float | None) -> str:
     if logprob is None:
         return "null"
     return "not finite" if math.isnan(logprob) or logprob <= wire.LOGPROB_FLOOR else f"{logprob}, above zero"

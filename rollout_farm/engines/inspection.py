@@ -18,15 +18,15 @@ _TIMEOUT = aiohttp.ClientTimeout(total=300, sock_connect=10)
 @dataclass(frozen=True, slots=True)
 class ServerInfo:
     context_window: int
-    """The server's, or `model.context_window` if that is smaller."""
+    """The server's context window, or `model.context_window` if that is smaller."""
     warnings: tuple[str, ...] = ()
     version: int = 0
-    """Of the weights that it holds."""
+    """The version of the weights that it holds; 0 for the model's own."""
     may_be_cpu: bool = False
     """Whether it is a vLLM that does not say that it runs on another device."""
 
     def refuse_trained(self, url: str) -> None:
-        """For a run that has no weights of its own to put in their place."""
+        """Raises ConfigError if it holds trained weights. Call it where the run has none to replace them with."""
         if self.version:
             raise ConfigError(
                 f"{url} still holds version {self.version} of some run's trained weights, not the model that it is "

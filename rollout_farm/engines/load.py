@@ -8,7 +8,7 @@ import aiohttp
 from rollout_farm.engines import wire
 
 _GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "cache_config_info")
-_PATIENCE = aiohttp.ClientTimeout(total=10)
+_TIMEOUT = aiohttp.ClientTimeout(total=10)
 _MOST_BYTES = 16 << 20
 
 
@@ -17,12 +17,12 @@ class Load:
     running: int
     waiting: int
     used_tokens: float
-    """Of the KV cache, by running requests. What is kept for an agent's next call counts as free."""
+    """How much of the KV cache the running requests hold. What is kept for an agent's next call counts as free."""
     cache_tokens: int
 
 
 def parse_load(metrics: str) -> Load | None:
-    """None unless the page tells of both queue and cache. A data-parallel server's engines count as one."""
+    """None unless the page reports both the queue and the cache. A data-parallel server's engines are added up."""
     from prometheus_client.parser import text_string_to_metric_families
 
     # Most of the page is histograms, which are slow to parse.
@@ -51,12 +51,12 @@ def _cache_tokens(labels: dict[str, str]) -> int:
 
 
 async def read_load(url: str, api_key: str | None, http: aiohttp.ClientSession) -> Load | None:
-    """None also if the server does not answer."""
+    """None if the server does not answer, or does not report its load."""
     # Compressing the page would cost the server more than sending it.
     headers, page = {"Accept-Encoding": "identity", **wire.authorization(api_key)}, bytearray()
     try:
         async with http.get(
-            wire.root_url(url) + "/metrics", headers=headers, timeout=_PATIENCE, allow_redirects=False
+            wire.root_url(url) + "/metrics", headers=headers, timeout=_TIMEOUT, allow_redirects=False
         ) as response:
             async for chunk in response.content.iter_any():
                 page += chunk

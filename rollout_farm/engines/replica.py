@@ -42,7 +42,7 @@ class Replica:
     """
 
     url: str
-    """Nothing listens there for a stage other than 0."""
+    """Where it serves. Of a pipeline's stages, only stage 0 listens."""
     pid: int
 
     def __init__(
@@ -61,7 +61,7 @@ class Replica:
         self._serves = stage is None or stage.rank == 0
         self._updates = 0
         self._mark = uuid.uuid4().hex
-        self._refused = False
+        self._port_closed = False
         self._lines: deque[str] = deque(maxlen=5)
         self._errors: deque[str] = deque(maxlen=4)
         self._stack = AsyncExitStack()
@@ -78,7 +78,7 @@ class Replica:
             self._http = await stack.enter_async_context(aiohttp.ClientSession())
             self._spawn(engine.command(self._host, port, self._stage), env)
             # Shielded, as a cancellation would withdraw the work while it waits for a thread.
-            stack.push_async_callback(lambda: asyncio.shield(asyncio.to_thread(self._end)))
+            stack.push_async_callback(lambda: asyncio.shield(asyncio.to_thread(self._terminate)))
             self._stack = stack.pop_all()
         return self
 
@@ -87,17 +87,19 @@ class Replica:
 
     async def ready(self) -> None:
         deadline = time.monotonic() + self._model.start_timeout
-        while not (death := await self._death()):
-            if not self._serves or await self._ask("/health", 5) is not None:
+        while not (exit_reason := await self._exit_reason()):
+            if not self._serves or await self._request("/health", 5) is not None:
                 return
             if time.monotonic() >= deadline:
                 seconds = self._model.start_timeout
-                raise RunError(f"{self._name} was not ready after {seconds:g} s (model.start_timeout){self._tail()}")
+                raise RunError(
+                    f"{self._name} was not ready after {seconds:g} s (model.start_timeout){self._log_tail()}"
+                )
             await asyncio.sleep(0.1)
-        raise RunError(f"{self._name} did not start: it {death}")
+        raise RunError(f"{self._name} did not start: it {exit_reason}")
 
     async def update(self, weights: Weights) -> None:
-        """`update_replica`, during which `watch` takes no silence for a hang."""
+        """Load new weights. Meanwhile `watch` does not take the replica's silence for a hang."""
         self._updates += 1
         try:
             await update_replica(self.url, weights, self._model, self._api_key, self._http)
@@ -106,30 +108,30 @@ class Replica:
 
     async def watch(self) -> str:
         """After `ready`: returns, with the reason, once the replica has died or hung."""
-        hanging = asyncio.create_task(self._hang() if self._serves else asyncio.Event().wait())
+        hanging = asyncio.create_task(self._wait_for_hang() if self._serves else asyncio.Event().wait())
         try:
-            self._refused = False
-            while not (death := await self._death()):
+            self._port_closed = False
+            while not (exit_reason := await self._exit_reason()):
                 # After a crash of its engine, vLLM closes its port at once, but can take minutes to exit.
-                if self._refused:
+                if self._port_closed:
                     await asyncio.sleep(1)
-                    return f"{self._name} {await self._death() or f'stopped listening{self._tail()}'}"
+                    return f"{self._name} {await self._exit_reason() or f'stopped listening{self._log_tail()}'}"
                 if (await asyncio.wait([hanging], timeout=0.1))[0]:
-                    return f"{self._name} hung: it made no progress for {hanging.result():.0f} s{self._tail()}"
-            return f"{self._name} {death}"
+                    return f"{self._name} hung: it made no progress for {hanging.result():.0f} s{self._log_tail()}"
+            return f"{self._name} {exit_reason}"
         finally:
             hanging.cancel()
 
-    async def _hang(self) -> float:
+    async def _wait_for_hang(self) -> float:
         health = Health(self._model.hang_timeout, self._model.start_timeout)
-        patience = min(10, self._model.hang_timeout / 4)
+        timeout = min(10, self._model.hang_timeout / 4)
         probe: asyncio.Task[str | None] | None = None
         try:
             while not health.hung:
                 started = time.monotonic()
-                await asyncio.sleep(patience / 4)
+                await asyncio.sleep(timeout / 4)
                 metrics, state = await asyncio.gather(
-                    self._ask("/metrics", patience), self._ask("/is_paused", patience)
+                    self._request("/metrics", timeout), self._request("/is_paused", timeout)
                 )
                 paused = True if self._updates else None if state is None else "true" in state
                 answered = False
@@ -138,13 +140,13 @@ class Replica:
                 health.observe(time.monotonic() - started, metrics, paused, answered)
                 if health.wants_probe and probe is None:
                     request = wire.Request([1], wire.Params(max_tokens=1), None, wire.PROBE_PREFIX + uuid.uuid4().hex)
-                    probe = asyncio.create_task(self._ask(wire.GENERATE, None, msgspec.to_builtins(request)))
+                    probe = asyncio.create_task(self._request(wire.GENERATE, None, msgspec.to_builtins(request)))
             return health.quiet
         finally:
             if probe:
                 probe.cancel()
 
-    async def _ask(self, path: str, seconds: float | None, body: Any = None) -> str | None:
+    async def _request(self, path: str, seconds: float | None, body: Any = None) -> str | None:
         try:
             async with self._http.request(
                 "POST" if body else "GET",
@@ -155,7 +157,7 @@ class Replica:
             ) as response:
                 return await response.text() if response.status == 200 else None
         except (aiohttp.ClientError, OSError) as error:
-            self._refused |= getattr(error, "errno", None) == errno.ECONNREFUSED
+            self._port_closed |= getattr(error, "errno", None) == errno.ECONNREFUSED
             return None
 
     @property
@@ -204,22 +206,22 @@ class Replica:
                         with suppress(OSError, ValueError):
                             self._on_output(line)
 
-    async def _death(self) -> str | None:
+    async def _exit_reason(self) -> str | None:
         if (status := self._process.poll()) is None:
             return None
         await asyncio.to_thread(self._reader.join, 0.5)
         how = f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
         hint = " (as when the node runs out of memory)" if status == -signal.SIGKILL else ""
-        return how + hint + self._tail()
+        return how + hint + self._log_tail()
 
-    def _tail(self) -> str:
+    def _log_tail(self) -> str:
         """vLLM ends with a traceback that says only "see root cause above", so earlier errors come first."""
         lines = list(self._lines)
         causes = [error for error in list(self._errors) if not any(error in line for line in lines)]
         shown = [*causes, *(["..."] if causes else []), *lines]
         return "; its log says:\n  " + "\n  ".join(shown) if shown else ""
 
-    def _end(self) -> None:
+    def _terminate(self) -> None:
         # SIGTERM first, since vLLM then removes its shared memory.
         self._process.terminate()
         self._process.send_signal(signal.SIGCONT)

@@ -28,7 +28,7 @@ class Unavailable(Failure):
 
 
 class Outage:
-    """What all calls to one engine know together, so that each need not find out anew that it is gone for good."""
+    """How long an engine has been down. Its calls share one, so that each need not wait out a lasting outage anew."""
 
     def __init__(self) -> None:
         self.last_seen = -math.inf
@@ -36,7 +36,7 @@ class Outage:
         self._began: float | None = None
 
     def note(self) -> float:
-        """Gives the seconds since it began."""
+        """Record that a call has just met the outage. Returns the seconds since the outage began."""
         now = time.monotonic()
         if self._began is None or now - self.last_seen > _QUIET_SECONDS:
             self._began = now
@@ -49,7 +49,7 @@ class Outage:
 
 @dataclass(slots=True)
 class Tries:
-    """Of one call."""
+    """Counts the failed tries of one call."""
 
     retries: int
     outage: Outage
@@ -70,7 +70,7 @@ class Tries:
 
 
 def worth_retrying(response: aiohttp.ClientResponse) -> bool:
-    """For an error that is neither the request's nor the account's. A gateway may give one under 200, 400 or 422."""
+    """Whether to retry an error that is the provider's own. A gateway may give one under status 200, 400 or 422."""
     if (advice := response.headers.get("x-should-retry")) in ("true", "false"):
         return advice == "true"
     return response.status >= 500 or response.status in (200, 400, 408, 409, 422, 429)

@@ -17,7 +17,7 @@ _SLACK = 8
 
 
 class Route:
-    """One rollout's tie to the replica that holds its prefix in cache."""
+    """Remembers which replica has one rollout's prefix in its cache, so that its next call goes there."""
 
     def __init__(self, group: str) -> None:
         self.group = group
@@ -37,9 +37,9 @@ class Router:
         self._failed_at = {replica: when for replica, when in self._failed_at.items() if replica in self.replicas}
 
     def begin(self, route: Route, now: float) -> str:
-        """Count a call on the replica returned, until `end`. There must be one."""
+        """Choose a replica, of which there must be one, and count a call on it until `end`."""
         if route.replica is None or route.replica not in self.replicas:
-            route.replica = self._place(route.group, now)
+            route.replica = self._choose(route.group, now)
         self._calls[route.replica] += 1
         return route.replica
 
@@ -55,7 +55,7 @@ class Router:
     def trusted(self, now: float) -> list[str]:
         return [each for each in self.replicas if now - self._failed_at.get(each, -math.inf) >= SUSPECT_SECONDS]
 
-    def _place(self, group: str, now: float) -> str:
+    def _choose(self, group: str, now: float) -> str:
         if not (candidates := self.trusted(now)):
             return min(self.replicas, key=self._failed_at.__getitem__)
         limit = _OVERLOAD * sum(self._calls[each] for each in candidates) / len(candidates) + _SLACK

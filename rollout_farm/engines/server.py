@@ -28,7 +28,7 @@ class Completion:
     """One request's result, filled in as it is sampled."""
 
     prompt: list[int]
-    """With images expanded."""
+    """The prompt's ids, with images expanded."""
     image_spans: list[wire.Placeholder] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     logprobs: list[float | None] = field(default_factory=list)
@@ -36,7 +36,7 @@ class Completion:
     finish: str | None = None
     cached_tokens: int = 0
     prompt_logprobs: list[float] | None = None
-    """From the second token on."""
+    """The logprobs of the prompt, from its second token on."""
     experts: Any = None
     """An array of shape (tokens, layers, top_k)."""
 

@@ -25,7 +25,7 @@ class Model(Settings):
     engine: str = "local"
     """One of "local", "vllm" and "endpoint", an installed plug-in, or "file.py:Class"."""
     context_window: PositiveInt | None = None
-    """In tokens. By default, the engine's own."""
+    """The most tokens in a prompt and its reply together. By default, the engine's own limit."""
     timeout: PositiveFloat = 3600
     """Seconds that one call may take, retries included."""
     retries: int = Field(4, ge=0)
@@ -47,7 +47,7 @@ class Model(Settings):
     tool_format: str | None = None
     """How the model writes tool calls: a name or "file.py:Class". By default, found by probing the template."""
     reasoning: Literal["keep", "strip"] = "keep"
-    """Earlier reasoning, where the template would drop it: keep it in one branch, or strip it and branch."""
+    """Where the template would drop earlier reasoning: "keep" stays in one branch, and "strip" begins a new one."""
     routed_experts: bool = False
     """Record which experts each token went to, for router replay."""
 
@@ -154,20 +154,20 @@ class Model(Settings):
 
 
 class Sampling(Settings):
-    """These win over whatever a harness asks for."""
+    """How replies are sampled. These settings override whatever a harness asks for."""
 
     temperature: float = Field(1.0, ge=0, le=2)
-    """Logprobs are those of the distribution after it."""
+    """Stored logprobs are those of the distribution after the temperature is applied."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Below 1 it changes the logprobs, so `generate` warns."""
     top_k: PositiveInt | None = None
-    """It too changes the logprobs."""
+    """Sample among only this many likeliest tokens. Like `top_p`, it changes the logprobs."""
     max_tokens: PositiveInt | None = None
-    """For one reply. By default, what the harness asks for, or all the room left in the context."""
+    """The most tokens in one reply. By default, what the harness asks for, or all the room left in the context."""
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        """For a run whose samples will be trained on."""
+        """What to tell a user who will train on samples made with these settings."""
         if self.temperature == 0:
             return ("sampling.temperature is 0, so the rollouts of a group will hardly differ",)
         if self.top_p < 1 or self.top_k:

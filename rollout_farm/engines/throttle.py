@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 HOLD_SECONDS = 1.0
-"""How long a call that was turned away keeps its place, or the next would follow it at once."""
+"""How long a call that was turned away keeps its slot, or the next would follow it at once."""
 _GROWTH = 0.25
 
 
@@ -21,7 +21,7 @@ class Throttle:
         self._queue: deque[asyncio.Future[None]] = deque()
 
     @asynccontextmanager
-    async def place(self) -> AsyncIterator[int]:
+    async def slot(self) -> AsyncIterator[int]:
         """Calls go in the order in which they came. Yields the ticket for `slow_down`."""
         if self._queue or self._active + 1 > self.limit:
             await self._wait()

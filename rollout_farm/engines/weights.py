@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 
 from rollout_farm.engines import wire
-from rollout_farm.engines.checkpoints import Base, check_adapter, read_checkpoint
+from rollout_farm.engines.checkpoints import OriginalModel, check_adapter, read_checkpoint
 from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ConfigError, Failure, describe
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 _ADAPTER_NAME = re.compile(r"rollout-farm-v(\d+)")
 _OLD_ADAPTERS_KEPT = 2
-"""For proxies that have not yet heard of the newest."""
+"""Earlier adapters stay loaded for proxies that have not yet heard of the newest."""
 _UNFINISHED = "unfinished-update"
 _RESUME_SECONDS = 30
 
@@ -37,7 +37,7 @@ class Weights:
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    """What calls ask for. The version salts the prefix cache."""
+    """The weights that calls ask for. The version salts the prefix cache, so that versions share nothing cached."""
 
     version: int = 0
     adapter: str | None = None
@@ -49,14 +49,14 @@ def policy_of(weights: Weights) -> Policy:
 
 
 def check_weights(weights: Weights, model: Model) -> None:
-    """Names and shapes are compared with the model's own where this node has them. Blocks on the disk."""
+    """Raises ConfigError if `weights` do not fit the model, as far as this node has its files. Blocks on the disk."""
     if not model.yields_tokens:
         raise ConfigError(f"the {model.engine!r} engine cannot take weights")
     if type(weights.version) is not int or weights.version < 0:
         raise ConfigError(f"a version is a whole number from 0, not {weights.version!r}")
     if weights.kind not in ("checkpoint", "lora", "nccl"):
         raise ConfigError(f"the kind of weights is 'checkpoint', 'lora' or 'nccl', not {weights.kind!r}")
-    base, folder = Base.find(model.name), Path(weights.path)
+    base, folder = OriginalModel.find(model.name), Path(weights.path)
     if weights.kind == "nccl":
         _check_transfer(weights.transfer, model, base)
     elif not weights.path or not folder.is_dir():
@@ -71,7 +71,7 @@ def check_weights(weights: Weights, model: Model) -> None:
         check_adapter(folder, base, model.plugin.max_lora_rank)
 
 
-def _check_transfer(transfer: dict[str, Any], model: Model, base: Base | None) -> None:
+def _check_transfer(transfer: dict[str, Any], model: Model, base: OriginalModel | None) -> None:
     if not model.plugin.takes_nccl_weights:
         raise ConfigError("weights by NCCL need the 'vllm' engine, with --weight-transfer-config in model.args")
     try:
@@ -90,22 +90,24 @@ async def update_replica(
     url: str, weights: Weights, model: Model, api_key: str | None, http: aiohttp.ClientSession
 ) -> None:
     """Call `check_weights` first. After a Failure, restart the replica: a failed load can leave vLLM half changed."""
-    control = _Control(wire.root_url(url), weights.version, api_key, http)
+    admin = _ReplicaAdmin(wire.root_url(url), weights.version, api_key, http)
     try:
         async with asyncio.timeout(model.start_timeout):
-            await (_add_adapter if weights.kind == "lora" else _replace_weights)(control, weights)
+            await (_add_adapter if weights.kind == "lora" else _replace_weights)(admin, weights)
     except TimeoutError:
-        raise control.failure(f"{control.stuck} took over {model.start_timeout:g} s (model.start_timeout)") from None
+        raise admin.failure(f"{admin.stuck} took over {model.start_timeout:g} s (model.start_timeout)") from None
 
 
 @dataclass(slots=True)
-class _Control:
+class _ReplicaAdmin:
+    """Calls the routes by which one replica takes one version of the weights."""
+
     url: str
     version: int
     api_key: str | None
     http: aiohttp.ClientSession
     stuck: str | None = None
-    """The first route that was given up on."""
+    """The route that had not answered when the update timed out."""
 
     async def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> bytes:
         try:
@@ -143,49 +145,49 @@ class _Control:
 
 
 @asynccontextmanager
-async def _paused(control: _Control) -> AsyncIterator[None]:
+async def _paused(admin: _ReplicaAdmin) -> AsyncIterator[None]:
     """Requests in flight stay queued. Their cache is dropped with the rest, and computed again afterwards."""
     try:
-        await control.call("POST", "/pause?mode=keep&clear_cache=true")
+        await admin.call("POST", "/pause?mode=keep&clear_cache=true")
         yield
-        await control.call("POST", "/resume")
+        await admin.call("POST", "/resume")
     except BaseException:
         with suppress(Failure, TimeoutError):
-            await asyncio.wait_for(control.call("POST", "/resume"), _RESUME_SECONDS)
+            await asyncio.wait_for(admin.call("POST", "/resume"), _RESUME_SECONDS)
         raise
 
 
-async def _replace_weights(control: _Control, weights: Weights) -> None:
+async def _replace_weights(admin: _ReplicaAdmin, weights: Weights) -> None:
     label = str(weights.version)
-    async with _paused(control):
+    async with _paused(admin):
         # Should the load fail, this label marks whatever the replica then samples as defective.
-        await control.call("POST", "/update_weight_version", {"new_version": _UNFINISHED})
+        await admin.call("POST", "/update_weight_version", {"new_version": _UNFINISHED})
         if weights.kind == "checkpoint":
             kwargs = {"weights_path": str(Path(weights.path).absolute())}
-            await control.call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": kwargs})
+            await admin.call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": kwargs})
         else:
             if "init_info" in weights.transfer:
-                await control.call("POST", "/init_weight_transfer_engine", {"init_info": weights.transfer["init_info"]})
-            await control.call("POST", "/start_weight_update")
-            await control.call("POST", "/update_weights", {"update_info": weights.transfer["update_info"]})
-            await control.call("POST", "/finish_weight_update", {})
-        await control.call("POST", "/update_weight_version", {"new_version": label})
-    if (held := (await control.get("/weight_info", wire.WeightInfo)).weight_version) != label:
-        raise control.failure(f"it reports version {held!r}")
+                await admin.call("POST", "/init_weight_transfer_engine", {"init_info": weights.transfer["init_info"]})
+            await admin.call("POST", "/start_weight_update")
+            await admin.call("POST", "/update_weights", {"update_info": weights.transfer["update_info"]})
+            await admin.call("POST", "/finish_weight_update", {})
+        await admin.call("POST", "/update_weight_version", {"new_version": label})
+    if (held := (await admin.get("/weight_info", wire.WeightInfo)).weight_version) != label:
+        raise admin.failure(f"it reports version {held!r}")
 
 
-async def _add_adapter(control: _Control, weights: Weights) -> None:
+async def _add_adapter(admin: _ReplicaAdmin, weights: Weights) -> None:
     name = {"lora_name": policy_of(weights).adapter}
     adapter = {**name, "lora_path": str(Path(weights.path).absolute())}
-    if weights.version not in await control.adapters():
-        await control.call("POST", "/v1/load_lora_adapter", adapter)
+    if weights.version not in await admin.adapters():
+        await admin.call("POST", "/v1/load_lora_adapter", adapter)
     else:
         # A server that outlives a run may hold an earlier run's adapter, and its cache, under this name.
-        async with _paused(control):
-            await control.call("POST", "/v1/unload_lora_adapter", name)
-            await control.call("POST", "/v1/load_lora_adapter", adapter)
-    held = await control.adapters()
+        async with _paused(admin):
+            await admin.call("POST", "/v1/unload_lora_adapter", name)
+            await admin.call("POST", "/v1/load_lora_adapter", adapter)
+    held = await admin.adapters()
     if weights.version not in held:
-        raise control.failure("it does not list the adapter")
+        raise admin.failure("it does not list the adapter")
     for version in sorted(each for each in held if each < weights.version)[:-_OLD_ADAPTERS_KEPT]:
-        await control.call("POST", "/v1/unload_lora_adapter", {"lora_name": held[version]})
+        await admin.call("POST", "/v1/unload_lora_adapter", {"lora_name": held[version]})

@@ -55,7 +55,7 @@ class Request(msgspec.Struct, omit_defaults=True):
     return_token_ids: bool = False
 
 
-class Speller:
+class RequestEncoder:
     """Writes the requests of one rollout. Each prompt extends the last, so only its new ids are written as JSON."""
 
     def __init__(self) -> None:
@@ -150,7 +150,7 @@ def error_message(body: bytes) -> str:
 
 
 def version_of(label: str | None) -> int:
-    """Raises ValueError for a label that is not ours."""
+    """The version that an engine's label of its weights stands for. Raises ValueError for a label that is not ours."""
     if label is None or label == "default":
         return 0
     if not label.isdecimal() or len(label) > 18:

@@ -28,7 +28,7 @@ class Allowance:
         self.last_active = time.monotonic()
 
     async def exhausted(self, kind: CallKind, tokens: int) -> Stop | None:
-        """The limit that forbids a call for up to `tokens`. Those under way finish first, where they may need these."""
+        """The limit that forbids a call for up to `tokens`, if any. It waits for calls that may use up what is left."""
         while self.waiting and (self._reached(kind) or not self._can_spare(tokens)):
             await self._finished.wait()
         return self._reached(kind)

@@ -42,7 +42,7 @@ def answerer_for(
 
 
 async def check_takes_images(model: Model, api_key: str | None, http: aiohttp.ClientSession) -> None:
-    """Raises ConfigError if it takes none. A server that is already running is asked with one small image."""
+    """Raises ConfigError if the model takes no images. A running server is asked with one small image."""
     reason: object = None
     if model.yields_tokens and not (await asyncio.to_thread(renderer_for, model)).supports_images:
         reason = "its chat template has no place for them"

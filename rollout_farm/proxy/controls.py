@@ -19,7 +19,7 @@ from rollout_farm.dialects.base import Request
 from rollout_farm.dialects.refusals import Forbidden, Provoked
 from rollout_farm.engines.retrying import Unavailable
 from rollout_farm.engines.routing import Route
-from rollout_farm.engines.wire import Speller
+from rollout_farm.engines.wire import RequestEncoder
 from rollout_farm.errors import ApiError, Failure
 from rollout_farm.proxy.turns import Answerer, Question, Turn
 from rollout_farm.trace.calls import Call, SamplingParams
@@ -28,7 +28,7 @@ from rollout_farm.trace.messages import Image, Message, Text, ToolCall, Tools
 from rollout_farm.trace.trace import Trace
 
 _REFUSALS = 3
-"""So many in a row, with a control passing in between, are hardly the chance of an engine that fails now and then."""
+"""This many refusals in a row, with a control passing after each, are unlikely to be an engine's random faults."""
 _REPLY_TOKENS = 1024
 _MOST_IMAGES = 1000
 _FEATURES = ("tools", "tool_choice", "response_format", "stop")
@@ -60,16 +60,20 @@ async def answer_with_controls(answerer: Answerer, question: Question, *, shares
         try:
             return await answerer.answer(replace(question, send=send) if question.send else question)
         except Failure as failure:
-            by_hand = shares_key and question.trace.num_turns and (not failure.retry or _is_aside(question))
+            by_hand = (
+                shares_key
+                and question.trace.num_turns
+                and (not failure.retry or _is_outside_main_conversation(question))
+            )
             if not (by_hand or (consults and not isinstance(failure, Unavailable))):
                 raise
-            await _require(answerer, _control(question, consults), failure)
+            await _require_passes(answerer, _control(question, consults), failure)
             if began or (refusals := refusals + 1) >= 2:
                 raise ApiError("invalid", f"the engine failed on this request alone: {failure.message}") from None
         except ApiError as refusal:
             if is_agents(refusal) or refusal.param in _FEATURES:
                 raise
-            await _require(answerer, _control(question, consults), refusal)
+            await _require_passes(answerer, _control(question, consults), refusal)
             if began or _asks_for_more(question, refusal) or await _images_are_refused(answerer, question, consults):
                 raise
             if (refusals := refusals + 1) >= _REFUSALS:
@@ -77,7 +81,7 @@ async def answer_with_controls(answerer: Answerer, question: Question, *, shares
 
 
 async def refusal_of_images(answerer: Answerer) -> ApiError | None:
-    """What a request is refused with if it has an image, and only then."""
+    """The error that the model gives for a request with an image, if it answers the same request without one."""
     plain, sampling = Message.of("user", _HARMLESS), SamplingParams(max_tokens=16)
     refusal = await _error_for(answerer, _question([_images(1)], Tools(), sampling))
     if isinstance(refusal, ApiError) and not await _error_for(answerer, _question([plain], Tools(), sampling)):
@@ -85,7 +89,7 @@ async def refusal_of_images(answerer: Answerer) -> ApiError | None:
     return None
 
 
-async def _require(answerer: Answerer, control: Question, original: ApiError | Failure) -> None:
+async def _require_passes(answerer: Answerer, control: Question, original: ApiError | Failure) -> None:
     """Raises Failure unless the control passes."""
     if (error := await _error_for(answerer, control)) is None:
         return
@@ -126,8 +130,8 @@ async def _images_are_refused(answerer: Answerer, question: Question, consults: 
     return await _error_for(answerer, pictured) is not None
 
 
-def _is_aside(question: Question) -> bool:
-    """Whether it is outside the conversation that the harness began, as a subagent's or a command's call is."""
+def _is_outside_main_conversation(question: Question) -> bool:
+    """Whether the call is outside the conversation that the harness began, as a subagent's or a command's call is."""
     first, path = _first_call(question.trace), question.position.path
     return not (first and path and path[0] == question.trace.path(first.node)[0])
 
@@ -168,7 +172,7 @@ def _control(question: Question, consults: bool) -> Question:
 def _question(messages: list[Message], tools: Tools, sampling: SamplingParams, route: Route | None = None) -> Question:
     request = Request(dialect="", body=b"", model="", messages=messages, tools=tools)
     position = Position(tools, [], [], messages)
-    return Question(request, {}, Trace(id=""), position, sampling, route or Route(""), Speller())
+    return Question(request, {}, Trace(id=""), position, sampling, route or Route(""), RequestEncoder())
 
 
 def _images(count: int) -> Message:

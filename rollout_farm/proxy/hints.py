@@ -31,7 +31,7 @@ class _CodexTurn(msgspec.Struct):
 
 
 def read_hint(headers: Mapping[str, str]) -> Hint:
-    """Any program may say `x-rollout-farm-call` and `x-rollout-farm-thread`. What cannot be read says nothing."""
+    """Any program may say `x-rollout-farm-call` and `x-rollout-farm-thread`. An unreadable header is ignored."""
     said = {name.lower(): value.strip() for name, value in headers.items()}
     kind, thread = _from_claude_code(said) or _from_codex(said)
     thread = said.get("x-rollout-farm-thread", thread)

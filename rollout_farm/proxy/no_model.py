@@ -1,4 +1,4 @@
-"""Stands where the model would in a run whose harnesses use none."""
+"""Takes the model's place in a run whose harnesses use none, and refuses every call."""
 
 from typing import NoReturn
 

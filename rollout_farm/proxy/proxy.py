@@ -33,11 +33,11 @@ _SHORTEST_CLIENT_TIMEOUT = 25
 
 
 @dataclass(frozen=True, slots=True)
-class _Slot:
+class _OpenTrace:
     recording: Recording
     worker: str
     gate: Gate
-    taught: bool
+    gets_teacher: bool
 
 
 class Proxy:
@@ -52,7 +52,7 @@ class Proxy:
         """`others` are the `[models]` that answer calls, by name. `dialects` says what each model speaks best."""
         self._dialects = dialects or {}
         self._terms, self._spool, self._teacher, self._others = terms, spool, teacher, others or {}
-        self._slots: dict[str, _Slot] = {}
+        self._open_traces: dict[str, _OpenTrace] = {}
         self.observer: Observer | None = None
         """Given to each trace that it opens."""
         if teacher and isinstance(terms.answerer, Sampler):
@@ -82,79 +82,81 @@ class Proxy:
 
     def drop(self, worker: str) -> None:
         """Forget the open traces of a worker that has died. Their keys stop working."""
-        for trace_id in [trace_id for trace_id, slot in self._slots.items() if slot.worker == worker]:
-            slot = self._slots.pop(trace_id)
-            slot.recording.end("failed")
-            slot.gate.decide(True)
+        for trace_id in [trace_id for trace_id, entry in self._open_traces.items() if entry.worker == worker]:
+            entry = self._open_traces.pop(trace_id)
+            entry.recording.end("failed")
+            entry.gate.decide(True)
 
     def _find(self, name: str, key: str) -> Recording:
-        slot = self._slots.get(name)
-        if slot is None or not same_key(key, slot.recording.key):
+        entry = self._open_traces.get(name)
+        if entry is None or not same_key(key, entry.recording.key):
             raise ApiError("unauthorized", "this key does not belong to this rollout, or the rollout has ended")
-        return slot.recording
+        return entry.recording
 
-    def _slot(self, trace_id: str) -> _Slot:
-        if trace_id not in self._slots:
+    def _entry(self, trace_id: str) -> _OpenTrace:
+        if trace_id not in self._open_traces:
             raise FarmError(f"the trace {trace_id} is not open")
-        return self._slots[trace_id]
+        return self._open_traces[trace_id]
 
-    async def _open(self, order: Open) -> Opened:
-        terms = self._terms_for(order)
-        recording = Recording(order.identity, f"rf-{secrets.token_hex(20)}", terms, order.seed)
-        slot = self._slots[order.identity.trace_id] = _Slot(recording, order.worker, Gate(), order.part == "trained")
-        recording.gate = slot.gate.halts if order.gated else None
+    async def _open(self, request: Open) -> Opened:
+        terms = self._terms_for(request)
+        recording = Recording(request.identity, f"rf-{secrets.token_hex(20)}", terms, request.seed)
+        entry = self._open_traces[request.identity.trace_id] = _OpenTrace(
+            recording, request.worker, Gate(), request.part == "trained"
+        )
+        recording.gate = entry.gate.halts if request.gated else None
         recording.observer = self.observer
         max_tokens = terms.sampling.max_tokens if terms.sampling else None
-        dialect = self._dialects.get(order.model, "chat")
+        dialect = self._dialects.get(request.model, "chat")
         return Opened(recording.key, terms.answerer.name, terms.answerer.context_window, max_tokens, dialect)
 
-    def _terms_for(self, order: Open) -> Terms:
-        terms = replace(self._terms, shares_key=order.shares_key)
-        if order.secrets:
-            terms = replace(terms, secrets=Secrets(order.secrets))
-        if order.model is not None:
-            if order.model not in self._others:
-                raise FarmError(f"models.{order.model} was not started, as no `model_names` or `Agent` names it")
-            terms = replace(terms, answerer=self._others[order.model], sampling=None)
-        if order.part == "consultation":
+    def _terms_for(self, request: Open) -> Terms:
+        terms = replace(self._terms, shares_key=request.shares_key)
+        if request.secrets:
+            terms = replace(terms, secrets=Secrets(request.secrets))
+        if request.model is not None:
+            if request.model not in self._others:
+                raise FarmError(f"models.{request.model} was not started, as no `model_names` or `Agent` names it")
+            terms = replace(terms, answerer=self._others[request.model], sampling=None)
+        if request.part == "consultation":
             terms = replace(
                 terms, sampling=None, rules=Rules((), Path()), max_turns=None, max_tokens=None, consults=True
             )
-        return terms if order.sampling is None else replace(terms, sampling=Sampling(**order.sampling))
+        return terms if request.sampling is None else replace(terms, sampling=Sampling(**request.sampling))
 
-    async def _peek(self, order: Peek) -> Trace:
-        return self._slot(order.trace_id).recording.transcript()
+    async def _peek(self, request: Peek) -> Trace:
+        return self._entry(request.trace_id).recording.transcript()
 
-    async def _steer(self, order: Steer) -> bool:
-        self._slot(order.trace_id).recording.route.replica = root_url(order.replica)
+    async def _steer(self, request: Steer) -> bool:
+        self._entry(request.trace_id).recording.route.replica = root_url(request.replica)
         return True
 
-    async def _watch(self, order: Watch) -> Sighting:
-        slot = self._slot(order.trace_id)
-        recording = slot.recording
-        if order.halt is not None:
-            slot.gate.decide(order.halt)
-        events = [asyncio.create_task(event.wait()) for event in (recording.ended, slot.gate.reached)]
+    async def _watch(self, request: Watch) -> Sighting:
+        entry = self._entry(request.trace_id)
+        recording = entry.recording
+        if request.halt is not None:
+            entry.gate.decide(request.halt)
+        events = [asyncio.create_task(event.wait()) for event in (recording.ended, entry.gate.reached)]
         try:
-            await asyncio.wait(events, timeout=order.seconds, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(events, timeout=request.seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for event in events:
                 event.cancel()
-        at_gate = recording.transcript() if slot.gate.reached.is_set() else None
+        at_gate = recording.transcript() if entry.gate.reached.is_set() else None
         return Sighting(recording.allowance.waited, recording.trace.stop, at_gate, recording.overflowed)
 
-    async def _seal(self, order: Seal) -> Sealed:
-        slot = self._slot(order.trace_id)
-        del self._slots[order.trace_id]
-        recording, refusal = slot.recording, slot.recording.refusal
-        if cause := _cause_of_end(recording, order.stop):
+    async def _seal(self, request: Seal) -> Sealed:
+        entry = self._entry(request.trace_id)
+        del self._open_traces[request.trace_id]
+        recording, refusal = entry.recording, entry.recording.refusal
+        if cause := _cause_of_end(recording, request.stop):
             recording.fail(cause)
-        recording.end("context_full" if recording.overflowed and order.stop in ("done", "crashed") else order.stop)
-        slot.gate.decide(True)
-        if order.conversation:
-            recording.add_conversation(order.conversation)
+        recording.end("context_full" if recording.overflowed and request.stop in ("done", "crashed") else request.stop)
+        entry.gate.decide(True)
+        if request.conversation:
+            recording.add_conversation(request.conversation)
         failure = recording.failure
-        if self._teacher and slot.taught and recording.trace.stop != "failed":
+        if self._teacher and entry.gets_teacher and recording.trace.stop != "failed":
             try:
                 await self._teacher.teach(recording.trace, Route(recording.identity.group_id))
             except (Failure, ApiError) as error:
@@ -168,13 +170,13 @@ class Proxy:
             unexplained=isinstance(failure, Unexplained),
         )
 
-    async def _stored(self, order: Stored) -> bool:
-        await self._spool.stored(order.file)
+    async def _stored(self, request: Stored) -> bool:
+        await self._spool.stored(request.file)
         return True
 
 
 def _cause_of_end(recording: Recording, stop: Stop) -> Failure | None:
-    """What of ours may have ended the agent. One that can call by hand could have staged it, and gains no null so."""
+    """The fault of ours that may have ended the agent. It is `Unexplained` if the agent could have staged it."""
     shares_key, waited, refusal = recording.terms.shares_key, recording.gave_up_after, recording.refusal
     kind = Unexplained if shares_key else Failure
     if stop == "crashed" and recording.gave_up_in_outage:

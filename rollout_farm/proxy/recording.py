@@ -13,12 +13,12 @@ from rollout_farm.dialects.base import Dialect, Reply, Request
 from rollout_farm.dialects.writing import settled
 from rollout_farm.engines.routing import Route
 from rollout_farm.engines.settings import Sampling
-from rollout_farm.engines.wire import Speller
+from rollout_farm.engines.wire import RequestEncoder
 from rollout_farm.errors import ApiError, Failure, Unexplained, describe
 from rollout_farm.proxy.allowance import Allowance
 from rollout_farm.proxy.controls import answer_with_controls
 from rollout_farm.proxy.hints import read_hint
-from rollout_farm.proxy.rewriting import Pins, Rules
+from rollout_farm.proxy.rewriting import RewrittenResults, Rules
 from rollout_farm.proxy.settings import ProxySettings
 from rollout_farm.proxy.turns import Answerer, Question, Send, Turn
 from rollout_farm.trace.calls import Call, CallKind, SamplingParams
@@ -47,20 +47,21 @@ class Terms:
     supervised: bool = True
     """Whether a rollout of ours runs the agent. Then we chose its model's name, and an engine fault ends it."""
     shares_key: bool = False
+    """Whether the model's own commands can get at the key, and so make calls by hand."""
     secrets: Secrets | None = None
-    """Both as in `Open`."""
+    """Values to mask in whatever the agent sends."""
     consults: bool = False
     """Whether the calls are those of a judge or the like, whose prompts may quote the agent."""
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class RecordedReply:
     """A recorded reply, ready to send."""
 
     reply: Reply
     node: int
     id: str | None = None
-    """As in `Turn`, unless a rule changed the reply."""
+    """This, `body` and `tail` are as in `Turn`. They are None if a rule changed the reply."""
     body: bytes | None = None
     tail: bytes | None = None
 
@@ -82,18 +83,18 @@ class Recording:
         """The seconds after which the agent hung up on the engine, if it has had no reply since."""
         self.gave_up_in_outage = False
         self.largest_request = 0
-        """In bytes, of those that were answered."""
+        """The size in bytes of the largest request that was answered."""
         self._seed = seed
         self._numbers = itertools.count()
-        self._named = False
-        self._misnamed: list[Call] = []
+        self._name_was_used = False
+        self._calls_under_other_names: list[Call] = []
         self._cut_short = False
         self._graph = Graph(self.trace)
-        self._speller = Speller()
-        self._pins = Pins(terms.rules)
+        self._encoder = RequestEncoder()
+        self._results = RewrittenResults(terms.rules)
         self._dialects: dict[type[Dialect], Dialect] = {}
         self._threads: dict[str, CallKind] = {}
-        self._latest: dict[bytes, Answer] = {}
+        self._recent_replies: dict[bytes, RecordedReply] = {}
         self._unanswered: list[Message] = []
 
     @property
@@ -113,13 +114,13 @@ class Recording:
     async def count(self, request: Request, headers: Mapping[str, str]) -> int:
         return await self.terms.answerer.count(self._question(request, headers))
 
-    async def answer(self, request: Request, headers: Mapping[str, str], send: Send | None) -> Answer:
+    async def answer(self, request: Request, headers: Mapping[str, str], send: Send | None) -> RecordedReply:
         """Get a reply and record it. Only an ApiError comes out, which is for the agent to see."""
         hint = read_hint(headers)
         # The same body may be sent twice on purpose, so only a client that says it is retrying gets the same reply.
         body = xxhash.xxh3_128_digest(request.body)
-        if (earlier := self._latest.pop(body, None)) and hint.retry:
-            self._latest[body] = earlier
+        if (earlier := self._recent_replies.pop(body, None)) and hint.retry:
+            self._recent_replies[body] = earlier
             self.mark_delivered(earlier, True)
             return earlier
 
@@ -129,7 +130,7 @@ class Recording:
             if self.observer:
                 self.observer(self, question.position.new)
             tokens = question.sampling.max_tokens or self.terms.answerer.safe_max_tokens
-            self._sort_by_name(call, request.model)
+            self._mark_side_calls(call, request.model)
             await self._admit(question, call.kind, tokens)
             if (left := self.allowance.tokens_left) is not None and left < tokens:
                 question = replace(question, sampling=msgspec.structs.replace(question.sampling, max_tokens=left))
@@ -143,12 +144,12 @@ class Recording:
         if self.observer:
             self.observer(self, [self.masked(answer.reply).message])
         self.largest_request = max(self.largest_request, len(request.body))
-        self._latest[body] = replace(answer, tail=None)
-        if len(self._latest) > _REPLAYABLE:
-            del self._latest[next(iter(self._latest))]
+        self._recent_replies[body] = replace(answer, tail=None)
+        if len(self._recent_replies) > _REPLAYABLE:
+            del self._recent_replies[next(iter(self._recent_replies))]
         return answer
 
-    def mark_delivered(self, answer: Answer, delivered: bool) -> None:
+    def mark_delivered(self, answer: RecordedReply, delivered: bool) -> None:
         node = self.trace.nodes[answer.node]
         if node.excluded in (None, "undelivered"):
             node.excluded = None if delivered else "undelivered"
@@ -158,14 +159,14 @@ class Recording:
             self.refusal = refusal
 
     def masked(self, reply: Reply) -> Reply:
-        """The model may have guessed a secret, or been shown it in disguise."""
+        """`reply` with secrets masked. The model may have guessed one, or been shown it in disguise."""
         if not (secrets := self.terms.secrets) or (message := secrets.mask_message(reply.message)) is reply.message:
             return reply
         return msgspec.structs.replace(reply, message=message)
 
     def fail(self, error: Exception) -> ApiError:
         """End the trace, so that what the agent makes of this fault is not scored. Gives what to tell the agent."""
-        # Short of the machine's own trouble, it is on the agent's text that our code has raised.
+        # Unless the machine itself is in trouble, the agent's text may be what made our code raise.
         kind = Failure if isinstance(error, OSError | MemoryError) else Unexplained
         failure = error if isinstance(error, Failure) else kind("proxy", describe(error))
         if self.terms.supervised:
@@ -191,14 +192,14 @@ class Recording:
         if self.observer:
             self.observer(self, messages)
 
-    def _sort_by_name(self, call: Call, model: str) -> None:
+    def _mark_side_calls(self, call: Call, model: str) -> None:
         """Once the model's name is used, every call under another is a side call: past, under way or yet to come."""
         if model == self.terms.answerer.name:
-            self._named = True
+            self._name_was_used = True
         elif self.terms.supervised:
-            self._misnamed.append(call)
-        while self._named and self._misnamed:
-            aside = self._misnamed.pop()
+            self._calls_under_other_names.append(call)
+        while self._name_was_used and self._calls_under_other_names:
+            aside = self._calls_under_other_names.pop()
             aside.kind = "side"
             if aside.node is not None and (node := self.trace.nodes[aside.node]).excluded in (None, "undelivered"):
                 node.excluded = "side_call"
@@ -213,14 +214,14 @@ class Recording:
         for tool in request.hosted_tools:
             if not tool.startswith(terms.settings.hosted_tools):
                 raise ApiError("invalid", f"the provider-hosted tool {tool!r} is not in proxy.hosted_tools", "tools")
-        messages = self._pins.apply(request.messages)
-        edited = bool(self._pins.originals)
+        messages = self._results.apply(request.messages)
+        edited = bool(self._results.originals)
         sampling = terms.sampling.over(request.sampling) if terms.sampling else request.sampling
         if seed is not None:
             sampling = msgspec.structs.replace(sampling, seed=seed)
         position = self._graph.locate(messages, request.tools)
         send = send if self.relays(request) else None
-        return Question(request, headers, self.trace, position, sampling, self.route, self._speller, edited, send)
+        return Question(request, headers, self.trace, position, sampling, self.route, self._encoder, edited, send)
 
     async def _admit(self, question: Question, kind: CallKind, tokens: int) -> None:
         if kind == "main" and not self.ended.is_set():
@@ -260,11 +261,11 @@ class Recording:
         self._refuse_if_ended()
         return turn
 
-    def _record(self, question: Question, thread: str, call: Call, turn: Turn) -> Answer:
+    def _record(self, question: Question, thread: str, call: Call, turn: Turn) -> RecordedReply:
         trace, graph, request, reply = self.trace, self._graph, question.request, turn.reply
         delivered = self.terms.rules.reply(reply.message) if self.terms.rules.touch_replies else reply.message
-        cause = self._cause(call.kind, thread)
-        parent = graph.add_prompt(turn.position, turn.pieces, cause, self._pins.originals)
+        cause = self._branch_cause(call.kind, thread)
+        parent = graph.add_prompt(turn.position, turn.pieces, cause, self._results.originals)
         stored = self.masked(reply).message
         tokens = turn.tokens if stored is reply.message else None
         call.node = graph.add_reply(turn.position, parent, len(trace.calls), stored, tokens, cause)
@@ -286,12 +287,12 @@ class Recording:
         if delivered is reply.message:
             if tokens is not turn.tokens:  # They spell a secret. Its masked text gets tokens when a request repeats it.
                 graph.replace_reply(turn.position, stored)
-            return Answer(reply, call.node, turn.id, turn.body, turn.tail)
+            return RecordedReply(reply, call.node, turn.id, turn.body, turn.tail)
         rewritten = msgspec.structs.replace(reply, message=delivered, finish=settled(reply.finish, delivered))
         graph.replace_reply(turn.position, self.masked(rewritten).message)
-        return Answer(rewritten, call.node)
+        return RecordedReply(rewritten, call.node)
 
-    def _cause(self, kind: CallKind, thread: str) -> Cause | None:
+    def _branch_cause(self, kind: CallKind, thread: str) -> Cause | None:
         """Why this call begins a branch, should it begin one, as far as the harness has told us."""
         if kind == "side":
             return "side_call"

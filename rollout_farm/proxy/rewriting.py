@@ -132,12 +132,12 @@ class Rules:
         return blocks[0] if blocks else json if after == before else msgspec.json.encode(after).decode()
 
 
-class Pins:
+class RewrittenResults:
     """One trace's rewritten tool results. Each is judged once, so a rewrite holds on every later turn."""
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self._judged: dict[bytes, Message] = {}
+        self._by_digest: dict[bytes, Message] = {}
         self.originals: dict[bytes, Message] = {}
         """By the digest of the rewritten message."""
 
@@ -148,8 +148,8 @@ class Pins:
         return [self._result(m, tools.get(m.tool_call_id, "")) if m.role == "tool" else m for m in messages]
 
     def _result(self, message: Message, tool: str) -> Message:
-        if message.digest not in self._judged:
-            rewritten = self._judged[message.digest] = self._rules.result(message, tool)
+        if message.digest not in self._by_digest:
+            rewritten = self._by_digest[message.digest] = self._rules.result(message, tool)
             if rewritten is not message:
                 self.originals[rewritten.digest] = message
-        return self._judged[message.digest]
+        return self._by_digest[message.digest]

@@ -89,7 +89,7 @@ class Sampler:
                 schema=request.response_format,
                 # The last stored token was sampled but never fed back, so its experts come with this call.
                 experts_from=max(prompt.stored_length - 1, 0) if self._experts else None,
-                speller=question.speller,
+                encoder=question.encoder,
             )
         except ApiError as refusal:
             # Nothing else in the engine's request comes from the agent.

@@ -17,7 +17,7 @@ from rollout_farm.errors import ApiError
 from rollout_farm.plugins import installed
 from rollout_farm.proxy.hints import read_hint
 from rollout_farm.proxy.masking import masked_body
-from rollout_farm.proxy.recording import Answer, Recording
+from rollout_farm.proxy.recording import RecordedReply, Recording
 from rollout_farm.proxy.settings import ProxySettings
 from rollout_farm.trace.calls import Usage
 from rollout_farm.trace.messages import Message
@@ -96,7 +96,7 @@ async def _complete(http: web.Request, kind: type[Dialect], recording: Recording
 
 
 async def _body(http: web.Request, recording: Recording) -> bytes:
-    """A history is sent again with every call, so the limit is on what a request adds to it."""
+    """The request's body. Every call repeats the history, so the size limit is on what a request adds to it."""
     step = http.client_max_size
     limit = min(recording.largest_request + step, max(step, _LARGEST_REQUEST))
     if limit > step and (http.content_length is None or http.content_length > step):
@@ -126,7 +126,7 @@ async def _finish(http: web.Request, response: web.StreamResponse, last: bytes =
     await response.write_eof(last)
 
 
-async def _deliver(recording: Recording, answer: Answer, sending: Awaitable[None]) -> None:
+async def _deliver(recording: Recording, answer: RecordedReply, sending: Awaitable[None]) -> None:
     try:
         await sending
     except ConnectionError:
@@ -162,7 +162,7 @@ class _Stream:
         await _deliver(recording, answer, _finish(self._http, self._response, last))
         return self._response
 
-    async def _answer_with_heartbeats(self, writer: StreamWriter) -> Answer:
+    async def _answer_with_heartbeats(self, writer: StreamWriter) -> RecordedReply:
         recording, beats = self._recording, 0
         relay = self._relay if recording.relays(self._request) else None
         answering = asyncio.create_task(recording.answer(self._request, self._http.headers, relay))

@@ -21,19 +21,19 @@ class ProxySettings(Settings):
 
 
 class Limits(Settings):
-    """On one attempt. An agent that reaches `max_turns`, `max_tokens` or `timeout` is stopped and scored."""
+    """The limits on one attempt. An agent that reaches `max_turns`, `max_tokens` or `timeout` is stopped and scored."""
 
     max_turns: PositiveInt = 200
-    """Replies in one attempt, subagents' included."""
+    """The most replies in one attempt, subagents' included."""
     max_tokens: PositiveInt | None = None
-    """Sampled tokens, over all calls."""
+    """The most tokens that may be sampled for one attempt, over all its calls."""
     timeout: PositiveFloat | None = None
     """The agent's own seconds in each step, without its waits for the engine. By default the task's, or an hour."""
     setup_timeout: PositiveFloat = 1800
-    """For making the sandbox, and the taskset's `setup`."""
+    """Seconds allowed for making the sandbox and running the taskset's `setup`."""
     tool_timeout: PositiveFloat = 600
-    """For one call of a taskset's tool."""
+    """Seconds allowed for one call of a taskset's tool."""
     reward_timeout: PositiveFloat = 120
-    """For one call of a reward, metric or stop condition."""
+    """Seconds allowed for one call of a reward, metric or stop condition."""
     outage_timeout: float = Field(60, ge=0)
     """How long grading is tried again while a service that it needs is down."""

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from rollout_farm.dialects.base import Reply, Request
 from rollout_farm.engines.routing import Route
-from rollout_farm.engines.wire import Speller
+from rollout_farm.engines.wire import RequestEncoder
 from rollout_farm.trace.calls import SamplingParams
 from rollout_farm.trace.graph import Position
 from rollout_farm.trace.trace import Tokens, Trace
@@ -16,13 +16,15 @@ Send = Callable[[bytes], Awaitable[None]]
 
 @dataclass(frozen=True, slots=True)
 class Question:
+    """An agent's request, with its place in the trace and the sampling settings that apply."""
+
     request: Request
     headers: Mapping[str, str]
     trace: Trace
     position: Position
     sampling: SamplingParams
     route: Route
-    speller: Speller
+    encoder: RequestEncoder
     edited: bool = False
     """Whether a rule changed any of the request's messages."""
     send: Send | None = None
@@ -31,28 +33,33 @@ class Question:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
+    """The model's reply to a `Question`, before it is recorded."""
+
     reply: Reply
     position: Position
     sampling: SamplingParams
-    """What was really used."""
+    """The settings that the engine was really given."""
     pieces: list[Tokens] | None = None
-    """The tokens of `position.new`, and below those of the reply."""
+    """The tokens of each message in `position.new`."""
     tokens: Tokens | None = None
+    """The tokens of the reply."""
     prompt_digest: str = ""
     defect: str | None = None
     id: str | None = None
-    """The provider's own id for the reply, its own body, and what is left to send of its own stream."""
+    """The provider's own id for the reply."""
     body: bytes | None = None
+    """The provider's own body, to pass on as it is."""
     tail: bytes | None = None
+    """What is left to send of the provider's own stream, once the reply is recorded."""
 
 
 class Answerer(Protocol):
-    """Raises ApiError where the request is refused, and Failure where the engine is at fault."""
+    """Gets replies from one model. Raises ApiError where the request is refused, and Failure where the engine fails."""
 
     name: str
     context_window: int | None
     safe_max_tokens: int
-    """It accepts any limit on a reply up to this."""
+    """The highest `max_tokens` that the model is sure to accept."""
 
     def relays(self, request: Request) -> bool:
         """Whether it passes on the provider's own stream."""

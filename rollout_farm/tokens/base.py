@@ -21,7 +21,7 @@ class Renderer(Protocol):
 
     stop_ids: frozenset[int]
     context_window: int | None
-    """By the model's own config."""
+    """The context window that the model's own config gives."""
     fingerprint: dict[str, str]
     """Hashes of the tokenizer and the template, and what probing found. Stored with the run."""
     supports_tools: bool
@@ -29,7 +29,7 @@ class Renderer(Protocol):
     supports_images: bool
 
     def render(self, messages: Sequence[Message], tools: Tools) -> Rendering:
-        """A conversation from its start."""
+        """The tokens of a whole conversation, from its start."""
 
     def extend(self, history: Sequence[Message], sampled: TokenIds, new: Sequence[Message], tools: Tools) -> Rendering:
         """What follows the last message of `history`, a reply whose ids were `sampled`. Costs only what is `new`.
@@ -45,4 +45,4 @@ class Renderer(Protocol):
         """The reply in `sampled`, with fresh call ids and its text cut at the first `stop` string. Never raises."""
 
     def decode(self, ids: Sequence[int]) -> str:
-        """With control tokens spelled out."""
+        """The text of `ids`, with control tokens spelled out."""

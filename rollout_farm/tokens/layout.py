@@ -9,10 +9,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from rollout_farm.errors import ApiError
-from rollout_farm.tokens.formats.base import Written
-from rollout_farm.tokens.habits import Habits
-from rollout_farm.tokens.marks import Noted, Span, mark, unmark
-from rollout_farm.tokens.template import Template, TemplateRefusal, Turn
+from rollout_farm.tokens.formats.base import WrittenCall
+from rollout_farm.tokens.marks import MarkedStr, Span, mark, unmark
+from rollout_farm.tokens.template import Template, TemplateRefusal, TemplateTurn
+from rollout_farm.tokens.traits import TemplateTraits
 from rollout_farm.tokens.vocabulary import Vocabulary
 from rollout_farm.trace.messages import Hosted, Image, Message, Text, Tool, ToolCall, Tools
 
@@ -21,7 +21,9 @@ _Parts = list[str | None]
 
 
 @dataclass(frozen=True, slots=True)
-class Page:
+class PromptText:
+    """A conversation as the template printed it."""
+
     text: str
     spans: list[Span | None]
     """Where each message's own text is. None if the template printed nothing of it."""
@@ -31,47 +33,49 @@ class Page:
 class Layout:
     template: Template
     vocabulary: Vocabulary
-    habits: Habits
+    traits: TemplateTraits
 
-    def page(self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, opener: bool = True) -> Page:
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, opener: bool = True) -> PromptText:
         """Raises TemplateRefusal, or ApiError for content that the template would lose."""
         schemas = [self.vocabulary.shield_json(_schema(tool)) for tool in tools]
-        page = self._page(messages, schemas, opener, mark_blanks=False)
-        if None in page.spans:
+        prompt = self._render_marked(messages, schemas, opener, mark_blanks=False)
+        if None in prompt.spans:
             # Marks make an empty message non-empty, so they can be trusted only if the text comes out the same.
             try:
-                marked = self._page(messages, schemas, opener, mark_blanks=True)
+                marked = self._render_marked(messages, schemas, opener, mark_blanks=True)
             except TemplateRefusal:
-                return page
-            return marked if marked.text == page.text else page
-        return page
+                return prompt
+            return marked if marked.text == prompt.text else prompt
+        return prompt
 
-    def fitted(self, messages: Sequence[Message], tools: Tools) -> Page:
-        """As `page`, for a client's request: every failure is an ApiError."""
+    def render_request(self, messages: Sequence[Message], tools: Tools) -> PromptText:
+        """As `render`, for a client's request: every failure is an ApiError."""
         try:
             try:
-                return self.page(messages, tools.items)
+                return self.render(messages, tools.items)
             except TemplateRefusal:
                 # gpt-oss, for one, takes no turn that has reasoning, text and calls all together.
                 plainer = [replace(m, reasoning="") if m.tool_calls and m.text else m for m in messages]
-                return self.page(plainer, [self._printable(tool) for tool in tools.items])
+                return self.render(plainer, [self._printable(tool) for tool in tools.items])
         except TemplateRefusal as error:
             raise ApiError("invalid", f"the model's chat template refuses this conversation: {error}") from None
         except RecursionError:
             raise ApiError("invalid", "a tool's schema is nested too deeply", "tools") from None
 
     def _printable(self, tool: Tool) -> Tool:
-        """Templates that walk a schema trip over unusual ones, which then go in the description."""
+        """`tool`, with its schema moved into its description if the template fails on that schema."""
         try:
-            self.page([Message.of("user", "Hello")], [tool])
+            self.render([Message.of("user", "Hello")], [tool])
         except TemplateRefusal:
             description = f"{tool.description}\nParameters: {json.dumps(tool.parameters, ensure_ascii=False)}"
             return Tool(tool.name, description, {"type": "object", "properties": {}, "required": []})
         return tool
 
-    def _page(self, messages: Sequence[Message], schemas: list[Any], opener: bool, *, mark_blanks: bool) -> Page:
-        draft = _Draft(self.vocabulary, self.habits, mark_blanks)
-        turns = draft.turns(messages)
+    def _render_marked(
+        self, messages: Sequence[Message], schemas: list[Any], opener: bool, *, mark_blanks: bool
+    ) -> PromptText:
+        builder = _TurnBuilder(self.vocabulary, self.traits, mark_blanks)
+        turns = builder.turns(messages)
         try:
             marked = self.template.render(turns, schemas, opener=opener)
         except TemplateRefusal:
@@ -79,12 +83,12 @@ class Layout:
             if turns[lead:] and turns[lead]["role"] == "user":
                 raise
             # Many templates insist that a user speaks first.
-            turns.insert(lead, {"role": "user", "content": draft.content([])})
+            turns.insert(lead, {"role": "user", "content": builder.content([])})
             marked = self.template.render(turns, schemas, opener=opener)
         text, found = unmark(marked)
 
         own: list[list[Span]] = [[] for _ in messages]
-        for label, (index, required) in enumerate(draft.labels):
+        for label, (index, required) in enumerate(builder.labels):
             if label in found:
                 own[index].append(found[label])
             elif required:
@@ -92,40 +96,40 @@ class Layout:
         position = 0
         for index, message in enumerate(messages):
             for _ in message.images:
-                token = self.habits.image_token or ""
+                token = self.traits.image_token or ""
                 if (position := text.find(token, position)) < 0:
                     raise ApiError("invalid", "the model's chat template would drop an image of this conversation")
                 own[index].append(Span(position, position := position + len(token)))
-        return Page(
+        return PromptText(
             text, [Span(min(s.start for s in spans), max(s.end for s in spans)) if spans else None for spans in own]
         )
 
 
-class _Draft:
-    """The turns of one rendering."""
+class _TurnBuilder:
+    """Turns messages into the turns that one rendering gives to the template, and marks their text."""
 
-    def __init__(self, vocabulary: Vocabulary, habits: Habits, mark_blanks: bool) -> None:
-        self._vocabulary, self._habits, self._mark_blanks = vocabulary, habits, mark_blanks
+    def __init__(self, vocabulary: Vocabulary, traits: TemplateTraits, mark_blanks: bool) -> None:
+        self._vocabulary, self._traits, self._mark_blanks = vocabulary, traits, mark_blanks
         self.labels: list[tuple[int, bool]] = []
         """For each mark: its message, and whether the template must print it."""
 
-    def turns(self, messages: Sequence[Message]) -> list[Turn]:
-        habits = self._habits
-        turns: list[Turn] = []
+    def turns(self, messages: Sequence[Message]) -> list[TemplateTurn]:
+        traits = self._traits
+        turns: list[TemplateTurn] = []
         names: dict[str, str] = {}
         leading = True
         for index, message in enumerate(messages):
             leading = leading and message.role == "system"
             role = message.role
-            if role == "system" and not (habits.first_system if leading else habits.later_system):
+            if role == "system" and not (traits.first_system if leading else traits.later_system):
                 role = "user"
-            if role == "tool" and not habits.tool_role:
+            if role == "tool" and not traits.tool_role:
                 role = "user"
             parts = self._parts(index, message, role)
-            if role == "assistant" and not (habits.empty_replies or message.tool_calls or message.text.strip()):
+            if role == "assistant" and not (traits.empty_replies or message.tool_calls or message.text.strip()):
                 continue
             previous = turns[-1]["role"] if turns else None
-            if role == previous and ((leading and not habits.later_system) or (role == "user" and habits.alternates)):
+            if role == previous and ((leading and not traits.later_system) or (role == "user" and traits.alternates)):
                 turns[-1]["content"] += ["\n\n", *parts]
             elif role == "assistant":
                 names |= {call.id: self._vocabulary.shield(call.name) for call in message.tool_calls}
@@ -135,7 +139,7 @@ class _Draft:
                 if role == "tool":
                     turns[-1]["tool_call_id"] = self._vocabulary.shield(message.tool_call_id)
                     turns[-1]["name"] = names.get(message.tool_call_id, "")
-        if habits.alternates:
+        if traits.alternates:
             for position, (first, second) in reversed(list(enumerate(pairwise(turns), 1))):
                 if first["role"] == second["role"] == "assistant":
                     turns.insert(position, {"role": "user", "content": []})
@@ -144,12 +148,12 @@ class _Draft:
     def content(self, parts: _Parts) -> str | list[dict[str, str]]:
         if None not in parts:
             text = "".join(part or "" for part in parts)
-            return [{"type": "text", "text": Noted(text)}] if self._habits.content_lists else text
-        return [{"type": "image"} if part is None else {"type": "text", "text": Noted(part)} for part in parts]
+            return [{"type": "text", "text": MarkedStr(text)}] if self._traits.content_lists else text
+        return [{"type": "image"} if part is None else {"type": "text", "text": MarkedStr(part)} for part in parts]
 
     def _mark(self, index: int, shielded: str, *, required: bool, trimmed: bool = True) -> str:
         self.labels.append((index, required))
-        return Noted(mark(shielded, len(self.labels) - 1, trimmed=trimmed))
+        return MarkedStr(mark(shielded, len(self.labels) - 1, trimmed=trimmed))
 
     def _parts(self, index: int, message: Message, role: str) -> _Parts:
         parts: _Parts = []
@@ -157,7 +161,7 @@ class _Draft:
             match part:
                 case Hosted():
                     raise ApiError("invalid", f"a {part.kind!r} block is understood only by its own provider's API")
-                case Image() if not self._habits.image_token:
+                case Image() if not self._traits.image_token:
                     raise ApiError("invalid", "the model's chat template has no place for images")
                 case Image():
                     parts.append(None)
@@ -167,7 +171,7 @@ class _Draft:
                     parts.append(part.text)
         if not parts and not message.tool_calls:
             parts.append("")
-        trimmed = role not in self._habits.verbatim_roles
+        trimmed = role not in self._traits.verbatim_roles
         # Some templates print either the text of a turn or its calls.
         required = not message.tool_calls
         for position, text in enumerate(parts):
@@ -176,22 +180,22 @@ class _Draft:
                 parts[position] = self._mark(index, shielded, required=required and bool(text.strip()), trimmed=trimmed)
         return parts
 
-    def _assistant(self, index: int, message: Message, parts: _Parts) -> list[Turn]:
-        habits, shield = self._habits, self._vocabulary.shield
-        turn: Turn = {"role": "assistant", "content": parts}
-        if message.tool_calls and habits.arguments is None:
-            calls = [Written(shield(call.name), shield(call.arguments or "{}")) for call in message.tool_calls]
-            parts.append(self._mark(index, habits.history_format.write(calls), required=True))
-        if message.reasoning.strip() and habits.reasoning_key:
+    def _assistant(self, index: int, message: Message, parts: _Parts) -> list[TemplateTurn]:
+        traits, shield = self._traits, self._vocabulary.shield
+        turn: TemplateTurn = {"role": "assistant", "content": parts}
+        if message.tool_calls and traits.arguments is None:
+            calls = [WrittenCall(shield(call.name), shield(call.arguments or "{}")) for call in message.tool_calls]
+            parts.append(self._mark(index, traits.history_format.write(calls), required=True))
+        if message.reasoning.strip() and traits.reasoning_key:
             reasoning = self._mark(index, shield(message.reasoning), required=False)
-            if habits.reasoning_key == "content" and habits.thinking_tags:
-                parts.insert(0, reasoning.join(habits.thinking_tags))
+            if traits.reasoning_key == "content" and traits.thinking_tags:
+                parts.insert(0, reasoning.join(traits.thinking_tags))
             else:
-                turn[habits.reasoning_key] = reasoning
-        if not message.tool_calls or habits.arguments is None:
+                turn[traits.reasoning_key] = reasoning
+        if not message.tool_calls or traits.arguments is None:
             return [turn]
         first, *rest = (self._call(index, call) for call in message.tool_calls)
-        if habits.parallel_calls:
+        if traits.parallel_calls:
             return [turn | {"tool_calls": [first, *rest]}]
         return [
             turn | {"tool_calls": [first]},
@@ -201,14 +205,14 @@ class _Draft:
     def _call(self, index: int, call: ToolCall) -> dict[str, Any]:
         shield = self._vocabulary.shield
         arguments: Any = shield(call.arguments.strip() or "{}")
-        if self._habits.arguments != "string":
+        if self._traits.arguments != "string":
             try:
                 parsed = self._vocabulary.shield_json(json.loads(call.arguments.strip() or "{}"))
             except (ValueError, RecursionError):
                 parsed = None
             if isinstance(parsed, dict):
                 arguments = parsed
-            elif self._habits.arguments == "object":
+            elif self._traits.arguments == "object":
                 arguments = {"arguments": arguments}
         name = self._mark(index, shield(call.name), required=True)
         return {"id": shield(call.id), "type": "function", "function": {"name": name, "arguments": arguments}}

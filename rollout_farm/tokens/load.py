@@ -52,15 +52,15 @@ def load_renderer(
     try:
         template = Template(template_source, {**named, **template_args})
         stops = [text for text, token_id in vocabulary.controls.items() if token_id in stop_ids]
-        habits = probe(template, vocabulary, stops, tool_format)
+        traits = probe(template, vocabulary, stops, tool_format)
     except TemplateRefusal as error:
         where = chat_template or f"the chat template of {source!r}"
         raise ConfigError(f"{where} cannot be used: {' '.join(str(error).split())}") from None
-    stop_ids |= _ids(vocabulary.controls.get(habits.end_token or ""))
+    stop_ids |= _ids(vocabulary.controls.get(traits.end_token or ""))
     if not stop_ids:
         raise ConfigError(f"model {source!r} names no end token; set eos_token in its tokenizer_config.json")
 
-    probed = asdict(habits) | {"tool_format": habits.tool_format and habits.tool_format.name}
+    probed = asdict(traits) | {"tool_format": traits.tool_format and traits.tool_format.name}
     fingerprint = {
         "tokenizer": tokenizer_hash,
         "template": xxhash.xxh3_64_hexdigest(template_source.encode()),
@@ -70,7 +70,7 @@ def load_renderer(
         **{name: found if isinstance(found, str) else json.dumps(found) for name, found in probed.items()},
     }
     return TemplateRenderer(
-        Layout(template, vocabulary, habits),
+        Layout(template, vocabulary, traits),
         stop_ids,
         strip_reasoning=reasoning == "strip",
         context_window=config.get("max_position_embeddings"),

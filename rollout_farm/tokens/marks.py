@@ -1,4 +1,4 @@
-"""Notes that travel through a template inside the text, and are taken out before it is tokenised.
+"""Marks that travel through a template inside the text, and are taken out before it is tokenised.
 
 They are lone surrogates, which `scrub` removes from all outside text, so no message can forge one.
 """
@@ -18,7 +18,7 @@ class Span(NamedTuple):
 
 
 def scrub(text: str) -> str:
-    """With U+FFFD for each lone surrogate, as JSON can carry them and tokenizers cannot."""
+    """`text` with U+FFFD for each lone surrogate, as JSON can carry them and tokenizers cannot."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
@@ -48,8 +48,8 @@ def unmark(marked: str) -> tuple[str, dict[int, Span]]:
     return "".join(parts[::3]), spans
 
 
-class Noted(str):
-    """A string whose notes survive `repr`, which is how a template prints a list or a mapping."""
+class MarkedStr(str):
+    """A string whose marks survive `repr`, which is how a template prints a list or a mapping."""
 
     def __repr__(self) -> str:
         escapes = r"\\(?:u(dc0[0-3])|.)"

@@ -60,7 +60,7 @@ def read_text(file: Path) -> str:
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """The object in `file`, or an empty one if there is no such file."""
     try:
         content = json.loads(read_text(file)) if file.exists() else {}
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Finds a template's habits by rendering small conversations and looking at what comes out."""
+"""Finds a template's traits by rendering small conversations and looking at what comes out."""
 
 import json
 import re
@@ -11,9 +11,9 @@ from typing import Any
 from rollout_farm.errors import ApiError
 from rollout_farm.tokens.formats import installed_formats, load_format
 from rollout_farm.tokens.formats.base import ToolFormat
-from rollout_farm.tokens.habits import Habits
 from rollout_farm.tokens.layout import Layout
 from rollout_farm.tokens.template import Template, TemplateRefusal
+from rollout_farm.tokens.traits import TemplateTraits
 from rollout_farm.tokens.vocabulary import Vocabulary
 from rollout_farm.trace.messages import Message, Tool, ToolCall, Tools
 
@@ -32,16 +32,18 @@ _CALLING = Message("assistant", tool_calls=(_CALL,))
 _RESULT = Message.of("tool", "ProbeResult", tool_call_id=_CALL.id)
 
 
-def probe(template: Template, vocabulary: Vocabulary, stops: Collection[str], tool_format: ToolFormat | None) -> Habits:
+def probe(
+    template: Template, vocabulary: Vocabulary, stops: Collection[str], tool_format: ToolFormat | None
+) -> TemplateTraits:
     """Raises TemplateRefusal if the template cannot hold a plain conversation."""
-    prober = _Prober(Layout(template, vocabulary, Habits()), set(stops))
+    prober = _Prober(Layout(template, vocabulary, TemplateTraits()), set(stops))
     prober.plain_turns()
     prober.tools(tool_format)
     prober.system_messages()
     prober.reasoning()
     prober.trimming()
     prober.images()
-    return prober.layout.habits
+    return prober.layout.traits
 
 
 class _Prober:
@@ -50,88 +52,88 @@ class _Prober:
         self._stops = stops
         self._tools: tuple[Tool, ...] = ()
 
-    def _found(self, **habits: Any) -> None:
-        self.layout = self._assuming(**habits)
+    def _record(self, **traits: Any) -> None:
+        self.layout = self._assuming(**traits)
 
-    def _assuming(self, **habits: Any) -> Layout:
-        return replace(self.layout, habits=replace(self.layout.habits, **habits))
+    def _assuming(self, **traits: Any) -> Layout:
+        return replace(self.layout, traits=replace(self.layout.traits, **traits))
 
-    def _text(self, messages: Sequence[Message], tools: Sequence[Tool] = (), opener: bool = True, **habits: Any) -> str:
-        """Empty if the template raises, or drops a message."""
+    def _text(self, messages: Sequence[Message], tools: Sequence[Tool] = (), opener: bool = True, **traits: Any) -> str:
+        """What the template prints with these traits. It is empty if the template raises, or drops a message."""
         try:
-            return self._assuming(**habits).page(messages, tools, opener=opener).text
+            return self._assuming(**traits).render(messages, tools, opener=opener).text
         except (TemplateRefusal, ApiError):
             return ""
 
-    def _in_place(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> bool:
+    def _prints_in_order(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> bool:
         text = self._text(messages, tools)
         places = [text.find(message.text) for message in messages if message.text]
         return all(0 <= first < second for first, second in pairwise(places))
 
     def plain_turns(self) -> None:
         chat = [_USER, _REPLY, _AGAIN]
-        self._found(content_lists=not self._in_place(chat))
-        if not self._in_place(chat):
+        self._record(content_lists=not self._prints_in_order(chat))
+        if not self._prints_in_order(chat):
             self.layout.template.render([{"role": "user", "content": "Hello"}])
             raise TemplateRefusal("it does not print a user's and an assistant's messages in order")
-        self._found(alternates=not self._in_place([_USER, _AGAIN]))
-        self._found(empty_replies=self._in_place([_USER, Message("assistant"), _AGAIN]))
+        self._record(alternates=not self._prints_in_order([_USER, _AGAIN]))
+        self._record(empty_replies=self._prints_in_order([_USER, Message("assistant"), _AGAIN]))
 
         closing = self._text([_USER, _REPLY], opener=False).partition(_REPLY.text)[2]
         controls = self.layout.vocabulary.pattern.findall(closing)
         end_token = next((token for token in controls if token in self._stops), controls[0] if controls else None)
         self._stops.update([end_token] if end_token else [])
-        self._found(end_token=end_token)
+        self._record(end_token=end_token)
 
     def tools(self, tool_format: ToolFormat | None) -> None:
         offer = self._text([_USER], [_TOOL])
-        self._found(shows_tools=_TOOL.name in offer)
-        tools = self._tools = (_TOOL,) if self.layout.habits.shows_tools else ()
+        self._record(shows_tools=_TOOL.name in offer)
+        tools = self._tools = (_TOOL,) if self.layout.traits.shows_tools else ()
 
         as_object = self._text([_USER, _CALLING], tools, arguments="object")
         as_string = self._text([_USER, _CALLING], tools, arguments="string")
         if LAST_ARGUMENT in as_object:
-            self._found(arguments="either" if as_string == as_object else "object")
+            self._record(arguments="either" if as_string == as_object else "object")
         elif LAST_ARGUMENT in as_string:
-            self._found(arguments="string")
-        if not self._in_place([_USER, _CALLING, _RESULT], tools):
-            self._found(tool_role=False)
+            self._record(arguments="string")
+        if not self._prints_in_order([_USER, _CALLING, _RESULT], tools):
+            self._record(tool_role=False)
         both = Message("assistant", tool_calls=(_CALL, _OTHER_CALL))
-        self._found(parallel_calls=bool(self._text([_USER, both], tools)))
+        self._record(parallel_calls=bool(self._text([_USER, both], tools)))
 
         exchange = self._text([_USER, _CALLING, _RESULT], tools).partition(_RESULT.text)[0]
         before, argument, after = exchange.rpartition(LAST_ARGUMENT)
         ending = min((after.partition(stop)[0] for stop in self._stops if stop in after), key=len, default=None)
-        self._found(call_ending=ending)
-        if self.layout.habits.arguments is None:
+        self._record(call_ending=ending)
+        if self.layout.traits.arguments is None:
             named = (each for each in map(load_format, ("granite", "hermes")) if each.opening in offer)
-            self._found(tool_format=tool_format or next(named, None), call_ending=None)
+            self._record(tool_format=tool_format or next(named, None), call_ending=None)
         elif tool_format or ending is None:
-            self._found(tool_format=tool_format)
+            self._record(tool_format=tool_format)
         else:
             # An opener's `<think>` starts as `<tool_call>` does.
             reply = before[len(re.sub(r"<\w*$", "", commonprefix([before, offer]))) :]  # noqa: RUF071
-            self._found(tool_format=_format_of(reply + argument + ending))
+            self._record(tool_format=_format_of(reply + argument + ending))
 
         later = ([_USER, _REPLY], [_USER, _REPLY, _AGAIN], [_USER, _REPLY, _AGAIN, _CALLING, _RESULT])
         tails = [[self._text(chat, given).partition(_REPLY.text)[2] for chat in later] for given in (tools, ())]
-        self._found(tools_in_later_turns=tails[0] != tails[1])
+        self._record(tools_in_later_turns=tails[0] != tails[1])
 
     def system_messages(self) -> None:
-        self._found(first_system=bool(self._text([_SYSTEM, _USER])))
+        self._record(first_system=bool(self._text([_SYSTEM, _USER])))
         chats = (
             [_SYSTEM, _NOTE, _USER],
             [_USER, _REPLY, _NOTE],
             [_SYSTEM, _USER, _REPLY, _NOTE, _AGAIN],
             [_USER, _CALLING, _RESULT, _NOTE, _REPLY, _AGAIN],
         )
-        in_place = all(self._in_place(chat, tools) for chat in chats for tools in ((), self._tools))
-        self._found(later_system=self.layout.habits.first_system and in_place)
+        in_place = all(self._prints_in_order(chat, tools) for chat in chats for tools in ((), self._tools))
+        self._record(later_system=self.layout.traits.first_system and in_place)
 
     def reasoning(self) -> None:
         source, controls = self.layout.template.source, self.layout.vocabulary.controls
         tags = next((tags for tags in _THINKING_TAGS if tags[0] in source or tags[1] in source), None)
-        self._found(thinking_tags=tags or next((tags for tags in _THINKING_TAGS if tags[1] in controls), None))
+        self._record(thinking_tags=tags or next((tags for tags in _THINKING_TAGS if tags[1] in controls), None))
 
         thought = "ProbeThought"
         reply = Message.of("assistant", _REPLY.text, reasoning=thought)
@@ -139,15 +141,15 @@ class _Prober:
         for key in ("reasoning_content", "reasoning", "thinking"):
             last = self._text([_USER, reply], opener=False, reasoning_key=key)
             if thought in last + self._text([_USER, calling, _RESULT], self._tools, reasoning_key=key):
-                self._found(reasoning_key=key)
+                self._record(reasoning_key=key)
                 break
         else:
             if not tags:
                 return
-            self._found(reasoning_key="content")
+            self._record(reasoning_key="content")
         if thought not in self._text([_USER, reply, _AGAIN]):
             kept = thought in self._text([_USER, calling, _RESULT], self._tools)
-            self._found(drops_reasoning="at_user" if kept else "always")
+            self._record(drops_reasoning="at_user" if kept else "always")
 
     def trimming(self) -> None:
         chat = [_SYSTEM, _USER, _CALLING, _RESULT, _NOTE, _REPLY, _AGAIN]
@@ -163,7 +165,7 @@ class _Prober:
             ]
             if all(inside and inside == outside for inside, outside in texts):
                 verbatim.append(role)
-        self._found(verbatim_roles=tuple(verbatim))
+        self._record(verbatim_roles=tuple(verbatim))
 
     def images(self) -> None:
         def controls(images: int) -> list[str]:
@@ -177,7 +179,7 @@ class _Prober:
         one, two = controls(1), controls(2)
         added = [token for token in dict.fromkeys(two) if (one.count(token), two.count(token)) == (1, 2)]
         # Of a start token, a placeholder and an end token, the placeholder.
-        self._found(image_token=added[len(added) // 2] if added else None)
+        self._record(image_token=added[len(added) // 2] if added else None)
 
 
 def _format_of(call: str) -> ToolFormat | None:

@@ -11,7 +11,7 @@ from itertools import takewhile
 from rollout_farm.errors import ApiError
 from rollout_farm.plugins import installed
 from rollout_farm.tokens.base import Rendering
-from rollout_farm.tokens.layout import Layout, Page
+from rollout_farm.tokens.layout import Layout, PromptText
 from rollout_farm.tokens.marks import Span
 from rollout_farm.tokens.probe import ARGUMENTS, LAST_ARGUMENT
 from rollout_farm.tokens.replies import read_reply
@@ -34,62 +34,64 @@ class TemplateRenderer:
         context_window: int | None,
         fingerprint: dict[str, str],
     ) -> None:
-        self._layout, self._vocabulary, self._habits = layout, layout.vocabulary, layout.habits
+        self._layout, self._vocabulary, self._traits = layout, layout.vocabulary, layout.traits
         self._strip_reasoning = strip_reasoning
         self.stop_ids = frozenset(stop_ids)
         self.context_window = context_window
         self.fingerprint = fingerprint
-        self.supports_tools = self._habits.shows_tools and self._habits.tool_format is not None
-        self.supports_images = self._habits.image_token is not None
+        self.supports_tools = self._traits.shows_tools and self._traits.tool_format is not None
+        self.supports_images = self._traits.image_token is not None
         stops = [re.escape(text) for text, token in self._vocabulary.controls.items() if token in self.stop_ids]
         self._stop = re.compile("|".join(stops) or "(?!)")
         self._control = re.compile(rf"\s*({self._vocabulary.pattern.pattern})")
-        self._steers_opener = lru_cache(32)(self._changes_opener)
+        self._cached_changes_opener = lru_cache(32)(self._changes_opener)
 
     def render(self, messages: Sequence[Message], tools: Tools) -> Rendering:
         self._check(tools)
         if not messages:
             raise ApiError("invalid", "the conversation has no messages", "messages")
-        page = self._layout.fitted(messages, tools)
-        spans = self._bodies(page, messages, page.spans, 0)
+        prompt = self._layout.render_request(messages, tools)
+        spans = self._bodies(prompt, messages, prompt.spans, 0)
         first_prompt = sum(1 for _ in takewhile(lambda message: message.role != "assistant", messages))
-        shared = spans[first_prompt].start if first_prompt < len(spans) else len(page.text)
-        return _rendering(*self._vocabulary.encode(page.text, spans, shared=shared))
+        shared = spans[first_prompt].start if first_prompt < len(spans) else len(prompt.text)
+        return _rendering(*self._vocabulary.encode(prompt.text, spans, shared=shared))
 
     def extend(self, history: Sequence[Message], sampled: TokenIds, new: Sequence[Message], tools: Tools) -> Rendering:
         self._check(tools)
         stand_in = self._stand_in(history)
-        page = self._layout.fitted([*stand_in, *new], tools if self._habits.tools_in_later_turns else _NO_TOOLS)
-        start = self._end_of_reply(page, stand_in)
-        end_token = self._sampled_end(page.text, start, sampled)
+        prompt = self._layout.render_request(
+            [*stand_in, *new], tools if self._traits.tools_in_later_turns else _NO_TOOLS
+        )
+        start = self._end_of_reply(prompt, stand_in)
+        end_token = self._sampled_end(prompt.text, start, sampled)
         if end_token is not None:
             start = end_token  # Tokenised with the rest and then left out, as it may swallow the whitespace after it.
-        spans = self._bodies(page, new, page.spans[len(stand_in) :], start)
+        spans = self._bodies(prompt, new, prompt.spans[len(stand_in) :], start)
         spans = [Span(span.start - start, span.end - start) for span in spans]
         return _rendering(
-            *self._vocabulary.encode(page.text[start:], spans, continues=True), int(end_token is not None)
+            *self._vocabulary.encode(prompt.text[start:], spans, continues=True), int(end_token is not None)
         )
 
     def restarts(self, history: Sequence[Message], new: Sequence[Message]) -> bool:
-        habits = self._habits
-        if not self._strip_reasoning or habits.drops_reasoning == "never":
+        traits = self._traits
+        if not self._strip_reasoning or traits.drops_reasoning == "never":
             return False
-        if habits.drops_reasoning == "always":
+        if traits.drops_reasoning == "always":
             return bool(history and history[-1].reasoning)
-        as_user = {"user": True, "system": not habits.later_system, "tool": not habits.tool_role, "assistant": False}
+        as_user = {"user": True, "system": not traits.later_system, "tool": not traits.tool_role, "assistant": False}
         if not any(as_user[message.role] for message in new):
             return False
         return any(message.reasoning for message in takewhile(lambda m: not as_user[m.role], reversed(history)))
 
     def parse(self, opener: TokenIds, sampled: TokenIds, tools: Tools, stop: Sequence[str] = ()) -> Message:
         ids = sampled[:-1] if sampled and sampled[-1] in self.stop_ids else sampled
-        return read_reply(self._vocabulary, self._habits, opener, ids, tools, stop)
+        return read_reply(self._vocabulary, self._traits, opener, ids, tools, stop)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._vocabulary.decode(ids)
 
     def _check(self, tools: Tools) -> None:
-        if tools and not self._habits.shows_tools:
+        if tools and not self._traits.shows_tools:
             problem = "the model's chat template would drop the tools; use another model, or set model.chat_template"
             raise ApiError("invalid", problem, "tools")
         if tools and not self.supports_tools:
@@ -100,26 +102,28 @@ class TemplateRenderer:
     def _stand_in(self, history: Sequence[Message]) -> list[Message]:
         """All that later turns can depend on: the reply's calls, and a system prompt such as SmolLM3's `/no_think`."""
         calls = tuple(ToolCall(call.id, call.name, ARGUMENTS) for call in history[-1].tool_calls)
-        reply = Message("assistant", tool_calls=calls) if calls and self._habits.arguments else _ANSWER
-        if history[0].role == "system" and self._steers_opener(history[0].text):
+        reply = Message("assistant", tool_calls=calls) if calls and self._traits.arguments else _ANSWER
+        if history[0].role == "system" and self._cached_changes_opener(history[0].text):
             return [history[0], _QUESTION, reply]
         return [_QUESTION, reply]
 
     def _changes_opener(self, system: str) -> bool:
         chats = ([_QUESTION], [Message.of("system", system), _QUESTION])
-        return len({self._layout.fitted(chat, _NO_TOOLS).text.rpartition(_QUESTION.text)[2] for chat in chats}) > 1
+        return (
+            len({self._layout.render_request(chat, _NO_TOOLS).text.rpartition(_QUESTION.text)[2] for chat in chats}) > 1
+        )
 
-    def _end_of_reply(self, page: Page, stand_in: Sequence[Message]) -> int:
-        span = page.spans[len(stand_in) - 1]
+    def _end_of_reply(self, prompt: PromptText, stand_in: Sequence[Message]) -> int:
+        span = prompt.spans[len(stand_in) - 1]
         assert span, "a layout refuses to drop text or calls"
         if not stand_in[-1].tool_calls:
             return span.end
-        position = page.text.find(LAST_ARGUMENT, span.end) + len(LAST_ARGUMENT)
+        position = prompt.text.find(LAST_ARGUMENT, span.end) + len(LAST_ARGUMENT)
         if position > span.end:
-            ending = self._habits.call_ending
-            if ending is not None and page.text.startswith(ending, position):
+            ending = self._traits.call_ending
+            if ending is not None and prompt.text.startswith(ending, position):
                 return position + len(ending)
-            if stop := self._stop.search(page.text, position):
+            if stop := self._stop.search(prompt.text, position):
                 return stop.start()
         raise ApiError("invalid", "the model's chat template does not show where a turn with tool calls ends")
 
@@ -128,7 +132,7 @@ class TemplateRenderer:
         if not sampled or sampled[-1] not in self.stop_ids:
             return None
         first = match = self._control.match(text, position)
-        if self._habits.end_token is None:
+        if self._traits.end_token is None:
             # The model guessed who speaks next. If it guessed wrong, the right role token must still follow.
             return first.start(1) if first and self._vocabulary.controls[first[1]] == sampled[-1] else None
         while match and self._vocabulary.controls[match[1]] not in self.stop_ids:
@@ -136,9 +140,11 @@ class TemplateRenderer:
         closer = match or first
         return closer.start(1) if closer else None
 
-    def _bodies(self, page: Page, messages: Sequence[Message], spans: Sequence[Span | None], start: int) -> list[Span]:
+    def _bodies(
+        self, prompt: PromptText, messages: Sequence[Message], spans: Sequence[Span | None], start: int
+    ) -> list[Span]:
         """One span a message, in order. That of a message which the template omits or moves is empty."""
-        limits, limit = [], len(page.text)
+        limits, limit = [], len(prompt.text)
         for span in reversed(spans):
             limits.append(limit)
             limit = min(limit, span.start) if span else limit
@@ -146,15 +152,15 @@ class TemplateRenderer:
         for message, span, limit in zip(messages, spans, reversed(limits), strict=True):
             if span is None or span.start < start or span.end > limit:
                 span = Span(start, start)
-            elif message.tool_calls and self._habits.arguments:
-                span = self._with_calls(page.text, span, start, limit)
+            elif message.tool_calls and self._traits.arguments:
+                span = self._with_calls(prompt.text, span, start, limit)
             bodies.append(span)
             start = span.end
         return bodies
 
     def _with_calls(self, text: str, span: Span, start: int, limit: int) -> Span:
         """Only the names of calls are marked, so widen `span` over their markup and arguments."""
-        opening = self._habits.history_format.opening
+        opening = self._traits.history_format.opening
         reach = text.rfind(opening, max(start, span.start - len(opening) - 16), span.start)
         stop = self._stop.search(text, span.end, limit)
         return Span(reach if reach >= 0 else span.start, stop.start() if stop else span.end)

@@ -4,24 +4,29 @@ import re
 import secrets
 from collections.abc import Sequence
 
-from rollout_farm.tokens.habits import Habits
 from rollout_farm.tokens.marks import GUARD, scrub, unguard
+from rollout_farm.tokens.traits import TemplateTraits
 from rollout_farm.tokens.vocabulary import Vocabulary
 from rollout_farm.trace.messages import Message, ToolCall, Tools
 
-_NAMELESS = "unknown"
+_UNKNOWN_NAME = "unknown"
 """For a call whose name cannot be read: clients reject an empty one, but answer an unknown one with an error."""
 _GEMMA_CHANNEL = ("<|channel>", "<channel|>")
 _HARMONY_MESSAGE = re.compile(r"<\|channel\|>\s*(\w*).*?(?:<\|message\|>(.*?))?(?:<\|end\|>|\Z)", re.DOTALL)
 
 
 def read_reply(
-    vocabulary: Vocabulary, habits: Habits, opener: Sequence[int], ids: Sequence[int], tools: Tools, stop: Sequence[str]
+    vocabulary: Vocabulary,
+    traits: TemplateTraits,
+    opener: Sequence[int],
+    ids: Sequence[int],
+    tools: Tools,
+    stop: Sequence[str],
 ) -> Message:
-    """`ids` come without their end token."""
+    """The message that the sampled `ids` spell. They come without their end token."""
     text, reasoning = _cut(vocabulary.decode_shielded(ids), stop), ""
-    if habits.thinking_tags:
-        reasoning, text = _between(habits.thinking_tags, vocabulary.decode_shielded(opener), text)
+    if traits.thinking_tags:
+        reasoning, text = _between(traits.thinking_tags, vocabulary.decode_shielded(opener), text)
     elif _GEMMA_CHANNEL[0] in vocabulary.controls:
         opened = vocabulary.decode_shielded(opener).rstrip().removesuffix("thought")
         reasoning, text = _between(_GEMMA_CHANNEL, opened, text)
@@ -31,11 +36,11 @@ def read_reply(
         reasoning = "\n".join(body for channel, body in messages if channel != "final")
         text = "\n".join(body for channel, body in messages if channel == "final")
     calls: tuple[ToolCall, ...] = ()
-    if tools and habits.tool_format:
-        prose, written = habits.tool_format.read(text, tools)
+    if tools and traits.tool_format:
+        prose, written = traits.tool_format.read(text, tools)
         text = prose.strip() if written else text
         calls = tuple(
-            ToolCall(f"call_{secrets.token_hex(12)}", scrub(unguard(name)) or _NAMELESS, scrub(unguard(arguments)))
+            ToolCall(f"call_{secrets.token_hex(12)}", scrub(unguard(name)) or _UNKNOWN_NAME, scrub(unguard(arguments)))
             for name, arguments in written
         )
     return Message.of(
@@ -53,7 +58,7 @@ def _between(tags: tuple[str, str], opener: str, text: str) -> tuple[str, str]:
 
 
 def _cut(shielded: str, stop: Sequence[str]) -> str:
-    """Up to the first stop string, wherever it is: the engine stopped there too."""
+    """The text up to the first stop string, wherever it is: the engine stopped there too."""
     plain = unguard(shielded)
     end = min((plain.find(string) for string in stop if string and string in plain), default=None)
     if end is None:

@@ -17,7 +17,7 @@ from rollout_farm.errors import describe
 TODAY = datetime(2026, 1, 1)
 """The date that templates see, so that every process of a run, and a resumed run, gives the same prompt."""
 
-Turn = dict[str, Any]
+TemplateTurn = dict[str, Any]
 """A message as templates take it."""
 
 
@@ -39,7 +39,7 @@ class Template:
         self.source = source
         self._variables = {"documents": None, **variables}
 
-    def render(self, turns: Sequence[Turn], tools: Sequence[Any] = (), *, opener: bool = True) -> str:
+    def render(self, turns: Sequence[TemplateTurn], tools: Sequence[Any] = (), *, opener: bool = True) -> str:
         try:
             return self._compiled.render(
                 self._variables, messages=turns, tools=list(tools) or None, add_generation_prompt=opener

@@ -10,8 +10,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from rollout_farm.tokens.marks import GUARD, Noted, Span, scrub, unguard
-from rollout_farm.tokens.words import Edge, Words
+from rollout_farm.tokens.marks import GUARD, MarkedStr, Span, scrub, unguard
+from rollout_farm.tokens.words import Edge, WordTokenizer
 from rollout_farm.trace.trace import TokenIds
 
 # Stands in for the control token before a stretch of text: SentencePiece adds a space only at the very start.
@@ -42,15 +42,15 @@ class Vocabulary:
         tokenizer.encode_special_tokens = True  # That is, as ordinary text.
         self._tokenizer = tokenizer
         self._anchor = tokenizer.encode(_ANCHOR, add_special_tokens=False).ids[0]
-        self._words = Words.of(tokenizer, (token.content for token in added.values() if not _is_control(token)))
+        self._words = WordTokenizer.of(tokenizer, (token.content for token in added.values() if not _is_control(token)))
         self._cached_stretch = lru_cache(_CACHED_STRETCHES)(self._stretch)
 
     def shield(self, text: str) -> str:
-        """Outside text, made safe to give to a template."""
+        """`text`, with a guard inside each spelling of a control token, so that it is tokenised as plain text."""
         text, count = scrub(text), 1
         while count:  # Spellings may overlap.
             text, count = self.pattern.subn(lambda match: match[0][0] + GUARD + match[0][1:], text)
-        return Noted(text) if GUARD in text else text
+        return MarkedStr(text) if GUARD in text else text
 
     def shield_json(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -62,7 +62,7 @@ class Vocabulary:
     def _shield_key(self, key: str) -> str:
         # Qwen3-Coder and Nemotron print the keys of a schema as tags.
         is_tag = f"<{key}>" in self.controls or f"</{key}>" in self.controls
-        return Noted(GUARD + self.shield(key)) if is_tag else self.shield(key)
+        return MarkedStr(GUARD + self.shield(key)) if is_tag else self.shield(key)
 
     def encode(
         self, text: str, spans: Sequence[Span] = (), *, continues: bool = False, shared: int = 0

@@ -37,11 +37,11 @@ _SPLITS = {
 }
 
 
-class _Unusual(Exception):
+class _UnspelledWord(Exception):
     """A word whose tokens do not spell it, as when the vocabulary lacks one of its bytes."""
 
 
-class _Known(dict[str, bytes]):
+class _WordCache(dict[str, bytes]):
     """From a word to the bytes of its ids."""
 
     def __init__(self, model: models.BPE) -> None:
@@ -58,16 +58,16 @@ class _Known(dict[str, bytes]):
     def tokens(self, word: str) -> list[Any]:
         tokens: list[Any] = self._model.tokenize(spelled := word.translate(_SPELLING))
         if "".join([token.value for token in tokens]) != spelled:
-            raise _Unusual
+            raise _UnspelledWord
         return tokens
 
 
-class Words:
+class WordTokenizer:
     def __init__(self, model: models.BPE, pattern: str) -> None:
-        self._known, self._pattern = _Known(model), re.compile(pattern, re.ASCII)
+        self._cache, self._pattern = _WordCache(model), re.compile(pattern, re.ASCII)
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, plain_added: Iterable[str]) -> "Words | None":
+    def of(cls, tokenizer: Tokenizer, plain_added: Iterable[str]) -> "WordTokenizer | None":
         """None for a tokenizer of any other design. `plain_added` are the added tokens that it finds in any text."""
         model, pattern = tokenizer.model, _ascii_pattern(tokenizer.pre_tokenizer)
         keeps_ascii = tokenizer.normalizer is None or isinstance(tokenizer.normalizer, normalizers.NFC)
@@ -84,8 +84,8 @@ class Words:
             return None
         words = self._pattern.findall(text)
         try:
-            pieces = list(map(self._known.__getitem__, words))
-        except _Unusual:
+            pieces = list(map(self._cache.__getitem__, words))
+        except _UnspelledWord:
             return None
         ids, indices = array("i", b"".join(pieces)), []
         for position, is_end in edges:
@@ -98,7 +98,7 @@ class Words:
                 start, index = start + len(words[word]), index + len(pieces[word]) // _ID_BYTES
                 word += 1
             if word < len(words) and (within := position - start):
-                ends = list(accumulate(len(token.value) for token in self._known.tokens(words[word])))
+                ends = list(accumulate(len(token.value) for token in self._cache.tokens(words[word])))
                 index += bisect_right(ends, within) + (is_end and within not in ends)
             indices.append(index)
         return ids, indices

@@ -12,7 +12,7 @@ from rollout_farm.judges.panel import reason_of, yes_or_no
 from rollout_farm.judges.ranking import places
 from rollout_farm.tasksets.harbor.atif import to_atif
 from rollout_farm.tokens.formats import installed_formats
-from rollout_farm.tokens.formats.base import Written
+from rollout_farm.tokens.formats.base import WrittenCall
 from rollout_farm.trace.messages import Message, Tool, ToolCall, Tools
 from rollout_farm.trace.outcome import Identity, Outcome
 from rollout_farm.trace.trace import Node, Trace
@@ -42,7 +42,7 @@ def read_calls(name, text, tools=TOOLS):
 @fuzz
 @given(data=st.data())
 def test_any_text_reads_as_prose_and_calls(name, data):
-    sample = FORMATS[name].write([Written("look", json.dumps(ARGUMENTS))] * 2)
+    sample = FORMATS[name].write([WrittenCall("look", json.dumps(ARGUMENTS))] * 2)
     read_calls(name, data.draw(spliced(sample, [*MARKERS, *TEXTS])))
 
 
@@ -52,12 +52,12 @@ def test_any_text_reads_as_prose_and_calls(name, data):
 @example(b"[" * 5000)
 @example(b"")
 def test_any_arguments_can_be_written_and_read(name, raw):
-    assert read_calls(name, FORMATS[name].write([Written("look", raw.decode(errors="replace"))]))
+    assert read_calls(name, FORMATS[name].write([WrittenCall("look", raw.decode(errors="replace"))]))
 
 
 @each
 def test_a_model_that_repeats_itself_to_its_limit_hangs_nothing(name):
-    sample = FORMATS[name].write([Written("look", '{"path": "@"}')])
+    sample = FORMATS[name].write([WrittenCall("look", '{"path": "@"}')])
     for opening in sample.partition("@")[0], sample.partition("look")[0] + "look\n":
         for piece in " ", "\n", "<arg_key>a</arg_key>", "</parameter> ", '"name" ', "{":
             read_calls(name, opening + piece * (300_000 // len(piece)))
@@ -67,7 +67,7 @@ def test_a_model_that_repeats_itself_to_its_limit_hangs_nothing(name):
 def test_a_schema_that_refers_to_itself_hangs_nothing(name):
     schema = {"properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"$ref": "#/$defs/b"}}}
     schema["properties"]["a"] = schema["$defs"]["a"] = {"anyOf": [{"$ref": "#/$defs/a"}] * 8000}
-    call = Written("look", '{"a": 1}')
+    call = WrittenCall("look", '{"a": 1}')
     assert read_calls(name, FORMATS[name].write([call]), Tools((Tool("look", "", schema),))) == [call]
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from rollout_farm.dialects.base import Reply
 from rollout_farm.dialects.sse import EventSplitter
 from rollout_farm.engines import client, wire
-from rollout_farm.engines.generation import Assembly, prompt_logprobs
+from rollout_farm.engines.generation import GenerationBuilder, prompt_logprobs
 from rollout_farm.engines.weights import Policy
 from rollout_farm.errors import ApiError
 from tests.dialects.samples import CUT_MESSAGE, REPLIES, REQUESTS, STREAMS
@@ -177,15 +177,18 @@ GENERATED = {
 
 
 def read_generated(raw):
-    request, assembly = wire.Request([1, 2], wire.Params(), content_parts=[wire.ImagePart("data:,")]), Assembly(None)
+    request, builder = (
+        wire.Request([1, 2], wire.Params(), content_parts=[wire.ImagePart("data:,")]),
+        GenerationBuilder(None),
+    )
     try:
         response = client._parse(raw)
-    except client._Fault:
+    except client._ReplicaFault:
         return "fault"
     with suppress(ValueError):
         assert len(prompt_logprobs(request, response)) == len(response.prompt_logprobs)
-    assembly.add(request, response, Policy())
-    made = assembly.generation
+    builder.add(request, response, Policy())
+    made = builder.generation
     if made.defect:
         return "defect"
     assert len(made.logprobs) == len(made.ids) and min(made.ids) >= 0 and 0 <= made.cached_tokens < 2**31

@@ -175,7 +175,7 @@ return rf.Exit(crashed=True)
     async def hang_up(call):
         """Once the engine has the call, and until the proxy has noticed."""
         calling = asyncio.create_task(call)
-        [slot] = play.farm.host.proxy._slots.values()
+        [slot] = play.farm.host.proxy._open_traces.values()
         async with asyncio.timeout(120):
             while not slot.recording.gave_up_after:
                 if len(play.farm.engine.requests) == 2:

@@ -104,5 +104,5 @@ def test_the_words_kept_are_bounded(merges, monkeypatch):
     monkeypatch.setattr(words, "_MOST_WORDS", 50)
     vocabulary = Vocabulary(made(merges, byte_level()))
     vocabulary.encode(SOURCE[:10_000] + " " + "x" * 1000)
-    assert 0 < len(vocabulary._words._known) <= 50
-    assert max(map(len, vocabulary._words._known)) < 100
+    assert 0 < len(vocabulary._words._cache) <= 50
+    assert max(map(len, vocabulary._words._cache)) < 100

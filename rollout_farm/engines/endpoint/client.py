@@ -40,21 +40,21 @@ _PROBE_SECONDS = 20.0
 _NO_ROUTE = (404, 405, 501)
 
 
-class Answer(msgspec.Struct, frozen=True):
+class ProviderReply(msgspec.Struct, frozen=True):
     id: str | None
-    """The provider's, if it spoke the harness's dialect."""
+    """The provider's id for the reply, if it spoke the harness's dialect."""
     reply: Reply
     body: bytes | None = None
-    """The provider's own, to pass on as it is, if it spoke the harness's dialect and did not stream."""
+    """The provider's own body, to pass on as it is, if it spoke the harness's dialect and did not stream."""
 
 
-class Relay:
+class RelayedStream:
     """Yields the bytes of a stream's events as they arrive, up to the first that ends the reply.
 
     After that, `answer` is what to record, and `tail` what to send once it is recorded.
     """
 
-    answer: Answer
+    answer: ProviderReply
     tail: bytes
 
     def __init__(self, chunks: AsyncIterator[bytes], reader: StreamReader, errors: ProviderErrors) -> None:
@@ -65,21 +65,21 @@ class Relay:
     async def __aiter__(self) -> AsyncIterator[bytes]:
         splitter = EventSplitter()
         held: list[bytes] = []
-        with self._errors.sorted():
+        with self._errors.classified():
             try:
                 async for chunk in self._chunks:
-                    if early := self._sort(splitter, chunk, held):
+                    if early := self._split_events(splitter, chunk, held):
                         yield early
             except (aiohttp.ClientError, TimeoutError):
                 if not held:
                     raise
             else:
                 # Some servers close without the blank line after their last event.
-                self._sort(splitter, b"\n\n", held)
+                self._split_events(splitter, b"\n\n", held)
             reply_id, reply = self._reader.result()
-        self.answer, self.tail = Answer(reply_id or None, reply), b"".join(held)
+        self.answer, self.tail = ProviderReply(reply_id or None, reply), b"".join(held)
 
-    def _sort(self, splitter: EventSplitter, chunk: bytes, held: list[bytes]) -> bytes:
+    def _split_events(self, splitter: EventSplitter, chunk: bytes, held: list[bytes]) -> bytes:
         early: list[bytes] = []
         reader = self._reader
         for event in splitter.feed(chunk):
@@ -133,7 +133,7 @@ class Endpoint:
         headers: Mapping[str, str],
         *,
         edited: bool,
-    ) -> Answer:
+    ) -> ProviderReply:
         """One whole reply. `edited` says that `messages` are not the request's own."""
         same = request.dialect == self._model.dialect
 
@@ -143,27 +143,27 @@ class Endpoint:
             return self._upstream.translate(request, messages, self._model.name, sampling)
 
         async def read(response: aiohttp.ClientResponse) -> tuple[bytes, str, Reply]:
-            body = await _whole(response)
+            body = await _read_body(response)
             return body, *self._upstream.parse_reply(request, body)
 
         async with self._call(write, headers if same else {}, read) as (body, reply_id, reply):
             return (
-                Answer(reply_id or None, reply, body)
+                ProviderReply(reply_id or None, reply, body)
                 if same
-                else Answer(None, _with_fresh_ids(reply, request.messages))
+                else ProviderReply(None, _with_fresh_ids(reply, request.messages))
             )
 
     @asynccontextmanager
     async def stream(
         self, request: Request, sampling: SamplingParams, headers: Mapping[str, str]
-    ) -> AsyncIterator[Relay]:
+    ) -> AsyncIterator[RelayedStream]:
         """For an unedited, streamed request in the provider's dialect. Retries end once the stream has begun."""
 
         def write() -> bytes:
             return self._upstream.relay(request, self._model.name, sampling)
 
-        async def read(response: aiohttp.ClientResponse) -> Relay:
-            return Relay(_chunks(response), self._upstream.read_stream(request), self._errors)
+        async def read(response: aiohttp.ClientResponse) -> RelayedStream:
+            return RelayedStream(_chunks(response), self._upstream.read_stream(request), self._errors)
 
         async with self._call(write, headers, read) as relay:
             yield relay
@@ -183,7 +183,7 @@ class Endpoint:
             with suppress(ApiError, aiohttp.ClientError, TimeoutError):
                 async with await self._send(self._count_path, write(), headers if same else {}, deadline) as response:
                     if response.status == 200:
-                        return take(decode(await _whole(response), Json), "input_tokens", int)
+                        return take(decode(await _read_body(response), Json), "input_tokens", int)
                     if response.status in _NO_ROUTE:
                         self._count_path = None
         return estimate_tokens(request.messages, request.tools)
@@ -195,20 +195,20 @@ class Endpoint:
         headers: Mapping[str, str],
         read: Callable[[aiohttp.ClientResponse], Awaitable[T]],
     ) -> AsyncIterator[T]:
-        """Yields what `read` makes of the first good response, which stays open and keeps its place meanwhile."""
+        """Yields what `read` makes of the first good response, which stays open and keeps its slot meanwhile."""
         deadline, tries = time.monotonic() + self._model.timeout, Tries(self._model.retries, self._outage)
         async with AsyncExitStack() as held:
-            with self._errors.sorted():
+            with self._errors.classified():
                 sent = write()
                 while True:
                     async with asyncio.timeout(deadline - time.monotonic()):
-                        ticket = await held.enter_async_context(self._throttle.place())
+                        ticket = await held.enter_async_context(self._throttle.slot())
                     response = None
                     try:
                         response = await self._send(self._upstream.path, sent, headers, deadline)
                         await held.enter_async_context(response)
                         if response.status != 200:
-                            raise self._upstream.parse_error(response.status, await _whole(response))
+                            raise self._upstream.parse_error(response.status, await _read_body(response))
                         result = await read(response)
                         break
                     except (ApiError, aiohttp.ClientError) as error:
@@ -274,7 +274,7 @@ async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
         yield chunk
 
 
-async def _whole(response: aiohttp.ClientResponse) -> bytes:
+async def _read_body(response: aiohttp.ClientResponse) -> bytes:
     return b"".join([chunk async for chunk in _chunks(response)])
 
 

@@ -22,7 +22,8 @@ class ProviderErrors:
         self._timeout = timeout
 
     @contextmanager
-    def sorted(self) -> Iterator[None]:
+    def classified(self) -> Iterator[None]:
+        """Lets a refusal of the request out as an ApiError, and turns every other error into a Failure."""
         try:
             yield
         except ApiError as error:

@@ -14,8 +14,8 @@ from rollout_farm.engines import wire
 from rollout_farm.engines.checkpoints import read_checkpoint
 from rollout_farm.engines.local.adapter import Adapter
 from rollout_farm.engines.local.batch import Batch
-from rollout_farm.engines.local.job import Job
 from rollout_farm.engines.local.network import Network
+from rollout_farm.engines.local.sequence import ActiveSequence
 from rollout_farm.engines.server import Backend, Completion
 from rollout_farm.errors import ApiError, ConfigError
 
@@ -43,7 +43,7 @@ class LocalBackend(Backend):
         self._end_ids = frozenset(ends if isinstance(ends, list) else [ends]) - {None}
         self._images: Images | None = None
         self._adapters: dict[str, Adapter] = {}
-        self._arrivals: list[Job] = []
+        self._arrivals: list[ActiveSequence] = []
         self._has_work = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "model")
 
@@ -55,10 +55,10 @@ class LocalBackend(Backend):
             ended, error = await self._on_thread(self._step, arrivals)
             self.steps += 1
             self.prompt_tokens, self.generation_tokens = self.batch.prompt_tokens, self.batch.generation_tokens
-            self.waiting = len(self._arrivals) + sum(job.row is None for job in self.batch.jobs)
-            self.used_tokens = sum(job.row.pool.capacity for job in self.batch.jobs if job.row)
-            _settle(ended, error)
-            if not (self.batch.jobs or self._arrivals):
+            self.waiting = len(self._arrivals) + sum(seq.row is None for seq in self.batch.sequences)
+            self.used_tokens = sum(seq.row.pool.capacity for seq in self.batch.sequences if seq.row)
+            _finish(ended, error)
+            if not (self.batch.sequences or self._arrivals):
                 self._has_work.clear()
 
     async def generate(self, request: wire.Request) -> wire.Response:
@@ -71,7 +71,7 @@ class LocalBackend(Backend):
             self.check_fits(completion.prompt)
         if params.prompt_logprobs is not None:
             completion.prompt_logprobs = []
-        job = Job(
+        seq = ActiveSequence(
             request,
             completion,
             limit=min(params.max_tokens, self.context_window - len(completion.prompt)),
@@ -82,11 +82,11 @@ class LocalBackend(Backend):
             scope=(request.cache_salt, adapter, hash(tuple(urls))),
             embeddings=embeddings,
         )
-        self._arrivals.append(job)
+        self._arrivals.append(seq)
         self._has_work.set()
-        await job.result
-        if job.experts:
-            rows = torch.stack(job.experts)[params.routed_experts_prompt_start :].numpy()
+        await seq.result
+        if seq.experts:
+            rows = torch.stack(seq.experts)[params.routed_experts_prompt_start :].numpy()
             completion.experts = rows.astype("uint8" if self._network.expert_count <= 256 else "uint16")
         return completion.response(request)
 
@@ -94,9 +94,9 @@ class LocalBackend(Backend):
         ended = await self._on_thread(self._drop, abort)
         if abort:
             ended, self._arrivals = ended + self._arrivals, []
-        for job in ended:
-            job.completion.finish = "abort"
-        _settle(ended, None)
+        for seq in ended:
+            seq.completion.finish = "abort"
+        _finish(ended, None)
 
     async def reload(self, path: str) -> None:
         await self._on_thread(self._reload, path)
@@ -115,7 +115,7 @@ class LocalBackend(Backend):
             raise ApiError("invalid", f"a token id is outside the vocabulary of {self._network.vocabulary}")
         if request.content_parts and not self._network.sees_images:
             raise ApiError("invalid", f"{self.name} does not take images")
-        if len(self._arrivals) + len(self.batch.jobs) >= MAX_REQUESTS:
+        if len(self._arrivals) + len(self.batch.sequences) >= MAX_REQUESTS:
             raise ApiError("rate_limited", f"{MAX_REQUESTS} requests are already waiting")
 
     async def _on_thread(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -125,20 +125,20 @@ class LocalBackend(Backend):
             raise ApiError("invalid", str(error)) from None
         return result
 
-    def _step(self, arrivals: list[Job]) -> tuple[list[Job], Exception | None]:
-        self.batch.jobs += arrivals
+    def _step(self, arrivals: list[ActiveSequence]) -> tuple[list[ActiveSequence], Exception | None]:
+        self.batch.sequences += arrivals
         try:
             # A pause may have begun since this step was asked for.
             return self.batch.step(self.label) if self.resumed.is_set() else [], None
         except Exception as error:
             log.exception("a step failed")
-            return self._drop(jobs_too=True), error
+            return self._drop(sequences_too=True), error
 
-    def _drop(self, jobs_too: bool) -> list[Job]:
+    def _drop(self, sequences_too: bool) -> list[ActiveSequence]:
         self.batch.forget()
-        if not jobs_too:
+        if not sequences_too:
             return []
-        dropped, self.batch.jobs = self.batch.jobs, []
+        dropped, self.batch.sequences = self.batch.sequences, []
         return dropped
 
     def _reload(self, path: str) -> None:
@@ -147,9 +147,9 @@ class LocalBackend(Backend):
         self._network.load(path)
         if self._images:
             self._images.forget()
-        for job in [*self.batch.jobs, *self._arrivals]:
-            if job.embeddings:
-                job.embeddings = self._expand(job.request)[2]
+        for seq in [*self.batch.sequences, *self._arrivals]:
+            if seq.embeddings:
+                seq.embeddings = self._expand(seq.request)[2]
 
     def _expand(self, request: wire.Request) -> tuple[list[int], list[wire.Placeholder], dict[int, torch.Tensor]]:
         from rollout_farm.engines.local.images import Images
@@ -158,11 +158,11 @@ class LocalBackend(Backend):
         return self._images.expand(request.token_ids, [part.url for part in request.content_parts])
 
 
-def _settle(jobs: list[Job], error: Exception | None) -> None:
-    for job in jobs:
-        if job.result.done():
+def _finish(sequences: list[ActiveSequence], error: Exception | None) -> None:
+    for seq in sequences:
+        if seq.result.done():
             continue
         if error:
-            job.result.set_exception(error)
+            seq.result.set_exception(error)
         else:
-            job.result.set_result(None)
+            seq.result.set_result(None)

@@ -21,7 +21,7 @@ def capacity_for(length: int) -> int:
 
 @dataclass(eq=False, slots=True)
 class Row:
-    pool: "Pool"
+    pool: "RowPool"
     index: int
 
     def read(self, length: int) -> list[torch.Tensor]:
@@ -33,7 +33,7 @@ class Row:
             tensor[self.index, :, : state.shape[1]] = state
 
 
-class Pool:
+class RowPool:
     def __init__(self, capacity: int, examples: Sequence[torch.Tensor]) -> None:
         self.capacity = capacity
         self.rows: list[Row] = []
@@ -67,14 +67,14 @@ class Cache:
         """`examples` are each layer's keys and values for one token."""
         self.bytes_per_token = sum(each.nbytes for each in examples)
         self._examples = examples
-        self._pools: dict[int, Pool] = {}
+        self._pools: dict[int, RowPool] = {}
 
     def fit(self, row: Row | None, length: int) -> Row:
         """A row for `length` tokens that holds what `row` did."""
         if row and row.pool.capacity >= length:
             return row
         if (capacity := capacity_for(length)) not in self._pools:
-            self._pools[capacity] = Pool(capacity, self._examples)
+            self._pools[capacity] = RowPool(capacity, self._examples)
         larger = self._pools[capacity].add()
         if row:
             larger.write(row.read(row.pool.capacity))
@@ -83,7 +83,7 @@ class Cache:
 
 
 @dataclass(frozen=True, slots=True)
-class Feed:
+class Segment:
     """Positions `start` to `end` of one sequence, which lie from `offset` on among the step's tokens."""
 
     row: Row
@@ -99,14 +99,14 @@ class Feed:
 class Attention:
     """For one step. Tensors come as (1, heads, tokens, width), and the result is (1, tokens, heads, width)."""
 
-    def __init__(self, feeds: Sequence[Feed], device: torch.device) -> None:
-        single: dict[Pool, list[Feed]] = {}
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        single: dict[RowPool, list[Segment]] = {}
         self._parts: list[_Chunk | _Decoding] = []
-        for feed in feeds:
-            if feed.end - feed.start == 1:
-                single.setdefault(feed.row.pool, []).append(feed)
+        for segment in segments:
+            if segment.end - segment.start == 1:
+                single.setdefault(segment.row.pool, []).append(segment)
             else:
-                self._parts.append(_Chunk(feed, device))
+                self._parts.append(_Chunk(segment, device))
         self._parts += [_Decoding(pool, members, device) for pool, members in single.items()]
         self._layer = 0
 
@@ -136,9 +136,9 @@ def _masks(positions: torch.Tensor, length: int) -> Any:
 class _Chunk:
     """Several tokens of one sequence."""
 
-    def __init__(self, feed: Feed, device: torch.device) -> None:
-        self.pool, self.packed, self._feed = feed.row.pool, feed.packed, feed
-        self._visible = _masks(torch.arange(feed.start, feed.end, device=device), feed.end)
+    def __init__(self, segment: Segment, device: torch.device) -> None:
+        self.pool, self.packed, self._feed = segment.row.pool, segment.packed, segment
+        self._visible = _masks(torch.arange(segment.start, segment.end, device=device), segment.end)
 
     def store(self, stored: torch.Tensor, new: torch.Tensor) -> None:
         stored[self._feed.row.index, :, self._feed.start : self._feed.end] = new[self.packed].transpose(0, 1)
@@ -155,11 +155,13 @@ class _Chunk:
 class _Decoding:
     """One token each of several sequences in a pool. The pool's other rows get a blank query."""
 
-    def __init__(self, pool: Pool, feeds: Sequence[Feed], device: torch.device) -> None:
+    def __init__(self, pool: RowPool, segments: Sequence[Segment], device: torch.device) -> None:
         self.pool = pool
-        table = torch.tensor([(feed.offset, feed.row.index, feed.start) for feed in feeds], device=device)
+        table = torch.tensor(
+            [(segment.offset, segment.row.index, segment.start) for segment in segments], device=device
+        )
         self.packed, self._rows, self._positions = table.unbind(1)
-        self._length = max(feed.end for feed in feeds)
+        self._length = max(segment.end for segment in segments)
         everyone = self._positions.new_zeros(len(pool.rows)).index_copy_(0, self._rows, self._positions)
         self._visible = _masks(everyone, self._length)
 

@@ -22,7 +22,7 @@ _PLAIN_INPUTS = {"pixel_values", "pixel_attention_mask", "image_sizes"}
 
 
 @dataclass(frozen=True, slots=True)
-class Picture:
+class EncodedImage:
     ids: list[int]
     embeddings: torch.Tensor
     """One for each image token among `ids`."""
@@ -33,7 +33,7 @@ class Images:
         self._network = network
         self._processor = transformers.AutoProcessor.from_pretrained(network.name)
         self.placeholder: int = network.model.config.image_token_id
-        self._pictures: OrderedDict[bytes, Picture] = OrderedDict()
+        self._pictures: OrderedDict[bytes, EncodedImage] = OrderedDict()
 
     def expand(
         self, ids: list[int], urls: list[str]
@@ -48,7 +48,7 @@ class Images:
             if token != self.placeholder:
                 expanded.append(token)
                 continue
-            picture = self._picture(next(remaining))
+            picture = self._encoded_image(next(remaining))
             places = [at for at, each in enumerate(picture.ids, len(expanded)) if each == self.placeholder]
             embeddings |= dict(zip(places, picture.embeddings, strict=True))
             spans.append(wire.Placeholder(len(expanded), len(picture.ids)))
@@ -58,14 +58,14 @@ class Images:
     def forget(self) -> None:
         self._pictures.clear()
 
-    def _picture(self, url: str) -> Picture:
+    def _encoded_image(self, url: str) -> EncodedImage:
         key = xxhash.xxh3_128_digest(url.encode())
         self._pictures[key] = picture = self._pictures.pop(key, None) or self._encode(_decode(url))
         if len(self._pictures) > _REMEMBERED:
             self._pictures.popitem(last=False)
         return picture
 
-    def _encode(self, image: PIL.Image.Image) -> Picture:
+    def _encode(self, image: PIL.Image.Image) -> EncodedImage:
         # The placeholder is expanded alone, so that the tokens around it are never tokenised again.
         text = self._processor.tokenizer.convert_ids_to_tokens(self.placeholder)
         inputs = dict(self._processor(text=[text], images=[[image]], add_special_tokens=False, return_tensors="pt"))
@@ -77,7 +77,7 @@ class Images:
         inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
         inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
         features = model.get_image_features(**inputs, return_dict=True).pooler_output
-        return Picture(ids, torch.cat([each.reshape(-1, each.shape[-1]) for each in features]))
+        return EncodedImage(ids, torch.cat([each.reshape(-1, each.shape[-1]) for each in features]))
 
 
 def _decode(url: str) -> PIL.Image.Image:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rollout_farm.trace.messages import Tools
 
 
-class Written(NamedTuple):
+class WrittenCall(NamedTuple):
     """A call as the model wrote it. If it is broken or cut short, `arguments` is not valid JSON."""
 
     name: str
@@ -26,17 +26,17 @@ class ToolFormat(ABC):
         """The prose of a reply, and the name and the arguments of each call. It must not raise."""
 
     @abstractmethod
-    def write(self, calls: Sequence[Written]) -> str:
-        """For templates that leave earlier calls out of the history."""
+    def write(self, calls: Sequence[WrittenCall]) -> str:
+        """`calls` as the model would write them. It is used only with a template that leaves earlier calls out."""
 
 
-class Tagged(ToolFormat):
+class TaggedFormat(ToolFormat):
     """Each call stands between `<tool_call>` and `</tool_call>`."""
 
     opening = "<tool_call>"
     closing = "</tool_call>"
 
-    def read(self, text: str, tools: Tools) -> tuple[str, list[Written]]:
+    def read(self, text: str, tools: Tools) -> tuple[str, list[WrittenCall]]:
         prose, *blocks = text.split(self.opening)
         calls = []
         for block in blocks:
@@ -45,11 +45,11 @@ class Tagged(ToolFormat):
             prose += after if after.strip() else ""
         return prose, calls
 
-    def write(self, calls: Sequence[Written]) -> str:
+    def write(self, calls: Sequence[WrittenCall]) -> str:
         return "\n".join(self.opening + self.write_call(call) + self.closing for call in calls)
 
     @abstractmethod
-    def read_call(self, body: str, closed: bool, tools: Tools) -> Written: ...
+    def read_call(self, body: str, closed: bool, tools: Tools) -> WrittenCall: ...
 
     @abstractmethod
-    def write_call(self, call: Written) -> str: ...
+    def write_call(self, call: WrittenCall) -> str: ...

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from rollout_farm.tokens.formats.base import Tagged, ToolFormat, Written
+from rollout_farm.tokens.formats.base import TaggedFormat, ToolFormat, WrittenCall
 from rollout_farm.trace.messages import Tools
 
 _DECODER = json.JSONDecoder(strict=False)
@@ -13,19 +13,19 @@ _NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']*)""")
 _OBJECT_END = re.compile(r"\s*}")
 
 
-class Hermes(Tagged):
+class Hermes(TaggedFormat):
     """Qwen2.5, Qwen3 and others: `<tool_call>{"name": "ls", "arguments": {}}</tool_call>`."""
 
-    def read_call(self, body: str, closed: bool, tools: Tools) -> Written:
+    def read_call(self, body: str, closed: bool, tools: Tools) -> WrittenCall:
         call = _read_object(body)[0]
         if closed and call.arguments.endswith("}") and _is_broken(call.arguments):
             # Broken arguments run to the end of the call, whose own last brace is not theirs.
             # With that brace alone gone they would be empty, which tools take for no arguments.
             surplus = call.arguments != "}" and call.arguments.count("}") > call.arguments.count("{")
-            return Written(call.name, call.arguments[:-1] if surplus else call.arguments)
+            return WrittenCall(call.name, call.arguments[:-1] if surplus else call.arguments)
         return call
 
-    def write_call(self, call: Written) -> str:
+    def write_call(self, call: WrittenCall) -> str:
         return f"\n{_write_object(call)}\n"
 
 
@@ -38,11 +38,11 @@ class Llama3(ToolFormat):
         r'"name"\s*:\s*"[^"]*"\s*,\s*"(?:parameters|arguments)")'
     )
 
-    def read(self, text: str, tools: Tools) -> tuple[str, list[Written]]:
+    def read(self, text: str, tools: Tools) -> tuple[str, list[WrittenCall]]:
         start = self._START.search(text)
         return _read_objects(text[: start.start()], text[start.end() :]) if start else (text, [])
 
-    def write(self, calls: Sequence[Written]) -> str:
+    def write(self, calls: Sequence[WrittenCall]) -> str:
         return "; ".join(_write_object(call, "parameters") for call in calls)
 
 
@@ -58,11 +58,11 @@ class Granite(ToolFormat):
         r'|\A\s*\[(?=\s*{\s*(?:"name"\s*:\s*"[^"]*"\s*,\s*)?"arguments")'
     )
 
-    def read(self, text: str, tools: Tools) -> tuple[str, list[Written]]:
+    def read(self, text: str, tools: Tools) -> tuple[str, list[WrittenCall]]:
         start = self._START.search(text)
         return _read_objects(text[: start.start()], text[start.end() :]) if start else (text, [])
 
-    def write(self, calls: Sequence[Written]) -> str:
+    def write(self, calls: Sequence[WrittenCall]) -> str:
         return f"{self.opening}[{', '.join(map(_write_object, calls))}]"
 
 
@@ -74,11 +74,11 @@ def _is_broken(arguments: str) -> bool:
     return False
 
 
-def _write_object(call: Written, key: str = "arguments") -> str:
+def _write_object(call: WrittenCall, key: str = "arguments") -> str:
     return f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "{key}": {call.arguments}}}'
 
 
-def _read_objects(prose: str, text: str) -> tuple[str, list[Written]]:
+def _read_objects(prose: str, text: str) -> tuple[str, list[WrittenCall]]:
     calls = []
     while True:
         call, text = _read_object(text)
@@ -88,7 +88,7 @@ def _read_objects(prose: str, text: str) -> tuple[str, list[Written]]:
             return prose + text.removeprefix("]"), calls
 
 
-def _read_object(text: str) -> tuple[Written, str]:
+def _read_object(text: str) -> tuple[WrittenCall, str]:
     """The call at the start of `text`, and what follows it. Read key by key, to keep the arguments' own spelling."""
     name, arguments, position = None, None, 0
     while key := _KEY.match(text, position):
@@ -106,5 +106,5 @@ def _read_object(text: str) -> tuple[Written, str]:
     if name is None:
         name = found[1] if (found := _NAME.search(text)) else ""
     if end and name:
-        return Written(name, arguments or "{}"), text[end.end() :]
-    return Written(name, arguments or text.strip() or "{"), ""
+        return WrittenCall(name, arguments or "{}"), text[end.end() :]
+    return WrittenCall(name, arguments or text.strip() or "{"), ""

@@ -14,7 +14,7 @@ from rollout_farm.engines.server import Completion
 
 
 @dataclass(eq=False)
-class Job:
+class ActiveSequence:
     request: wire.Request
     completion: Completion
     limit: int
@@ -25,9 +25,9 @@ class Job:
     """Cancelled when the client hangs up."""
     adapter: Adapter | None
     scope: tuple[object, ...]
-    """Jobs share a cached prefix only within one scope."""
+    """Sequences share a cached prefix only within one scope."""
     embeddings: dict[int, torch.Tensor]
-    """Of image tokens, by position."""
+    """The embeddings of its image tokens, by position."""
     row: Row | None = None
     computed: int = 0
     """How many of `tokens` are in the row."""

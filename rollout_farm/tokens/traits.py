@@ -8,7 +8,7 @@ from rollout_farm.tokens.formats.json_calls import Hermes
 
 
 @dataclass(frozen=True, slots=True)
-class Habits:
+class TemplateTraits:
     content_lists: bool = False
     """It takes content only as a list of parts."""
     first_system: bool = True
