@@ -17,12 +17,12 @@ from rollout_farm.plugins import load_object
 from rollout_farm.process import rpc
 from rollout_farm.scoring.messages import CODEC, SANDBOX_METHODS, HookReply, HookRequest, TasksetSpec, pack_state
 from rollout_farm.scoring.result import Result, failed, raised, returned
-from rollout_farm.tasksets.hooks import Hooks
+from rollout_farm.tasksets.hooks import Hook, Hooks, report_exception
 
 
-class _RemoteSandbox:
-    def __init__(self, scorer: rpc.Peer, workdir: str) -> None:
-        self._scorer = scorer
+class RemoteSandbox:
+    def __init__(self, call: Callable[[str, Any], Awaitable[Any]], workdir: str) -> None:
+        self._call = call
         self.workdir = workdir
         self.closed = False
 
@@ -30,7 +30,7 @@ class _RemoteSandbox:
         async def forward(*args: Any, **options: Any) -> Any:
             if self.closed:  # A task that one hook left running must not reach the next attempt's sandbox.
                 raise RuntimeError("the hook that was given this sandbox has returned")
-            return await self._scorer.call(name, (args, options))
+            return await self._call(name, (args, options))
 
         if name not in SANDBOX_METHODS:
             methods = ", ".join(SANDBOX_METHODS)
@@ -38,7 +38,7 @@ class _RemoteSandbox:
         return forward
 
 
-class _State(dict[str, Any]):
+class StateCopy(dict[str, Any]):
     """An attempt's state, in which reading a value that did not pickle raises an error that says so."""
 
     def __init__(self, packed: dict[str, bytes | str]) -> None:
@@ -68,23 +68,31 @@ def _run(request: HookRequest, scorer: rpc.Peer, loop: asyncio.AbstractEventLoop
     try:
         hook = _hooks(request.taskset).named[request.hook]
         arguments = pickle.loads(request.arguments)
-        state = _State(request.state or {})
+        state = StateCopy(request.state or {})
     except Exception as error:
         reason = f"{request.hook} could not be loaded in its worker process: {describe(error)}"
         return HookReply(Result(failure=Failure("grader", reason, retry=False)), {}, [])
     if request.state is not None:
         arguments["state"] = state
     if request.workdir is not None:
-        arguments["sandbox"] = _RemoteSandbox(scorer, request.workdir)
-    before = pack_state(state)
+        arguments["sandbox"] = RemoteSandbox(scorer.call, request.workdir)
     loop.run_until_complete(scorer.call("started"))
+    reply = call_hook(hook, arguments, loop)
+    signal.alarm(0)
+    return reply
+
+
+def call_hook(hook: Hook, arguments: dict[str, Any], loop: asyncio.AbstractEventLoop) -> HookReply:
+    """Its `state`, if it takes one, is a StateCopy, and its `sandbox` a RemoteSandbox. `loop` is not running."""
+    state = arguments.get("state", {})
+    before = pack_state(state)
     try:
         result = hook.function(**arguments)
         result = returned(hook, loop.run_until_complete(result) if inspect.isawaitable(result) else result)
     except BaseException as error:
+        report_exception(error)
         result = raised(hook, error)
-    signal.alarm(0)
-    if request.workdir is not None:
+    if "sandbox" in arguments:
         arguments["sandbox"].closed = True
     changed = {}
     for key, data in pack_state(state).items():

@@ -12,7 +12,8 @@ from typing import Any
 
 from rollout_farm.errors import describe
 from rollout_farm.process.rpc import Codec
-from rollout_farm.scoring.result import Result
+from rollout_farm.scoring.result import Result, failed
+from rollout_farm.tasksets.hooks import Hook
 
 SANDBOX_METHODS = ("exec", "write_file", "read_file", "upload", "download", "set_network", "expose", "alive")
 
@@ -41,6 +42,16 @@ class HookReply:
     changed: dict[str, bytes]
     """The values of the attempt's state that the hook set or changed, pickled."""
     removed: list[str]
+
+    def applied(self, hook: Hook, state: dict[str, Any]) -> Result:
+        """The result, once the hook's changes have been made to `state`."""
+        try:
+            state.update({key: pickle.loads(data) for key, data in self.changed.items()})
+        except Exception as error:
+            return failed(hook, f"left a value in its state that cannot be read back: {describe(error)}")
+        for key in self.removed:
+            state.pop(key, None)
+        return self.result
 
 
 def pack_state(state: Mapping[str, Any]) -> dict[str, bytes | str]:

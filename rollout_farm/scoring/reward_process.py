@@ -83,14 +83,7 @@ class RewardProcess:
             raise
         self._read_output()
         reply.result.log = "\n".join(filter(None, [reply.result.log, self._log()]))
-        if state is not None:
-            try:
-                state.update({key: pickle.loads(data) for key, data in reply.changed.items()})
-            except Exception as error:
-                return failed(hook, f"left a value in its state that cannot be read back: {describe(error)}")
-            for key in reply.removed:
-                state.pop(key, None)
-        return reply.result
+        return reply.applied(hook, {} if state is None else state)
 
     async def _connect(self) -> None:
         # From here on the socket is the streams' to close.
