@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from rollout_farm.trace.outcome import Verdict as Verdict
     from rollout_farm.trace.trace import Trace as Trace
     from rollout_farm.trainers.feed import Feed as Feed
+    from rollout_farm.trying.rollout import try_rollout as try_rollout
 
 # Loaded on first use, so that `--help` and a trainer's `open_run` pay only for what they touch.
 _EXPORTS = {
@@ -80,6 +81,7 @@ _EXPORTS = {
     "run": "notebook",
     "stop": "tasksets.hooks",
     "tool": "tasksets.hooks",
+    "try_rollout": "trying.rollout",
 }
 __all__ = list(_EXPORTS)
 __getattr__ = on_first_use(__name__, _EXPORTS)

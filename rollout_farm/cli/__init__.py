@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from rollout_farm.cli import forging, judging, running, starting, status, stored, viewing
+from rollout_farm.cli import forging, judging, running, starting, status, stored, trying, viewing
 from rollout_farm.errors import ConfigError, FarmError
 from rollout_farm.terminal import printable
 
@@ -20,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command("try")(trying.try_one)
 app.command("eval")(running.evaluate)
 for command in (
     *(running.generate, running.serve, running.proxy, running.check, running.validate),

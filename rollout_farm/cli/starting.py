@@ -54,7 +54,8 @@ def init(
     except OSError as error:
         raise ConfigError(f"cannot write to {folder}: {error.strerror}") from None
     say(f"wrote {', '.join(files)}. Next:")
-    for step in (f"cd {shlex.quote(str(folder))}", "pytest", "rollout-farm eval farm.toml"):
+    say(f"    cd {shlex.quote(str(folder))}")
+    for step in ("pytest", "rollout-farm try farm.toml", "rollout-farm eval farm.toml"):
         say(f"    {step}")
 
 

@@ -45,6 +45,10 @@ class Group:
         return [each.identity.rollout_id for each in self.stored] or [f"{self.id}-{at}" for at in range(self.size)]
 
 
+def rollout_seed(rollout_id: str, run_seed: int) -> int:
+    return xxhash.xxh3_64_intdigest(rollout_id.encode(), run_seed) >> 1
+
+
 def group_id(taskset: str, harness: str, task_id: str, round: int) -> str:
     """`round` counts the passes over a taskset, or is the version of the weights in a held-out evaluation."""
     return f"{xxhash.xxh3_64_hexdigest(repr((taskset, harness, task_id)).encode())}-{round}"

@@ -10,10 +10,8 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-import xxhash
-
 from rollout_farm.errors import Failure
-from rollout_farm.farm.plan import Group
+from rollout_farm.farm.plan import Group, rollout_seed
 from rollout_farm.farm.scheduler.jobs import AttemptJob, Job, RegradeJob, ReviewJob
 from rollout_farm.rollout.review import Review
 from rollout_farm.scoring.blame import doubts_in, is_graded, voided
@@ -223,7 +221,7 @@ class OpenGroups:
             taskset=group.taskset,
             harness=group.harness,
         )
-        seed = xxhash.xxh3_64_intdigest(rollout_id.encode(), self._seed) >> 1
+        seed = rollout_seed(rollout_id, self._seed)
         job = AttemptJob(identity, group, seed, self._attempts - 1 if attempts_left is None else attempts_left)
         self._unsettled[identity.attempt_id] = job
         return job
