@@ -5,7 +5,11 @@
 import json
 import os
 import sys
-from unittest import mock
+
+
+def set_environment(variables: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(variables)
 
 
 def main() -> str | int:
@@ -26,8 +30,12 @@ def main() -> str | int:
 
     class Shell(LocalEnvironment):
         def execute(self, *arguments, **options):
-            with mock.patch.dict(os.environ, shell_variables, clear=True):
+            agent_variables = dict(os.environ)
+            set_environment(shell_variables)
+            try:
                 return super().execute(*arguments, **options)
+            finally:
+                set_environment(agent_variables)
 
     config = recursive_merge(get_config_from_spec(builtin_config_dir / "mini.yaml"), settings["config"])
     if settings["system_prompt"]:
