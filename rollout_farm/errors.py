@@ -9,6 +9,8 @@ FarmError
 └── ApiError         one model call is refused, in its dialect's own shape
 """
 
+import shlex
+import sys
 from typing import Literal
 
 Component = Literal[
@@ -85,6 +87,11 @@ def describe(error: BaseException) -> str:
     if isinstance(error, FarmError):
         return str(error)
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def install_command(extra: str) -> str:
+    """It names this Python, because the `pip` on the PATH may be another environment's."""
+    return f"uv pip install 'rollout-farm[{extra}]' --python {shlex.quote(sys.executable)}"
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:

@@ -202,7 +202,7 @@ def test_a_missing_program_or_extra_is_named(monkeypatch):
     with pytest.raises(ConfigError, match="no 'no-such-vllm' to run"):
         Model(name="m", engine="vllm", executable="no-such-vllm").plugin.check_installed()
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ConfigError, match="needs torch; install the `local` extra"):
+    with pytest.raises(ConfigError, match=r"needs torch: uv pip install 'rollout-farm\[local\]'"):
         Model(name="m").plugin.check_installed()
 
 

@@ -101,6 +101,6 @@ async def test_bad_input_is_refused_before_any_call(optimize, forge, monkeypatch
     with pytest.raises(ConfigError, match="2 tasks leave none"):
         await optimize(tasksets=[TABLE | {"limit": 2}])
     monkeypatch.setitem(sys.modules, "gepa.api", None)
-    with pytest.raises(ConfigError, match="--extra optimize"):
+    with pytest.raises(ConfigError, match=r"uv pip install 'rollout-farm\[optimize\]'"):
         await optimize()
     assert not forge.engine.requests

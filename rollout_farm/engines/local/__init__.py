@@ -6,7 +6,7 @@ import sys
 
 from rollout_farm.engines.base import REPLICA_KEYS, TEMPLATE_KEYS, Engine, Stage
 from rollout_farm.engines.vllm import server_flags
-from rollout_farm.errors import ConfigError
+from rollout_farm.errors import ConfigError, install_command
 
 
 class LocalEngine(Engine):
@@ -14,7 +14,7 @@ class LocalEngine(Engine):
 
     def check_installed(self) -> None:
         if missing := [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]:
-            raise ConfigError(f"the 'local' engine needs {' and '.join(missing)}; install the `local` extra")
+            raise ConfigError(f"the 'local' engine needs {' and '.join(missing)}: {install_command('local')}")
 
     def command(self, host: str, port: int, stage: Stage | None) -> list[str]:
         flags = server_flags(self.model, host, port, {"--max-num-seqs": self.model.max_batch})

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rollout_farm.engines.base import Engine, Stage
 from rollout_farm.engines.vllm import middleware
-from rollout_farm.errors import ConfigError
+from rollout_farm.errors import ConfigError, install_command
 
 if TYPE_CHECKING:
     from rollout_farm.engines.settings import Model
@@ -98,7 +98,10 @@ class VllmEngine(Engine):
         # An environment's own programs are not on PATH unless it was activated.
         folders = [str(Path(sys.executable).parent), self.model.env.get("PATH", os.environ.get("PATH", ""))]
         if not (found := shutil.which(name, path=os.pathsep.join(folders))):
-            raise ConfigError(f"there is no {name!r} to run; install vLLM, or name its command in model.executable")
+            raise ConfigError(
+                f"there is no {name!r} to run; name vLLM's command in model.executable, or install it: "
+                + install_command("vllm")
+            )
         return found
 
 

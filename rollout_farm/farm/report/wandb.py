@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from rollout_farm.errors import ConfigError
+from rollout_farm.errors import ConfigError, install_command
 from rollout_farm.farm.report.status import StatusUpdate
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ def load_wandb() -> None:
         from wandb import Settings  # noqa: F401
     except ImportError as error:
         raise ConfigError(
-            f"metrics.wandb_project needs the wandb package ({error}): pip install 'rollout-farm[wandb]'"
+            f"metrics.wandb_project needs the wandb package ({error}): {install_command('wandb')}"
         ) from None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from rollout_farm.errors import ConfigError, describe
+from rollout_farm.errors import ConfigError, describe, install_command
 from rollout_farm.forge.item_taskset import Dropped
 from rollout_farm.text_files import read_lines
 
@@ -79,7 +79,7 @@ def _import_converter(path: Path) -> ModuleType:
         import kreuzberg
     except ImportError:
         raise ConfigError(
-            f"reading {path} needs another package: pip install 'rollout-farm[forge]', or leave it out with `include`"
+            f"reading {path} needs another package; leave it out with `include`, or run: {install_command('forge')}"
         ) from None
     return kreuzberg
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping,
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rollout_farm.errors import ConfigError
+from rollout_farm.errors import ConfigError, install_command
 from rollout_farm.forge.item_taskset import ItemTaskset
 from rollout_farm.judges.asking import ask, fields
 from rollout_farm.judges.transcript import Exhibit
@@ -92,7 +92,7 @@ def searcher() -> Callable[..., Awaitable[None]]:
     try:
         from gepa.api import optimize
     except ImportError:
-        raise ConfigError("`optimize` needs the gepa package; in the clone, run: uv sync --extra optimize") from None
+        raise ConfigError(f"`optimize` needs the gepa package: {install_command('optimize')}") from None
 
     async def search(prompt: str, evaluate: Evaluate, reflect: Reflect, **options: Any) -> None:
         adapter: Any = _Adapter(evaluate, reflect)

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, ValidationInfo, field_validator
 
-from rollout_farm.errors import ConfigError, Failure
+from rollout_farm.errors import ConfigError, Failure, install_command
 from rollout_farm.runtimes import leases
 from rollout_farm.runtimes.base import Evidence, Owner, Sandbox
 from rollout_farm.runtimes.container import ROOT
@@ -214,6 +214,4 @@ class Remote(IsolatedRuntime):
             # It takes a second, and other rollouts are running.
             await asyncio.to_thread(importlib.import_module, self.sdk)
         except ImportError as error:
-            raise ConfigError(
-                f"the {self.id} runtime needs its SDK ({error}): pip install 'rollout-farm[{self.extra}]'"
-            ) from None
+            raise ConfigError(f"the {self.id} runtime needs its SDK ({error}): {install_command(self.extra)}") from None

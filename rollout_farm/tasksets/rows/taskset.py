@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import ValidationInfo, field_validator, model_validator
 
-from rollout_farm.errors import ConfigError, describe
+from rollout_farm.errors import ConfigError, describe, install_command
 from rollout_farm.settings import ConfigPath, config_folder
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.rows.delimited import delimited_rows
@@ -67,7 +67,7 @@ class RowTaskset(Taskset):
         try:
             import datasets  # type: ignore[import-untyped, import-not-found, unused-ignore]
         except ImportError:
-            raise ConfigError("`dataset` needs another package: install 'rollout-farm[datasets]'") from None
+            raise ConfigError(f"`dataset` needs another package: {install_command('datasets')}") from None
         try:
             rows = datasets.load_dataset(self.dataset, self.subset, split=self.split, revision=self.revision)
         except Exception as error:

@@ -5,6 +5,7 @@ import re
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
+from rollout_farm.errors import install_command
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.tasksets.rows import Row
 from rollout_farm.tasksets.task import Task
@@ -47,7 +48,7 @@ def task_of(row: Row, image: str | None, sandbox: SandboxSpec) -> SweTask:
     evaluation = None
     if row.get("eval_script"):
         if not find_spec("swebench"):
-            raise row.error("rows with an eval_script need another package: install 'rollout-farm[swebench]'")
+            raise row.error(f"rows with an eval_script need another package: {install_command('swebench')}")
         evaluation = {key: _text(row, key, required=True) for key in ("eval_script", "log_parser", "eval_type")}
         evaluation |= {key: str(row.get(key) or "") for key in ("repo", "version")}
         if row.get("image_assets") not in (None, {}, "{}"):
