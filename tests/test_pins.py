@@ -17,6 +17,9 @@ from tests.fixtures.agents import AGENTS
 
 ROOT = Path(__file__).parents[1]
 LISTS = sorted([*ROOT.glob(".ci/pins/*"), *ROOT.glob("rollout_farm/harnesses/agents/pins/*/*")])
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+EXTRAS = [wanted for name, wanted in PYPROJECT["project"]["optional-dependencies"].items() if name != "vllm"]
+WANTED = PYPROJECT["project"]["dependencies"] + [each for extra in EXTRAS for each in extra]
 
 
 def packages_of(id):
@@ -56,13 +59,15 @@ def test_an_agents_lists_are_those_of_its_version(id):
         assert packages.pinned(name).startswith(series)
 
 
+def test_the_lowest_list_is_at_every_floor():
+    floors = [re.sub(r">=([\d.]+).*", r"==\1", each) for each in WANTED if not each.startswith("torch")]
+    assert len(floors) > 30 and unmet(floors, ROOT / ".ci/pins/lowest.txt") == []
+
+
 def test_the_projects_list_has_all_that_pyproject_asks_for():
-    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    project, dev = settings["project"], settings["dependency-groups"]["dev"]
-    groups = [project["dependencies"], *project["optional-dependencies"].values(), dev]
-    wanted = [each for group in groups for each in group if not each.startswith("rollout-farm")]
+    wanted = [each for each in WANTED + PYPROJECT["dependency-groups"]["dev"] if not each.startswith("rollout-farm")]
     assert unmet(wanted, ROOT / ".ci/pins/project.txt") == []
-    assert unmet(settings["build-system"]["requires"], ROOT / ".ci/pins/build.txt") == []
+    assert unmet(PYPROJECT["build-system"]["requires"], ROOT / ".ci/pins/build.txt") == []
 
 
 def test_another_list_or_version_is_installed_into_another_folder(tmp_path, monkeypatch):

@@ -73,6 +73,7 @@ def ray_folder(run):
     return Path(next(line for line in lines if "--temp_dir=" in line).partition("--temp_dir=")[2].split()[0])
 
 
+@pytest.mark.lowest
 def test_it_tries_to_reach_nothing_off_the_machine_and_leaves_nothing(embedded, tmp_path):
     need(subprocess.run(["unshare", "--net", "ip", "link", "set", "lo", "up"]).returncode == 0, "a network namespace")
     (tmp_path / "sitecustomize.py").write_text(HOOK.format(log=str(tmp_path / "audit")))

@@ -43,6 +43,7 @@ def places_of(key, cluster, run):
     return [place for place, text in texts.items() if key in text]
 
 
+@pytest.mark.lowest
 def test_a_job_runs_from_the_users_folder_and_leaves_its_outputs_behind(cluster, on_cluster):
     run = on_cluster(6, harnesses=[{"id": "bash"}])
     (run.folder / "runs").mkdir()
