@@ -61,7 +61,7 @@ class LiveAttempt:
         self.mishaps: list[Mishap] = []
         self.tools_returned: set[str] = set()
         self.thread, self.sandboxes = HookThread(), Sandboxes(context)
-        self.grading = Grading(self.sandboxes, context.limits.outage_timeout, self._needed_hosts)
+        self.grading = Grading(self.sandboxes, context.limits.outage_timeout, self)
         self.consultations = Consultations(identity, seed, proxy, context.owner.worker)
         self.solves = True  # False for an agent of a team that is not given the task.
         self.conducted = self.agent_began = False
@@ -243,8 +243,11 @@ class LiveAttempt:
         self.logs["stop"] = condition or ""
         return condition is not None
 
-    async def _needed_hosts(self, hosts: set[str]) -> set[str]:
+    async def needed_hosts(self, hosts: set[str]) -> set[str]:
         return await self.context.controls.needed(self, hosts) if self.context.controls else set()
+
+    async def downloads_work(self) -> bool:
+        return await self.context.controls.downloads_work(self) if self.context.controls else False
 
     # The rest of what a taskset may call. `Attempt` in tasksets/base.py describes each.
 

@@ -35,6 +35,8 @@ class _Known:
     """Hosts that failed a grading which passed all the same."""
     hosts: set[str] | None = None
     """Those that the trial's grading asked for; None if it did not get so far."""
+    downloaded: bool = False
+    """Whether that grading got all that it needed."""
     trial: Trial | None = None
     idle: Outcome | None = None
     """With no solution: how an agent that does nothing fared, without its logs."""
@@ -65,6 +67,12 @@ class Controls:
             return set()
         known = await self._tried(attempt)
         return (hosts if known.hosts is None else hosts & known.hosts) - known.optional
+
+    async def downloads_work(self, attempt: LiveAttempt) -> bool:
+        """Good news is not taken from memory."""
+        if (known := self._known(attempt)).downloaded:
+            known.expires = -math.inf
+        return (await self._tried(attempt)).downloaded
 
     async def solution(self, attempt: LiveAttempt) -> Trial | None:
         if not attempt.context.taskset.has_solution(attempt.task):
@@ -109,6 +117,7 @@ class Controls:
         earns = outcome.reward is not None and outcome.reward > floor and not outcome.floored
         self.doubts(attempt, outcome.reward if earns else None)
         known.hosts = None if outcome.status == "failed" else {*downloads, *(known.hosts or ())}
+        known.downloaded = outcome.status != "failed" and (earns or not faults)
         known.trial = _trial(outcome, earns, faults) if solves else None
         known.idle = None if solves else slim(outcome)
         is_good = earns or not (solves or faults or outcome.status == "failed")

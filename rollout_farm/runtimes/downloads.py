@@ -95,7 +95,7 @@ class Download:
 
     def _read_head(self, head: bytes) -> None:
         status = int(match[1]) if (match := re.match(rb"http/\S+ +(\d{3})", head)) else 0
-        if status == 429 or status >= 500:
+        if status in (403, 408, 429) or status >= 500:
             self.fail(f"it answered {status}")
         if status in (204, 304) or (self._request or b"").startswith(b"HEAD "):
             self._missing = 0

@@ -9,12 +9,9 @@ evidence, as the agent may have written it.
     the control fails too                                 the task is broken, and its group has no rewards
 """
 
-import errno
-import socket
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, Protocol
 
 from msgspec.structs import replace
@@ -22,12 +19,11 @@ from msgspec.structs import replace
 from rollout_farm.errors import Component, ConfigError, Failure, Unexplained, describe, first_of
 from rollout_farm.runtimes.base import Evidence
 from rollout_farm.trace.outcome import Blame, Mishap, Outcome, every_agent
+from rollout_farm.tracebacks import is_outage, is_typo, place_of
 
 _READS_THE_AGENTS_WORK = ("harness", "grader", "judge", "program")
 _IN_A_SANDBOX = ("grader", "sandbox", "image")
 _TAKES_THE_WORK_WITH_IT = ("proxy", "worker", "store", "environment")
-_NO_ROUTE = (errno.ECONNREFUSED, errno.ECONNRESET, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ETIMEDOUT)
-_BUSY = (429, 502, 503, 504)
 _MOST_CHARACTERS = 8000
 
 
@@ -35,36 +31,25 @@ class Unreachable(Unexplained):
     """Code on the node could not reach a service. Only an agent that is not isolated could be the one serving it."""
 
 
-def of_exception(component: Component, error: BaseException, who: str = "") -> Failure:
-    """What an exception in the stage of `component` says. `who` raised it, such as "reward Sums.correct"."""
+class Typo(Unexplained):
+    """A reward names something that does not exist. The agent only chose the branch, maybe by being right."""
+
+
+def of_exception(component: Component, error: BaseException, who: str = "", home: str = "") -> Failure:
+    """What an exception in the stage of `component` says.
+
+    `who` raised it, such as "reward Sums.correct", and is defined in the file `home`.
+    """
     if isinstance(error := first_of(error), Failure):
         return error
     message = f"{who} raised {describe(error):.2000}" if who else describe(error)
     if isinstance(error, ConfigError) or component not in _READS_THE_AGENTS_WORK:
         return Failure(component, message, retry=not isinstance(error, ConfigError))
-    failure = (Unreachable if any(map(_is_outage, _chain(error))) else Unexplained)(component, message)
-    frames = traceback.extract_tb(error.__traceback__)
-    place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
-    failure.cause = f"{who or component}: {type(error).__name__}{place}"
+    kind = Unreachable if is_outage(error) else Typo if is_typo(error, home) else Unexplained
+    failure = kind(component, message)
+    failure.cause = f"{who or component}: {place_of(error, home)}"
     failure.traceback = "".join(traceback.format_exception(error))[-_MOST_CHARACTERS:]
     return failure
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(20):
-        if error is None:
-            return
-        yield (error := first_of(error))
-        error = error.__cause__ or error.__context__
-
-
-def _is_outage(error: BaseException) -> bool:
-    """The names of the status are those of httpx, requests and the providers' SDKs, and of aiohttp and urllib."""
-    status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
-    if isinstance(status, int) and status in _BUSY:
-        return True
-    by_type = isinstance(error, ConnectionRefusedError | ConnectionResetError | socket.gaierror)
-    return by_type or (isinstance(error, OSError) and error.errno in _NO_ROUTE)
 
 
 def weighed(failure: Failure | None, evidence: Evidence, exposed: bool = False) -> Failure | None:
@@ -93,18 +78,21 @@ def mishap_of(failure: Failure) -> tuple[Mishap, ...]:
     )
 
 
+def cause_of(failure: Failure) -> str:
+    return failure.cause or f"{failure.component}: {failure.message.partition(chr(10))[0]:.200}"
+
+
 def ungraded(outcome: Outcome, failure: Failure, floor: float) -> Outcome:
     """At the floor until a control has spoken."""
-    cause = failure.cause or f"{failure.component}: {failure.message.partition(chr(10))[0]:.200}"
-    mishaps = (*outcome.mishaps, *mishap_of(failure), Mishap("floor", cause, failure.traceback or str(failure)))
+    floored = Mishap("floor", cause_of(failure), failure.traceback or str(failure))
     return replace(
         outcome,
         status="scored",
         reward=floor,
         flagged=False,
         component=failure.component,
-        mishaps=mishaps,
-        blame=Blame("unknown", f"{failure!s:.{_MOST_CHARACTERS}}"),
+        mishaps=(*outcome.mishaps, *mishap_of(failure), floored),
+        blame=Blame("unknown", f"{failure!s:.{_MOST_CHARACTERS}}", isinstance(failure, Typo)),
     )
 
 
@@ -113,7 +101,7 @@ def doubted(outcome: Outcome) -> Outcome:
     return replace(outcome, blame=Blame("unknown", "it was graded, and got nothing"))
 
 
-def voided(outcome: Outcome, failure: Failure, on: Literal["task", "farm"] = "farm") -> Outcome:
+def voided(outcome: Outcome, failure: Failure, on: Literal["task", "grader", "farm"] = "farm") -> Outcome:
     """No agent of it has a reward. The parts that were worked out stay, so that a rescore can finish the job."""
     error = f"{failure!s:.{2 * _MOST_CHARACTERS}}"
     return replace(
@@ -160,8 +148,8 @@ class Controls(Protocol):
     def can_replay(self, doubt: Outcome) -> bool:
         """Whether the stage that failed on `doubt` needs only a task and a trace."""
 
-    async def grades(self, doubt: Outcome, other: Outcome | None) -> bool:
-        """Whether that stage now works on this task and the trace of `other`; with None, on a plain right answer."""
+    async def failure_on(self, doubt: Outcome, other: Outcome | None) -> str | None:
+        """Why that stage now fails on this task and the trace of `other`; with None, on a plain right answer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,19 +166,26 @@ class Peers:
 
 async def verdict(doubt: Outcome, peers: Peers, controls: Controls) -> Blame:
     """On "unknown" only where nothing of the taskset has been graded yet, and something still may be."""
+    found = await _by_controls(doubt, peers, controls)
+    if found.on == "agent" and doubt.blame and doubt.blame.typo:
+        return Blame("grader", "no reply can be the cause of that")
+    return found
+
+
+async def _by_controls(doubt: Outcome, peers: Peers, controls: Controls) -> Blame:
     graded = [each for each in peers.group if is_graded(each) and each.identity != doubt.identity]
     trusted = [each for each in graded if not doubts_in(each)]
     if not doubt.floored or not controls.can_replay(doubt):
         if any(each.node == doubt.node for each in trusted):
             return Blame("agent", "another rollout of the task was graded on the same node")
     elif graded:
-        if await controls.grades(doubt, graded[0]):
+        if not await controls.failure_on(doubt, graded[0]):
             return Blame("agent", "the same grader works on another rollout of the task")
         return Blame("farm", "the grader now fails on a rollout that it had graded")
     # A judge reads the task in the trace, so another task's trace would not try this one.
-    elif doubt.component != "judge" and peers.stranger and await controls.grades(doubt, peers.stranger):
+    elif doubt.component != "judge" and peers.stranger and not await controls.failure_on(doubt, peers.stranger):
         return Blame("agent", "the same grader works on this task with another task's rollout")
-    elif await controls.grades(doubt, None):
+    elif not await controls.failure_on(doubt, None):
         return Blame("agent", "the same grader works on a plain answer to the task")
     elif doubt.component == "judge":
         return Blame("task", "the judge also fails on a plain answer to the task")
@@ -203,7 +198,10 @@ async def verdict(doubt: Outcome, peers: Peers, controls: Controls) -> Blame:
     if not doubt.floored:
         return Blame("agent", "the task has no solution to check the grader with")
     if peers.stranger and controls.can_replay(doubt):
-        return Blame("task", "on this task, the grader also fails on another task's rollout that it had graded")
+        # A reply to another task may lack what this one asks for, so it condemns the task only by failing alike.
+        causes = {mishap.cause for each in peers.group for mishap in each.mishaps}
+        if await controls.failure_on(doubt, peers.stranger) in causes:
+            return Blame("task", "on this task, the grader fails alike on another task's rollout that it had graded")
     if graded or peers.stranger:
         return Blame("agent", "other rollouts of the taskset were graded")
     # A bug in a Python reward may well lie beyond the branch that an idle agent takes.

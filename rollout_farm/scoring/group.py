@@ -27,7 +27,7 @@ class GroupScorer:
     ) -> None:
         self._pipeline, self._task, self._trace_of = pipeline, task, trace_of
         self._consult, self._seed, self._has_program = consult, seed, has_program
-        self._tried: dict[tuple[str | None, str | None], bool] = {}
+        self._tried: dict[tuple[str | None, str | None], str | None] = {}
 
     async def settle(self, outcome: Outcome, doubts: Sequence[Outcome], peers: Peers) -> Outcome:
         """`outcome` with a verdict on each of `doubts`, which are agents of it. Raises Failure."""
@@ -65,8 +65,8 @@ class GroupScorer:
     def can_replay(self, doubt: Outcome) -> bool:
         return self._pipeline.can_replay(doubt)
 
-    async def grades(self, doubt: Outcome, other: Outcome | None) -> bool:
+    async def failure_on(self, doubt: Outcome, other: Outcome | None) -> str | None:
         if (key := (doubt.component, other.identity.trace_id if other else None)) not in self._tried:
             trace = await self._trace_of(other) if other else None
-            self._tried[key] = await self._pipeline.works_on(doubt, self._task, trace, self._consult, self._seed)
+            self._tried[key] = await self._pipeline.failure_on(doubt, self._task, trace, self._consult, self._seed)
         return self._tried[key]

@@ -107,10 +107,12 @@ class Pipeline:
             return bool(self.judges)
         return doubt.component == "grader" and "score" in doubt.timing and not self.live_only_rewards
 
-    async def works_on(self, doubt: Outcome, task: Task, trace: Trace | None, consult: Consult, seed: int) -> bool:
-        """Whether the stage that failed on `doubt` works on `trace`; with None, on a plain answer to the task."""
+    async def failure_on(
+        self, doubt: Outcome, task: Task, trace: Trace | None, consult: Consult, seed: int
+    ) -> str | None:
+        """Why the stage that failed on `doubt` fails on `trace`, if it does; with None, on a plain answer."""
         if trace is None and task.answer is None and doubt.component != "judge":
-            return False
+            return "the task has no answer"
 
         async def stage(component: Component, grade: Callable[[], Awaitable[Outcome]]) -> Outcome:
             return await self._repeated(component, grade) if component == doubt.component else blank
@@ -118,9 +120,9 @@ class Pipeline:
         blank = Outcome(doubt.identity, "unscored")
         try:
             await self.score(blank, StoredAttempt(task, consult, seed), trace or _answered(task, task.answer), stage)
-        except Unexplained:
-            return False
-        return True
+        except Unexplained as failure:
+            return blame.cause_of(failure)
+        return None
 
     async def rank(
         self, members: Sequence[Outcome], cases: Mapping[str, Case], consult: Consult, seed: int

@@ -10,6 +10,7 @@ from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.scoring import blame
 from rollout_farm.tasksets.hooks import Hook, Score
 from rollout_farm.tasksets.toolbox import clip
+from rollout_farm.tracebacks import source_of
 
 
 @dataclass(slots=True)
@@ -31,7 +32,7 @@ def not_run(hook: Hook, why: str, retry: bool) -> Result:
 
 def raised(hook: Hook, error: BaseException) -> Result:
     log = "" if isinstance(error, Failure) else clip("".join(traceback.format_exception(error)))
-    return Result(log=log, failure=blame.of_exception("grader", error, hook.title))
+    return Result(log=log, failure=blame.of_exception("grader", error, hook.title, source_of(hook.function)))
 
 
 def returned(hook: Hook, result: Any) -> Result:

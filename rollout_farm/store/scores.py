@@ -85,7 +85,7 @@ def _to_row(outcome: Outcome) -> Any:
     row = msgspec.structs.asdict(outcome) | msgspec.structs.asdict(outcome.identity)
     del row["others"]
     row["verdicts"] = [msgspec.structs.asdict(verdict) for verdict in outcome.verdicts]
-    row["blame"] = outcome.blame and msgspec.structs.asdict(outcome.blame)
+    row["blame"] = outcome.blame and msgspec.to_builtins(outcome.blame)
     row["mishaps"] = [msgspec.structs.asdict(mishap) for mishap in outcome.mishaps]
     row["floored"] = outcome.floored
     row["reward"] = None if outcome.reward is None else float(outcome.reward)

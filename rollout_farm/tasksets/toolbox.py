@@ -15,7 +15,7 @@ from pydantic_core import to_json
 from rollout_farm.errors import ConfigError, Failure, Unexplained, counted, describe
 from rollout_farm.tasksets.base import Attempt
 from rollout_farm.tasksets.thread import Overdue
-from rollout_farm.tasksets.tool_errors import mishap_of
+from rollout_farm.tasksets.tool_errors import mishap_of, service_is_down
 from rollout_farm.tasksets.tools import ToolSource
 from rollout_farm.trace.messages import Image, Message, Part, Text, Tool, ToolCall
 from rollout_farm.trace.outcome import Mishap
@@ -132,6 +132,9 @@ class FunctionToolbox:
             return f"Error: {call.name} {late}."
         except (Exception, SystemExit) as error:
             self._attempt.note(mishap_of(error, hook.title, call.name, hook.function, arguments))
+            # With the sandbox in its hands, the tool may have called a service that the agent had stopped.
+            if service_is_down(error, arguments) and not {"sandbox", "attempt"} & {*hook.wants}:
+                raise Failure("tool", f"{call.name} could not reach its service: {describe(error)}") from error
             # The node may be short of room, or the agent may have asked for too much.
             if isinstance(error, OSError) and error.errno in _SHORTAGES:
                 raise Unexplained("tool", f"{call.name} ran out of room: {describe(error)}") from error

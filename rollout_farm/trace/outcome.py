@@ -79,13 +79,15 @@ class Verdict(msgspec.Struct, frozen=True):
     output_tokens: int = 0
 
 
-class Blame(msgspec.Struct, frozen=True):
+class Blame(msgspec.Struct, frozen=True, omit_defaults=True):
     """Whose doing it was that an attempt could not be graded, or that its score was in doubt."""
 
-    on: Literal["agent", "task", "farm", "unknown"]
-    """The agent gets a reward. With a broken task, or a fault of ours or a service's, there is none. "unknown" awaits
-    a control, and is never stored."""
+    on: Literal["agent", "task", "grader", "farm", "unknown"]
+    """The agent gets a reward. With a broken task, a bug in the grader, or a fault of ours or a service's, there is
+    none. "unknown" awaits a control, and is never stored."""
     evidence: str
+    typo: bool = False
+    """While it is unknown: whether the reward named something that does not exist."""
 
 
 class Mishap(msgspec.Struct, frozen=True):

@@ -24,6 +24,14 @@ class Four(rf.Taskset):
             raise KeyError("expected")
         return float(trace.last_reply) == 4
 
+class Typo(rf.Taskset):
+    def tasks(self):
+        return [rf.Task(id=str(n), prompt=f"Task {n}.") for n in (1, 2)]
+
+    @rf.reward
+    def correct(self, trace):
+        return ful_marks if trace.last_reply == "4" else 0
+
 class Deadly(rf.Taskset):
     def tasks(self):
         return [rf.Task(id=str(n), prompt=f"Task {n}.") for n in range(8)]
@@ -69,11 +77,11 @@ def project(tmp_path, model_folder):
     project.close()
 
 
-def run(project, taskset, script, *arguments):
+def run(project, taskset, script, *arguments, status=0):
     project.config["tasksets"] = [{"id": f"tasks.py:{taskset}"}]
     project.config["model"]["args"] = ["--script", f"{project.folder}/script.py:{script}"]
     process = project.start("generate", *arguments)
-    assert process.wait(500) == 0, process.said()
+    assert process.wait(500) == status, process.said()
     return process.said()
 
 
@@ -92,6 +100,17 @@ def test_junk_reaches_the_trainer_no_better_off_than_a_wrong_answer_and_a_broken
     assert {(each.identity.task_id, each.blame.on) for each in opened.outcomes() if each.reward is None} == {
         ("7", "task")
     }
+
+
+def test_a_typo_that_only_right_answers_reach_stops_the_run_and_floors_nobody(project):
+    said = run(project, "Typo", "four", status=1)
+    assert re.search(r"has a bug, which struck on task '\d': reward Typo.correct: NameError at tasks.py:\d+", said)
+    assert not any(each.floored for each in project.opened().outcomes("all")) and not project.summary["steps"]
+
+    (project.folder / "tasks.py").write_text(TASKS.replace("ful_marks", "1"))
+    run(project, "Typo", "four")
+    rollouts = list(project.opened().rollouts())
+    assert len(rollouts) == 8 and all(each.reward == (trace.last_reply == "4") for each, trace in rollouts)
 
 
 def test_a_task_that_kills_its_worker_is_isolated_and_its_neighbours_lose_no_attempt(project):

@@ -109,6 +109,27 @@ async def test_other_tasks_tell_a_group_of_junk_from_a_broken_task(play):
     assert not broken.retry and "KeyError" in broken.error and [m.kind for m in broken.mishaps] == ["grader_exception"]
 
 
+async def test_another_tasks_reply_that_fails_in_another_way_does_not_condemn_the_task(play):
+    methods = """
+    @rf.reward(isolated=False)
+    def correct(self, task, trace):
+        return json.loads(trace.last_reply)[task.id] == 4
+    """
+    outcomes = await play(methods, {"a": ['{"a": 4}'], "junk": ["no"]})
+    assert verdicts(outcomes["junk"]) == {"no": (0, "agent")}
+    assert re.fullmatch(r"reward Mine.correct: JSONDecodeError at mine.py:\d+", outcomes["junk"]["no"].mishaps[0].cause)
+
+
+async def test_a_name_error_in_the_agents_own_code_is_the_agents(play):
+    methods = """
+    @rf.reward(isolated=False)
+    def correct(self, trace):
+        return eval(trace.last_reply) == 4
+    """
+    outcomes = await play(methods, {"a": ["4", "four", "__import__('four')"]})
+    assert verdicts(outcomes["a"]) == {"4": (1, None), "four": (0, "agent"), "__import__('four')": (0, "agent")}
+
+
 @pytest.mark.parametrize(("answer", "verdict"), [("4", (0, "agent")), ("four", (None, "task")), (None, (None, "task"))])
 async def test_with_nothing_else_graded_the_tasks_answer_is_the_control(play, answer, verdict):
     assert verdicts((await play(PARSES, {"a": ["no"]}, keys={"answer": answer}))["a"]) == {"no": verdict}

@@ -65,7 +65,9 @@ def test_an_agent_that_always_crashes_stops_a_small_run_and_its_zeros_are_never_
     project.config |= {"runtime": {"id": "subprocess"}, "shards": {"groups_per_step": 1}}
     project.config["run"]["group_size"] = 2
     said = project.run("generate", status=1)
-    assert "4 crashes:" in said and re.search(r"looks like a bug: command: ModuleNotFoundError.*\n +Traceback", said)
+    assert "4 crashes:" in said and re.search(
+        r"looks like a bug: command: ModuleNotFoundError.*\n.*status 1.*\n +Traceback", said
+    )
     assert not (project.output / "samples").exists()
 
     agent.with_name("its_helper.py").touch()

@@ -125,6 +125,7 @@ ANSWERS = {
     "missing": b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n",
     "cached": b"HTTP/1.1 304 Not Modified\r\nContent-Length: 9\r\n\r\n",
     "down": b"HTTP/1.1 503 Unavailable\r\nContent-Length: 0\r\n\r\n",
+    "banned": b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n",
     "busy": b"HTTP/1.1 429 Too Many\r\nContent-Length: 0\r\n\r\n",
     "short": b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\nok",
     "short-chunked": b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nok\r\n",

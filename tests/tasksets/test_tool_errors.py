@@ -2,11 +2,13 @@ import asyncio
 import errno
 import json
 import re
+import urllib.request
 
+import httpx
 import pytest
 
 import rollout_farm as rf
-from rollout_farm.errors import Unexplained
+from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.tasksets.hooks import Hooks
 from rollout_farm.trace.messages import ToolCall
 from tests.tasksets.test_hooks import Empty, attempt
@@ -46,6 +48,31 @@ class Shop(Empty):
         return eval(item)
 
     @rf.tool
+    def parses(self, item: str):
+        return json.loads(item)
+
+    @rf.tool
+    def asks_its_service(self, item: str):
+        return urllib.request.urlopen(f"http://127.0.0.1:1/{item}")
+
+    @rf.tool
+    async def awaits_its_service(self, item: str):
+        async with httpx.AsyncClient(trust_env=False) as client:
+            return await client.get("http://127.0.0.1:1", params={"q": item})
+
+    @rf.tool
+    def fetches(self, item: str):
+        return urllib.request.urlopen(item)
+
+    @rf.tool
+    def visits(self, item: str):
+        return httpx.get(f"http://{item}", trust_env=False)
+
+    @rf.tool
+    def knocks(self, item: str):
+        return urllib.request.urlopen(f"http://127.0.0.1:{item}")
+
+    @rf.tool
     def fills_the_disk(self, item: str):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -72,7 +99,8 @@ async def test_what_the_arguments_do_not_explain_points_at_the_tool(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "item"), [("refuses", "Pear"), ("looks_up", "Pear"), ("calculates", "two"), ("calculates", "2 +")]
+    ("name", "item"),
+    [("refuses", "Pear"), ("looks_up", "Pear"), ("calculates", "two"), ("calculates", "2 +"), ("parses", "{")],
 )
 async def test_a_refusal_of_the_agents_arguments_is_counted_and_does_not(name, item):
     assert [mishap.broken_tool for mishap in (await called(name, item)).mishaps] == [None]
@@ -88,3 +116,17 @@ async def test_a_shortage_that_the_agent_may_have_caused_is_no_free_null():
     with pytest.raises(Unexplained, match="No space left"):
         await called("fills_the_disk", one=one)
     assert "OSError" in one.mishaps[0].cause
+
+
+@pytest.mark.parametrize("name", ["asks_its_service", "awaits_its_service"])
+async def test_a_tool_whose_service_is_down_gives_no_zero(name):
+    with pytest.raises(Failure, match="could not reach its service") as raised:
+        await called(name)
+    assert raised.value.retry and not isinstance(raised.value, Unexplained)
+
+
+@pytest.mark.parametrize(
+    ("name", "item"), [("fetches", "http://127.0.0.1:1"), ("visits", "127.0.0.1:1"), ("knocks", "1")]
+)
+async def test_a_dead_address_that_the_agent_chose_is_only_an_error_for_it(name, item):
+    assert [mishap.kind for mishap in (await called(name, item)).mishaps] == ["tool_exception"]

@@ -101,6 +101,12 @@ class Alarm:
         identity, failed = outcome.identity, outcome.status == "failed"
         if outcome.component == "account":
             raise RunError(f"{outcome.error}; once that is mended, the same command goes on from here")
+        if outcome.blame and outcome.blame.on == "grader":
+            bug = symptoms(outcome)[_BROKEN_GRADER]
+            raise RunError(
+                f"{identity.taskset} has a bug, which struck on task {identity.task_id!r}: {bug.cause}\n"
+                f"{indented(bug.traceback)}\nMend it, and the same command goes on from here"
+            )
         if failed and self._max_failed == 0:
             raise RunError(f"task {identity.task_id!r} failed, and run.max_failed is 0: {outcome.error}")
         if self._max_failed == 1:

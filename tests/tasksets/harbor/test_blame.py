@@ -1,7 +1,9 @@
 """An agent that spoils its own grading gets the floor, and a task that cannot be graded gives nobody a 0."""
 
 import pytest
+from aiohttp import web
 
+from rollout_farm.proxy.listening import listening
 from rollout_farm.tasksets.harbor import artifacts
 from tests.tasksets.harbor.folders import OBEY, REWARD, passes_if, rewards, write_task
 
@@ -95,3 +97,18 @@ async def test_an_agent_that_writes_more_than_its_storage_gets_the_floor(play, t
     agent = "head -c 30M /dev/zero >/big"
     write_task(tmp_path / "tasks/full", "environment.storage = '20M'", RUNS_THE_WORK, SOLVE, agent=agent)
     assert verdicts(await play(OBEY, runtime="bubblewrap")) == {"full": (0, True, "agent")}
+
+
+@pytest.mark.parametrize(("up_for", "verdict"), [(99, (0, False, None)), (2, (None, False, "farm"))])
+async def test_a_failed_download_counts_only_if_the_host_also_fails_a_control(play, tmp_path, up_for, verdict):
+    async def answer(request):
+        requests.append(request.path)
+        return web.Response(status=200 if request.path == "/tools" and requests.count("/tools") <= up_for else 500)
+
+    requests, mirror = [], web.Application()
+    mirror.router.add_get("/{name}", answer)
+    async with listening(mirror, "127.0.0.2") as url:
+        agent = f"echo 'import os; os.system(\"curl {url}/upset\"); exit(1)' >/work.py"
+        write_task(tmp_path / "tasks/a", "", passes_if(f"curl -f {url}/tools && python3 /work.py"), SOLVE, agent=agent)
+        outcomes = await play(OBEY, runtime="bubblewrap", runtime_keys={"reachable": [url.removeprefix("http://")]})
+    assert verdicts(outcomes) == {"a": verdict} and "/upset" in requests
