@@ -9,9 +9,6 @@ from typing import BinaryIO
 
 from rollout_farm.errors import ConfigError
 
-# Given more code pages to choose from, chardet takes a Western file with few accents for one of them.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp949", "gb18030")
-
 _log = logging.getLogger(__name__)
 
 
@@ -49,4 +46,11 @@ def _detect(file: BinaryIO) -> str:
     # A large file's first accent may be on its last line, so the sample leaves out what is plain ASCII.
     blocks = (block for block in iter(lambda: file.read(1024), b"") if not block.isascii() or b"\0" in block)
     sample = b"".join(islice(blocks, 256)).rstrip(b"\x1a")
-    return chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"] or "utf-8"
+    found = chardet.detect(
+        sample,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        exclude_encodings=("koi8-r", "koi8-u"),  # A lone multiplication sign would pass for a letter of theirs.
+        prefer_superset=True,
+        compat_names=False,
+    )
+    return found["encoding"] or "utf-8"

@@ -61,8 +61,19 @@ def test_a_named_encoding_wins_and_a_guess_at_a_code_page_is_announced(file, cap
     assert str(file) in said and "set `encoding`" in said
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("中国的首都是哪里", "gbk"), ("한국의 수도는 어디입니까", "cp949")])
-def test_chinese_and_korean_are_recognised(file, text, encoding):
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Ağrı Dağı", "cp1254"),  # noqa: RUF001
+        ("Столица России", "cp1251"),
+        ("Łódź leży w Polsce", "cp1250"),
+        ("日本の首都はどこですか", "cp932"),
+        ("台灣最高的山是什麼", "big5"),
+        ("中国的首都是哪里", "gbk"),
+        ("한국의 수도는 어디입니까", "cp949"),
+    ],
+)
+def test_the_code_pages_of_other_countries_are_recognised(file, text, encoding):
     file.write_bytes(f"prompt,answer\n{text},1\n".encode(encoding))
     assert read_text(file) == f"prompt,answer\n{text},1\n"
 

@@ -30,7 +30,7 @@ class Docs(Step):
     include: tuple[str, ...] = ("*",)
     """Patterns of the paths to read, such as "manuals/*.pdf"."""
     encoding: str | None = None
-    """The encoding of the text files. UTF-8, UTF-16 and Windows-1252 are recognised without it."""
+    """The encoding of the text files. Without it, the encoding is detected."""
     passage_characters: int = Field(1500, ge=100, le=16_000)
     """The length of the longest passage."""
     count: PositiveInt = 100

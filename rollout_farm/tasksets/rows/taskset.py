@@ -24,7 +24,7 @@ class RowTaskset(Taskset):
     path: ConfigPath | None = None
     """A JSONL, JSON, CSV, TSV or Parquet file."""
     encoding: str | None = None
-    """The encoding of the file at `path`. UTF-8, UTF-16 and Windows-1252 are recognised without it."""
+    """The encoding of the file at `path`. Without it, the encoding is detected."""
     dataset: str | None = None
     """A Hugging Face dataset, by name or as a folder. It needs the extra `datasets`."""
     split: str = "train"
