@@ -20,12 +20,12 @@ from rollout_farm.farm.scheduler.capacity import reading_seconds
 
 _FAILED_STARTS = 5
 _RECONNECT_SECONDS = 2
-_UNMETERED_SECONDS = 15
-"""Between tries at a replica that has not told its load."""
+_NO_LOAD_RETRY_SECONDS = 15
+"""How long to wait before asking again, when a replica has not reported its load."""
 
 
 class ReplicaLost(Exception):
-    """What held a replica has died, which says nothing of the model or its config."""
+    """The actor that held a replica has died. That says nothing about the model or its config."""
 
 
 @dataclass(eq=False, slots=True)
@@ -61,18 +61,18 @@ class ReplicaPool:
             self._set_weights(each)
         self._window: int | None = None
         self._may_be_cpu = False
-        self._left_at = time.monotonic()
+        self._last_loss_at = time.monotonic()
         """When a replica last went out of service."""
         self._serving: list[RunningReplica] = []
-        self._behind: list[RunningReplica] = []
-        """Restarted after weights came by NCCL, which cannot be sent again. They wait for a checkpoint."""
+        self._awaiting_checkpoint: list[RunningReplica] = []
+        """Replicas that restarted after weights came by NCCL, which cannot be sent again."""
         self._updating = asyncio.Lock()
         self.loads: dict[str, Load] = {}
         """The readings that nobody has taken yet, by URL. Only the policy's replicas are read."""
 
     @property
     def access(self) -> EngineAccess | None:
-        """None until a first replica has told us its context window."""
+        """What a proxy needs to call the model. None until a first replica has reported its context window."""
         if self._model.yields_tokens and self._window is None:
             return None
         policy = policy_of(self._weights[-1]) if self._weights else Policy()
@@ -89,10 +89,10 @@ class ReplicaPool:
     @property
     def awaits_checkpoint(self) -> bool:
         """Whether nothing can be served until the trainer sends one."""
-        return bool(self._behind) and not (self._serving or self._updating.locked())
+        return bool(self._awaiting_checkpoint) and not (self._serving or self._updating.locked())
 
     async def run(self) -> None:
-        """Until it is cancelled. Raises if the model cannot be served at all."""
+        """Keep the replicas running until cancelled. Raises if the model cannot be served at all."""
         count = (len(self._model.base_url) or self._model.replicas) if self._model.yields_tokens else 0
         async with asyncio.TaskGroup() as group:
             for index in range(count):
@@ -108,9 +108,9 @@ class ReplicaPool:
         # The replicas may have died of something else just then, so the weights get one more try.
         with suppress(TimeoutError):
             async with asyncio.timeout(self._model.start_timeout):
-                while not (self._serving or self._behind):  # noqa: ASYNC110
+                while not (self._serving or self._awaiting_checkpoint):  # noqa: ASYNC110
                     await asyncio.sleep(0.1)
-        return await self._update(weights) if self._serving or self._behind else refusal
+        return await self._update(weights) if self._serving or self._awaiting_checkpoint else refusal
 
     def _refusal_of(self, weights: Sequence[Weights]) -> str | None:
         """Our own replicas keep calls with and without an adapter apart on a CPU. Nothing does on another's server."""
@@ -123,22 +123,22 @@ class ReplicaPool:
 
     async def _update(self, weights: Weights) -> str | None:
         async with self._updating:
-            replicas = self._serving + (self._behind if weights.kind == "checkpoint" else [])
-            errors = await asyncio.gather(*(self._load(replica, [weights]) for replica in replicas))
+            replicas = self._serving + (self._awaiting_checkpoint if weights.kind == "checkpoint" else [])
+            errors = await asyncio.gather(*(self._send_weights(replica, [weights]) for replica in replicas))
             taken = [replica for replica, error in zip(replicas, errors, strict=True) if error is None]
             if taken or not replicas:
                 self._set_weights(weights)
             self._serving = [replica for replica in taken if not replica.unusable.done()]
-            self._behind = [replica for replica in self._behind if replica not in replicas]
+            self._awaiting_checkpoint = [replica for replica in self._awaiting_checkpoint if replica not in replicas]
             self._changed()
             return None if taken or not replicas else errors[0]
 
     def _set_weights(self, weights: Weights) -> None:
-        """An adapter lies over the last full weights, so a new replica needs both."""
+        """Keep `weights` for replicas that start later. An adapter needs the last full weights under it too."""
         base = [each for each in self._weights if each.kind != "lora"] if weights.kind == "lora" else []
         self._weights = [*base, weights]
 
-    async def _load(self, replica: RunningReplica, weights: Sequence[Weights]) -> str | None:
+    async def _send_weights(self, replica: RunningReplica, weights: Sequence[Weights]) -> str | None:
         try:
             for each in weights:
                 await replica.update(_for_replica(each, replica.index, self._model))
@@ -149,12 +149,12 @@ class ReplicaPool:
         return None
 
     async def _supervise(self, index: int) -> None:
-        failed_starts, said = 0, ""
+        failed_starts, reported = 0, ""
         while True:
             launch = self._attached(index) if self._model.base_url else self._launch(index, self._api_key)
             try:
-                async with launch as replica, self._admitted(replica):
-                    failed_starts, said = 0, ""
+                async with launch as replica, self._in_service(replica):
+                    failed_starts, reported = 0, ""
                     reason = await first_reason(
                         [replica.watch(), self._keep_reading_load(replica.url), asyncio.shield(replica.unusable)]
                     )
@@ -163,35 +163,35 @@ class ReplicaPool:
                 # What stops the first replica from starting is in the config, and will stop every other.
                 if self._window is None and isinstance(error, FarmError):
                     raise (error if isinstance(error, ConfigError) else RunError(reason)) from None
-                if not self._serving and (last := self._given_up(failed_starts)):
+                if not self._serving and (last := self._why_give_up(failed_starts)):
                     raise RunError(f"no replica is left, and {last}: {reason}") from None
             if not self._model.base_url:
                 self._say(f"replica {index} is out of service, and will be started again: {reason}")
-            elif reason != said:
+            elif reason != reported:
                 self._say(f"server {index} is out of service, and will be used again when it is back: {reason}")
-            said = reason
+            reported = reason
             await asyncio.sleep(min(2**failed_starts - 1, _RECONNECT_SECONDS if self._model.base_url else 60))
 
-    def _given_up(self, failed_starts: int) -> str | None:
+    def _why_give_up(self, failed_starts: int) -> str | None:
         if not self._model.base_url:
             return f"{failed_starts} restarts have failed" if failed_starts >= _FAILED_STARTS else None
-        patience = min(retrying.OUTAGE_SECONDS, self._model.timeout)
-        return f"none came back in {patience:g} s" if time.monotonic() - self._left_at >= patience else None
+        seconds = min(retrying.OUTAGE_SECONDS, self._model.timeout)
+        return f"none came back in {seconds:g} s" if time.monotonic() - self._last_loss_at >= seconds else None
 
     async def _read_load(self, url: str) -> Load | None:
         return await read_load(url, self._api_key, self._http) if self._role == "policy" else None
 
     async def _keep_reading_load(self, url: str) -> str:
-        """It never returns."""
+        """Read the replica's load until cancelled."""
         while True:
             load = await self._read_load(url)
             # The queue of a replica that is paused for new weights says nothing of its load.
             if load and not self._updating.locked():
                 self.loads[url] = load
-            await asyncio.sleep(reading_seconds(len(self._serving)) if load else _UNMETERED_SECONDS)
+            await asyncio.sleep(reading_seconds(len(self._serving)) if load else _NO_LOAD_RETRY_SECONDS)
 
     @asynccontextmanager
-    async def _admitted(self, replica: RunningReplica) -> AsyncIterator[None]:
+    async def _in_service(self, replica: RunningReplica) -> AsyncIterator[None]:
         server = await inspect_server(replica.url, self._model, self._api_key, self._http)
         self._may_be_cpu |= server.may_be_cpu
         load = await self._read_load(replica.url)
@@ -202,8 +202,8 @@ class ReplicaPool:
                 raise ConfigError(refusal)
             if any(weights.kind == "nccl" for weights in self._weights):
                 self._say(f"replica {replica.index} missed weights sent by NCCL; it will serve after a checkpoint")
-                self._behind.append(replica)
-            elif error := await self._load(replica, self._weights):
+                self._awaiting_checkpoint.append(replica)
+            elif error := await self._send_weights(replica, self._weights):
                 raise RunError(error)
             else:
                 self._serving.append(replica)
@@ -213,11 +213,11 @@ class ReplicaPool:
         try:
             yield
         finally:
-            self._left_at = time.monotonic()
+            self._last_loss_at = time.monotonic()
             if not replica.unusable.done():
                 replica.unusable.set_result("it has gone")
             self._serving = [other for other in self._serving if other is not replica]
-            self._behind = [other for other in self._behind if other is not replica]
+            self._awaiting_checkpoint = [other for other in self._awaiting_checkpoint if other is not replica]
             self._changed()
 
     @asynccontextmanager
