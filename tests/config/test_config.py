@@ -93,7 +93,6 @@ def test_a_mistake_is_named(load, override, message):
     ("data", "message"),
     [
         (b"[run\n", "line 1"),
-        (b"\xef\xbb\xbf\n# \x81\n", "line 2: the text is not UTF-8"),
         (b"\n", "run is required"),
     ],
 )

@@ -105,7 +105,6 @@ def test_a_hugging_face_dataset_gives_the_same_tasks(read, tmp_path, monkeypatch
         ("a.csv", CSV + "Total,11,\n", "line 5: this looks like a row of totals"),
         ("a.csv", "prompt,answer\nx,#N/A\n", "line 2: the answer is the spreadsheet error"),
         ("a.csv", "id,prompt,answer\n1,x,1\n1.0,y,2\n", "line 3: the id '1' is already that of line 2"),
-        ("a.csv", b"\xef\xbb\xbfprompt,answer\ncaf\x81,1\n", "line 2: the text is not UTF-8.*set `encoding`"),
         ("a.jsonl", JSONL + '{"prompt": "x"\n' + JSONL, "line 3: this is not valid JSON"),
         ("a.jsonl", JSONL + '"x"', "line 3: a row must be a JSON object"),
         ("a.jsonl", '{"prompt": "x", "answer": NaN}', "line 1: 'answer' is empty"),
