@@ -9,7 +9,7 @@ import msgspec
 from rollout_farm.dialects.history import Abridged
 from rollout_farm.dialects.reading import Json
 from rollout_farm.dialects.refusals import STATUS, read_refusal
-from rollout_farm.dialects.writing import new_id
+from rollout_farm.dialects.writing import COMMENT, new_id
 from rollout_farm.errors import ApiError
 from rollout_farm.trace.calls import Finish, SamplingParams, Usage
 from rollout_farm.trace.messages import Message, Tools
@@ -71,6 +71,10 @@ class Dialect(ABC):
         An item seen before comes back as the same Message object.
         """
 
+    def parse_call(self, body: bytes, url: Mapping[str, str]) -> Request:
+        """`parse`, for a dialect that says more in the URL. `url` holds the query and the route's variables."""
+        return self.parse(body)
+
     def remember(self, request: Request, id: str, reply: Reply) -> None:  # noqa: B027
         """Called once a reply is recorded, for dialects in which a later request may refer to it by `id`."""
 
@@ -101,6 +105,9 @@ class Dialect(ABC):
 class StreamWriter(ABC):
     """The events of one streamed answer: `open`, any number of `heartbeat`, then `reply` or `error`."""
 
+    filler: ClassVar[bytes] = COMMENT
+    """What clients skip between the events of a relayed stream."""
+
     def __init__(self, request: Request, id: str) -> None:
         self._request = request
         self._id = id
@@ -123,7 +130,13 @@ class Upstream(ABC):
     """The client's face of a dialect. A reply that cannot be read raises ApiError("unavailable")."""
 
     path: ClassVar[str]
-    """After a base URL that ends in "/v1"."""
+    """After a base URL that ends in a version. In each path, "{model}" stands for the model's name."""
+    version: ClassVar[str] = "v1"
+    """For a base URL that has none."""
+    stream_path: ClassVar[str | None] = None
+    """For a streamed call, if not `path`."""
+    count_key: ClassVar[str] = "input_tokens"
+    """The field of the count in an answer from `count_path`."""
     count_path: ClassVar[str | None] = None
     count_fields: ClassVar[tuple[str, ...]] = ()
     """The fields of a request that `count_path` accepts."""
@@ -149,6 +162,10 @@ class Upstream(ABC):
 
     @abstractmethod
     def read_stream(self, request: Request) -> "StreamReader": ...
+
+    def count_request(self, fields: Json, model: str) -> Json:
+        """The body for `count_path`, from the `count_fields` of a translation."""
+        return fields
 
     def parse_error(self, status: int, body: bytes) -> ApiError:
         return read_refusal(status, body)

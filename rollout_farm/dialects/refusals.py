@@ -97,7 +97,8 @@ def anthropic_error(error: ApiError) -> Json:
 def read_refusal(status: int, body: bytes) -> ApiError:
     """Providers' error bodies vary more by server than by dialect, so one reader takes them all."""
     try:
-        found = decode(body, Json)
+        # Google puts some of its errors in a list of one.
+        found = decode(body.strip().removeprefix(b"[").removesuffix(b"]"), Json)
     except ApiError:
         found = {}
     error = found.get("error") or found.get("detail") or found or body.decode(errors="replace")

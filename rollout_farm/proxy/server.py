@@ -12,7 +12,6 @@ from aiohttp import web
 from rollout_farm.dialects.base import Dialect, Reply, Request, StreamWriter
 from rollout_farm.dialects.reading import Unsupported
 from rollout_farm.dialects.refusals import Provoked
-from rollout_farm.dialects.writing import COMMENT
 from rollout_farm.errors import ApiError
 from rollout_farm.plugins import installed
 from rollout_farm.proxy.hints import read_hint
@@ -76,7 +75,7 @@ def agent_routes(find: Find, settings: ProxySettings) -> web.Application:
 async def _complete(http: web.Request, kind: type[Dialect], recording: Recording) -> web.StreamResponse:
     dialect = recording.dialect(kind)
     try:
-        request = dialect.parse(await _body(http, recording))
+        request = dialect.parse_call(await _body(http, recording), {**http.query, **http.match_info})
     except ApiError as refusal:
         # No harness writes a malformed request, or one that grows by so much, unless the model has had a hand in it.
         if isinstance(refusal, Unsupported) or not recording.terms.shares_key:
@@ -171,7 +170,7 @@ class _Stream:
                 if not relay:
                     await self._send(writer.heartbeat() if self._response.prepared else writer.open())
                 elif (beats := beats + 1) % _BEATS_TO_A_COMMENT == 0:
-                    await relay(COMMENT)
+                    await relay(writer.filler)
         except BaseException:
             if not answering.cancel() and not answering.cancelled() and not answering.exception():
                 recording.mark_delivered(answering.result(), False)
@@ -195,7 +194,8 @@ class _Stream:
 
 async def _count(http: web.Request, kind: type[Dialect], recording: Recording) -> web.StreamResponse:
     dialect = recording.dialect(kind)
-    tokens = await recording.count(dialect.parse(await _body(http, recording)), http.headers)
+    request = dialect.parse_call(await _body(http, recording), {**http.query, **http.match_info})
+    tokens = await recording.count(request, http.headers)
     return web.Response(body=dialect.count_body(tokens), content_type="application/json")
 
 

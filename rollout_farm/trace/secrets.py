@@ -55,6 +55,7 @@ class Secrets:
         ]
         content = tuple(map(self._mask_part, message.content))
         masked = replace(message, content=content, reasoning=self.mask(message.reasoning), tool_calls=tuple(calls))
+        masked = replace(masked, signature=self.mask(message.signature))  # In Chat it may repeat the reasoning.
         return message if masked == message else masked
 
     def _mask_part(self, part: Part) -> Part:

@@ -3,6 +3,7 @@
 import time
 
 from rollout_farm.dialects.base import Reply, Request, StreamWriter
+from rollout_farm.dialects.chat.state import ON_MESSAGE, with_state
 from rollout_farm.dialects.reading import Json
 from rollout_farm.dialects.refusals import openai_error
 from rollout_farm.dialects.writing import COMMENT, data_event, settled
@@ -34,7 +35,9 @@ class ChatStream(StreamWriter):
         message = reply.message
         deltas: list[Json] = [{"reasoning_content": message.reasoning}] if message.reasoning else []
         deltas += [{"content": message.text}] if message.text else []
-        deltas += [{"tool_calls": [{"index": n, **write_call(call)}]} for n, call in enumerate(message.tool_calls)]
+        whole = _message(message)
+        deltas += [{key: whole[key]} for key in ON_MESSAGE if key in whole]
+        deltas += [{"tool_calls": [{"index": n, **call}]} for n, call in enumerate(whole.get("tool_calls", ()))]
         events = [*map(self._chunk, deltas), self._chunk({}, **_ending(reply))]
         if self._wants_usage:
             events.append(data_event({**self._head, "choices": [], "usage": _usage(reply.usage)}))
@@ -61,7 +64,7 @@ def _message(message: Message) -> Json:
         written["reasoning_content"] = message.reasoning
     if message.tool_calls:
         written["tool_calls"] = [write_call(call) for call in message.tool_calls]
-    return written
+    return with_state(written, message.signature)
 
 
 def _ending(reply: Reply) -> dict[str, str]:

@@ -7,6 +7,7 @@ import msgspec
 
 from rollout_farm.dialects import arguments, options, reading
 from rollout_farm.dialects.base import Dialect, Request
+from rollout_farm.dialects.chat.state import read_state
 from rollout_farm.dialects.history import History
 from rollout_farm.dialects.reading import NULL, Json, Memo, inside, take
 from rollout_farm.errors import ApiError
@@ -95,7 +96,7 @@ def read_message(item: Any) -> Message:
         return Message(options.role(role), content)
     reading.refuse({"function_call": item.get("function_call")})
     content = content or reading.parts(take(item, "refusal", str, ""), _part)
-    return Message(role="assistant", content=content, reasoning=_reasoning(item), tool_calls=_calls(item))
+    return Message("assistant", content, _reasoning(item), _calls(item), signature=read_state(item))
 
 
 def _reasoning(item: Json) -> str:
