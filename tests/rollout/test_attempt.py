@@ -334,7 +334,7 @@ async def test_oracle_and_noop_need_no_model(play):
     [({}, "done"), ({"limits": {"max_turns": 1}}, "max_turns"), ({"model": {"context_window": 40}}, "context_full")],
 )
 async def test_the_documented_harness_is_scored_even_where_a_limit_makes_its_sdk_raise(rig, tmp_path, sections, stop):
-    page = (Path(__file__).parents[1] / "docs/harnesses.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/harnesses.md").read_text()
     (tmp_path / "mine.py").write_text(TASKSET + page.split("```python")[1].split("```")[0])
     parts = {"tasksets": [{"id": "mine.py:Mine"}], "harnesses": [{"id": "mine.py:Twice"}]}
     [(outcome, _)] = await (await rig(lambda prompt: "Done.", **parts, **sections)).play()
