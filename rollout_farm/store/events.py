@@ -39,15 +39,7 @@ class OfferRefused:
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class Spent:
-    """What a rescore has spent so far, which its scores do not show."""
-
-    calls: int
-    tokens: int
-
-
-Event = GroupsDropped | RunAgain | OfferAccepted | OfferRefused | Spent
+Event = GroupsDropped | RunAgain | OfferAccepted | OfferRefused
 
 
 def to_note(events: Iterable[Event]) -> dict[str, Any]:
@@ -64,15 +56,11 @@ def to_note(events: Iterable[Event]) -> dict[str, Any]:
                 note |= {"offer": offer, "version": version} | {name: True for name in flags if flags[name]}
             case OfferRefused(offer, reason):
                 note |= {"offer": offer, "refused": reason}
-            case Spent(calls, tokens):
-                note["spent"] = [calls, tokens]
     return note
 
 
 def from_note(note: Mapping[str, Any]) -> Iterator[Event]:
-    """Other keys are a later release's, and are passed over."""
-    if "spent" in note:
-        yield Spent(*note["spent"])
+    """Other keys are another release's, and are passed over."""
     if "dropped" in note:
         yield GroupsDropped(note["dropped"])
     if "run_again" in note:

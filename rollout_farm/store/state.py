@@ -12,7 +12,7 @@ from rollout_farm.errors import StorageError
 from rollout_farm.store.arrow_file import merged
 from rollout_farm.store.checkpoints import ScoreFile, ScoreReader
 from rollout_farm.store.commits import Commit, Journal, Outline, PlanFile, summary_of
-from rollout_farm.store.events import Drop, GroupsDropped, OfferAccepted, OfferRefused, RunAgain, Spent
+from rollout_farm.store.events import Drop, GroupsDropped, OfferAccepted, OfferRefused, RunAgain
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.schemas import SCORES
 from rollout_farm.store.scores import SLIM_COLUMNS
@@ -37,8 +37,6 @@ class JournalState:
         self.offers_answered = 0
         self.accepted_offers: list[int] = []
         """The offers whose weights were loaded, but for adapters that the next has replaced."""
-        self.spent = (0, 0)
-        """A rescore's calls and tokens."""
         self._serves_adapter = False
 
     def committed(self, commit: Commit | Outline) -> None:
@@ -53,8 +51,6 @@ class JournalState:
             match event:
                 case RunAgain(trace_ids):
                     self.run_again.update(trace_ids)
-                case Spent(calls, tokens):
-                    self.spent = max(self.spent, (calls, tokens))
                 case OfferRefused(offer):
                     self.offers_answered = offer + 1
                 case OfferAccepted(offer, version, restored, adapter):
