@@ -149,8 +149,8 @@ class Driver:
         now, unsettled = time.monotonic(), len(dispatcher.jobs) + self._committer.uncommitted
         for job in await schedule.next_jobs(self._source, dispatcher.room(now), now, dispatcher.under_way, unsettled):
             dispatcher.take(job, self._requirements.of(job))
-        if final := schedule.open_groups.take_final():
-            self._committer.unstored += final
+        self._committer.unstored += schedule.open_groups.take_final()
+        if self._committer.unstored or schedule.decision_due:
             self.wake()
         if self._run_state.budget_spent:
             self.stop()

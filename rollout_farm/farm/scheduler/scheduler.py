@@ -45,6 +45,8 @@ class Schedule:
         self._alarm = run_state.alarm
         self._unplanned: list[list[Outcome]] = []
         """Whole groups. One that a bug may have struck stays here, and others are begun that show whether it did."""
+        self.decision_due = False
+        """Whether a group has become whole since `decide`, as one does on admission if it is committed already."""
         self._forecast, self._sorted_after = Forecast(), 0
         self._training: dict[str, tuple[Group, int]] = {}
         """The open groups that are not held out, each with the version that it began under."""
@@ -186,7 +188,7 @@ class Schedule:
         self.policy.check()
 
     def decide(self, now: float) -> Decisions:
-        decisions = Decisions()
+        decisions, self.decision_due = Decisions(), False
         if self._planner:
             self._offer_to_planner(self._planner)
         while self._planner and self.policy.wants_steps:
@@ -213,6 +215,7 @@ class Schedule:
             self._forecast.observe(group, outcomes)
             if self._planner and group.trains:
                 self._unplanned.append(outcomes)
+                self.decision_due = True
 
     def _close(self, group_id: str) -> Group | None:
         """Gives the group, unless it is held out."""
