@@ -30,13 +30,13 @@ def rescore(
 ) -> None:
     """Apply new rewards or judges to a run's traces, into a new run."""
     from rollout_farm.cli.display import Display
-    from rollout_farm.farm.rescore import launch
+    from rollout_farm.farm.stored import rescore as rescoring
     from rollout_farm.store.folder import RunFolder
     from rollout_farm.store.reader import open_run
 
     old, new = open_run(run), RunFolder(output)
     with Display() as display:
-        summary = run_async(launch.rescore(old, new, config, overrides or (), display))
+        summary = run_async(rescoring.rescore(old, new, config, overrides or (), display))
     print_summary(summary, new.uri)
     raise_if_stopped(summary)
 

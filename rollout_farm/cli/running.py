@@ -67,9 +67,10 @@ def proxy(
     overrides: Overrides = None,
 ) -> None:
     """Record an agent that you run yourself, without Ray."""
-    from rollout_farm.farm.standalone import run_proxy
+    from rollout_farm.farm.report.progress import NewsOnly
+    from rollout_farm.farm.stored.recorder import run_proxy
 
-    summary = run_async(run_proxy(read_source(config, overrides or ()), port, say))
+    summary = run_async(run_proxy(read_source(config, overrides or ()), port, NewsOnly(say)))
     say(f"the run holds {counted(summary['unscored'], 'trace')}")
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from rollout_farm.cli.arguments import NewRun, RunPath, overrides_such_as
+from rollout_farm.cli.running import run_async
 from rollout_farm.cli.summary import describe_steps
 from rollout_farm.config.source import apply_override
 from rollout_farm.errors import ConfigError, RunError, counted
@@ -61,17 +62,19 @@ def reshard(
     overrides: Annotated[list[str] | None, overrides_such_as("shards.ranks=8")] = None,
 ) -> None:
     """Rebuild a run's samples from its traces, into a new run."""
+    from rollout_farm.farm.report.progress import NewsOnly
+    from rollout_farm.farm.stored import reshard as resharding
     from rollout_farm.store.folder import RunFolder
     from rollout_farm.store.reader import open_run
-    from rollout_farm.trainers import reshard as resharding
 
     old, new = open_run(run), RunFolder(output)
-    sections = resharding.Layout.model_fields
+    sections = resharding.SampleSettings.model_fields
     values = {name: section for name, section in old.config.items() if name in sections}
     for override in overrides or ():
         apply_override(values, override)
         if values.keys() - sections.keys():
             raise ConfigError(f"{override!r}: only keys of [shards], [advantages] and [signals] can change here")
-    steps = resharding.reshard(old, new, resharding.Layout.parse(values, Path.cwd()))
-    say(describe_steps(steps))
+    settings = resharding.SampleSettings.parse(values, Path.cwd())
+    summary = run_async(resharding.reshard(old, new, settings, NewsOnly(say)))
+    say(describe_steps(summary["steps"]))
     say(f"the run is in {new.uri}")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 import xxhash
 
 from rollout_farm.harnesses.base import Harness
+from rollout_farm.store.events import Drop
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.source import iter_tasks
 from rollout_farm.tasksets.task import Task
@@ -39,6 +40,8 @@ class Group:
     regrade: Regrade | None = None
     trains: bool = True
     """Whether a step may take it."""
+    dropped: Drop | None = None
+    """Why an earlier run left it out of its steps, if that still holds. This run records the same."""
 
     @property
     def rollout_ids(self) -> list[str]:

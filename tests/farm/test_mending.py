@@ -12,8 +12,8 @@ from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError, RunError
 from rollout_farm.farm.launch import adopt, launch, manifest_of
-from rollout_farm.farm.rescore.launch import rescore
 from rollout_farm.farm.resume import edited_code as mending
+from rollout_farm.farm.stored.rescore import rescore
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import write_manifest
 from rollout_farm.store.reader import open_run

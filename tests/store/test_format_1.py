@@ -11,11 +11,12 @@ import pyarrow as pa
 import pytest
 
 import rollout_farm as rf
+from rollout_farm.farm.report.progress import NewsOnly
+from rollout_farm.farm.stored.reshard import SampleSettings, reshard
 from rollout_farm.judges.review import Review
 from rollout_farm.store.audit import audit
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.trainers.packing import Packing
-from rollout_farm.trainers.reshard import Layout, reshard
 
 STORED = Path(__file__).with_name("format-1")
 
@@ -53,12 +54,12 @@ def test_it_opens_whole(run):
     assert len(Review(run).labels) == 1
 
 
-def test_it_can_be_trained_on_and_resharded(run, tmp_path):
+async def test_it_can_be_trained_on_and_resharded(run, tmp_path):
     loss_tokens = sum(map(sum, run.samples()["loss_mask"].to_pylist()))
     assert {(each.count, each.loss_tokens) for each in (Packing(run, 0, rank, 400, "error") for rank in (0, 1))} == {
         (2, loss_tokens)
     }
-    reshard(run, RunFolder(tmp_path / "new"), Layout())
+    await reshard(run, RunFolder(tmp_path / "new"), SampleSettings(), NewsOnly(print))
     assert audit(rf.open_run(tmp_path / "new")).samples == 3
 
 

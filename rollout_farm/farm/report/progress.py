@@ -1,5 +1,6 @@
 """What a run tells whoever is watching it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -25,3 +26,16 @@ class Reporter(Protocol):
     def say(self, news: str) -> None: ...
 
     def show(self, progress: Progress) -> None: ...
+
+
+class NewsOnly:
+    """A `Reporter` that shows no progress."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+
+    def say(self, news: str) -> None:
+        self._say(news)
+
+    def show(self, progress: Progress) -> None:
+        pass

@@ -213,7 +213,10 @@ class Schedule:
         self.policy.observe(outcomes)
         if group := self._close(outcomes[0].identity.group_id):
             self._forecast.observe(group, outcomes)
-            if self._planner and group.trains:
+            if group.dropped:
+                self._run_state.spending.closed(outcomes, group.dropped)
+                self._dropped[group.id], self.decision_due = group.dropped, True
+            elif self._planner and group.trains:
                 self._unplanned.append(outcomes)
                 self.decision_due = True
 

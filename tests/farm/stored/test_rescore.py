@@ -8,9 +8,10 @@ import pytest
 import tomli_w
 
 from rollout_farm.errors import ConfigError, RunError
-from rollout_farm.farm.rescore.launch import rescore
+from rollout_farm.farm.stored.rescore import rescore
 from rollout_farm.judges.review import Review
 from rollout_farm.store.audit import audit
+from rollout_farm.store.events import GroupsDropped, RunAgain
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.reader import open_run
 from rollout_farm.testing.endpoint import ScriptedEndpoint
@@ -302,6 +303,32 @@ async def test_traffic_that_no_taskset_made_can_be_judged(rig, again, judge, unu
         await agent.seal(reward=0)
     new = await again(made.run, judges=[POLITE])
     assert rewards(new) == {"Tea, please": 1} and new.steps == [] and audit(new).ok
+
+
+async def test_a_run_of_the_first_release_is_judged_anew(again, tmp_path, pytestconfig):
+    old = open_run(shutil.copytree(pytestconfig.rootpath / "tests/store/format-1", tmp_path / "old"))
+    (tmp_path / "tasks.csv").write_text("id,prompt,answer\nsum,What is 6 x 7? Ünïcode ✓,42\nbroken,Break.,0\n", "utf-8")
+    new = await again(old, judges=[POLITE | {"name": "polite", "weight": 2}])
+    assert sorted(new.samples()["reward"].to_pylist()) == [2, 2, 3]
+    assert {each.identity.agent for each in new.outcomes()} == {"solver", "user", "polite"}
+    assert (new.summary["scored"], new.summary["failed"], audit(new).problems) == (3, 3, [])
+
+
+async def test_stale_and_struck_rollouts_stay_out_and_equal_rewards_are_the_new_ones(rig, again, tmp_path):
+    rows = [{"id": land, "prompt": f"Capital of {land}?", "answer": "Paris"} for land in ("France", "Italy", "Spain")]
+    sections = {"tasksets": table(tmp_path, rows, reward="exact"), "run": {"group_size": 2}}
+    made = await rig(script=policy("Paris", "Paris, please"), **sections)
+    await made.play()
+    who = {each.identity.task_id: each.identity for each in made.run.outcomes()}
+    events = [GroupsDropped({who["Italy"].group_id: "stale"}), RunAgain((who["Spain"].trace_id,))]
+    made.journal.append(events=events)
+    old = open_run(made.run.folder.uri)
+
+    new = await again(old, "serve.drop_equal_rewards=true")
+    assert new.samples()["task_id"].to_pylist() == ["France"] * 2 and new.summary["scored"] == 5
+    equal = await again(new, "tasksets.reward=contains", output="equal")
+    assert equal.steps == [] and audit(new).ok and audit(equal).ok
+    assert (await again(equal, "serve.drop_equal_rewards=false", output="all")).samples().num_rows == 2
 
 
 async def test_the_command_starts_a_judges_replica_on_the_farm(old, tmp_path, model_folder):

@@ -1,4 +1,4 @@
-"""The rollouts of the run that is scored again, by group, as they stood after some number of its commits."""
+"""The run that a rescore or a reshard reads, as it stood after some number of its commits."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,52 +7,56 @@ from itertools import islice
 
 from rollout_farm.config.config import Config
 from rollout_farm.errors import ConfigError
-from rollout_farm.store.arrow_file import copy_file
-from rollout_farm.store.commits import Journal
+from rollout_farm.farm.run_state import RunState
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.reader import Run
 from rollout_farm.store.scores import read_outcomes
+from rollout_farm.store.state import History
 from rollout_farm.tasksets.source import iter_tasks
 from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.outcome import Outcome
 from rollout_farm.trace.trace import Trace
 
 
-class Stock:
-    """Every method blocks."""
+def refuse_output_within(run: Run, output: RunFolder) -> None:
+    outer, inner = (f"{folder.local.resolve() if folder.local else folder.uri}/" for folder in (run.folder, output))
+    if inner.startswith(outer):
+        raise ConfigError(f"--output {output.uri} is within the run itself; name a new folder")
 
-    def __init__(self, run: Run, commits: int | None) -> None:
-        self.run = run
-        self.commits = 0
-        self.stale: set[str] = set()
-        """The groups that `serve` dropped for their age."""
-        last: defaultdict[str, dict[str, tuple[Outcome, str]]] = defaultdict(dict)
-        stepped: list[str] = []
-        for commit in islice(Journal(run.folder).read(), commits):
-            self.commits += 1
-            for file in commit.scores:
-                for outcome in read_outcomes(run.folder, file):
-                    last[outcome.identity.group_id][outcome.identity.rollout_id] = outcome, file
-            stepped += (id for plan in commit.planned for id in plan.group_ids)
-            self.stale.update(id for id, fate in commit.note.get("dropped", {}).items() if fate == "stale")
-        members = {id: [last[id][rollout] for rollout in sorted(last[id])] for id in dict.fromkeys((*stepped, *last))}
-        self.groups = {id: [outcome for outcome, _ in each] for id, each in members.items() if each}
+
+class OldRun:
+    """Its methods read storage, so call them on a thread."""
+
+    def __init__(self, run: Run, commits: int | None = None) -> None:
+        self.run, self.history = run, History(run.folder)
+        self.history.refresh(commits)
+        members = self.history.groups()
+        self.groups = {id: [outcome for outcome, _ in each] for id, each in members.items()}
         """Each rollout's last attempt, without text. The groups of the old steps come first, in their order."""
-        self._files = {outcome.identity.trace_id: file for each in members.values() for outcome, file in each}
+        self.group_size = int(run.config["run"].get("group_size", 1))
+        self._score_files = {outcome.identity.trace_id: file for each in members.values() for outcome, file in each}
         self._read = lru_cache(4)(self._read_file)
 
-    def whole(self, id: str) -> list[Outcome]:
+    def is_whole(self, id: str) -> bool:
+        """Only a whole group is trained on: the finished part of another is its quickest rollouts, a biased sample."""
+        return len(self.groups[id]) >= self.group_size
+
+    def plan_into(self, run_state: RunState) -> None:
+        """Tell the new run's summary how many rollouts to expect."""
+        for group in self.groups.values():
+            if (who := group[0].identity).taskset not in run_state.held_out_labels:
+                run_state.tally.plan(who.taskset, who.harness, len(group))
+
+    def in_full(self, id: str) -> list[Outcome]:
         """A group with its logs and verdicts."""
-        return [self._read(self._files[each.identity.trace_id])[each.identity.trace_id] for each in self.groups[id]]
+        trace_ids = (outcome.identity.trace_id for outcome in self.groups[id])
+        return [self._read(self._score_files[trace_id])[trace_id] for trace_id in trace_ids]
 
     def _read_file(self, file: str) -> dict[str, Outcome]:
         return {outcome.identity.trace_id: outcome for outcome in read_outcomes(self.run.folder, file, logs=True)}
 
-    def copy(self, file: str, output: RunFolder) -> None:
-        copy_file(self.run.folder, output, file)
-
     def tasks(self, config: Config) -> dict[tuple[str, str], Task]:
-        """By taskset and id. A task's answer and info may have changed, but not what the agent was asked."""
+        """The tasks of its rollouts, by taskset and id. An answer or info may have changed, but no prompt."""
         wanted: defaultdict[str, dict[str, Outcome]] = defaultdict(dict)
         for outcome in (outcome for group in self.groups.values() for outcome in group if outcome.receipt):
             known = wanted[outcome.identity.taskset]
@@ -87,7 +91,7 @@ class Stock:
 
 
 def task_of(outcome: Outcome, trace: Trace) -> Task:
-    """For a trace that no taskset made: all that came before the first reply."""
+    """The task of a trace that no taskset made. Its prompt is all that came before the first reply."""
     first = next((call.node for call in trace.calls if call.node is not None and call.kind == "main"), None)
     prompt = tuple(trace.messages[trace.nodes[index].message] for index in trace.path(first)[:-1])
     return Task(id=outcome.identity.task_id, prompt=prompt)

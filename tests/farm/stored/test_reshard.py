@@ -1,3 +1,4 @@
+import asyncio
 import shutil
 
 import pytest
@@ -108,7 +109,7 @@ async def test_a_users_estimator_is_applied_to_a_real_run(rig, tmp_path, monkeyp
     await made.play()
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text("def shifted(rewards, outcomes):\n    return [r + 3 for r in rewards]\n")
-    new = reshard(made.output.uri, tmp_path / "new", "advantages.estimator=mine.py:shifted")
+    new = await asyncio.to_thread(reshard, made.output.uri, tmp_path / "new", "advantages.estimator=mine.py:shifted")
     assert column(new, "advantage") == [3] * 4
     assert audit(new).ok
 

@@ -1,8 +1,7 @@
-"""What a rescore is asked to do: the stored config, with new sections for scoring."""
+"""The config of a rescore: the stored one, with new sections for scoring."""
 
 import copy
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,12 @@ from rollout_farm.errors import ConfigError
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.reader import Run
 
-# All else says how the traces were made, and so stands.
+# What a rescore may change: these sections, and these keys of others. The rest says how the traces were made.
 _SECTIONS = ("tasksets", "held_out", "judges", "models", "budget", "shards", "advantages")
 _KEYS = {
     "run": ("concurrency", "attempts", "max_failed", "pass_reward"),
     "limits": ("reward_timeout", "outage_timeout"),
+    "serve": ("drop_equal_rewards",),
     "workers": ("pending_timeout",),
     "model": ("base_url", "api_key_env", "replicas", "gpus", "labels", "timeout", "retries"),
 }
@@ -51,15 +51,14 @@ def source_for(run: Run, output: RunFolder, file: Path | None, overrides: Sequen
     return Source(values | {"harnesses": [{"id": "noop"}]}, given.folder)
 
 
-def left_out(run: Run, source: Source) -> list[str]:
+def masked_keys(run: Run, source: Source) -> list[str]:
     """The masked variables and headers of the sections that score, unless they have been given again."""
 
     def is_given(key: str) -> bool:
         value: Any = source.values
         for part in key.split("."):
-            value = (dict(zip(map(str, count()), value, strict=False)) if isinstance(value, list) else value or {}).get(
-                part
-            )
+            table = {str(at): each for at, each in enumerate(value)} if isinstance(value, list) else value or {}
+            value = table.get(part)
         return value is not None
 
     scoring = {name: section for name, section in upgraded(run.config).items() if name in _SECTIONS}

@@ -1,1 +1,0 @@
-"""Scores a stored run again, into a new run that needs nothing from the old one."""
