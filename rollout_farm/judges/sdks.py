@@ -11,6 +11,7 @@ from rollout_farm.errors import Failure, describe
 from rollout_farm.trace.access import ModelAccess
 
 # The SDKs add keys, account ids and whole headers from environment variables, whatever their arguments say.
+_KEY_HEADER = "x-rollout-farm-key"
 _HEADERS = frozenset({"accept", "anthropic-version", "authorization", "content-length", "content-type", "host"})
 _clients: dict[bool, Any] = {}
 _making = threading.Lock()
@@ -37,7 +38,7 @@ async def complete(
         "model": access.name,
         "max_tokens": max_tokens,
         "extra_body": {} if temperature is None else {"temperature": temperature},
-        "extra_headers": {"Authorization": f"Bearer {access.key}"},
+        "extra_headers": {_KEY_HEADER: access.key},
     }
     try:
         if speaks_messages:
@@ -93,5 +94,7 @@ def _client(speaks_messages: bool) -> Any:
 
 
 async def _strip(request: Any) -> None:
+    # Set here, since older SDKs would send an `authorization` from the environment beside ours.
+    request.headers["authorization"] = f"Bearer {request.headers[_KEY_HEADER]}"
     for name in set(request.headers) - _HEADERS:
         del request.headers[name]
