@@ -82,7 +82,11 @@ def _sigterm_kept() -> Iterator[None]:
     Its Python handler exits at once, so it is never installed. Its native one aborts 3 s later, so ours is put back.
     """
     install, ours = signal.signal, signal.getsignal(signal.SIGTERM)
-    signal.signal = lambda number, handler: ours if number == signal.SIGTERM else install(number, handler)
+
+    def unless_sigterm(signalnum: int, handler: Any) -> Any:
+        return ours if signalnum == signal.SIGTERM else install(signalnum, handler)
+
+    signal.signal = unless_sigterm
     try:
         yield
     finally:
