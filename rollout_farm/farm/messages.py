@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from rollout_farm.farm.plan import Regrade
 from rollout_farm.proxy.control import Address
-from rollout_farm.rollout.review import Review
+from rollout_farm.rollout.review import GroupReview
 from rollout_farm.trace.outcome import Identity, Outcome
 
 
@@ -13,7 +13,7 @@ class Order:
     """One job, as a worker gets it."""
 
     id: str
-    work: Identity | Review | Regrade
+    work: Identity | GroupReview | Regrade
     """An attempt to run, rollouts to review, or a stored group to grade again."""
     task: bytes
     """Pickled apart from the order, as its class may live in a file that only the worker's config loads."""

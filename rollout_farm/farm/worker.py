@@ -21,7 +21,7 @@ from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.rollout.context import RolloutContext, sandbox_spec
 from rollout_farm.rollout.controls import Controls
 from rollout_farm.rollout.outcomes import failed_outcome
-from rollout_farm.rollout.review import Review, is_held, review
+from rollout_farm.rollout.review import GroupReview, is_held, review
 from rollout_farm.rollout.running_tasks import RunningTasks
 from rollout_farm.rollout.team import play
 from rollout_farm.runtimes.base import Owner
@@ -126,7 +126,7 @@ class Worker:
                 self._slots[order.id] = Slot(proxy, order.slot_requested, partial(self._request_slot, order.id))
             task = asyncio.create_task(
                 self._run(order, work, proxy)
-                if isinstance(work, Identity | Review)
+                if isinstance(work, Identity | GroupReview)
                 else self._regrade(order, work, proxy)
             )
             self._running.add(task)
@@ -165,7 +165,7 @@ class Worker:
         self._report.slot_requests.append((id, wanted))
         self._news.set()
 
-    async def _run(self, order: Order, work: Identity | Review, proxy: ProxyClient) -> None:
+    async def _run(self, order: Order, work: Identity | GroupReview, proxy: ProxyClient) -> None:
         try:
             result: _Outcomes | Failure = await self._attempt_or_review(order, work, proxy)
         except (Exception, asyncio.CancelledError) as error:
@@ -184,10 +184,10 @@ class Worker:
         except StorageError as error:
             self._fail(error)
 
-    async def _attempt_or_review(self, order: Order, work: Identity | Review, proxy: ProxyClient) -> _Outcomes:
-        identity = work.held[0].identity if isinstance(work, Review) else work
+    async def _attempt_or_review(self, order: Order, work: Identity | GroupReview, proxy: ProxyClient) -> _Outcomes:
+        identity = work.held[0].identity if isinstance(work, GroupReview) else work
         task, context = pickle.loads(order.task), self._contexts[identity.taskset, identity.harness]
-        if isinstance(work, Review):
+        if isinstance(work, GroupReview):
             return await review(work, task, order.seed, context, proxy, self._output)
         outcome = await play(identity, task, order.seed, context, proxy, self._slots[order.id].held)
         return [outcome], not is_held(outcome, context)
@@ -231,7 +231,7 @@ class Worker:
         self._news.set()
 
     async def _once_durable(
-        self, work: Identity | Review, result: _Outcomes | Failure, proxy: ProxyClient
+        self, work: Identity | GroupReview, result: _Outcomes | Failure, proxy: ProxyClient
     ) -> _Outcomes:
         """A score without its trace is worth nothing, so it becomes a failure."""
         outcomes = [] if isinstance(result, Failure) else result[0]
@@ -245,10 +245,10 @@ class Worker:
             # A storage fault is the run's and not the rollout's, so it must not use up an attempt.
             if failure.component == "store":
                 raise StorageError(failure.message) from failure
-            if isinstance(work, Review) and work.may_be_lost:
+            if isinstance(work, GroupReview) and work.may_be_lost:
                 return list(work.held), False
             lost = Failure(failure.component, failure.message)
-            members = work.held if isinstance(work, Review) else outcomes or [Outcome(work, "unscored")]
+            members = work.held if isinstance(work, GroupReview) else outcomes or [Outcome(work, "unscored")]
             return [msgspec.structs.replace(failed_outcome(m.identity, lost), timing=m.timing) for m in members], True
         return result
 

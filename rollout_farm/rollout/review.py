@@ -23,8 +23,8 @@ from rollout_farm.trace.trace import Trace
 
 
 @dataclass(frozen=True, slots=True)
-class Review:
-    """An order to review some rollouts of one group. They come back all held again, or all final."""
+class GroupReview:
+    """Some rollouts of one group to review. They come back all held again, or all final."""
 
     held: tuple[Outcome, ...]
     done: tuple[Outcome, ...] = ()
@@ -67,23 +67,23 @@ class _SandboxedScorer(GroupScorer):
 
 
 async def review(
-    order: Review, task: Task, seed: int, context: RolloutContext, proxy: ProxyClient, output: RunFolder
+    work: GroupReview, task: Task, seed: int, context: RolloutContext, proxy: ProxyClient, output: RunFolder
 ) -> tuple[list[Outcome], bool]:
     """Gives the outcomes, and whether they are final. What the review itself costs goes with the first.
 
     Raises Failure only if the proxy is gone.
     """
-    attempt = LiveAttempt(order.held[0].identity, task, seed, context, proxy)
+    attempt = LiveAttempt(work.held[0].identity, task, seed, context, proxy)
 
     async def trace_of(outcome: Outcome) -> Trace:
         with blaming("store"):
             return await asyncio.to_thread(_read_trace, output, outcome)
 
     scorer = _SandboxedScorer(attempt, trace_of)
-    peers = Peers(every_agent((*order.done, *order.held)), order.stranger, order.last_chance)
+    peers = Peers(every_agent((*work.done, *work.held)), work.stranger, work.last_chance)
     outcomes = []
-    for outcome in order.held:
-        doubts = [doubt for doubt in blame.doubts_in(outcome) if doubt.node == order.node]
+    for outcome in work.held:
+        doubts = [doubt for doubt in blame.doubts_in(outcome) if doubt.node == work.node]
         try:
             outcome = await scorer.settle(outcome, doubts, peers)
         except Failure as failure:

@@ -16,7 +16,7 @@ from rollout_farm.errors import Failure, describe
 from rollout_farm.plugins import load_object
 from rollout_farm.process import rpc
 from rollout_farm.scoring.messages import CODEC, SANDBOX_METHODS, HookReply, HookRequest, TasksetSpec, pack_state
-from rollout_farm.scoring.result import Result, failed, raised, returned
+from rollout_farm.scoring.result import HookResult, failed, raised, returned
 from rollout_farm.tasksets.hooks import Hook, Hooks, report_exception
 
 
@@ -71,7 +71,7 @@ def _run(request: HookRequest, scorer: rpc.Peer, loop: asyncio.AbstractEventLoop
         state = StateCopy(request.state or {})
     except Exception as error:
         reason = f"{request.hook} could not be loaded in its worker process: {describe(error)}"
-        return HookReply(Result(failure=Failure("grader", reason, retry=False)), {}, [])
+        return HookReply(HookResult(failure=Failure("grader", reason, retry=False)), {}, [])
     if request.state is not None:
         arguments["state"] = state
     if request.workdir is not None:

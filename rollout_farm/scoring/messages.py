@@ -12,7 +12,7 @@ from typing import Any
 
 from rollout_farm.errors import describe
 from rollout_farm.process.rpc import Codec
-from rollout_farm.scoring.result import Result, failed
+from rollout_farm.scoring.result import HookResult, failed
 from rollout_farm.tasksets.hooks import Hook
 
 SANDBOX_METHODS = ("exec", "write_file", "read_file", "upload", "download", "set_network", "expose", "alive")
@@ -38,12 +38,12 @@ class HookRequest:
 
 @dataclass(frozen=True, slots=True)
 class HookReply:
-    result: Result
+    result: HookResult
     changed: dict[str, bytes]
     """The values of the attempt's state that the hook set or changed, pickled."""
     removed: list[str]
 
-    def applied(self, hook: Hook, state: dict[str, Any]) -> Result:
+    def applied(self, hook: Hook, state: dict[str, Any]) -> HookResult:
         """The result, once the hook's changes have been made to `state`."""
         try:
             state.update({key: pickle.loads(data) for key, data in self.changed.items()})

@@ -14,40 +14,40 @@ from rollout_farm.tracebacks import source_of
 
 
 @dataclass(slots=True)
-class Result:
+class HookResult:
     value: float = 0.0
     metrics: dict[str, float] = field(default_factory=dict)
     log: str = ""
     failure: Failure | None = None
 
 
-def failed(hook: Hook, what: str, log: str = "") -> Result:
+def failed(hook: Hook, what: str, log: str = "") -> HookResult:
     """In a way that the agent's work may have caused."""
-    return Result(log=log, failure=Unexplained("grader", f"{hook.title} {what}"))
+    return HookResult(log=log, failure=Unexplained("grader", f"{hook.title} {what}"))
 
 
-def not_run(hook: Hook, why: str, retry: bool) -> Result:
-    return Result(failure=Failure("grader", f"{hook.title} {why}", retry))
+def not_run(hook: Hook, why: str, retry: bool) -> HookResult:
+    return HookResult(failure=Failure("grader", f"{hook.title} {why}", retry))
 
 
-def raised(hook: Hook, error: BaseException) -> Result:
+def raised(hook: Hook, error: BaseException) -> HookResult:
     log = "" if isinstance(error, Failure) else clip("".join(traceback.format_exception(error)))
-    return Result(log=log, failure=blame.of_exception("grader", error, hook.title, source_of(hook.function)))
+    return HookResult(log=log, failure=blame.of_exception("grader", error, hook.title, source_of(hook.function)))
 
 
-def returned(hook: Hook, result: Any) -> Result:
+def returned(hook: Hook, result: Any) -> HookResult:
     try:
         if hook.role.kind == "stop":
-            return Result(float(bool(result)))
+            return HookResult(float(bool(result)))
         if hook.role.kind == "metric":
-            return Result(metrics=_numbers(result) if isinstance(result, Mapping) else {hook.name: _number(result)})
+            return HookResult(metrics=_numbers(result) if isinstance(result, Mapping) else {hook.name: _number(result)})
         if isinstance(result, Score):
-            return Result(_number(result.value), _numbers(result.metrics), clip(str(result.log)))
-        return Result(_number(result))
+            return HookResult(_number(result.value), _numbers(result.metrics), clip(str(result.log)))
+        return HookResult(_number(result))
     except Exception:
         wrong = Unexplained("grader", f"{hook.title} returned {result!r:.200}, where only finite numbers will do")
         wrong.cause, wrong.traceback = f"{hook.title}: it returned no finite number", wrong.message
-        return Result(failure=wrong)
+        return HookResult(failure=wrong)
 
 
 def _number(value: Any) -> float:

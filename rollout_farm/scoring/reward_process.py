@@ -15,7 +15,7 @@ from rollout_farm.errors import describe
 from rollout_farm.process import lifetime, rpc
 from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.scoring.messages import CODEC, HookReply, HookRequest, TasksetSpec, pack_state
-from rollout_farm.scoring.result import Result, failed, not_run
+from rollout_farm.scoring.result import HookResult, failed, not_run
 from rollout_farm.tasksets.hooks import Hook
 
 _LOAD_SECONDS = 300
@@ -56,7 +56,7 @@ class RewardProcess:
     def alive(self) -> bool:
         return not (self._killed or self._peer.closed) and self._process.poll() is None
 
-    async def call(self, taskset: TasksetSpec, hook: Hook, arguments: dict[str, Any], timeout: float) -> Result:
+    async def call(self, taskset: TasksetSpec, hook: Hook, arguments: dict[str, Any], timeout: float) -> HookResult:
         """If the hook does not come back, or this is cancelled, the process is killed."""
         state, sandbox = arguments.pop("state", None), arguments.pop("sandbox", None)
         try:

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from rollout_farm.errors import Failure, Unexplained, describe
 from rollout_farm.scoring.messages import TasksetSpec
-from rollout_farm.scoring.result import Result, failed, not_run, raised, returned
+from rollout_farm.scoring.result import HookResult, failed, not_run, raised, returned
 from rollout_farm.scoring.reward_process import RewardProcess
 from rollout_farm.tasksets.base import Attempt, Taskset
 from rollout_farm.tasksets.hooks import Hook, Hooks
@@ -78,7 +78,7 @@ class Scorer:
             self._hooks[id(taskset)] = taskset, Hooks(taskset)
         return self._hooks[id(taskset)][1]
 
-    async def _call(self, taskset: Taskset, hook: Hook, attempt: Attempt, trace: Trace) -> Result:
+    async def _call(self, taskset: Taskset, hook: Hook, attempt: Attempt, trace: Trace) -> HookResult:
         arguments = hook.arguments(attempt, trace.without_tokens() if "trace" in hook.wants else None)
         timeout = hook.role.timeout or self._timeout
         if hook.role.isolated:
@@ -94,7 +94,9 @@ class Scorer:
             raise failure
         return result
 
-    async def call_isolated(self, taskset: Taskset, hook: Hook, arguments: dict[str, Any], timeout: float) -> Result:
+    async def call_isolated(
+        self, taskset: Taskset, hook: Hook, arguments: dict[str, Any], timeout: float
+    ) -> HookResult:
         """In a process that can be killed."""
         if id(taskset) not in self._specs:
             self._specs[id(taskset)] = _taskset_spec(taskset, self._folder)
@@ -121,7 +123,7 @@ class Scorer:
         self._processes.discard(process)
 
 
-async def _call_here(hook: Hook, attempt: Attempt, arguments: dict[str, Any], timeout: float) -> Result:
+async def _call_here(hook: Hook, attempt: Attempt, arguments: dict[str, Any], timeout: float) -> HookResult:
     try:
         return returned(hook, await hook.call(attempt, arguments, timeout))
     except Overdue as late:

@@ -21,7 +21,7 @@ from typing import Any
 from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.scoring.child import RemoteSandbox, StateCopy, call_hook
 from rollout_farm.scoring.messages import HookReply, pack_state
-from rollout_farm.scoring.result import Result, failed
+from rollout_farm.scoring.result import HookResult, failed
 from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.hooks import Hook, Hooks
@@ -38,7 +38,9 @@ class InProcessScorer(Scorer):
     async def __aexit__(self, *_: object) -> None:
         self._own_thread.close()
 
-    async def call_isolated(self, taskset: Taskset, hook: Hook, arguments: dict[str, Any], timeout: float) -> Result:
+    async def call_isolated(
+        self, taskset: Taskset, hook: Hook, arguments: dict[str, Any], timeout: float
+    ) -> HookResult:
         if self._copy is None:
             settings = taskset.model_dump(by_alias=True, exclude_unset=True, round_trip=True, warnings=False)
             self._copy = Hooks(type(taskset).parse(settings, self._folder))

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from rollout_farm.errors import Failure
 from rollout_farm.farm.plan import Group, rollout_seed
 from rollout_farm.farm.scheduler.jobs import AttemptJob, Job, RegradeJob, ReviewJob
-from rollout_farm.rollout.review import Review
+from rollout_farm.rollout.review import GroupReview
 from rollout_farm.scoring.blame import doubts_in, is_graded, voided
 from rollout_farm.store.scores import slim
 from rollout_farm.trace.outcome import Identity, Outcome
@@ -204,7 +204,7 @@ class OpenGroups:
         state.reviews += 1
         state.tried_nodes.update(nodes[:1])
         others = (*state.done.values(), *(slim(each) for id, each in state.held.items() if id not in state.in_review))
-        review = Review(
+        review = GroupReview(
             tuple(held), others, next(iter(nodes), None), control and slim(control), last_chance, may_be_lost
         )
         seed = self._unsettled[held[0].identity.attempt_id].seed

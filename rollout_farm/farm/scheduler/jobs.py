@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rollout_farm.farm.plan import Group, Regrade
-from rollout_farm.rollout.review import Review
+from rollout_farm.rollout.review import GroupReview
 from rollout_farm.trace.outcome import Identity
 
 
@@ -32,7 +32,7 @@ class ReviewJob:
     id: str
     group: Group
     seed: int
-    work: Review
+    work: GroupReview
 
     @property
     def identity(self) -> Identity:

@@ -15,7 +15,7 @@ from rollout_farm.farm.plan import Group
 from rollout_farm.farm.scheduler.dispatch import FIXED_SLOTS, Dispatcher, Requirements
 from rollout_farm.farm.scheduler.groups import OpenGroups
 from rollout_farm.farm.scheduler.jobs import ReviewJob
-from rollout_farm.rollout.review import Review
+from rollout_farm.rollout.review import GroupReview
 from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.outcome import Outcome
 
@@ -110,7 +110,7 @@ def test_a_review_needs_no_slot():
     stages = Stages(0, 10**6, 0).run(10)
     job = stages.job()
     stages.dispatcher.take(
-        ReviewJob("review", job.group, 0, Review((Outcome(job.identity, "scored"),))), Requirements(b"")
+        ReviewJob("review", job.group, 0, GroupReview((Outcome(job.identity, "scored"),))), Requirements(b"")
     )
     stages.dispatcher.dispatch(stages.now)
     assert stages.dispatcher.jobs["review"].stage == "review"
