@@ -11,7 +11,7 @@ from rollout_farm.errors import Failure
 from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.runtimes.spec import Network, SandboxSpec
 from rollout_farm.settings import ConfigPath, Settings
-from rollout_farm.tasksets.task import McpServer, Task
+from rollout_farm.tasksets.task import McpServer, Refused, Task
 from rollout_farm.tasksets.thread import HookThread
 from rollout_farm.trace.access import ModelAccess
 from rollout_farm.trace.messages import Message
@@ -125,7 +125,7 @@ class Taskset(Settings, ABC):
     """Set it where `conduct` calls the model itself, so that no harness is run."""
 
     @abstractmethod
-    def tasks(self) -> Iterable[Task]:
+    def tasks(self) -> Iterable[Task | Refused]:
         """The same tasks each time it is called. It may be lazy."""
 
     def model_names(self) -> Collection[str | None]:

@@ -14,7 +14,7 @@ from rollout_farm.errors import ConfigError, describe
 from rollout_farm.plugins import load_plugin
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.rows.taskset import read_rows
-from rollout_farm.tasksets.task import Task
+from rollout_farm.tasksets.task import Refused, Task
 
 # An endless taskset is checked for repeated ids among this many tasks, so that memory stays bounded.
 _ENDLESS_IDS = 1_000_000
@@ -77,6 +77,8 @@ def _checked(taskset: Taskset) -> Iterator[Task]:
     seen: set[str] = set()
     try:
         for number, task in enumerate(taskset.tasks(), 1):
+            if isinstance(task, Refused):
+                raise ConfigError(f"task {task.id!r}: {task.cause}")
             if not isinstance(task, Task):
                 raise ConfigError(f"item {number} of tasks() is {task!r:.80}, not a rollout_farm.Task")
             if task.id in seen:

@@ -1,5 +1,6 @@
 """One unit of work."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -52,3 +53,12 @@ class Task(Settings):
     def digest(self) -> str:
         content = msgspec.json.encode(self.model_dump(warnings=False), enc_hook=str, order="deterministic")
         return xxhash.xxh3_64_hexdigest(content)
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    """What `tasks` yields in place of a task that cannot be run. It is reported beside the others' score."""
+
+    id: str
+    cause: str
+    """What is wrong, and what to do about it."""
