@@ -36,7 +36,7 @@ class Model(Settings):
     api_key_env: str | None = None
     """The environment variable that holds the key for `base_url`."""
     dialect: str = "chat"
-    """What an `endpoint` speaks: "chat", "responses", "messages" or "interactions"."""
+    """What an `endpoint` speaks: "chat", "responses", "messages", "gemini" or "interactions"."""
 
     tokenizer: str | None = None
     """A Hugging Face id or a folder, where the tokenizer is not at `name`."""

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from rollout_farm.dialects.base import Dialect, Reply, Request
 from rollout_farm.dialects.chat import Chat
+from rollout_farm.dialects.gemini import Gemini
 from rollout_farm.dialects.interactions import Interactions
 from rollout_farm.dialects.messages import Messages
 from rollout_farm.dialects.responses import Responses
@@ -21,7 +22,7 @@ Script = Callable[[Request], Message | Reply | Awaitable[Message | Reply]]
 
 
 class ScriptedEndpoint:
-    """Speaks Chat, Responses, Messages and Interactions, streamed or not.
+    """Speaks every built-in dialect, streamed or not.
 
         async with ScriptedEndpoint(lambda request: Message.of("assistant", "4")) as endpoint:
             model = Model(name="scripted", engine="endpoint", base_url=endpoint.url)
@@ -39,7 +40,7 @@ class ScriptedEndpoint:
         self._script = script
         app = web.Application(client_max_size=256 << 20)
         app.router.add_get("/v1/models", self._models)
-        for dialect in (Chat(), Responses(), Messages(), Interactions()):
+        for dialect in (Chat(), Responses(), Messages(), Interactions(), Gemini()):
             app.router.add_post(dialect.route, partial(self._answer, dialect))
             if dialect.count_route:
                 app.router.add_post(dialect.count_route, partial(self._count, dialect))
@@ -60,7 +61,7 @@ class ScriptedEndpoint:
 
     async def _answer(self, dialect: Dialect, http: web.Request) -> web.Response:
         try:
-            request = dialect.parse(await http.read())
+            request = dialect.parse_call(await http.read(), {**http.query, **http.match_info})
             self.requests.append(request)
             reply = await self._reply(request)
         except ApiError as error:
@@ -74,7 +75,7 @@ class ScriptedEndpoint:
 
     async def _count(self, dialect: Dialect, http: web.Request) -> web.Response:
         try:
-            request = dialect.parse(await http.read())
+            request = dialect.parse_call(await http.read(), {**http.query, **http.match_info})
         except ApiError as error:
             return _json(*dialect.error_body(error))
         return _json(200, dialect.count_body(estimate_tokens(request.messages, request.tools)))

@@ -180,6 +180,58 @@ REQUESTS = {
         },
         "from_next_year": {"kept": [1]},
     },
+    "gemini": {
+        "systemInstruction": {"role": "user", "parts": [{"text": "Be brief."}]},
+        "contents": [
+            {
+                "parts": [
+                    {"text": "What is this?"},
+                    {"fileData": {"mimeType": "image/png", "fileUri": "https://example.com/a.png"}},
+                ]
+            },
+            {"role": "model", "parts": [{"text": "I should look.", "thought": True}, {"text": "Look"}]},
+            {
+                "role": "model",
+                "parts": [
+                    {"text": "ing."},
+                    {
+                        "functionCall": {"id": "call_1", "name": "look", "args": {"path": "é.png"}},
+                        "thoughtSignature": "skip_thought_signature_validator",
+                    },
+                    {"function_call": {"id": "call_2", "name": "look"}},
+                ],
+            },
+            {
+                "role": "user",
+                "parts": [
+                    {
+                        "functionResponse": {
+                            "name": "look",
+                            "response": {"output": "A picture:"},
+                            "parts": [{"inline_data": {"mime_type": "image/png", "data": "iVBORw0KGgo"}}],
+                        }
+                    },
+                    {"functionResponse": {"id": "call_2", "name": "look", "response": {}}},
+                    {"text": "Go on."},
+                ],
+            },
+        ],
+        "tools": [
+            {"functionDeclarations": [{"name": "look", "description": "Looks.", "parametersJsonSchema": SCHEMA}]}
+        ],
+        "toolConfig": {"functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": ["look"]}},
+        "generationConfig": {
+            "responseMimeType": "application/json",
+            "responseSchema": {
+                "type": "OBJECT",
+                "properties": {"path": {"type": "STRING"}, "all": {"type": "BOOLEAN"}},
+            },
+            "temperature": 0.5,
+            "topP": 0.9,
+            "maxOutputTokens": 64,
+        },
+        "from_next_year": {"kept": [1]},
+    },
 }
 
 # A provider's reply that the token limit cut off inside a call's arguments, whole and as a stream.
@@ -193,7 +245,23 @@ _ITEMS = [
 ]
 _MESSAGES_USAGE = {"input_tokens": 15, "cache_creation_input_tokens": 5, "cache_read_input_tokens": 100}
 _INTERACTIONS_USAGE = {"total_input_tokens": 120, "total_cached_tokens": 100, "total_output_tokens": 5}
+_PARTS = [
+    {"text": "Hm.", "thought": True},
+    {"text": "On "},
+    {"text": "it."},
+    {"functionCall": {"id": "c1", "name": "look", "args": {"_malformed_arguments": CUT}}},
+]
 REPLIES = {
+    "gemini": {
+        "responseId": "theirs",
+        "candidates": [{"content": {"role": "model", "parts": _PARTS}, "finishReason": "MAX_TOKENS"}],
+        "usageMetadata": {
+            "promptTokenCount": 120,
+            "cachedContentTokenCount": 100,
+            "candidatesTokenCount": 5,
+            "thoughtsTokenCount": 2,
+        },
+    },
     "chat": {
         "id": "theirs",
         "choices": [
@@ -260,6 +328,10 @@ def _step(index, step, *deltas):
 
 # The events before the reply counts as finished, and those from then on.
 STREAMS = {
+    "gemini": (
+        [{"candidates": [{"content": {"role": "model", "parts": [part]}}]} for part in _PARTS],
+        [{**REPLIES["gemini"], "candidates": [{"content": {"parts": [{"text": ""}]}, "finishReason": "MAX_TOKENS"}]}],
+    ),
     "chat": (
         [
             _chunk({"role": "assistant", "reasoning": "Hm."}),

@@ -140,7 +140,7 @@ def test_any_history_survives_translation(name, target):
         arrived = DIALECTS[target]().parse(translate(request, messages, target))
         assert arrived.messages == messages
         assert (arrived.tools, arrived.sampling, arrived.forced_tool) == (TOOLS, request.sampling, "look")
-        assert (arrived.model, arrived.response_format) == ("theirs", SCHEMA)
+        assert (arrived.model, arrived.response_format) == ("" if target == "gemini" else "theirs", SCHEMA)
 
 
 @each
@@ -156,7 +156,7 @@ def test_a_history_with_a_cut_call_is_sent_on_as_valid_json(name, target):
     request = parse(name, [QUESTION, *echo(name, answer(name, CUT_MESSAGE, "length"))])
     sent = translate(request, [*request.messages, Message.of("tool", "Bad JSON.", tool_call_id="c1")], target)
     (call,) = DIALECTS[target]().parse(sent).messages[1].tool_calls
-    if target in (name, "messages", "interactions"):
+    if target in (name, "messages", "interactions", "gemini"):
         assert call == CUT_MESSAGE.tool_calls[0]
     else:
         assert json.loads(call.arguments) == {"_malformed_arguments": CUT_MESSAGE.tool_calls[0].arguments}
@@ -176,15 +176,17 @@ def test_a_relay_changes_only_the_model_and_the_sampling(name):
     sent = json.loads(DIALECTS[name].upstream().relay(sample(name), "gpt-5", SamplingParams(1.0, max_tokens=9)))
     limit = {"chat": "max_completion_tokens", "messages": "max_tokens"}.get(name, "max_output_tokens")
     expected = {**copy.deepcopy(REQUESTS[name]), "model": "gpt-5"}
-    settings = expected.get("generation_config", expected)
+    settings, top_p = expected.get("generation_config", expected), "top_p"
+    if name == "gemini":  # Its model is in the URL.
+        settings, top_p, limit, _ = expected["generationConfig"], "topP", "maxOutputTokens", expected.pop("model")
     settings |= {"temperature": 1.0, limit: 9}
-    del settings["top_p"]
+    del settings[top_p]
     assert sent == expected
 
 
 @each
 def test_an_edit_leaves_the_other_fields_and_items_as_they_came(name):
-    request, key = sample(name, stream=True), HISTORY_FIELD[name]
+    request, key = sample(name, **({} if name == "gemini" else {"stream": True})), HISTORY_FIELD[name]
     edited = [HISTORY[0], Message.of("user", "Edited."), *HISTORY[2:]]
     sent = json.loads(translate(request, edited, name))
     assert DIALECTS[name]().parse(json.dumps(sent).encode()).messages == edited
@@ -260,7 +262,7 @@ def test_a_body_that_is_no_request_is_refused(name, raw):
 
 @each
 def test_a_refusal_names_the_item_and_the_fault(name):
-    with pytest.raises(ApiError, match=r"(input|messages)\[1\]: `text` must be a string, not 5"):
+    with pytest.raises(ApiError, match=r"(input|messages|contents)\[1\]: `text` must be a string, not 5"):
         parse(name, [QUESTION, {"role": "user", "content": [{"type": "text", "text": 5}]}])
 
 
@@ -284,6 +286,12 @@ def test_half_an_emoji_costs_one_character_and_not_the_request(name):
         ("responses", {"conversation": "conv_1"}),
         ("responses", {"temperature": -1}),
         ("messages", {"tool_choice": {"type": "tool", "name": "missing"}}),
+        ("gemini", {"cachedContent": "cachedContents/1"}),
+        ("gemini", {"generationConfig": {"candidateCount": 2}}),
+        ("gemini", {"generationConfig": {"response_logprobs": True}}),
+        ("gemini", {"generationConfig": {"responseModalities": ["IMAGE"]}}),
+        ("gemini", {"generationConfig": {"responseMimeType": "text/x.enum"}}),
+        ("gemini", {"toolConfig": {"functionCallingConfig": {"mode": "ANY"}}}),
         ("interactions", {"agent": "deep-research"}),
         ("interactions", {"background": True}),
         ("interactions", {"environment": "remote"}),
@@ -319,7 +327,7 @@ def test_overflow_has_the_words_and_code_that_harnesses_look_for(name):
     assert status == 400 and "maximum context length" in error["message"]
     if name == "messages":
         assert re.match(r"prompt is too long\D*9000 tokens > 8192", error["message"])
-    elif name == "interactions":
+    elif name in ("interactions", "gemini"):
         assert error["message"].startswith("The input token count exceeds")
     else:
         assert error["code"] == "context_length_exceeded"

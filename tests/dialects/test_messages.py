@@ -76,17 +76,17 @@ def test_a_translated_history_obeys_anthropics_rules():
         "model": "claude-x",
         "max_tokens": 8192,
         "stop_sequences": ["END"],
-        "system": [{"type": "text", "text": "First."}],
+        "system": [{"type": "text", "text": "First.", **CACHED}],
         "tools": [{"name": "f", "description": "", "input_schema": {"type": "object", "properties": {}}}],
         "messages": [
-            {"role": "user", "content": [{"type": "text", "text": "(empty)"}]},
+            {"role": "user", "content": [{"type": "text", "text": "(empty)", **CACHED}]},
             {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]},
             {
                 "role": "user",
                 "content": [
                     {"type": "tool_result", "tool_use_id": "c"},
                     {"type": "text", "text": "<system-reminder>\nLater.\n</system-reminder>"},
-                    {"type": "text", "text": "Well?"},
+                    {"type": "text", "text": "Well?", **CACHED},
                 ],
             },
         ],

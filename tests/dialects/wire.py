@@ -4,14 +4,21 @@ import json
 
 from rollout_farm.dialects.base import Reply
 from rollout_farm.dialects.chat import Chat
+from rollout_farm.dialects.gemini import Gemini
 from rollout_farm.dialects.interactions import Interactions
 from rollout_farm.dialects.messages import Messages
 from rollout_farm.dialects.responses import Responses
 from rollout_farm.dialects.sse import EventSplitter
 from rollout_farm.trace.calls import Usage
 
-DIALECTS = {"chat": Chat, "responses": Responses, "messages": Messages, "interactions": Interactions}
-HISTORY_FIELD = {"chat": "messages", "responses": "input", "messages": "messages", "interactions": "input"}
+DIALECTS = {"chat": Chat, "responses": Responses, "messages": Messages, "interactions": Interactions, "gemini": Gemini}
+HISTORY_FIELD = {
+    "chat": "messages",
+    "responses": "input",
+    "messages": "messages",
+    "interactions": "input",
+    "gemini": "contents",
+}
 USAGE = Usage(input_tokens=120, output_tokens=7, cached_tokens=100)
 QUESTION = {"role": "user", "content": "Hello"}
 PNG = "data:image/png;base64,iVBORw0KGgo="
@@ -20,14 +27,22 @@ SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "all": {"
 
 def spelled(name, item):
     """A user's turn, which three dialects spell alike, as `name` spells it. Any other item stays as it is."""
-    if name != "interactions" or not isinstance(item, dict) or item.get("role") != "user":
+    if (
+        name not in ("interactions", "gemini")
+        or not isinstance(item, dict)
+        or item.get("role") != "user"
+        or "parts" in item
+    ):
         return item
     content = [{"type": "text", "text": item["content"]}] if isinstance(item["content"], str) else item["content"]
+    if name == "gemini":
+        parts = [{"text": part["text"]} for part in content] if isinstance(content, list) else content
+        return {**{key: item[key] for key in item if key != "content"}, "parts": parts}
     return {"type": "user_input", **{key: item[key] for key in item if key != "role"}, "content": content}
 
 
 def body(name, items=(QUESTION,), **fields):
-    if name == "interactions" and (
+    if name in ("interactions", "gemini") and (
         sampling := {key: fields.pop(key) for key in ("temperature", "top_p") & fields.keys()}
     ):
         fields["generation_config"] = sampling
@@ -35,6 +50,9 @@ def body(name, items=(QUESTION,), **fields):
 
 
 def parse(name, items=(QUESTION,), **fields):
+    if name == "gemini":
+        method = "streamGenerateContent" if fields.pop("stream", False) else "generateContent"
+        return Gemini().parse_call(body(name, items, **fields), {"model": "m", "method": method, "alt": "sse"})
     return DIALECTS[name]().parse(body(name, items, **fields))
 
 
@@ -44,6 +62,8 @@ def echo(name, reply):
         return [reply["choices"][0]["message"]]
     if name == "interactions":
         return reply["steps"]
+    if name == "gemini":
+        return [reply["candidates"][0]["content"]]
     return reply["output"] if name == "responses" else [{"role": "assistant", "content": reply["content"]}]
 
 

@@ -120,7 +120,8 @@ async def test_any_harness_reaches_any_provider(name, target, edited, connect):
     assert (sent.dialect, sent.model, sent.stream) == (target, "theirs", False)
     assert (sent.messages, sent.sampling) == (messages, SAMPLING)
     assert (got.reply.message, got.reply.finish) == (HISTORY[2], "tool_calls")
-    assert json.loads(got.body)["id"] == got.id if name == target else (got.id, got.body) == (None, None)
+    key = "responseId" if name == "gemini" else "id"
+    assert json.loads(got.body)[key] == got.id if name == target else (got.id, got.body) == (None, None)
 
 
 @each_target

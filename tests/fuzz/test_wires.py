@@ -50,6 +50,12 @@ RARER_ITEMS = {
             ],
         },
     ],
+    "gemini": [
+        {"parts": [{"inlineData": {"mimeType": "application/pdf", "data": "YQ=="}}]},
+        {"role": "model", "parts": [{"executableCode": {"code": "1"}, "thoughtSignature": "b3BhcXVlYQ=="}]},
+        {"role": "model", "parts": [{"functionCall": {"name": "f"}}]},
+        {"role": "function", "parts": [{"functionResponse": {"name": "f", "response": {"error": 1}}}]},
+    ],
     "interactions": [
         {"type": "user_input", "content": [{"type": "document", "uri": "https://example.com/a.pdf"}]},
         {"type": "thought", "signature": "a"},

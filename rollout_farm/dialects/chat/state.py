@@ -33,6 +33,25 @@ def with_state(item: Json, signature: str) -> Json:
     return item | _picked(state, ON_MESSAGE)
 
 
+def add_state(state: Json, key: str, delta: object) -> None:
+    """Adds a stream's delta of one field. The text of a reasoning block comes in pieces, and its signature last."""
+    if not isinstance(delta, list):
+        state |= {key: delta} if delta else {}
+        return
+    blocks = state[key] = state[key] if isinstance(state.get(key), list) else []
+    for piece in (piece for piece in delta if isinstance(piece, dict)):
+        last = blocks[-1] if blocks else {"signature": True}
+        same = all(last.get(name) == piece.get(name) for name in ("type", "index"))
+        if not same or last.get("signature") or "data" in piece:
+            blocks.append(piece)
+            continue
+        for name, value in piece.items():
+            if name in ("text", "summary", "thinking") and isinstance(value, str):
+                last[name] = f"{last.get(name) or ''}{value}"
+            elif value:
+                last[name] = value
+
+
 def _picked(source: Json, keys: tuple[str, ...]) -> Json:
     return {key: source[key] for key in keys if source.get(key)}
 

@@ -1,6 +1,7 @@
 """Calls a provider that speaks Chat."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -12,6 +13,9 @@ from rollout_farm.dialects import arguments, translation
 from rollout_farm.dialects.base import Reply, Request, StreamReader, Upstream
 from rollout_farm.dialects.chat.reply import write_call
 from rollout_farm.dialects.chat.request import NAME, read_message
+from rollout_farm.dialects.chat.state import ON_CALL, ON_MESSAGE, add_state, with_state
+from rollout_farm.dialects.gemini.contents import UNSIGNED_CALL
+from rollout_farm.dialects.messages.upstream import CACHED, goes_on
 from rollout_farm.dialects.reading import Json, decode, provider_reply, take, token_count, usage_of
 from rollout_farm.dialects.refusals import read_error_event, require_answer
 from rollout_farm.dialects.writing import settled
@@ -23,6 +27,7 @@ _FINISH: dict[str, Finish] = {"length": "length", "model_length": "length", "con
 _ENDINGS = {*_FINISH, "stop", "tool_calls", "eos", "eos_token", "end_turn", "stop_sequence", "malformed_function_call"}
 _CUT_SHORT = ("error", "abort", "insufficient_system_resource")
 _SYSTEM_FIRST = re.compile(r"system message must be at the beginning|roles must alternate|role 'system' after", re.I)
+_UNSIGNED = msgspec.json.encode({"tool_calls": [{"extra_content": {"google": {"thought_signature": UNSIGNED_CALL}}}]})
 
 
 class ChatUpstream(Upstream):
@@ -31,6 +36,7 @@ class ChatUpstream(Upstream):
     def __init__(self) -> None:
         self._refuses_max_tokens = False
         self._refuses_later_system = False
+        self._refuses_unsigned_calls = False
 
     def headers(self, api_key: str | None, relayed: Mapping[str, str]) -> dict[str, str]:
         return translation.bearer(api_key)
@@ -49,7 +55,12 @@ class ChatUpstream(Upstream):
             messages = _images_after_results(translation.portable(request, messages, NAME))
             if self._refuses_later_system:
                 messages = _system_first(messages)
+            if self._refuses_unsigned_calls:
+                messages = [*map(_signed, messages)]
             fields = {"messages": write(messages), **_options(request)}
+            # OpenRouter names Anthropic's models so, and has them cache only when it is asked to.
+            if model.startswith("anthropic/") and goes_on(request, messages):
+                fields["cache_control"] = CACHED
         return self._encode({**fields, "stream": None, "stream_options": None}, model, sampling)
 
     def relay(self, request: Request, model: str, sampling: SamplingParams) -> bytes:
@@ -72,6 +83,8 @@ class ChatUpstream(Upstream):
             self._refuses_max_tokens = True
         if _SYSTEM_FIRST.search(refusal.message):
             self._refuses_later_system = True
+        if "missing a thought_signature" in refusal.message:
+            self._refuses_unsigned_calls = True
 
     def _encode(self, fields: Json, model: str, sampling: SamplingParams) -> bytes:
         # OpenAI's reasoning models refuse the old name, and several other servers silently ignore the new one.
@@ -121,6 +134,11 @@ def _system_first(messages: Sequence[Message]) -> list[Message]:
     return [Message.of("system", "\n\n".join(m.text for m in opening)), *rest] if opening else rest
 
 
+def _signed(message: Message) -> Message:
+    """Gemini refuses a call without a signature, such as those of a control."""
+    return replace(message, signature=_UNSIGNED.decode()) if message.tool_calls and not message.signature else message
+
+
 def _item(message: Message, reasoning: bool) -> msgspec.Raw:
     """A history is written again on every turn, so each message keeps its own JSON."""
     if (item := message.spellings.get((NAME, reasoning))) is None:
@@ -138,7 +156,7 @@ def _message(message: Message, reasoning: bool) -> Json:
     if message.tool_calls:
         calls = [replace(call, arguments=arguments.well_formed(call.arguments)) for call in message.tool_calls]
         written |= {"content": message.text or None, "tool_calls": [*map(write_call, calls)]}
-    return written
+    return with_state(written, message.signature)
 
 
 def _part(part: Part) -> Any:
@@ -176,6 +194,8 @@ class _CallDelta(msgspec.Struct):
     index: int | None = None
     id: str | None = None
     function: _Function | None = None
+    extra_content: Any = None
+    provider_specific_fields: Any = None
 
 
 class _Delta(msgspec.Struct):
@@ -184,6 +204,9 @@ class _Delta(msgspec.Struct):
     reasoning_content: Any = None
     reasoning: Any = None
     tool_calls: list[_CallDelta] | None = None
+    extra_content: Any = None
+    reasoning_details: Any = None
+    thinking_blocks: Any = None
 
 
 class _Choice(msgspec.Struct):
@@ -210,6 +233,8 @@ class _Reader(StreamReader):
         self._usage: Any = None
         self._texts: dict[str, list[str]] = {"content": [], "refusal": [], "reasoning": []}
         self._calls: dict[int, tuple[str, str, list[str]]] = {}
+        self._state: Json = {}
+        self._call_state: defaultdict[int, Json] = defaultdict(dict)
         self._ending: Json = {}
         self._error: ApiError | None = None
         self._final = False
@@ -246,9 +271,10 @@ class _Reader(StreamReader):
             raise ApiError("unavailable", "the stream ended before a finish_reason")
         message: Json = {key: "".join(pieces) for key, pieces in self._texts.items()}
         message["tool_calls"] = [
-            {"id": call_id, "function": {"name": name, "arguments": "".join(pieces)}}
-            for call_id, name, pieces in self._calls.values()
+            {"id": call_id, "function": {"name": name, "arguments": "".join(pieces)}, **self._call_state[index]}
+            for index, (call_id, name, pieces) in self._calls.items()
         ]
+        message |= self._state
         return _reply({"id": self._id, "usage": self._usage, "choices": [{**self._ending, "message": message}]})
 
     def _add(self, delta: _Delta) -> None:
@@ -258,6 +284,9 @@ class _Reader(StreamReader):
             self._texts["refusal"].append(delta.refusal)
         if isinstance(reasoning := delta.reasoning_content or delta.reasoning, str):
             self._texts["reasoning"].append(reasoning)
+        if delta.extra_content or delta.reasoning_details or delta.thinking_blocks:
+            for key in ON_MESSAGE:
+                add_state(self._state, key, getattr(delta, key))
         for call in delta.tool_calls or ():
             function = call.function or _Function()
             # Gemini sends each call whole, with no index.
@@ -265,3 +294,5 @@ class _Reader(StreamReader):
             call_id, name, pieces = self._calls.get(index, ("", "", []))
             pieces.append(function.arguments or "")
             self._calls[index] = (call_id or call.id or "", name or function.name or "", pieces)
+            for key in ON_CALL:
+                add_state(self._call_state[index], key, getattr(call, key))

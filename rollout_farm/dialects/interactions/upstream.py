@@ -17,7 +17,7 @@ from rollout_farm.dialects.interactions.reply import ERROR_CODES
 from rollout_farm.dialects.interactions.request import Quirks
 from rollout_farm.dialects.interactions.steps import CONTENT, NAME, assistant_steps, merge, read_step, write_part
 from rollout_farm.dialects.reading import NULL, Json, decode, provider_reply, take, token_count, usage_of
-from rollout_farm.dialects.refusals import read_error_event, read_refusal
+from rollout_farm.dialects.refusals import read_error_event
 from rollout_farm.dialects.writing import UNSIGNED, settled
 from rollout_farm.errors import ApiError
 from rollout_farm.trace.calls import Finish, SamplingParams
@@ -61,10 +61,6 @@ class InteractionsUpstream(Upstream):
 
     def read_stream(self, request: Request) -> StreamReader:
         return _Reader()
-
-    def parse_error(self, status: int, body: bytes) -> ApiError:
-        # Google's front end puts some of its errors in a list of one.
-        return read_refusal(status, body.strip().removeprefix(b"[").removesuffix(b"]"))
 
 
 def _generation(fields: Json) -> Json:

@@ -20,6 +20,8 @@ from rollout_farm.trace.messages import Hosted, Message, Part, Text
 DEFAULT_MAX_TOKENS = 8192
 """The API requires a limit; the other dialects' clients often send none."""
 
+CACHED = {"type": "ephemeral"}
+
 _MIN_THINKING = 1024
 _FINISH: dict[str, Finish] = {"max_tokens": "length", "model_context_window_exceeded": "length", "refusal": "refusal"}
 _ENDINGS = {*_FINISH, "end_turn", "stop_sequence", "tool_use", "pause_turn"}
@@ -41,6 +43,8 @@ class MessagesUpstream(Upstream):
         if request.dialect != NAME:
             system, rest = _split_system(translation.portable(request, messages, NAME))
             fields = {"system": system, "messages": _turns(rest, model), **_options(request)}
+            if goes_on(request, messages):
+                _mark_for_caching(fields)
             return _encode(fields, model, sampling, {})
         quirks: Quirks = request.quirks
         fields = translation.fields_of(request)
@@ -78,6 +82,21 @@ def _encode(fields: Json, model: str, sampling: SamplingParams, thinking: Json) 
     if isinstance(budget := thinking.get("budget_tokens"), int) and budget >= limit:
         settings["thinking"] = {**thinking, "budget_tokens": limit - 1} if limit > _MIN_THINKING else None
     return translation.encode({**fields, "model": model, **settings})
+
+
+def goes_on(request: Request, messages: Sequence[Message]) -> bool:
+    """Whether a later call is likely to repeat this prompt. Anthropic charges more for one that it caches."""
+    return bool(request.tools) or any(message.role == "assistant" for message in messages)
+
+
+def _mark_for_caching(fields: Json) -> None:
+    """Marks the end of what all tasks share, of the last prompt, and of this one.
+
+    The API looks back only 20 blocks from a mark, which one turn of parallel calls can pass.
+    """
+    prompts = [turn["content"] for turn in fields["messages"] if turn["role"] == "user"]
+    for blocks in filter(None, [fields["system"] or fields.get("tools"), *prompts[-2:]]):
+        blocks[-1]["cache_control"] = CACHED
 
 
 def _options(request: Request) -> Json:

@@ -32,6 +32,9 @@ class ResponsesUpstream(Upstream):
     count_path = "/responses/input_tokens"
     count_fields = ("model", "input", "instructions", "tools", "tool_choice", "text", "reasoning")
 
+    def __init__(self) -> None:
+        self._labels_phases = False
+
     def headers(self, api_key: str | None, relayed: Mapping[str, str]) -> dict[str, str]:
         flags = {name.lower(): value for name, value in relayed.items() if name.lower() in _FEATURE_HEADERS}
         return {**flags, **translation.bearer(api_key)}
@@ -41,7 +44,8 @@ class ResponsesUpstream(Upstream):
             fields = {**_saying(request, messages, model), "stream": None, "stream_options": None}
         else:
             messages = translation.portable(request, messages, NAME)
-            fields = {"input": _Writer(messages, {}, model).write(messages), "store": False, **_options(request)}
+            items = _Writer(messages, {}, model, self._labels_phases).write(messages)
+            fields = {"input": items, "store": False, **_options(request)}
         return _encode(fields, model, sampling)
 
     def relay(self, request: Request, model: str, sampling: SamplingParams) -> bytes:
@@ -54,7 +58,9 @@ class ResponsesUpstream(Upstream):
     def parse_reply(self, request: Request, body: bytes) -> tuple[str, Reply]:
         with provider_reply():
             response = decode(body, Json)
-        return _reply(response)
+        reply_id, reply = _reply(response)
+        self._labels_phases |= bool(reply.phases)
+        return reply_id, reply
 
     def read_stream(self, request: Request) -> StreamReader:
         return _Reader()
@@ -124,7 +130,10 @@ def _options(request: Request) -> Json:
 class _Writer:
     """Writes parts of one history. A result's item type follows from its call's, wherever that is."""
 
-    def __init__(self, history: Sequence[Message], origins: Mapping[str, Origin], model: str) -> None:
+    def __init__(
+        self, history: Sequence[Message], origins: Mapping[str, Origin], model: str, phases: bool = False
+    ) -> None:
+        self._phases = phases
         self._origins = origins
         self._openai = translation.is_openai(model)
         calls = (call for message in history for call in message.tool_calls)
@@ -153,6 +162,9 @@ class _Writer:
             message = replace(message, reasoning="")
         items = assistant_items(message, self._origins)
         for item in items:
+            # A message keeps no phase, but the answer is the text that ends a reply without calls.
+            if self._phases and item["type"] == "message":
+                item["phase"] = "final_answer" if item is items[-1] else "commentary"
             if item["type"] == "function_call":
                 item["arguments"] = arguments.well_formed(item["arguments"])
             elif item["type"] == "message":

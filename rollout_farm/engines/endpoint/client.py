@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import aiohttp
 import msgspec
@@ -97,7 +97,7 @@ class Endpoint:
         self._upstream: Upstream = load_plugin("dialects", model.dialect, Path()).upstream()
         self._count_path = self._upstream.count_path
         url = model.base_url[0]
-        self._url = url if re.search(r"/v\d[^/]*(/|$)", urlsplit(url).path) else f"{url}/v1"
+        self._url = url if re.search(r"/v\d[^/]*(/|$)", urlsplit(url).path) else f"{url}/{self._upstream.version}"
         self._errors = ProviderErrors(self._url, api_key, model.timeout)
         self._outage, self._throttle = Outage(), Throttle()
 
@@ -108,7 +108,7 @@ class Endpoint:
     async def probe(self) -> None:
         """Raises ConfigError if the API is not there, or refuses the key. Spends no tokens."""
         deadline = time.monotonic() + min(_PROBE_SECONDS, self._model.timeout)
-        path = self._upstream.path
+        path = self._named(self._upstream.path)
         try:
             async with await self._send("/models", None, {}, deadline) as response:
                 status = response.status
@@ -146,7 +146,7 @@ class Endpoint:
             body = await _read_body(response)
             return body, *self._upstream.parse_reply(request, body)
 
-        async with self._call(write, headers if same else {}, read) as (body, reply_id, reply):
+        async with self._call(self._upstream.path, write, headers if same else {}, read) as (body, reply_id, reply):
             return (
                 ProviderReply(reply_id or None, reply, body)
                 if same
@@ -165,7 +165,7 @@ class Endpoint:
         async def read(response: aiohttp.ClientResponse) -> RelayedStream:
             return RelayedStream(_chunks(response), self._upstream.read_stream(request), self._errors)
 
-        async with self._call(write, headers, read) as relay:
+        async with self._call(self._upstream.stream_path or self._upstream.path, write, headers, read) as relay:
             yield relay
 
     async def count_tokens(self, request: Request, headers: Mapping[str, str]) -> int:
@@ -176,14 +176,15 @@ class Endpoint:
             prompt = replace(request, stop=(), response_format=None)
             body = self._upstream.translate(prompt, request.messages, self._model.name, request.sampling)
             fields = decode(body, dict[str, msgspec.Raw])
-            return msgspec.json.encode({key: fields[key] for key in self._upstream.count_fields if key in fields})
+            counted = {key: fields[key] for key in self._upstream.count_fields if key in fields}
+            return msgspec.json.encode(self._upstream.count_request(counted, self._model.name))
 
         if self._count_path:
             deadline = time.monotonic() + min(_PROBE_SECONDS, self._model.timeout)
             with suppress(ApiError, aiohttp.ClientError, TimeoutError):
                 async with await self._send(self._count_path, write(), headers if same else {}, deadline) as response:
                     if response.status == 200:
-                        return take(decode(await _read_body(response), Json), "input_tokens", int)
+                        return take(decode(await _read_body(response), Json), self._upstream.count_key, int)
                     if response.status in _NO_ROUTE:
                         self._count_path = None
         return estimate_tokens(request.messages, request.tools)
@@ -191,6 +192,7 @@ class Endpoint:
     @asynccontextmanager
     async def _call(
         self,
+        path: str,
         write: Callable[[], bytes],
         headers: Mapping[str, str],
         read: Callable[[aiohttp.ClientResponse], Awaitable[T]],
@@ -205,7 +207,7 @@ class Endpoint:
                         ticket = await held.enter_async_context(self._throttle.slot())
                     response = None
                     try:
-                        response = await self._send(self._upstream.path, sent, headers, deadline)
+                        response = await self._send(path, sent, headers, deadline)
                         await held.enter_async_context(response)
                         if response.status != 200:
                             raise self._upstream.parse_error(response.status, await _read_body(response))
@@ -252,12 +254,15 @@ class Endpoint:
             )
         return wait
 
+    def _named(self, path: str) -> str:
+        return path.replace("{model}", quote(self._model.name, safe="/:@"))
+
     async def _send(
         self, path: str, body: bytes | None, relayed: Mapping[str, str], deadline: float
     ) -> aiohttp.ClientResponse:
         return await self._http.request(
             "GET" if body is None else "POST",
-            self._url + path,
+            self._url + self._named(path),
             data=body,
             headers={"content-type": "application/json", **self._upstream.headers(self._api_key, relayed)},
             timeout=aiohttp.ClientTimeout(max(deadline - time.monotonic(), 0.001), sock_connect=_CONNECT_SECONDS),
