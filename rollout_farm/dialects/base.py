@@ -11,7 +11,7 @@ from rollout_farm.dialects.reading import Json
 from rollout_farm.dialects.refusals import STATUS, read_refusal
 from rollout_farm.dialects.writing import COMMENT, new_id
 from rollout_farm.errors import ApiError
-from rollout_farm.trace.calls import Finish, SamplingParams, Usage
+from rollout_farm.trace.calls import Finish, SamplingParams, Thinking, Usage
 from rollout_farm.trace.messages import Message, Tools
 
 
@@ -34,6 +34,11 @@ class Request(msgspec.Struct, kw_only=True):
     """With "required": the one tool that must be called."""
     response_format: dict[str, Any] | None = None
     """A JSON Schema for the reply; empty for any JSON object."""
+    prefill: bool = False
+    """Whether the last message is the start of the reply, which the model is to continue."""
+    thinking: Thinking = Thinking()
+    other_options: dict[str, str] = {}
+    """Those that may bear on the reply and have no field here, as in `Call.overruled`. Only a relay honours them."""
     quirks: Any = None
     """Whatever else the dialect needs in order to answer this request. Nobody else reads it."""
 
@@ -77,6 +82,9 @@ class Dialect(ABC):
 
     def remember(self, request: Request, id: str, reply: Reply) -> None:  # noqa: B027
         """Called once a reply is recorded, for dialects in which a later request may refer to it by `id`."""
+
+    def remember_relayed(self, request: Request, sent: bytes) -> None:  # noqa: B027
+        """Called next, if the reply leaves in a provider's own words: its body, or the last events of its stream."""
 
     @staticmethod
     @abstractmethod

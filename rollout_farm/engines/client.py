@@ -7,13 +7,14 @@ from array import array
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import aiohttp
 import msgspec
 
 from rollout_farm.engines import wire
 from rollout_farm.engines.generation import Generation, GenerationBuilder, prompt_logprobs
+from rollout_farm.engines.grammars import Grammar
 from rollout_farm.engines.inspection import takes_seeds
 from rollout_farm.engines.retrying import OUTAGE_STATUSES, Outage, Tries, Unavailable, backoff
 from rollout_farm.engines.routing import Route, Router
@@ -101,6 +102,11 @@ class TokenEngine:
                 break
         return bool(self._takes_seeds)
 
+    def require_grammars(self) -> None:
+        if not self._takes_schemas:
+            problem = f"the {self._model.engine!r} engine cannot hold a reply to a JSON schema"
+            raise ApiError("invalid", problem, "response_format")
+
     async def generate(
         self,
         prompt: TokenIds,
@@ -110,7 +116,7 @@ class TokenEngine:
         stop_ids: Collection[int],
         stop: Sequence[str] = (),
         images: Sequence[str] = (),
-        schema: dict[str, Any] | None = None,
+        grammar: Grammar | None = None,
         experts_from: int | None = None,
         encoder: wire.RequestEncoder | None = None,
     ) -> Generation:
@@ -118,9 +124,8 @@ class TokenEngine:
 
         A rollout that gives the same `encoder` with each call has its history encoded only once.
         """
-        if schema is not None and not self._takes_schemas:
-            problem = f"the {self._model.engine!r} engine cannot hold a reply to a JSON schema"
-            raise ApiError("invalid", problem, "response_format")
+        if grammar is not None:
+            self.require_grammars()
         budget = min(sampling.max_tokens or _UNLIMITED, self._tokens_left_after(prompt))
         parts = _image_parts(images)
         builder = GenerationBuilder(experts_from)
@@ -136,7 +141,7 @@ class TokenEngine:
                 seed=None if sampling.seed is None else (sampling.seed + len(done)) % 2**63,
                 stop=[text for text in stop if text],
                 stop_token_ids=sorted(stop_ids),
-                structured_outputs=None if schema is None else {"json": schema},
+                structured_outputs=grammar,
                 routed_experts_prompt_start=len(prompt) if builder.experts_from is None else builder.experts_from,
             )
             return _request(prompt + done if done else prompt, params, parts)
@@ -153,8 +158,8 @@ class TokenEngine:
                 if choice.finish_reason != "abort":
                     builder.add(request, response, policy)
                     return builder.generation
-                # A grammar cannot be entered in the middle, so a reply under a schema starts again.
-                if choice.token_ids and schema is None:
+                # A grammar cannot be entered in the middle, so what is under one starts again.
+                if choice.token_ids and grammar is None:
                     builder.add(request, response, policy)
                 else:
                     await asyncio.sleep(_PAUSE_POLL)

@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -27,6 +28,34 @@ class Generation:
     """The offset and the length of each image in `expanded`."""
     experts: RoutedExperts | None = None
     """From position `experts_from` up to the last sampled token, which went through no expert."""
+    experts_end: int | None = None
+    """The first position after those."""
+
+    def join(self, forced: TokenIds, later: "Generation") -> None:
+        """Add tokens that were not sampled, with the logprob 0 and no version, and what was sampled after them."""
+        start = len(self.ids) + len(forced)
+        self.ids += forced + later.ids
+        if self.logprobs is not None and later.logprobs is not None:
+            self.logprobs += array("f", [0.0]) * len(forced) + later.logprobs
+        else:
+            self.logprobs, self.defect = None, self.defect or later.defect
+        self.add_versions(VersionSpan(span.version, start + span.start, start + span.end) for span in later.versions)
+        if later.experts:
+            self.add_experts(later.experts)
+        self.finish, self.experts_end = later.finish, later.experts_end
+
+    def add_versions(self, added: Iterable[VersionSpan]) -> None:
+        spans = list(self.versions)
+        for span in added:
+            if spans and (spans[-1].version, spans[-1].end) == (span.version, span.start):
+                spans[-1] = VersionSpan(span.version, spans[-1].start, span.end)
+            elif span.end > span.start:
+                spans.append(span)
+        self.versions = tuple(spans)
+
+    def add_experts(self, added: RoutedExperts) -> None:
+        earlier = self.experts
+        self.experts = msgspec.structs.replace(earlier, data=earlier.data + added.data) if earlier else added
 
 
 class GenerationBuilder:
@@ -78,13 +107,7 @@ class GenerationBuilder:
             ]
             if [before, *(span.end for span in added)] != [*(span.start for span in added), len(whole.ids)]:
                 raise ValueError("the engine did not give each sampled token one version of the weights")
-        spans = list(whole.versions)
-        for span in added:
-            if spans and spans[-1].version == span.version:
-                spans[-1] = VersionSpan(span.version, spans[-1].start, span.end)
-            elif span.end > span.start:
-                spans.append(span)
-        whole.versions = tuple(spans)
+        whole.add_versions(added)
 
     def _add_experts(self, choice: wire.Choice, prompt_length: int) -> None:
         if self.experts_from is None:
@@ -97,11 +120,8 @@ class GenerationBuilder:
         expected = prompt_length + len(choice.token_ids or ()) - 1 - self.experts_from
         if count != expected:
             raise ValueError(f"the engine returned routed experts for {count} tokens, not {expected}")
-        earlier = self.generation.experts
-        self.generation.experts = (
-            msgspec.structs.replace(earlier, data=earlier.data + experts.data) if earlier else experts
-        )
-        self.experts_from += count
+        self.generation.add_experts(experts)
+        self.experts_from = self.generation.experts_end = self.experts_from + count
 
 
 def _checked_logprobs(response: wire.Response, prompt_length: int) -> list[float]:

@@ -31,7 +31,7 @@ _REFUSALS = 3
 """This many refusals in a row, with a control passing after each, are unlikely to be an engine's random faults."""
 _REPLY_TOKENS = 1024
 _MOST_IMAGES = 1000
-_FEATURES = ("tools", "tool_choice", "response_format", "stop")
+_FEATURES = ("tools", "tool_choice", "response_format", "stop", "prefill")
 """A refusal that names one of these explains itself."""
 _RUNS_SETTINGS = ("model", "temperature", "top_p", "top_k", "max_tokens", "max_completion_tokens", "max_output_tokens")
 _HARMLESS = "Reply with the one word OK."

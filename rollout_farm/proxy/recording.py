@@ -20,13 +20,14 @@ from rollout_farm.proxy.controls import answer_with_controls
 from rollout_farm.proxy.hints import read_hint
 from rollout_farm.proxy.rewriting import RewrittenResults, Rules
 from rollout_farm.proxy.settings import ProxySettings
+from rollout_farm.proxy.side_calls import SideCalls
 from rollout_farm.proxy.turns import Answerer, Question, Send, Turn
-from rollout_farm.trace.calls import Call, CallKind, SamplingParams
+from rollout_farm.trace.calls import Call, CallKind, SamplingParams, overruled_settings
 from rollout_farm.trace.graph import Graph, Position
-from rollout_farm.trace.messages import Message, Tools
+from rollout_farm.trace.messages import Message, Tools, in_call_order
 from rollout_farm.trace.outcome import Identity
 from rollout_farm.trace.secrets import Secrets
-from rollout_farm.trace.trace import Cause, Stop, Trace, token_digest
+from rollout_farm.trace.trace import Cause, Stop, Trace
 
 _REPLAYABLE = 8
 
@@ -86,8 +87,8 @@ class Recording:
         """The size in bytes of the largest request that was answered."""
         self._seed = seed
         self._numbers = itertools.count()
-        self._name_was_used = False
-        self._calls_under_other_names: list[Call] = []
+        self._side_calls = SideCalls(self.trace, terms.answerer.name if terms.supervised else None)
+        self._task_prompt: list[Message] = []
         self._cut_short = False
         self._graph = Graph(self.trace)
         self._encoder = RequestEncoder()
@@ -126,11 +127,11 @@ class Recording:
 
         call = Call(request.dialect, hint.kind, SamplingParams(), time.time())
         try:
+            self._side_calls.note(call, request)
             question = self._question(request, headers, send, self._next_seed())
             if self.observer:
                 self.observer(self, question.position.new)
             tokens = question.sampling.max_tokens or self.terms.answerer.safe_max_tokens
-            self._mark_side_calls(call, request.model)
             await self._admit(question, call.kind, tokens)
             if (left := self.allowance.tokens_left) is not None and left < tokens:
                 question = replace(question, sampling=msgspec.structs.replace(question.sampling, max_tokens=left))
@@ -192,18 +193,6 @@ class Recording:
         if self.observer:
             self.observer(self, messages)
 
-    def _mark_side_calls(self, call: Call, model: str) -> None:
-        """Once the model's name is used, every call under another is a side call: past, under way or yet to come."""
-        if model == self.terms.answerer.name:
-            self._name_was_used = True
-        elif self.terms.supervised:
-            self._calls_under_other_names.append(call)
-        while self._name_was_used and self._calls_under_other_names:
-            aside = self._calls_under_other_names.pop()
-            aside.kind = "side"
-            if aside.node is not None and (node := self.trace.nodes[aside.node]).excluded in (None, "undelivered"):
-                node.excluded = "side_call"
-
     def _next_seed(self) -> int | None:
         return None if self._seed is None else xxhash.xxh3_64_intdigest(b"%d" % next(self._numbers), self._seed) >> 33
 
@@ -214,14 +203,18 @@ class Recording:
         for tool in request.hosted_tools:
             if not tool.startswith(terms.settings.hosted_tools):
                 raise ApiError("invalid", f"the provider-hosted tool {tool!r} is not in proxy.hosted_tools", "tools")
-        messages = self._results.apply(request.messages)
+        messages = in_call_order(self._results.apply(request.messages))
+        if not terms.consults and not any(call.node is not None and call.kind != "side" for call in self.trace.calls):
+            self._task_prompt = list(itertools.takewhile(lambda message: message.role != "tool", messages))
         edited = bool(self._results.originals)
         sampling = terms.sampling.over(request.sampling) if terms.sampling else request.sampling
         if seed is not None:
             sampling = msgspec.structs.replace(sampling, seed=seed)
         position = self._graph.locate(messages, request.tools)
         send = send if self.relays(request) else None
-        return Question(request, headers, self.trace, position, sampling, self.route, self._encoder, edited, send)
+        return Question(
+            request, headers, self.trace, position, sampling, self.route, self._encoder, edited, send, self._task_prompt
+        )
 
     async def _admit(self, question: Question, kind: CallKind, tokens: int) -> None:
         if kind == "main" and not self.ended.is_set():
@@ -272,8 +265,8 @@ class Recording:
         call.sampling, call.seconds = turn.sampling, time.time() - call.started
         call.finish, call.usage, call.prompt_digest = reply.finish, reply.usage, turn.prompt_digest
         call.malformed_calls = _malformed_calls(reply.message, request.tools)
-        if tokens:
-            call.sampled_digest = token_digest([tokens.ids[tokens.body_start :]])
+        call.sampled_digest, call.template_args = turn.sampled_digest if tokens else "", turn.template_args
+        call.overruled = overruled_settings(request.sampling, turn.sampling) | dict(turn.overruled)
         trace.calls.append(call)
         trace.untrainable = trace.untrainable or turn.defect
         trace.nodes[call.node].excluded = "defective" if turn.defect else "side_call" if call.kind == "side" else None
@@ -287,10 +280,10 @@ class Recording:
         if delivered is reply.message:
             if tokens is not turn.tokens:  # They spell a secret. Its masked text gets tokens when a request repeats it.
                 graph.replace_reply(turn.position, stored)
-            return RecordedReply(reply, call.node, turn.id, turn.body, turn.tail)
+            return RecordedReply(turn.continuation(reply), call.node, turn.id, turn.body, turn.tail)
         rewritten = msgspec.structs.replace(reply, message=delivered, finish=settled(reply.finish, delivered))
         graph.replace_reply(turn.position, self.masked(rewritten).message)
-        return RecordedReply(rewritten, call.node)
+        return RecordedReply(turn.continuation(rewritten), call.node)
 
     def _branch_cause(self, kind: CallKind, thread: str) -> Cause | None:
         """Why this call begins a branch, should it begin one, as far as the harness has told us."""

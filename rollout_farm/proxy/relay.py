@@ -1,9 +1,12 @@
 """Answers calls from a hosted API. Only text is recorded."""
 
+import json
+
 import msgspec
 
 from rollout_farm.dialects.base import Request
 from rollout_farm.dialects.messages.upstream import DEFAULT_MAX_TOKENS
+from rollout_farm.dialects.translation import untranslatable
 from rollout_farm.engines.endpoint.client import Endpoint
 from rollout_farm.engines.endpoint.estimate import estimate_tokens
 from rollout_farm.engines.settings import Model
@@ -34,12 +37,22 @@ class Relay:
                 async for events in stream:
                     await question.send(events)
             return Turn(stream.answer.reply, position, sampling, id=stream.answer.id, tail=stream.tail)
+        if request.prefill and self._dialect not in (request.dialect, "messages"):
+            raise untranslatable("the start of a reply", self._dialect, "prefill")
         messages = [*position.history, *position.new]
         answer = await self._endpoint.complete(request, messages, sampling, question.headers, edited=question.edited)
-        return Turn(answer.reply, position, sampling, id=answer.id, body=answer.body)
+        lost = {} if request.dialect == self._dialect else _lost_in_translation(request)
+        return Turn(answer.reply, position, sampling, id=answer.id, body=answer.body, overruled=lost)
 
     async def count(self, question: Question) -> int:
         position = question.position
         if not question.edited:  # The provider counts from the request's own body, which holds what a rule withheld.
             return await self._endpoint.count_tokens(question.request, question.headers)
         return estimate_tokens([*position.history, *position.new], position.tools)
+
+
+def _lost_in_translation(request: Request) -> dict[str, str]:
+    thinking = request.thinking
+    asked = {"thinking": thinking.enabled, "reasoning_effort": thinking.effort, "thinking_budget": thinking.budget}
+    asked |= {f"chat_template_kwargs.{key}": value for key, value in json.loads(thinking.template_args or "{}").items()}
+    return request.other_options | {name: json.dumps(value) for name, value in asked.items() if value is not None}

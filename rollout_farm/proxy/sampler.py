@@ -4,27 +4,33 @@ A prompt is the stored ids of the branch so far, then those of the new messages.
 """
 
 import asyncio
+import json
 from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, takewhile
+from operator import eq
 
 import msgspec
 
 from rollout_farm.dialects.base import Reply, Request
 from rollout_farm.engines.client import TokenEngine
 from rollout_farm.engines.generation import Generation
+from rollout_farm.engines.grammars import Grammar
 from rollout_farm.engines.routing import Route
 from rollout_farm.errors import ApiError, Failure
+from rollout_farm.proxy.stages import StagedReply
 from rollout_farm.proxy.turns import Question, Turn
 from rollout_farm.tokens.base import Renderer, Rendering
 from rollout_farm.trace.branches import branches
 from rollout_farm.trace.calls import Finish, Usage
 from rollout_farm.trace.graph import Position
-from rollout_farm.trace.messages import Image, Message
+from rollout_farm.trace.messages import Image, Message, Tools
 from rollout_farm.trace.trace import TokenIds, Tokens, Trace, token_digest
 
 # More new text than this is tokenised in a thread, so that it holds up no other rollout.
 _INLINE_CHARACTERS = 16_384
+_SEED_STEP = 1 << 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +39,8 @@ class _Prompt:
     stored: list[Tokens]
     stored_length: int
     rendering: Rendering
+    renderer: Renderer
+    """With the request's own template variables."""
 
     @property
     def length(self) -> int:
@@ -57,13 +65,19 @@ class Sampler:
         return self.engine.held_up_since(moment)
 
     async def count(self, question: Question) -> int:
-        return (await self._prompt(question)).length
+        position, tools = question.position, question.position.tools
+        if fewest := self._renderer.far_over(position.new, Tools() if position.path else tools, self._window):
+            return fewest
+        return (await self._prompt(question, self._renderer.switches(question.request.thinking).template_args)).length
 
     async def answer(self, question: Question) -> Turn:
-        request = question.request
-        if request.tool_choice == "required":
-            raise ApiError("invalid", "this engine cannot force a tool call; use tool_choice 'auto'", "tool_choice")
-        prompt = await self._prompt(question)
+        request, prefill = question.request, None
+        self._check(question)
+        if request.prefill:
+            prefill = request.messages[-1] if request.messages[-1].text or request.messages[-1].reasoning else None
+            question = replace(question, position=question.position.before_last(question.trace))
+        template_args, overruled = self._renderer.switches(request.thinking)
+        prompt = await self._prompt(question, template_args)
         position, pieces, opener = prompt.position, prompt.rendering.pieces, prompt.rendering.opener
         room = self._window - prompt.length
         if room < 1:
@@ -78,42 +92,66 @@ class Sampler:
 
         ids = _for_engine([*prompt.stored, *pieces, Tokens(opener)])
         images = _image_urls([*position.history, *position.new])
-        try:
-            generation = await self.engine.generate(
-                ids,
-                sampling,
+
+        def generate(
+            begun: TokenIds, tokens: int, stop: Sequence[int | str], grammar: Grammar | None, experts_from: int | None
+        ) -> Awaitable[Generation]:
+            # The same seed again would repeat the random numbers of an earlier stage.
+            seed = sampling.seed if sampling.seed is None else (sampling.seed + next(stages) * _SEED_STEP) % 2**63
+            # The last stored token was sampled but never fed back, so its experts come with this call.
+            experts_from = experts_from or max(prompt.stored_length - 1, 0)
+            return self.engine.generate(
+                ids + begun if begun else ids,
+                msgspec.structs.replace(sampling, max_tokens=tokens, seed=seed),
                 question.route,
-                stop_ids=self._renderer.stop_ids,
-                stop=request.stop,
+                stop_ids=self._renderer.stop_ids.union(each for each in stop if isinstance(each, int)),
+                stop=[each for each in stop if isinstance(each, str)],
                 images=images,
-                schema=request.response_format,
-                # The last stored token was sampled but never fed back, so its experts come with this call.
-                experts_from=max(prompt.stored_length - 1, 0) if self._experts else None,
+                grammar=grammar,
+                experts_from=experts_from if self._experts else None,
                 encoder=question.encoder,
             )
+
+        stages, staged = count(), StagedReply(prompt.renderer, opener, generate, sampling.max_tokens or room, room)
+        try:
+            await staged.write(request, prefill)
         except ApiError as refusal:
             # Nothing else in the engine's request comes from the agent.
             if refusal.kind == "overflow" or images or request.stop or request.response_format is not None:
                 raise
             raise Failure("engine", f"it refused a request of ours: {refusal}") from refusal
 
-        seen, defect = generation.expanded or ids, generation.defect
+        generation, lead = staged.body, opener + staged.lead
+        seen, defect = generation.expanded or (ids + staged.lead if staged.lead else ids), generation.defect
         if generation.expanded is not None:
             pieces = _expanded(prompt, generation)
-            if token_digest([*(t.ids for t in (*prompt.stored, *pieces)), opener]) != token_digest([seen]):
+            if token_digest([*(t.ids for t in (*prompt.stored, *pieces)), lead]) != token_digest([seen]):
                 defect = defect or "the engine expanded the images in a way that does not fit the prompt"
         tokens = Tokens(
-            ids=opener + generation.ids,
-            body_start=len(opener),
-            body_end=len(opener) + len(generation.ids),
+            ids=lead + generation.ids,
+            body_start=len(lead),
+            body_end=len(lead) + len(generation.ids),
             logprobs=None if defect else generation.logprobs,
             versions=generation.versions,
             experts=generation.experts,
+            forced=staged.forced,
+            constrained=staged.constrained,
         )
-        reply = self._reply(
-            request, opener, generation, Usage(len(seen), len(generation.ids), generation.cached_tokens)
+        usage = Usage(len(seen) + tokens.num_forced, len(staged.sampled), generation.cached_tokens)
+        hosted = {"tools": json.dumps(request.hosted_tools)} if request.hosted_tools else {}
+        return Turn(
+            self._reply(request, opener, staged.ids, generation.finish, usage),
+            position,
+            sampling,
+            pieces,
+            tokens,
+            token_digest([seen, staged.given]),
+            defect,
+            sampled_digest=token_digest([staged.sampled]),
+            template_args=template_args,
+            overruled=request.other_options | overruled | hosted,
+            prefill=prefill,
         )
-        return Turn(reply, position, sampling, pieces, tokens, token_digest([seen]), defect)
 
     def fit_to(self, teacher: "Sampler") -> None:
         """Keep every branch short enough for `teacher`, whose engine needs room for one token more."""
@@ -133,35 +171,54 @@ class Sampler:
                     tokens.ref_logprobs = logprobs[start + tokens.body_start : start + tokens.body_end]
                 start += len(tokens.ids)
 
-    async def _prompt(self, question: Question) -> _Prompt:
-        position = question.position
-        if position.path and self._renderer.restarts(position.history, position.new):
-            position = position.from_the_start()
+    def _check(self, question: Question) -> None:
+        """Refuse what cannot be answered, before anything is tokenised."""
+        request, position = question.request, question.position
+        forces_call = request.tool_choice == "required"
+        if forces_call and not any(request.forced_tool in (None, tool.name) for tool in request.tools.items):
+            raise ApiError("invalid", "this engine cannot run a provider's own tool", "tool_choice")
+        if request.prefill and (forces_call or request.response_format is not None):
+            raise ApiError(
+                "invalid", "a reply that you have begun can take neither a schema nor a forced call", "prefill"
+            )
+        if request.response_format is not None and not forces_call:
+            self.engine.require_grammars()
+        if fewest := self._renderer.far_over(position.new, Tools() if position.path else position.tools, self._window):
+            raise ApiError(
+                "overflow", f"prompt is too long: {fewest} tokens > {self._window - 1} maximum (a low estimate)"
+            )
+
+    async def _prompt(self, question: Question, template_args: str) -> _Prompt:
+        position, trace, renderer = question.position, question.trace, self._renderer.with_args(template_args)
+        if position.path:
+            before = self._renderer.with_args(trace.calls[trace.nodes[position.path[-1]].call or 0].template_args)
+            starts_otherwise = before is not renderer and before.preamble != renderer.preamble
+            if starts_otherwise or renderer.restarts(position.history, position.new):
+                position = position.from_the_start()
         stored = [tokens for index in position.path if (tokens := question.trace.nodes[index].tokens)]
 
         def render() -> Rendering:
             if not stored:
-                return self._renderer.render(position.new, position.tools)
+                own = takewhile(bool, map(eq, position.new, question.task_prompt))
+                return renderer.render(position.new, position.tools, sum(own))
             sampled = stored[-1].ids[stored[-1].body_start :]
-            return self._renderer.extend(position.history, sampled, position.new, position.tools)
+            return renderer.extend(position.history, sampled, position.new, position.tools)
 
         size = sum(len(message.text) for message in position.new)
         if position.tools and not stored:
             size += len(msgspec.json.encode(position.tools))
         rendering = await asyncio.to_thread(render) if size > _INLINE_CHARACTERS else render()
-        return _Prompt(position, stored, sum([len(tokens.ids) for tokens in stored]), rendering)
+        return _Prompt(position, stored, sum([len(tokens.ids) for tokens in stored]), rendering, renderer)
 
-    def _reply(self, request: Request, opener: TokenIds, generation: Generation, usage: Usage) -> Reply:
-        ids, renderer = generation.ids, self._renderer
-        message = renderer.parse(opener, ids, request.tools, request.stop)
+    def _reply(self, request: Request, opener: TokenIds, ids: TokenIds, ending: str, usage: Usage) -> Reply:
+        renderer = self._renderer
+        message = renderer.parse(opener, ids, Tools() if request.tool_choice == "none" else request.tools, request.stop)
         ended = bool(ids) and ids[-1] in renderer.stop_ids
-        if message.tool_calls and request.tool_choice == "none":
-            message = Message.of("assistant", renderer.decode(ids[:-1] if ended else ids))
-        finish: Finish = "length" if generation.finish == "length" else "tool_calls" if message.tool_calls else "stop"
+        finish: Finish = "length" if ending == "length" else "tool_calls" if message.tool_calls else "stop"
         stop_string = None
         if request.stop and finish == "stop" and not ended:
             text = renderer.decode(ids)
-            stop_string = min((stop for stop in request.stop if stop in text), key=text.index, default=None)
+            stop_string = max((stop for stop in request.stop if stop in text), key=text.rindex, default=None)
         return Reply(message, finish, usage, stop_string)
 
 

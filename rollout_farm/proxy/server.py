@@ -87,11 +87,18 @@ async def _complete(http: web.Request, kind: type[Dialect], recording: Recording
         return await _Stream(http, dialect, request, recording).run()
     answer = await recording.answer(request, http.headers, None)
     id = answer.id or dialect.new_id()
-    dialect.remember(request, id, recording.masked(answer.reply))
+    _remember(dialect, request, id, answer, recording)
     body = answer.body or dialect.reply_body(request, id, answer.reply)
     response = web.Response(body=body, content_type="application/json")
     await _deliver(recording, answer, _finish(http, response))
     return response
+
+
+def _remember(dialect: Dialect, request: Request, id: str, answer: RecordedReply, recording: Recording) -> None:
+    dialect.remember(request, id, recording.masked(answer.reply))
+    if sent := answer.body or answer.tail:
+        secrets = recording.terms.secrets
+        dialect.remember_relayed(request, secrets.mask(sent.decode(errors="replace")).encode() if secrets else sent)
 
 
 async def _body(http: web.Request, recording: Recording) -> bytes:
@@ -157,7 +164,7 @@ class _Stream:
             id, last = answer.id or id, answer.tail
         else:
             last = (b"" if self._response.prepared else writer.open()) + writer.reply(answer.reply)
-        dialect.remember(request, id, recording.masked(answer.reply))
+        _remember(dialect, request, id, answer, recording)
         await _deliver(recording, answer, _finish(self._http, self._response, last))
         return self._response
 

@@ -1,14 +1,17 @@
 """One model call on its way through the proxy, and the interface of what answers it."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
+
+import msgspec
 
 from rollout_farm.dialects.base import Reply, Request
 from rollout_farm.engines.routing import Route
 from rollout_farm.engines.wire import RequestEncoder
 from rollout_farm.trace.calls import SamplingParams
 from rollout_farm.trace.graph import Position
+from rollout_farm.trace.messages import Message
 from rollout_farm.trace.trace import Tokens, Trace
 
 Send = Callable[[bytes], Awaitable[None]]
@@ -29,6 +32,8 @@ class Question:
     """Whether a rule changed any of the request's messages."""
     send: Send | None = None
     """Takes a relayed stream's events as they arrive; None if the reply must be whole before any of it leaves."""
+    task_prompt: Sequence[Message] = ()
+    """The messages that opened the trace, before any tool could have had a say."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +56,23 @@ class Turn:
     """The provider's own body, to pass on as it is."""
     tail: bytes | None = None
     """What is left to send of the provider's own stream, once the reply is recorded."""
+    sampled_digest: str = ""
+    template_args: str = ""
+    overruled: Mapping[str, str] = field(default_factory=dict)
+    """These three are as in `Call`. What the run's sampling settings overrule is added later."""
+    prefill: Message | None = None
+    """The start of `reply` that the client wrote itself, and does not expect back."""
+
+    def continuation(self, reply: Reply) -> Reply:
+        """What the client gets of `reply`."""
+        if (begun := self.prefill) is None:
+            return reply
+        whole = reply.message
+        text = _after(begun.text, whole.text)
+        rest = Message.of(
+            "assistant", text, reasoning=_after(begun.reasoning, whole.reasoning), tool_calls=whole.tool_calls
+        )
+        return msgspec.structs.replace(reply, message=rest)
 
 
 class Answerer(Protocol):
@@ -70,3 +92,8 @@ class Answerer(Protocol):
     async def answer(self, question: Question) -> Turn: ...
 
     async def count(self, question: Question) -> int: ...
+
+
+def _after(start: str, whole: str) -> str:
+    """Reading a reply may have trimmed it."""
+    return whole.removeprefix(start) if whole.startswith(start) else whole.removeprefix(start.strip())

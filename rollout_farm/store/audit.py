@@ -1,14 +1,17 @@
 """Rechecks a stored run against the promises made of it, using none of the code that lays out samples."""
 
 import math
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from itertools import compress
 from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from rollout_farm.errors import FarmError, counted
 from rollout_farm.store.arrow_file import ArrowFile
@@ -23,10 +26,10 @@ from rollout_farm.store.steps import PlannedTrace, RankSize, StepPlan
 from rollout_farm.store.text import unescape
 from rollout_farm.store.traces import TraceFile, receipt_of
 from rollout_farm.trace.outcome import Outcome
-from rollout_farm.trace.trace import Trace, token_digest
+from rollout_farm.trace.trace import Stretch, Tokens, Trace, token_digest
 
 _MAX_PROBLEMS = 1000
-_PER_TOKEN = ("token_ids", "sampled_mask", "loss_mask", "logprobs")
+_PER_TOKEN = ("token_ids", "sampled_mask", "loss_mask", "logprobs", "constrained_mask")
 _SCALARS = ("trace_id", "branch", "reward", "advantage")
 
 
@@ -132,7 +135,7 @@ class _Auditor:
         self.report.branches_by_cause.update(node.cause for node in trace.nodes if node.cause)
         for index, node in enumerate(trace.nodes):
             if node.call is not None and node.tokens and (reason := _exclusion(trace, index)):
-                self.report.excluded_tokens[reason] += node.tokens.body_end - node.tokens.body_start
+                self.report.excluded_tokens[reason] += int((~_marked(node.tokens, node.tokens.forced)).sum())
 
     def _check_plan(self, plan: StepPlan) -> Iterator[str]:
         for planned in plan.traces:
@@ -179,7 +182,8 @@ class _Auditor:
             name = f"branch {row['branch']}"
             if (row["reward"], row["advantage"]) != (planned.reward, planned.advantage):
                 yield f"{name} has another reward or advantage than the plan"
-            ids, sampled, loss, logprobs = (row[column].to_numpy(zero_copy_only=False) for column in _PER_TOKEN)
+            ids, sampled, loss, logprobs = (row[column].to_numpy(zero_copy_only=False) for column in _PER_TOKEN[:4])
+            constrained = np.zeros(len(ids), bool) if (marks := row["constrained_mask"]) is None else np.array(marks)
             path = trace.path(leaves[row["branch"]]) if row["branch"] in range(len(leaves)) else []
             pieces = [(index, tokens) for index in path if (tokens := trace.nodes[index].tokens)]
             if ids.tobytes() != b"".join(tokens.ids for _, tokens in pieces):
@@ -189,16 +193,20 @@ class _Auditor:
                 yield f"the columns of {name} differ in length"
                 continue
             true_sampled, true_logprobs, start = np.zeros(len(ids), bool), np.zeros(len(ids), np.float32), 0
+            true_constrained = np.zeros(len(ids), bool)
             for index, tokens in pieces:
                 if tokens.logprobs and len(tokens.logprobs) == len(losses[index]):
                     body = slice(start + tokens.body_start, start + tokens.body_end)
-                    true_sampled[body], true_logprobs[body] = True, tokens.logprobs
+                    true_sampled[body], true_logprobs[body] = ~_marked(tokens, tokens.forced), tokens.logprobs
+                    true_constrained[body] = _marked(tokens, tokens.constrained)
                     losses[index] += loss[body]
                     if not _exclusion(trace, index) and not loss[body].any():
-                        self.report.excluded_tokens["shared"] += len(tokens.logprobs)
+                        self.report.excluded_tokens["shared"] += int(true_sampled[body].sum())
                 start += len(tokens.ids)
             if not np.array_equal(sampled, true_sampled):
                 yield f"the sampled_mask of {name} is not the trace's"
+            if not np.array_equal(constrained, true_constrained):
+                yield f"the constrained_mask of {name} is not the trace's"
             if not np.array_equal(logprobs, true_logprobs):
                 yield f"the logprobs of {name} are not the trace's"
             if (loss & ~true_sampled).any():
@@ -207,7 +215,7 @@ class _Auditor:
             if reason := _exclusion(trace, index):
                 if counts.any():
                     yield f"node {index} takes loss, though it is excluded ({reason})"
-            elif wrong := counts[counts != 1].tolist():
+            elif wrong := counts[(counts != 1) & ~_marked(replies[index], replies[index].forced)].tolist():
                 yield f"node {index} has {counted(len(wrong), 'sampled token')} taking loss {wrong[0]} times, not once"
 
 
@@ -223,6 +231,14 @@ def _decoded(sizes: bytes | None) -> list[RankSize] | None:
         return msgspec.json.decode(sizes or b"", type=list[RankSize])
     except msgspec.DecodeError:
         return None
+
+
+def _marked(tokens: Tokens, stretches: Iterable[Stretch]) -> NDArray[np.bool_]:
+    """For each token of a reply's body, whether it is in one of `stretches`."""
+    marks = np.zeros(tokens.body_end - tokens.body_start, bool)
+    for stretch in stretches:
+        marks[stretch.start : stretch.end] = True
+    return marks
 
 
 def _exclusion(trace: Trace, index: int) -> str | None:
@@ -257,7 +273,10 @@ def _check_calls(trace: Trace) -> Iterator[str]:
             continue
         prompt = [tokens.ids for index in trace.path(node.parent) if (tokens := trace.nodes[index].tokens)]
         prompt.append(reply.ids[: reply.body_start])
-        sampled = reply.ids[reply.body_start : reply.body_end]
+        sampled = body = reply.ids[reply.body_start : reply.body_end]
+        if reply.forced:
+            prompt += [body[stretch.start : stretch.end] for stretch in reply.forced]
+            sampled = array("i", compress(body, ~_marked(reply, reply.forced)))
         if token_digest(prompt) != call.prompt_digest:
             yield f"the path to call {number} is not the prompt that the engine saw"
         if token_digest([sampled]) != call.sampled_digest:
@@ -269,5 +288,5 @@ def _check_calls(trace: Trace) -> Iterator[str]:
         if stored != used:
             yield f"call {number} has {stored} prompt and sampled tokens, but its usage says {used}"
         logprobs = np.asarray(reply.logprobs or ())
-        if (len(logprobs) != len(sampled) or not np.isfinite(logprobs).all()) and (len(logprobs) or not node.excluded):
+        if (len(logprobs) != len(body) or not np.isfinite(logprobs).all()) and (len(logprobs) or not node.excluded):
             yield f"call {number} lacks a finite logprob for each sampled token"

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -25,7 +26,7 @@ def lay_out(trace: Trace, branch: Branch, earlier: set[int], signals: Signals) -
             placed.append((index, length, tokens))
             length += len(tokens.ids)
 
-    sampled, loss, content = np.zeros((3, length), np.bool_)
+    sampled, loss, content, constrained = np.zeros((4, length), np.bool_)
     logprobs, ce_weights, ref_logprobs, ref_kl_weights = np.zeros((4, length), np.float32)
     replied = taught = False
     for index, start, tokens in placed:
@@ -36,6 +37,11 @@ def lay_out(trace: Trace, branch: Branch, earlier: set[int], signals: Signals) -
             sampled[body], loss[body], logprobs[body] = True, index in branch.trained, tokens.logprobs
         if tokens.ref_logprobs:
             ref_logprobs[body], ref_kl_weights[body], taught = tokens.ref_logprobs, index in branch.trained, True
+        for stretch in tokens.forced:
+            for column in (sampled, loss, ref_logprobs, ref_kl_weights):
+                column[body.start + stretch.start : body.start + stretch.end] = 0
+        for stretch in tokens.constrained:
+            constrained[body.start + stretch.start : body.start + stretch.end] = True
         if node.call is not None:
             replied = True
         elif replied and index not in earlier:
@@ -51,6 +57,7 @@ def lay_out(trace: Trace, branch: Branch, earlier: set[int], signals: Signals) -
         "token_ids": np.concatenate([np.frombuffer(tokens.ids, np.int32) for _, _, tokens in placed]),
         "sampled_mask": sampled,
         "loss_mask": loss,
+        "constrained_mask": constrained if constrained.any() else None,
         "logprobs": logprobs,
         "is_content": content,
         "prompt_length": int(sampled.argmax()),
@@ -72,7 +79,9 @@ def _spans(trace: Trace, index: int, start: int, tokens: Tokens) -> Iterator[dic
     if node.call is not None and tokens.logprobs:
         temperature = trace.calls[node.call].sampling.temperature
         pieces.append((tokens.body_start, None, None))
-        pieces += [(tokens.body_start + span.end, temperature, span.version) for span in tokens.versions]
+        ends: list[tuple[int, float | None, int | None]] = [(each.end, None, None) for each in tokens.forced]
+        ends += [(span.end, temperature, span.version) for span in tokens.versions]
+        pieces += [(tokens.body_start + end, heat, version) for end, heat, version in sorted(ends, key=itemgetter(0))]
         pieces.append((tokens.body_end, temperature, None))
     at = 0
     for end, temperature, version in (*pieces, (len(tokens.ids), None, None)):

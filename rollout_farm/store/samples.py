@@ -117,5 +117,6 @@ def _column(values: list[Any], kind: pa.DataType) -> pa.Array:
     if kind != pa.list_(pa.bool_()):
         return pa.array(values, kind)
     # pyarrow copies arrays of numbers whole, but would visit each boolean as a Python object.
-    offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
-    return pa.ListArray.from_arrays(offsets, np.concatenate(values))
+    masks = [np.zeros(0, np.bool_) if mask is None else mask for mask in values]
+    offsets = np.cumsum([0, *map(len, masks)], dtype=np.int32)
+    return pa.ListArray.from_arrays(offsets, np.concatenate(masks), mask=pa.array([mask is None for mask in values]))

@@ -112,6 +112,8 @@ TRACES = _schema(
         body_end=_INT,
         versions=_records(version=_LONG, start=_INT, end=_INT),
         experts=_struct(start=_INT, layers=_INT, top_k=_INT, dtype=_TEXT),
+        forced=_records(start=_INT, end=_INT),
+        constrained=_records(start=_INT, end=_INT),
     ),
     calls=_records(
         dialect=_TEXT,
@@ -126,6 +128,8 @@ TRACES = _schema(
         prompt_digest=_TEXT,
         sampled_digest=_TEXT,
         error=_TEXT,
+        template_args=_TEXT,
+        overruled=pa.map_(_TEXT, _TEXT),
     ),
     unanswered=_INTS,
     # One entry per node. They stand apart from `nodes`, so that a reader of text need not decompress them.
@@ -181,6 +185,7 @@ SAMPLES = _schema(
     image_order=_INTS,
     mm_token_type_ids=pa.list_(pa.int8()),
     mm_tensors=_records(name=_TEXT, dtype=_TEXT, shape=_INTS, data=_BYTES),
+    constrained_mask=_MASK,
 )
 
 TABLES = {schema.metadata[b"table"].decode(): schema for schema in (SCORES, TRACES, SAMPLES)}

@@ -22,7 +22,7 @@ from rollout_farm.trace.branches import branches
 from rollout_farm.trace.calls import Call
 from rollout_farm.trace.messages import Hosted, Image, Message, Part, Text, Tool, ToolCall, Tools
 from rollout_farm.trace.outcome import Identity, Receipt
-from rollout_farm.trace.trace import Node, RoutedExperts, Tokens, Trace, VersionSpan
+from rollout_farm.trace.trace import Node, RoutedExperts, Stretch, Tokens, Trace, VersionSpan
 
 _BATCH_BYTES = 256 * 1024
 """Traces share a record batch up to this size. Reading one trace decompresses its batch alone."""
@@ -115,9 +115,13 @@ def _from_row(row: dict[str, Any], arrays: dict[str, list[Any]]) -> tuple[Identi
                     body_end=record["body_end"],
                     versions=tuple(VersionSpan(**span) for span in record["versions"]),
                     experts=record["experts"] and RoutedExperts(**record["experts"], data=experts[index]),
+                    forced=tuple(Stretch(**stretch) for stretch in record["forced"] or ()),
+                    constrained=tuple(Stretch(**stretch) for stretch in record["constrained"] or ()),
                     **{field: pieces[index] for field, pieces in arrays.items()},
                 )
     images = [Image(image["url"] + base64.b64encode(image["data"] or b"").decode()) for image in row["images"]]
+    for call in row["calls"]:
+        call["template_args"], call["overruled"] = call["template_args"] or "", dict(call["overruled"] or ())
     trace = Trace(
         id=row["trace_id"],
         messages=[_message(record, images) for record in row["messages"]],
@@ -264,4 +268,6 @@ def _node_record(node: Node) -> dict[str, Any]:
         record["body_start"], record["body_end"] = tokens.body_start, tokens.body_end
         record["versions"] = [asdict(span) for span in tokens.versions]
         record["experts"] = tokens.experts and asdict(tokens.experts)
+        record["forced"] = [asdict(stretch) for stretch in tokens.forced]
+        record["constrained"] = [asdict(stretch) for stretch in tokens.constrained]
     return record

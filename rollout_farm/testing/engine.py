@@ -14,11 +14,13 @@ import asyncio
 import inspect
 import json
 import os
+import re
 import zlib
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,6 +33,8 @@ from rollout_farm.errors import ApiError
 from rollout_farm.trace.calls import SamplingParams
 
 _IMAGE_TOKENS = ("<|image|>", "<image>", "<|image_pad|>")
+_MARKUP = re.compile(r"[<{\[]")
+_LEAST_OVERLAP = 8
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,11 @@ def experts_of(token: int) -> list[list[int]]:
 
 
 class ScriptedEngine(Backend):
-    """A reply gets the end token unless it ends with a stop token, and is cut by `max_tokens` and stop strings."""
+    """A reply gets the end token unless it ends with a stop token, and is cut by `max_tokens` and stop strings.
+
+    A forced call or a schema takes several requests, each with the reply so far in its prompt. A script may give the
+    whole reply every time: the engine goes on from where the prompt ends. It ignores grammars.
+    """
 
     url: str
     requests: list[Prompt]
@@ -194,7 +202,21 @@ class ScriptedEngine(Backend):
         reply = self.script(prompt)
         if inspect.isawaitable(reply):
             reply = await reply
-        return reply if isinstance(reply, Say) else Say(reply)
+        say = reply if isinstance(reply, Say) else Say(reply)
+        return replace(say, reply=self._rest(say.reply, request.token_ids)) if isinstance(say.reply, str) else say
+
+    def _rest(self, reply: str, prompt: list[int]) -> str:
+        """`reply` without the markup and text that the prompt already ends with, however that is spaced."""
+        if not _MARKUP.search(reply):
+            return reply
+        turn = list(takewhile(self._end.__ne__, reversed(prompt)))[::-1]
+        begun, whole = ("".join(text.split()) for text in (self._tokenizer.decode(turn, False), reply))
+        starts = (match.start() for match in re.finditer(re.escape(whole[:_LEAST_OVERLAP]), begun))
+        said = next((begun[start:] for start in starts if whole.startswith(begun[start:])), "")
+        if not _MARKUP.search(said) or self._tokenizer.token_to_id(said) is not None:
+            return reply
+        end = [match.end() for match in re.finditer(r"\S", reply)][len(said) - 1]
+        return reply[end:].lstrip() if self._tokenizer.decode(prompt[-1:])[-1:].isspace() else reply[end:]
 
     def _tokens(self, reply: str | list[int], params: wire.Params, room: int) -> tuple[list[int], str]:
         ids = self._tokenizer.encode(reply, add_special_tokens=False).ids if isinstance(reply, str) else list(reply)

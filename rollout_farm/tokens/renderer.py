@@ -4,22 +4,30 @@ A later turn is rendered after a tiny stand-in for the history, and only what fo
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import takewhile
+
+import msgspec
 
 from rollout_farm.errors import ApiError
 from rollout_farm.plugins import installed
 from rollout_farm.tokens.base import Rendering
 from rollout_farm.tokens.layout import Layout, PromptText
-from rollout_farm.tokens.marks import Span
+from rollout_farm.tokens.leads import Leads
+from rollout_farm.tokens.marks import GUARD, Span
 from rollout_farm.tokens.probe import ARGUMENTS, LAST_ARGUMENT
 from rollout_farm.tokens.replies import read_reply
-from rollout_farm.trace.messages import Message, ToolCall, Tools
+from rollout_farm.tokens.switches import Switches, switches_for, with_args
+from rollout_farm.trace.calls import Thinking
+from rollout_farm.trace.messages import Message, Text, ToolCall, Tools
 from rollout_farm.trace.trace import TokenIds, Tokens
 
 _QUESTION, _ANSWER = Message.of("user", "Question"), Message.of("assistant", "Answer")
 _NO_TOOLS = Tools()
+_CHEAP_CHARACTERS = 1 << 17
+"""Less text than this is simply tokenised."""
 
 
 class TemplateRenderer:
@@ -45,12 +53,16 @@ class TemplateRenderer:
         self._stop = re.compile("|".join(stops) or "(?!)")
         self._control = re.compile(rf"\s*({self._vocabulary.pattern.pattern})")
         self._cached_changes_opener = lru_cache(32)(self._changes_opener)
+        self._cached_switches = lru_cache(32)(partial(switches_for, layout))
+        self._variants = lru_cache(32)(self._variant)
 
-    def render(self, messages: Sequence[Message], tools: Tools) -> Rendering:
+    def render(self, messages: Sequence[Message], tools: Tools, task_prompt: int = 0) -> Rendering:
         self._check(tools)
         if not messages:
             raise ApiError("invalid", "the conversation has no messages", "messages")
         prompt = self._layout.render_request(messages, tools)
+        if task_prompt and GUARD in prompt.text:
+            prompt = self._with_markup(prompt, task_prompt)
         spans = self._bodies(prompt, messages, prompt.spans, 0)
         first_prompt = sum(1 for _ in takewhile(lambda message: message.role != "assistant", messages))
         shared = spans[first_prompt].start if first_prompt < len(spans) else len(prompt.text)
@@ -83,12 +95,53 @@ class TemplateRenderer:
             return False
         return any(message.reasoning for message in takewhile(lambda m: not as_user[m.role], reversed(history)))
 
+    def far_over(self, messages: Sequence[Message], tools: Tools, limit: int) -> int | None:
+        texts = [part.text for message in messages for part in message.content if type(part) is Text]
+        texts += [call.arguments for message in messages for call in message.tool_calls]
+        keeps_all = self._traits.reasoning_key and self._traits.drops_reasoning == "never"
+        texts += [message.reasoning for message in messages] if keeps_all else []
+        texts += [msgspec.json.encode(tools).decode()] if tools else []
+        if sum(map(len, texts)) < max(_CHEAP_CHARACTERS, 2 * limit):
+            return None
+        return fewest if (fewest := self._vocabulary.fewest_tokens(texts)) > limit else None
+
+    def switches(self, asked: Thinking) -> Switches:
+        return self._cached_switches(asked)
+
+    def with_args(self, template_args: str) -> "TemplateRenderer":
+        return self._variants(template_args) if template_args else self
+
+    @cached_property
+    def preamble(self) -> str:
+        return self._layout.render_request([_QUESTION], _NO_TOOLS).text.partition(_QUESTION.text)[0]
+
+    @cached_property
+    def leads(self) -> Leads:
+        return Leads(self._layout)
+
     def parse(self, opener: TokenIds, sampled: TokenIds, tools: Tools, stop: Sequence[str] = ()) -> Message:
         ids = sampled[:-1] if sampled and sampled[-1] in self.stop_ids else sampled
         return read_reply(self._vocabulary, self._traits, opener, ids, tools, stop)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._vocabulary.decode(ids)
+
+    def _variant(self, template_args: str) -> "TemplateRenderer":
+        return TemplateRenderer(
+            with_args(self._layout, template_args),
+            self.stop_ids,
+            strip_reasoning=self._strip_reasoning,
+            context_window=self.context_window,
+            fingerprint=self.fingerprint,
+        )
+
+    def _with_markup(self, prompt: PromptText, messages: int) -> PromptText:
+        # A tag of several tokens, such as gpt-oss's, is made of those that divide messages.
+        tags = self._traits.thinking_tags or ()
+        tags = tags if all(tag in self._vocabulary.controls for tag in tags) else ()
+        text, guards = self._vocabulary.with_markup(prompt.text, filter(None, prompt.spans[:messages]), tags)
+        spans = [span and Span(*(edge - bisect_left(guards, edge) for edge in span)) for span in prompt.spans]
+        return PromptText(text, spans)
 
     def _check(self, tools: Tools) -> None:
         if tools and not self._traits.shows_tools:

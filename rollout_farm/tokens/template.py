@@ -1,13 +1,16 @@
 """A chat template, run in Jinja's sandbox with what transformers gives it."""
 
+import copy
 import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -37,12 +40,22 @@ class Template:
         except jinja2.TemplateSyntaxError as error:
             raise TemplateRefusal(f"line {error.lineno}: {error.message}") from None
         self.source = source
-        self._variables = {"documents": None, **variables}
+        self.variables = {"documents": None, **variables}
+
+    @cached_property
+    def names(self) -> set[str]:
+        """The variables that it reads."""
+        return jinja2.meta.find_undeclared_variables(self._compiled.environment.parse(self.source))
+
+    def with_variables(self, more: Mapping[str, Any]) -> "Template":
+        other = copy.copy(self)
+        other.variables = {**more, **self.variables}
+        return other
 
     def render(self, turns: Sequence[TemplateTurn], tools: Sequence[Any] = (), *, opener: bool = True) -> str:
         try:
             return self._compiled.render(
-                self._variables, messages=turns, tools=list(tools) or None, add_generation_prompt=opener
+                self.variables, messages=turns, tools=list(tools) or None, add_generation_prompt=opener
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise TemplateRefusal(describe(error)) from None

@@ -1,11 +1,12 @@
 """A tokenizer that gives a control token only where the template wrote one."""
 
+import random
 import re
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -19,6 +20,10 @@ _ANCHOR = "\U0010fffe\ufdd0\U0010ffff"
 _CACHED_LENGTHS = range(256, 200_000)
 _CACHED_STRETCHES = 128
 _LONG = 20_000
+_LONGEST_CONTROL = 128
+_SAMPLES, _SAMPLE_LENGTH = 64, 512
+_MOST_CHARACTERS_PER_TOKEN = 16
+"""In an estimate. Only a run of one character has more, and tokenising it costs as much as any text."""
 
 
 class Vocabulary:
@@ -63,6 +68,33 @@ class Vocabulary:
         # Qwen3-Coder and Nemotron print the keys of a schema as tags.
         is_tag = f"<{key}>" in self.controls or f"</{key}>" in self.controls
         return MarkedStr(GUARD + self.shield(key)) if is_tag else self.shield(key)
+
+    def with_markup(self, text: str, inside: Iterable[Span], tags: Iterable[str]) -> tuple[str, list[int]]:
+        """`text`, in which markup is its tokens again within each span, and where the guards stood that this removes.
+
+        Markup is `tags`, and the control tokens that are not special. A special one could forge a turn.
+        """
+        markup, guards = self.controls.keys() - self._special.difference(tags), []
+        for start, end in sorted(set(inside)):
+            while (start := text.find(GUARD, start + 1, end)) >= 0:
+                spelled = self.pattern.match(text[start - 1] + text[start + 1 : min(start + _LONGEST_CONTROL, end)])
+                if spelled and spelled[0] in markup:
+                    guards.append(start)
+        return "".join(text[start + 1 : end] for start, end in pairwise([-1, *guards, len(text)])), guards
+
+    def fewest_tokens(self, texts: Sequence[str]) -> int:
+        """A low estimate for long texts, from samples of them. It takes the same time however long they are."""
+        ends, counts = list(accumulate(map(len, texts))), []
+        stride, chance = ends[-1] // _SAMPLES, random.Random(0)
+        for first in range(0, stride * _SAMPLES, stride):
+            position = first + chance.randrange(stride)
+            text = texts[index := bisect_right(ends, position)]
+            start = max(min(position - ends[index], -_SAMPLE_LENGTH) + len(text), 0)
+            sample = scrub(text[start : start + _SAMPLE_LENGTH])
+            # Cutting may add a token at each end.
+            counts.append(max((len(self._encoding(sample)) - 2) / len(sample), 1 / _MOST_CHARACTERS_PER_TOKEN))
+        # The densest quarter counts for nothing, so that samples which happen to be dense cannot make it too high.
+        return int(stride * sum(sorted(counts)[: _SAMPLES * 3 // 4]))
 
     def encode(
         self, text: str, spans: Sequence[Span] = (), *, continues: bool = False, shared: int = 0
@@ -155,6 +187,17 @@ class Vocabulary:
                 text = self._tokenizer.decode([self._anchor, *run] if parts else run, skip_special_tokens=False)
                 parts.append(self.shield(text.removeprefix(_ANCHOR)))
         return "".join(parts)
+
+    def pieces(self, ids: Sequence[int]) -> list[int | str]:
+        """The control tokens among `ids`, and the text between them. Other tokens come before."""
+        pieces: list[int | str] = []
+        for is_control, group in groupby(ids, self._spellings.__contains__):
+            if is_control:
+                pieces += group
+            else:
+                text = self._tokenizer.decode([self._anchor, *group], skip_special_tokens=False)
+                pieces.append(text.removeprefix(_ANCHOR))
+        return pieces
 
     def prose(self, shielded: str) -> str:
         """What a client is shown of decoded text: all but the special tokens."""

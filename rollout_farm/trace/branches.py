@@ -28,7 +28,7 @@ def branches(trace: Trace) -> list[Branch]:
             num_tokens += len(node.tokens.ids)
             if node.tokens.logprobs and not (node.excluded or trace.untrainable or index in seen):
                 trained.add(index)
-                num_loss_tokens += len(node.tokens.logprobs)
+                num_loss_tokens += len(node.tokens.logprobs) - node.tokens.num_forced
         seen.update(path)
         found.append(Branch(len(found), path, frozenset(trained), num_tokens, num_loss_tokens))
     return found

@@ -20,9 +20,30 @@ class SamplingParams(msgspec.Struct, frozen=True):
     seed: int | None = None
 
 
+def overruled_settings(asked: SamplingParams, used: SamplingParams) -> dict[str, str]:
+    """For `Call.overruled`. A `top_p` of 1 is the same as none."""
+    pairs = zip(asked.__struct_fields__, msgspec.structs.astuple(asked), msgspec.structs.astuple(used), strict=True)
+    return {
+        name: str(one)
+        for name, one, other in pairs
+        if one not in (None, other) and (name, one, other) != ("top_p", 1, None)
+    }
+
+
+class Thinking(msgspec.Struct, frozen=True):
+    """What a request asks of the model's reasoning. None leaves it to the chat template."""
+
+    enabled: bool | None = None
+    effort: str | None = None
+    budget: int | None = None
+    """The most tokens of reasoning."""
+    template_args: str = ""
+    """Variables for the chat template, as a JSON object."""
+
+
 class Usage(msgspec.Struct, frozen=True):
     input_tokens: int = 0
-    """The whole prompt, cached tokens included."""
+    """The whole prompt, cached tokens included, and any tokens of the reply that we forced."""
     output_tokens: int = 0
     """All that was sampled, reasoning included."""
     cached_tokens: int = 0
@@ -43,6 +64,10 @@ class Call(msgspec.Struct):
     malformed_calls: int = 0
     """Tool calls in the reply that name no known tool, or whose arguments are not a JSON object."""
     prompt_digest: str = ""
-    """`token_digest` of the prompt as the engine saw it, and below of what it sampled. `audit` checks both."""
+    """`token_digest` of all that the engine was given, and below of what it sampled. `audit` checks both."""
     sampled_digest: str = ""
     error: str | None = None
+    template_args: str = ""
+    """The variables that the request set in the chat template, as a JSON object."""
+    overruled: dict[str, str] = {}
+    """Each option that the request set in vain, with the start of its value as JSON."""

@@ -25,6 +25,14 @@ class Position:
     def from_the_start(self) -> "Position":
         return Position(self.tools, [], [], [*self.history, *self.new])
 
+    def before_last(self, trace: Trace) -> "Position":
+        """That of the same request without its last message."""
+        if self.new:
+            return Position(self.tools, self.path, self.history, self.new[:-1])
+        ends = [at for at, node in enumerate(self.path[:-1], 1) if trace.nodes[node].call is not None]
+        length = max(ends, default=0)
+        return Position(self.tools, self.path[:length], self.history[:length], self.history[length:-1])
+
 
 @dataclass(slots=True)
 class _Trail:

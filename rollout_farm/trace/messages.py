@@ -69,6 +69,24 @@ class Message(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
         return {}
 
 
+def in_call_order(messages: list[Message]) -> list[Message]:
+    """With the results of parallel calls in the order of the calls: many templates print no ids to tell them by."""
+    ordered = messages
+    for at in [at for at, message in enumerate(messages) if len(message.tool_calls) > 1]:
+        ids, end = [call.id for call in messages[at].tool_calls], at + 1
+        while end < len(messages) and messages[end].role != "assistant":
+            end += 1
+        places = [place for place in range(at + 1, end) if messages[place].role == "tool"]
+        if [messages[place].tool_call_id for place in places] == ids or len(set(ids)) < len(ids):
+            continue
+        ranks = {id: rank for rank, id in enumerate(ids)}
+        ordered = list(messages) if ordered is messages else ordered
+        results = sorted((messages[place] for place in places), key=lambda m: ranks.get(m.tool_call_id, len(ids)))
+        for place, result in zip(places, results, strict=True):
+            ordered[place] = result
+    return ordered
+
+
 class Tool(msgspec.Struct, frozen=True):
     """A function that the model may call. Dialects map their other kinds of client-side tool onto this one."""
 

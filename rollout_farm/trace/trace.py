@@ -56,6 +56,13 @@ class VersionSpan(msgspec.Struct, frozen=True):
     end: int
 
 
+class Stretch(msgspec.Struct, frozen=True):
+    """Tokens `start` to `end` of one reply, counted from its first sampled token."""
+
+    start: int
+    end: int
+
+
 class RoutedExperts(msgspec.Struct, frozen=True):
     """Rows of (layers, top_k) expert ids for the prompt positions from `start` on, in C order."""
 
@@ -72,10 +79,10 @@ class Tokens(msgspec.Struct):
     ids: TokenIds
     """With images expanded, as the model saw them."""
     body_start: int = 0
-    """`ids[body_start:body_end]` is the message's own text, without scaffolding. Of a reply: what was sampled."""
+    """`ids[body_start:body_end]` is the message's own text. That of a reply starts at its first sampled token."""
     body_end: int = 0
     logprobs: Logprobs | None = None
-    """One per sampled token. None for context, and for a defective reply."""
+    """One per token of the body, and 0 where `forced`. None for context, and for a defective reply."""
     ref_logprobs: Logprobs | None = None
     """The teacher's, for the same tokens."""
     versions: tuple[VersionSpan, ...] = ()
@@ -83,6 +90,14 @@ class Tokens(msgspec.Struct):
     """With one placeholder per image, as engines take them; None without images."""
     experts: RoutedExperts | None = None
     """On a reply: the rows that its call added, which cover the new prompt nodes too."""
+    forced: tuple[Stretch, ...] = ()
+    """What we wrote between sampled tokens, such as the start of a required call. It takes no loss."""
+    constrained: tuple[Stretch, ...] = ()
+    """What was sampled under a grammar. Its logprobs are those among the tokens that the grammar allowed."""
+
+    @property
+    def num_forced(self) -> int:
+        return sum(stretch.end - stretch.start for stretch in self.forced)
 
 
 class Node(msgspec.Struct):

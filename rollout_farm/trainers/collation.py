@@ -15,6 +15,7 @@ _OPTIONAL = {
     "ref_logprobs": np.float32,
     "ref_kl_weights": np.float32,
     "mm_token_type_ids": np.int64,
+    "constrained_mask": np.bool_,
 }
 _WEIGHTS = ("loss_mask", "advantages", "ce_weights", "ref_kl_weights", "mm_token_type_ids")
 # A trainer's shift leaves one position.
@@ -101,9 +102,10 @@ def _flat(lists: pa.ListArray, offsets: NDArray[np.int32]) -> NDArray[Any]:
     """A value for each token of a record batch, and zeros in a null row. Where it can be, it is a view of the shard."""
     values = lists.values
     if values.type == pa.bool_():
-        bits = np.unpackbits(np.frombuffer(values.buffers()[1], np.uint8), bitorder="little")
-        return bits[values.offset :].view(np.bool_)
-    flat: NDArray[Any] = values.to_numpy()
+        bits = np.unpackbits(np.frombuffer(values.buffers()[1] or b"", np.uint8), bitorder="little")
+        flat: NDArray[Any] = bits[values.offset : values.offset + len(values)].view(np.bool_)
+    else:
+        flat = values.to_numpy()
     if not lists.null_count:
         return flat
     filled = np.zeros(offsets[-1], flat.dtype)

@@ -161,7 +161,7 @@ def test_an_unknown_previous_response_gets_openais_error(unknown):
 
 
 @pytest.mark.parametrize("item", [{"type": "item_reference", "id": "msg_1"}, {"id": "msg_1"}])
-def test_a_reference_to_an_item_that_the_provider_stores_is_refused(item):
+def test_a_reference_to_an_unknown_item_is_refused(item):
     with pytest.raises(ApiError, match="item_reference"):
         parse("responses", [item])
 

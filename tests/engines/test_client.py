@@ -155,7 +155,7 @@ async def test_a_smaller_context_window_than_the_servers_is_kept(start):
 async def test_what_an_engine_cannot_do_is_refused_before_it_is_asked(start):
     engine, server = await start(lambda prompt: "", engine="local")
     with pytest.raises(ApiError, match="JSON schema"):
-        await ask(engine, schema={"type": "object"})
+        await ask(engine, grammar={"json": {"type": "object"}})
     with pytest.raises(ApiError, match="data: URL"):
         await ask(engine, images=[server.url + "/picture.png"])
     assert not server.requests

@@ -204,6 +204,6 @@ async def test_vllm_holds_a_reply_to_a_schema(vllm_smollm, engine_http, smollm):
     engine = client_of(vllm_smollm.url, vllm_smollm.model, engine_http, vllm_smollm.key)
     schema = {"type": "string", "enum": ["teal", "mauve"]}
     sampling = SamplingParams(max_tokens=16)
-    reply = await engine.generate(chat(smollm, STORY), sampling, Route("group"), stop_ids=(), schema=schema)
+    reply = await engine.generate(chat(smollm, STORY), sampling, Route("group"), stop_ids=(), grammar={"json": schema})
     assert Tokenizer.from_file(f"{smollm}/tokenizer.json").decode(reply.ids).strip() in ('"teal"', '"mauve"')
     assert reply.defect is None

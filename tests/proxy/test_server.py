@@ -92,7 +92,6 @@ async def test_text_with_half_a_surrogate_pair_is_answered_and_stored(rig):
     ("fields", "named"),
     [
         ({"n": 2}, "n"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
         ({"web_search_options": {}}, "tools"),
     ],
 )

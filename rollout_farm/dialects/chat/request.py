@@ -11,7 +11,7 @@ from rollout_farm.dialects.chat.state import read_state
 from rollout_farm.dialects.history import History
 from rollout_farm.dialects.reading import NULL, Json, Memo, inside, take
 from rollout_farm.errors import ApiError
-from rollout_farm.trace.calls import SamplingParams
+from rollout_farm.trace.calls import SamplingParams, Thinking
 from rollout_farm.trace.messages import Message, Part, Text, ToolCall, Tools
 
 NAME = "chat"
@@ -38,6 +38,15 @@ class _Body(msgspec.Struct):
     logit_bias: Json | None = None
     functions: list[Any] | None = None
     audio: Json | None = None
+    reasoning_effort: str | None = None
+    reasoning: Json | None = None
+    """OpenRouter's."""
+    thinking: Json | None = None
+    enable_thinking: bool | None = None
+    """Alibaba's. Those below are vLLM's."""
+    chat_template_kwargs: Json | None = None
+    thinking_token_budget: int | None = None
+    continue_final_message: bool | None = None
 
 
 class Quirks(msgspec.Struct):
@@ -69,6 +78,13 @@ class Parser(Dialect):
             spec = body.response_format
             response_format = options.response_format(spec, spec and spec.get("json_schema"))
         max_tokens = body.max_completion_tokens or body.max_tokens
+        with inside("reasoning"):
+            thinking = _thinking(body)
+        other = options.unread_in_body(raw, abridged, body)
+        other |= options.unread(body.reasoning, ("enabled", "effort", "max_tokens"), "reasoning.")
+        other |= options.unread(body.thinking, ("type", "budget_tokens"), "thinking.")
+        if prefill := _asks_to_continue(body, messages[-1], raw):
+            other.pop("add_generation_prompt", None)
         return Request(
             dialect=NAME,
             body=raw,
@@ -83,6 +99,9 @@ class Parser(Dialect):
             tool_choice=choice,
             forced_tool=forced,
             response_format=response_format,
+            prefill=prefill,
+            thinking=thinking,
+            other_options=other,
             quirks=Quirks(reading.shallow(body.stream_options or {})),
         )
 
@@ -97,6 +116,27 @@ def read_message(item: Any) -> Message:
     reading.refuse({"function_call": item.get("function_call")})
     content = content or reading.parts(take(item, "refusal", str, ""), _part)
     return Message("assistant", content, _reasoning(item), _calls(item), signature=read_state(item))
+
+
+def _thinking(body: _Body) -> Thinking:
+    reasoning = body.reasoning or {}
+    switches = (body.enable_thinking, reasoning.get("enabled"), options.is_switched_on(body.thinking))
+    return options.thinking(
+        next((switch for switch in switches if switch is not None), None),
+        body.reasoning_effort or reasoning.get("effort"),
+        body.thinking_token_budget or reasoning.get("max_tokens") or (body.thinking or {}).get("budget_tokens"),
+        body.chat_template_kwargs,
+    )
+
+
+def _asks_to_continue(body: _Body, last: Message, raw: bytes) -> bool:
+    """In vLLM's words, or on the message itself: `prefix` is DeepSeek's and Mistral's, and `partial` Moonshot's."""
+    if not options.can_be_continued(last):
+        if body.continue_final_message:
+            raise ApiError("invalid", "only the text of an assistant's message can be continued", "messages")
+        return False
+    item = reading.decode(reading.decode(raw, _Body).messages[-1], Json)
+    return bool(body.continue_final_message or item.get("prefix") or item.get("partial"))
 
 
 def _reasoning(item: Json) -> str:

@@ -28,6 +28,11 @@ class _Generation(msgspec.Struct):
     seed: reading.Seed | None = None
     stop_sequences: list[str] | None = None
     tool_choice: str | Json | None = None
+    thinking_level: str | None = None
+
+
+class _WholeConfig(msgspec.Struct):
+    generation_config: dict[str, msgspec.Raw] | None = None
 
 
 class _Body(msgspec.Struct):
@@ -94,6 +99,10 @@ class Parser(Dialect):
             response_format = _response_format(body.response_format, body.response_mime_type)
         in_steps = isinstance(body.input, list) and all(piece.run != "content" for piece, _ in pieces)
         top_k = options.top_k(config.top_k)
+        other = options.unread_in_body(raw, abridged, body)
+        if body.generation_config:
+            given = reading.decode(abridged.text if abridged else raw, _WholeConfig).generation_config
+            other |= options.unread(given, config.__struct_fields__, "generation_config.")
         return Request(
             dialect=NAME,
             body=raw,
@@ -108,6 +117,8 @@ class Parser(Dialect):
             tool_choice=choice,
             forced_tool=forced,
             response_format=response_format,
+            thinking=options.thinking(effort=config.thinking_level),
+            other_options=other,
             quirks=Quirks(system, turns if in_steps else [], body.previous_interaction_id, body.store is not False),
         )
 

@@ -66,6 +66,13 @@ class Parser(Dialect):
         with inside("output_config"):
             spec = (body.output_config or {}).get("format") or body.output_format
             response_format = options.response_format(spec, spec)
+        with inside("thinking"):
+            effort, budget = (body.output_config or {}).get("effort"), (body.thinking or {}).get("budget_tokens")
+            thinking = options.thinking(options.is_switched_on(body.thinking), effort, budget)
+        other = options.unread_in_body(raw, abridged, body)
+        other |= options.unread(body.tool_choice, ("type", "name"), "tool_choice.")
+        other |= options.unread(body.output_config, ("format", "effort"), "output_config.")
+        other |= options.unread(body.thinking, ("type", "budget_tokens"), "thinking.")
         return Request(
             dialect=NAME,
             body=raw,
@@ -80,6 +87,9 @@ class Parser(Dialect):
             tool_choice=choice,
             forced_tool=forced,
             response_format=response_format,
+            prefill=options.can_be_continued(messages[-1]),
+            thinking=thinking,
+            other_options=other,
             quirks=Quirks(system, turns, reading.shallow(body.thinking or {})),
         )
 

@@ -7,6 +7,7 @@ import msgspec
 
 from rollout_farm.dialects import options, reading
 from rollout_farm.dialects.reading import Json, take
+from rollout_farm.dialects.responses.references import Unresolved, is_reference
 from rollout_farm.dialects.responses.tools import Origin, Toolset, read_call, read_tools, write_call
 from rollout_farm.dialects.writing import UNSIGNED, real_signature
 from rollout_farm.errors import ApiError
@@ -30,7 +31,9 @@ class Item(msgspec.Struct, frozen=True):
 def read_item(item: Any) -> Item:
     kind = take(item, "type", str, "")
     by_client = item.get("execution") != "server" and item.get("call_id") is not None
-    match kind or ("item_reference" if "id" in item and "role" not in item else "message"):
+    if is_reference(item):
+        raise Unresolved("invalid", "an `item_reference` cannot stand here")
+    match kind or "message":
         case "message":
             return Item(Message(options.role(take(item, "role", str)), reading.parts(item.get("content"), _part)))
         case "reasoning":
@@ -51,8 +54,8 @@ def read_item(item: Any) -> Item:
         case "agent_message":
             sender = Text(f"Message from {take(item, 'author', str, 'another agent')}:")
             return Item(Message("user", (sender, *reading.parts(item.get("content"), _agent_part))))
-        case "item_reference" | "compaction_trigger" as refused:
-            raise ApiError("invalid", f"`{refused}` items are not supported here; send the history itself")
+        case "compaction_trigger":
+            raise ApiError("invalid", "`compaction_trigger` items are not supported here; send the history itself")
         case _:
             by_provider = kind.endswith("_call") or kind in _PROVIDER_ITEMS
             message = Message("assistant" if by_provider else "user", (reading.hosted(NAME, item),))

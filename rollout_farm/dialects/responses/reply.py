@@ -17,9 +17,8 @@ _ID_PREFIX = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custo
 _CALL_TEXT = {"function_call": "arguments", "custom_tool_call": "input"}
 
 
-def finished_response(request: Request, id: str, reply: Reply) -> Json:
-    reason = _INCOMPLETE.get(reply.finish)
-    status = "incomplete" if reason else "completed"
+def output_items(request: Request, id: str, reply: Reply) -> list[Json]:
+    status = "incomplete" if reply.finish in _INCOMPLETE else "completed"
     output = assistant_items(reply.message, request.quirks.origins)
     for index, item in enumerate(output):
         if item["type"] == "message" and (phase := reply.phases.get(item["content"][0]["text"])):
@@ -28,11 +27,15 @@ def finished_response(request: Request, id: str, reply: Reply) -> Json:
             item["id"] = f"{_ID_PREFIX.get(item['type'], 'item')}_{id.removeprefix('resp_')}_{index}"
             if item["type"] != "reasoning":
                 item.setdefault("status", status if index == len(output) - 1 else "completed")
-    usage = reply.usage
+    return output
+
+
+def finished_response(request: Request, id: str, reply: Reply) -> Json:
+    reason, usage = _INCOMPLETE.get(reply.finish), reply.usage
     return {
-        **_response(request, id, status),
+        **_response(request, id, "incomplete" if reason else "completed"),
         "incomplete_details": reason and {"reason": reason},
-        "output": output,
+        "output": output_items(request, id, reply),
         "usage": {
             "input_tokens": usage.input_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},

@@ -12,6 +12,8 @@ from rollout_farm.dialects.continuations import Continuations
 from rollout_farm.dialects.history import History
 from rollout_farm.dialects.reading import NULL, Json, Memo, inside, take
 from rollout_farm.dialects.responses.items import NAME, Item, merge, read_item
+from rollout_farm.dialects.responses.references import References, Unresolved
+from rollout_farm.dialects.responses.reply import output_items
 from rollout_farm.dialects.responses.tools import Origin, Toolset, flat_name, join, read_tools
 from rollout_farm.errors import ApiError
 from rollout_farm.trace.calls import SamplingParams
@@ -36,6 +38,8 @@ class _Body(msgspec.Struct):
     conversation: Any = None
     prompt: Any = None
     top_logprobs: int | None = None
+    reasoning: Json | None = None
+    chat_template_kwargs: Json | None = None
 
 
 Declaration = tuple[msgspec.Raw, Item]
@@ -67,9 +71,13 @@ class Parser(Dialect):
         self._turns: Memo[Message] = Memo()
         self._tools: Memo[Toolset] = Memo()
         self._remembered: Continuations[tuple[list[Message], list[Declaration]]] = Continuations()
+        self._references = References()
 
     def parse(self, raw: bytes) -> Request:
-        body, items, abridged = self._history.decode(raw, _Body)
+        try:
+            body, items, abridged = self._history.decode(raw, _Body)
+        except Unresolved:
+            body, items, abridged = self._history.decode(raw := self._references.resolved(raw), _Body)
         reading.refuse({key: getattr(body, key) for key in ("background", "conversation", "prompt", "top_logprobs")})
         earlier, recalled = self._recall(body.previous_response_id)
         if body.input and isinstance(body.input, str):
@@ -86,6 +94,12 @@ class Parser(Dialect):
             spec = (body.text or {}).get("format")
             response_format = options.response_format(spec, spec)
         store, pieces = body.store is not False, [item.message for item in items]
+        with inside("reasoning"):
+            effort = (body.reasoning or {}).get("effort")
+            thinking = options.thinking(effort=effort, template_args=body.chat_template_kwargs)
+        other = options.unread_in_body(raw, abridged, body) | options.unread(body.text, ("format",), "text.")
+        # Reasoning is always given whole, as its summary.
+        other |= options.unread(body.reasoning, ("effort", "summary"), "reasoning.")
         return Request(
             dialect=NAME,
             body=raw,
@@ -99,6 +113,8 @@ class Parser(Dialect):
             tool_choice=choice,
             forced_tool=forced,
             response_format=response_format,
+            thinking=thinking,
+            other_options=other,
             quirks=Quirks(
                 instructions, pieces, recalled, declarations, toolset.origins, body.previous_response_id, store
             ),
@@ -110,6 +126,11 @@ class Parser(Dialect):
             # As in OpenAI's API, `instructions` do not carry over.
             history = [*request.messages[len(quirks.instructions) :], reply.message]
             self._remembered.add(id, (history, quirks.declarations))
+            self._references.add(output_items(request, id, reply))
+
+    def remember_relayed(self, request: Request, sent: bytes) -> None:
+        if request.quirks.store:
+            self._references.add_relayed(sent)
 
     def _recall(self, id: str | None) -> tuple[list[Message], list[Declaration]]:
         if not id:
