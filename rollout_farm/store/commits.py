@@ -203,7 +203,8 @@ class Journal:
     def _commit(self, number: int) -> Commit | None:
         if (outline := read_outline(self._folder, number)) is None:
             return None
-        fields = asdict(outline) | {"planned": tuple(read_plan(self._folder, plan) for plan in outline.planned)}
+        fields = asdict(outline)
+        fields["planned"] = tuple(read_plan(self._folder, plan) for plan in outline.planned)
         del fields["copies"]
         return Commit(**fields)
 
