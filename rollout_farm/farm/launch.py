@@ -109,7 +109,7 @@ async def launch(
                     *schedule.open_groups.unfinished(),
                     *(list(g.values()) for g in run_state.open_earlier.values()),
                 ):
-                    run_state.whole(group)
+                    run_state.count_group(group)
                 summary = run_state.summary() | {"state": publisher.state}
                 with suppress(*(StorageError,) if publisher.state == "failed" else ()):
                     write_summary(output, summary)

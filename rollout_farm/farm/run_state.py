@@ -81,7 +81,7 @@ class RunState(JournalState):
             id for id, group in self.open_earlier.items() if any(each.status == "failed" for each in group.values())
         }
 
-    def attempted(self, outcome: Outcome) -> None:
+    def count_attempt(self, outcome: Outcome) -> None:
         self.meter.pay(outcome)
         if is_graded(outcome):
             self.graded[outcome.identity.taskset, outcome.identity.harness] = outcome
@@ -92,7 +92,7 @@ class RunState(JournalState):
             which = {"taskset": identity.taskset, "task_id": identity.task_id, "attempt": identity.attempt}
             self.latest_failures.append(which | {"component": component, "error": (outcome.error or "")[:300]})
 
-    def whole(self, group: Sequence[Outcome]) -> None:
+    def count_group(self, group: Sequence[Outcome]) -> None:
         identity = group[0].identity
         if identity.taskset in self.held_out_labels:
             results = self.held_out[split_group_id(identity.group_id)[1], identity.taskset]
@@ -138,7 +138,7 @@ class RunState(JournalState):
         """Those of one file together, since a ranked group that ran again replaces all of its earlier scores."""
         for outcome in outcomes:
             identity = outcome.identity
-            self.attempted(outcome)
+            self.count_attempt(outcome)
             self.task_digests[identity.taskset, identity.task_id] = identity.task_digest
             self.open_earlier.setdefault(identity.group_id, {})[identity.rollout_id] = outcome
             if outcome.status != "failed":
@@ -170,7 +170,7 @@ class RunState(JournalState):
         self.closed_earlier.add(id)
         group = list(self.open_earlier.pop(id, {}).values())
         if group:
-            self.whole(group)
+            self.count_group(group)
             if fate:
                 self.spending.closed(group, fate)
         return group

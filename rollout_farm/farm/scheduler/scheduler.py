@@ -167,7 +167,7 @@ class Schedule:
         """Take committed outcomes, and give the last of each rollout that ran now. Pass these on to `check`."""
         final = []
         for outcome in outcomes:
-            self._run_state.attempted(outcome)
+            self._run_state.count_attempt(outcome)
             ran_now = not self.open_groups.open[outcome.identity.group_id].group.stored
             last, group = self.open_groups.settle(outcome, now)
             final += [outcome] if last and ran_now else []
@@ -209,7 +209,7 @@ class Schedule:
     def _on_whole(self, outcomes: list[Outcome] | None) -> None:
         if outcomes is None:
             return
-        self._run_state.whole(outcomes)
+        self._run_state.count_group(outcomes)
         self.policy.observe(outcomes)
         if group := self._close(outcomes[0].identity.group_id):
             self._forecast.observe(group, outcomes)

@@ -67,7 +67,7 @@ class OutputRun:
         ids = {*run_state.closed_earlier, *run_state.open_earlier}
         run_state.closed_earlier.clear()
         while run_state.open_earlier:
-            run_state.whole(list(run_state.open_earlier.popitem()[1].values()))
+            run_state.count_group(list(run_state.open_earlier.popitem()[1].values()))
         return ids
 
     async def drive(self, mode: Mode, source: TaskSource, executor: InProcess | None = None) -> bool:
