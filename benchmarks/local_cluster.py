@@ -192,6 +192,7 @@ class LocalCluster:
             "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{self.closed_socket.getsockname()[1]}",
             "RAY_JOB_STOP_WAIT_TIME_S": "300",
             "RAY_enable_metrics_collection": "0",
+            "RAY_DEDUP_LOGS_SKIP_REGEX": "metrics exporter agent",  # Ray 2.54 complains that we left it out.
             "RAY_enable_worker_prestart": "0",
             "RAY_raylet_start_wait_time_s": "180",
             "RAY_worker_niceness": "0",
