@@ -13,11 +13,11 @@ import pyarrow as pa
 
 from rollout_farm.errors import ConfigError, counted
 from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.held_out import held_out_tasksets
 from rollout_farm.store.reader import Run
 from rollout_farm.trace.outcome import Outcome, capped_floors
 from rollout_farm.trace.trace import Trace
 from rollout_farm.trainers import chat
-from rollout_farm.trainers.held_out import held_out_tasksets
 from rollout_farm.trainers.table_file import OBJECTS, to_json, write_jsonl, write_parquet
 
 Format = Literal["sft", "preference", "atif"]

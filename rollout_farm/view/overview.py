@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from rollout_farm.farm.report.summary import Results
+from rollout_farm.store.held_out import held_out_tasksets
 from rollout_farm.trace.outcome import Identity, Outcome
-from rollout_farm.trainers.held_out import held_out_tasksets
 from rollout_farm.view.index import Index
 from rollout_farm.view.snapshot import Snapshot
 

@@ -20,12 +20,12 @@ from rollout_farm.store.arrow_file import copy_file
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.events import GroupsDropped, RunAgain
 from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.held_out import held_out_tasksets
 from rollout_farm.store.labels import copy_labels
 from rollout_farm.store.manifest import read_manifest, write_manifest
 from rollout_farm.store.reader import Run
 from rollout_farm.store.signals import Signals
 from rollout_farm.store.steps import is_shardable
-from rollout_farm.trainers.held_out import held_out_tasksets
 
 
 class SampleSettings(Settings):

@@ -18,8 +18,8 @@ from rollout_farm.forge.step import Step
 from rollout_farm.forge.stored_runs import RunPath, item_of, passes
 from rollout_farm.forge.variants import duplicate_key
 from rollout_farm.judges.transcript import well_formed
+from rollout_farm.store.held_out import held_out_tasksets
 from rollout_farm.store.reader import open_run
-from rollout_farm.trainers.held_out import held_out_tasksets
 
 Row = dict[str, Any]
 _TRACES_PER_CALL = 40

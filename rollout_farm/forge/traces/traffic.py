@@ -9,10 +9,10 @@ from pydantic import field_validator
 from rollout_farm.forge.step import Step
 from rollout_farm.forge.stored_runs import RunPath
 from rollout_farm.forge.traces.redaction import Redactor
+from rollout_farm.store.held_out import held_out_tasksets
 from rollout_farm.store.reader import open_run
 from rollout_farm.trace.messages import Message, Text
 from rollout_farm.trace.trace import Trace
-from rollout_farm.trainers.held_out import held_out_tasksets
 
 # What Claude Code and Codex put in the user's turn by themselves.
 _INJECTED = re.compile(
