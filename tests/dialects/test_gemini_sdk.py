@@ -14,7 +14,7 @@ from rollout_farm.dialects.gemini.spelling import json_schema
 from rollout_farm.errors import ApiError
 from rollout_farm.proxy import server
 from rollout_farm.testing.endpoint import ScriptedEndpoint
-from rollout_farm.trace.calls import SamplingParams
+from rollout_farm.trace.calls import SamplingParams, Thinking
 from rollout_farm.trace.messages import Message, ToolCall
 from tests.conversations import call, causes, hosted, in_turn, post
 from tests.dialects.samples import HISTORY, REQUESTS
@@ -91,6 +91,34 @@ async def test_a_schema_arrives_as_json_schema_and_the_answer_is_parsed():
     (request,) = api.requests
     assert (reply.parsed, request.model) == (Count(number=3), "a/b:7")
     assert [each["type"] for each in request.response_format["properties"].values()] == ["integer", ["string", "null"]]
+
+
+@pytest.mark.parametrize(
+    ("asked", "thinking"),
+    [
+        ({"include_thoughts": True}, Thinking()),
+        ({"thinking_budget": 0}, Thinking(enabled=False)),
+        ({"thinking_budget": -1}, Thinking(enabled=True)),
+        ({"thinking_budget": 512}, Thinking(enabled=True, budget=512)),
+        ({"thinking_level": "LOW"}, Thinking(effort="low")),
+    ],
+)
+async def test_no_option_is_dropped_unseen(asked, thinking):
+    config = {"thinking_config": asked, "presence_penalty": 0.5, "frequency_penalty": 0, "temperature": 1}
+    async with ScriptedEndpoint(lambda _: Message.of("assistant", "Hi")) as api:
+        with client(api.url.removesuffix("/v1")) as sdk:
+            await asyncio.to_thread(sdk.models.generate_content, model="m", contents="Go.", config=config)
+    (request,) = api.requests
+    assert (request.thinking, request.other_options) == (thinking, {"generationConfig.presencePenalty": "0.5"})
+
+
+async def test_a_last_content_of_the_models_is_continued(rig):
+    run = await rig(script=lambda _: "The answer is 4.", tasksets=TASKSETS)
+    agent = await run.agent()
+    contents = ["Add.", types.ModelContent("The answer is")]
+    with client(agent.url, agent.key) as sdk:
+        await asyncio.to_thread(sdk.models.generate_content, model="m", contents=contents)
+    assert run.engine.requests[-1].text.endswith("assistant\nThe answer is")
 
 
 def test_googles_schemas_become_json_schemas():

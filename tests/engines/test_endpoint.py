@@ -153,6 +153,17 @@ async def test_base_url_works_with_or_without_a_version(path, root, provider):
     assert seen[0].path == f"{root}/chat/completions"
 
 
+async def test_gemini_is_called_under_its_own_version_and_key_header(provider):
+    endpoint, seen = await provider(says(200, REPLIES["gemini"]), says(200, {"totalTokens": 77}), dialect="gemini")
+    await complete(endpoint)
+    assert await endpoint.count_tokens(parse("chat"), {}) == 77
+    assert [each.path for each in seen] == [
+        f"/v1beta/models/theirs:{end}" for end in ("generateContent", "countTokens")
+    ]
+    assert seen[0].headers["x-goog-api-key"] == KEY and "authorization" not in seen[0].headers
+    assert seen[1].body == {"generateContentRequest": {"model": "models/theirs", "contents": seen[0].body["contents"]}}
+
+
 async def test_the_provider_gets_our_key_and_only_feature_headers_of_the_harness(provider):
     endpoint, seen = await provider(says(200, REPLIES["messages"]), dialect="messages")
     theirs = {

@@ -15,7 +15,7 @@ from rollout_farm.dialects.gemini.spelling import camel, json_schema
 from rollout_farm.dialects.history import History
 from rollout_farm.dialects.reading import NULL, Json, Memo, inside, take
 from rollout_farm.errors import ApiError
-from rollout_farm.trace.calls import SamplingParams
+from rollout_farm.trace.calls import SamplingParams, Thinking
 from rollout_farm.trace.messages import Message, Tool, ToolCall, Tools
 
 _MODES = {"any": "required", "validated": "auto", "mode_unspecified": "auto"}
@@ -35,6 +35,7 @@ class _Generation(msgspec.Struct, rename="camel"):
     response_modalities: list[str] = []
     response_logprobs: bool = False
     candidate_count: int = 1
+    thinking_config: Json = {}
 
 
 class _Body(msgspec.Struct):
@@ -90,7 +91,10 @@ class Parser(Dialect):
             others = {kind.lower() for kind in config.response_modalities} - {"text"}
             reading.refuse({"candidateCount": config.candidate_count > 1, "responseModalities": others})
             reading.refuse({"responseLogprobs": config.response_logprobs})
-            response_format = _response_format(config)
+            response_format, thinking = _response_format(config), _thinking(camel(config.thinking_config))
+        other = options.unread_in_body(raw, abridged, body)
+        neutral = [key for key in ("presencePenalty", "frequencyPenalty") if not generation.get(key)]
+        other |= options.unread(generation, [*config.__struct_encode_fields__, *neutral], "generationConfig.")
         top_k = options.top_k(int(config.top_k or 0))
         return Request(
             dialect=NAME,
@@ -105,6 +109,9 @@ class Parser(Dialect):
             tool_choice=choice,
             forced_tool=forced,
             response_format=response_format,
+            prefill=options.can_be_continued(turns[-1][0][-1]),
+            thinking=thinking,
+            other_options=other,
             quirks=Quirks(system, turns, generation),
         )
 
@@ -176,6 +183,13 @@ def _choice(config: Json | None, tools: Tools) -> tuple[str, str | None]:
     if names and mode != "none" and any(tool.name not in names for tool in tools.items):
         raise ApiError("invalid", "`allowedFunctionNames` must name all of `tools`, or one of them with the mode ANY")
     return _MODES.get(mode, mode), None
+
+
+def _thinking(config: Json) -> Thinking:
+    """A budget of 0 turns it off, and one of -1 leaves it to the model. Thoughts are sent whether asked for or not."""
+    budget, level = config.get("thinkingBudget"), take(config, "thinkingLevel", str, "")
+    effort = None if level.upper() == "THINKING_LEVEL_UNSPECIFIED" else level
+    return options.thinking(None if budget is None else budget != 0, effort, budget)
 
 
 def _response_format(config: _Generation) -> Json | None:
