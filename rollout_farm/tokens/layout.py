@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from rollout_farm.errors import ApiError
 from rollout_farm.tokens.formats.base import WrittenCall
 from rollout_farm.tokens.marks import MarkedStr, Span, mark, unmark
+from rollout_farm.tokens.replies import label_of
 from rollout_farm.tokens.template import Template, TemplateRefusal, TemplateTurn
 from rollout_farm.tokens.traits import TemplateTraits
 from rollout_farm.tokens.vocabulary import Vocabulary
@@ -75,7 +76,10 @@ class Layout:
         self, messages: Sequence[Message], schemas: list[Any], opener: bool, *, mark_blanks: bool
     ) -> PromptText:
         builder = _TurnBuilder(self.vocabulary, self.traits, mark_blanks)
-        turns = builder.turns(messages)
+        described = ""
+        if schemas and self.traits.describes_tools:
+            described = self.traits.history_format.describe(Tools(tuple(Tool(**s["function"]) for s in schemas)))
+        turns = builder.turns(messages, described)
         try:
             marked = self.template.render(turns, schemas, opener=opener)
         except TemplateRefusal:
@@ -112,11 +116,14 @@ class _TurnBuilder:
         self._vocabulary, self._traits, self._mark_blanks = vocabulary, traits, mark_blanks
         self.labels: list[tuple[int, bool]] = []
         """For each mark: its message, and whether the template must print it."""
+        self._calls: dict[str, tuple[str, str]] = {}
+        """For the id of each call so far: the id that the template gets, and the tool's name."""
+        self._count = 0
 
-    def turns(self, messages: Sequence[Message]) -> list[TemplateTurn]:
+    def turns(self, messages: Sequence[Message], described: str = "") -> list[TemplateTurn]:
+        """`described` is the list of tools, where it is to go at the end of the system prompt."""
         traits = self._traits
         turns: list[TemplateTurn] = []
-        names: dict[str, str] = {}
         leading = True
         for index, message in enumerate(messages):
             leading = leading and message.role == "system"
@@ -132,13 +139,16 @@ class _TurnBuilder:
             if role == previous and ((leading and not traits.later_system) or (role == "user" and traits.alternates)):
                 turns[-1]["content"] += ["\n\n", *parts]
             elif role == "assistant":
-                names |= {call.id: self._vocabulary.shield(call.name) for call in message.tool_calls}
                 turns += self._assistant(index, message, parts)
             else:
                 turns.append({"role": role, "content": parts})
                 if role == "tool":
-                    turns[-1]["tool_call_id"] = self._vocabulary.shield(message.tool_call_id)
-                    turns[-1]["name"] = names.get(message.tool_call_id, "")
+                    call_id, name = self._calls.get(message.tool_call_id) or self._shown(message.tool_call_id, "")
+                    turns[-1] |= {"tool_call_id": call_id, "name": name}
+        if described and turns and turns[0]["role"] == "system":
+            turns[0]["content"] += ["\n\n", described]
+        elif described:
+            turns.insert(0, {"role": "system", "content": [described]})
         if traits.alternates:
             for position, (first, second) in reversed(list(enumerate(pairwise(turns), 1))):
                 if first["role"] == second["role"] == "assistant":
@@ -150,6 +160,10 @@ class _TurnBuilder:
             text = "".join(part or "" for part in parts)
             return [{"type": "text", "text": MarkedStr(text)}] if self._traits.content_lists else text
         return [{"type": "image"} if part is None else {"type": "text", "text": MarkedStr(part)} for part in parts]
+
+    def _shown(self, call_id: str, name: str) -> tuple[str, str]:
+        shown = self._traits.history_format.shown_id(call_id, name, label_of(call_id), self._count)
+        return self._vocabulary.shield(shown), self._vocabulary.shield(name)
 
     def _mark(self, index: int, shielded: str, *, required: bool, trimmed: bool = True) -> str:
         self.labels.append((index, required))
@@ -183,6 +197,11 @@ class _TurnBuilder:
     def _assistant(self, index: int, message: Message, parts: _Parts) -> list[TemplateTurn]:
         traits, shield = self._traits, self._vocabulary.shield
         turn: TemplateTurn = {"role": "assistant", "content": parts}
+        ids = []
+        for call in message.tool_calls:
+            self._calls[call.id] = self._shown(call.id, call.name)
+            self._count += 1
+            ids.append(self._calls[call.id][0])
         if message.tool_calls and traits.arguments is None:
             calls = [WrittenCall(shield(call.name), shield(call.arguments or "{}")) for call in message.tool_calls]
             parts.append(self._mark(index, traits.history_format.write(calls), required=True))
@@ -194,7 +213,9 @@ class _TurnBuilder:
                 turn[traits.reasoning_key] = reasoning
         if not message.tool_calls or traits.arguments is None:
             return [turn]
-        first, *rest = (self._call(index, call) for call in message.tool_calls)
+        first, *rest = (self._call(index, *pair) for pair in zip(message.tool_calls, ids, strict=True))
+        if traits.text_after_results and message.text.strip():
+            return [turn, {"role": "assistant", "content": [], "tool_calls": [first, *rest]}]
         if traits.parallel_calls:
             return [turn | {"tool_calls": [first, *rest]}]
         return [
@@ -202,7 +223,7 @@ class _TurnBuilder:
             *({"role": "assistant", "content": [], "tool_calls": [c]} for c in rest),
         ]
 
-    def _call(self, index: int, call: ToolCall) -> dict[str, Any]:
+    def _call(self, index: int, call: ToolCall, shown_id: str) -> dict[str, Any]:
         shield = self._vocabulary.shield
         arguments: Any = shield(call.arguments.strip() or "{}")
         if self._traits.arguments != "string":
@@ -214,8 +235,10 @@ class _TurnBuilder:
                 arguments = parsed
             elif self._traits.arguments == "object":
                 arguments = {"arguments": arguments}
-        name = self._mark(index, shield(call.name), required=True)
-        return {"id": shield(call.id), "type": "function", "function": {"name": name, "arguments": arguments}}
+        name = self._mark(index, shield(call.name), required=not self._traits.names_in_ids)
+        if self._traits.names_in_ids:
+            shown_id = self._mark(index, shown_id, required=True)
+        return {"id": shown_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _schema(tool: Tool) -> dict[str, Any]:

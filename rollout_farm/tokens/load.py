@@ -17,6 +17,7 @@ from rollout_farm.tokens.model_files import model_folder, own_template, read_jso
 from rollout_farm.tokens.probe import probe
 from rollout_farm.tokens.renderer import TemplateRenderer
 from rollout_farm.tokens.template import TODAY, Template, TemplateRefusal
+from rollout_farm.tokens.tiktoken_model import from_ranks, split_pattern
 from rollout_farm.tokens.vocabulary import Vocabulary
 
 _OUR_VARIABLES = {"messages", "tools", "add_generation_prompt"}
@@ -34,14 +35,14 @@ def load_renderer(
     for name in sorted(_OUR_VARIABLES & template_args.keys()):
         raise ConfigError(f"template_args cannot set {name!r}, which comes from each request")
     folder = model_folder(source)
-    if not (folder / "tokenizer.json").exists():
+    if not any((folder / name).exists() for name in ("tokenizer.json", "tiktoken.model")):
         raise ConfigError(f"model {source!r} has no tokenizer.json; set model.tokenizer to a model that has one")
     template_source = read_text(chat_template) if chat_template else own_template(folder)
     if template_source is None:
         raise ConfigError(f"model {source!r} has no chat template; set model.chat_template to a Jinja file")
 
     settings = read_json(folder / "tokenizer_config.json")
-    tokenizer, tokenizer_hash = _tokenizer(folder / "tokenizer.json", settings)
+    tokenizer, tokenizer_hash = _tokenizer(folder, settings)
     named = _named_tokens(read_json(folder / "special_tokens_map.json")) | _named_tokens(settings)
     config = read_json(folder / "config.json")
     config |= config.get("text_config") or {}
@@ -56,7 +57,8 @@ def load_renderer(
     except TemplateRefusal as error:
         where = chat_template or f"the chat template of {source!r}"
         raise ConfigError(f"{where} cannot be used: {' '.join(str(error).split())}") from None
-    stop_ids |= _ids(vocabulary.controls.get(traits.end_token or ""))
+    for token in (traits.end_token, traits.history_format.end_token):
+        stop_ids |= _ids(vocabulary.controls.get(token or ""))
     if not stop_ids:
         raise ConfigError(f"model {source!r} names no end token; set eos_token in its tokenizer_config.json")
 
@@ -78,14 +80,17 @@ def load_renderer(
     )
 
 
-def _tokenizer(file: Path, settings: Mapping[str, Any]) -> tuple[Tokenizer, str]:
-    content = read_text(file)
+def _tokenizer(folder: Path, settings: Mapping[str, Any]) -> tuple[Tokenizer, str]:
+    added = settings.get("added_tokens_decoder") or {}
+    is_json = (folder / "tokenizer.json").exists()
+    content = read_text(file := folder / ("tokenizer.json" if is_json else "tiktoken.model"))
+    source = "" if is_json else read_text(folder / "tokenization_kimi.py")
     try:
-        tokenizer = Tokenizer.from_str(content)
+        tokenizer = Tokenizer.from_str(content) if is_json else from_ranks(content, split_pattern(source), added)
     except Exception as error:  # The library raises nothing narrower.
         raise ConfigError(f"{file} is not a tokenizer: {error}") from None
     # Some models list their newest tokens only in tokenizer_config.json.
-    for _, token in sorted((settings.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0])):
+    for _, token in sorted(added.items(), key=lambda item: int(item[0])):
         if tokenizer.token_to_id(token["content"]) is None:
             flags = {flag: token.get(flag, False) for flag in ("lstrip", "rstrip", "normalized", "special")}
             tokenizer.add_tokens([AddedToken(token["content"], **flags)])

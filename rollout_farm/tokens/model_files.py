@@ -8,6 +8,8 @@ from rollout_farm.errors import ConfigError
 
 _NAMES = [
     "tokenizer.json",
+    "tiktoken.model",
+    "tokenization_kimi.py",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -28,7 +30,8 @@ def model_folder(source: str) -> Path:
 
     cached = None
     try:
-        if isinstance(file := hub.try_to_load_from_cache(source, "tokenizer.json"), str):
+        files = (hub.try_to_load_from_cache(source, name) for name in ("tokenizer.json", "tokenization_kimi.py"))
+        if file := next((file for file in files if isinstance(file, str)), None):
             cached = Path(file).parent
             if all((cached / name).exists() for name in ("config.json", "generation_config.json")) and own_template(
                 cached

@@ -2,17 +2,22 @@
 
 import re
 import secrets
+from collections import deque
 from collections.abc import Sequence
 
+from rollout_farm.tokens.formats.base import LabelledCall, ToolFormat
+from rollout_farm.tokens.formats.values import is_json
 from rollout_farm.tokens.marks import GUARD, scrub, unguard
+from rollout_farm.tokens.reasoning import between_tags, from_channels
 from rollout_farm.tokens.traits import TemplateTraits
 from rollout_farm.tokens.vocabulary import Vocabulary
 from rollout_farm.trace.messages import Message, ToolCall, Tools
 
 _UNKNOWN_NAME = "unknown"
 """For a call whose name cannot be read: clients reject an empty one, but answer an unknown one with an error."""
-_GEMMA_CHANNEL = ("<|channel>", "<channel|>")
-_HARMONY_MESSAGE = re.compile(r"<\|channel\|>\s*(\w*).*?(?:<\|message\|>(.*?))?(?:<\|end\|>|\Z)", re.DOTALL)
+_LABEL = "[0-9A-Za-z]{1,9}"
+_LABELLED_ID = re.compile(f"call_[0-9a-f]{{24}}_({_LABEL})")
+_MOST_STARTS = 64
 
 
 def read_reply(
@@ -24,41 +29,61 @@ def read_reply(
     stop: Sequence[str],
 ) -> Message:
     """The message that the sampled `ids` spell. They come without their end token."""
-    text, reasoning = _cut(vocabulary.decode_shielded(ids), stop), ""
-    if traits.thinking_tags:
-        reasoning, text = _between(traits.thinking_tags, vocabulary.decode_shielded(opener), text)
-    elif _GEMMA_CHANNEL[0] in vocabulary.controls:
-        opened = vocabulary.decode_shielded(opener).rstrip().removesuffix("thought")
-        reasoning, text = _between(_GEMMA_CHANNEL, opened, text)
-        reasoning = reasoning.removeprefix("thought")
-    elif "<|channel|>" in vocabulary.controls and (messages := _HARMONY_MESSAGE.findall(text)):
-        # gpt-oss writes several messages, of which only those on the channel "final" are its answer.
-        reasoning = "\n".join(body for channel, body in messages if channel != "final")
-        text = "\n".join(body for channel, body in messages if channel == "final")
-    calls: tuple[ToolCall, ...] = ()
-    if tools and traits.tool_format:
-        prose, written = traits.tool_format.read(text, tools)
-        text = prose.strip() if written else text
-        calls = tuple(
-            ToolCall(f"call_{secrets.token_hex(12)}", scrub(unguard(name)) or _UNKNOWN_NAME, scrub(unguard(arguments)))
-            for name, arguments in written
-        )
+    opened = vocabulary.decode_shielded(opener) if traits.thinking_tags else ""
+    return read_text(vocabulary, traits, opened, vocabulary.decode_shielded(ids), tools, stop)
+
+
+def read_text(
+    vocabulary: Vocabulary, traits: TemplateTraits, opener: str, text: str, tools: Tools, stop: Sequence[str] = ()
+) -> Message:
+    """As `read_reply`, from shielded text."""
+    tool_format = traits.tool_format if tools else None
+    reasoning = ""
+    if traits.channels:
+        reasoning, text = from_channels(traits.channels, opener, text)
+    elif traits.thinking_tags:
+        find_call = tool_format.find if tool_format else lambda text, start: -1
+        reasoning, text = between_tags(traits.thinking_tags, opener, text, find_call)
+        if tool_format and not text.strip():
+            start = _start_of_last_calls(reasoning, tool_format, tools)
+            reasoning, text = reasoning[:start], reasoning[start:] or text
+    text = _cut(text, stop)
+    prose, written = tool_format.read(text, tools) if tool_format else (text, ())
     return Message.of(
-        "assistant", vocabulary.prose(text), reasoning=vocabulary.prose(reasoning).strip(), tool_calls=calls
+        "assistant",
+        vocabulary.prose(prose.strip() if written else text),
+        reasoning=vocabulary.prose(reasoning).strip(),
+        tool_calls=tuple(map(_tool_call, written)),
     )
 
 
-def _between(tags: tuple[str, str], opener: str, text: str) -> tuple[str, str]:
-    """The reasoning that a reply begins with, and the rest."""
-    opening, closing = tags
-    if not (opener.rstrip().endswith(opening) or text.lstrip().startswith(opening)):
-        return "", text
-    reasoning, _, rest = text.lstrip().removeprefix(opening).partition(closing)
-    return reasoning, rest.lstrip("\n")
+def label_of(call_id: str) -> str:
+    """The id that the model itself gave a call. It travels in ours, which is all that a client sends back."""
+    return found[1] if (found := _LABELLED_ID.fullmatch(call_id)) else ""
+
+
+def _tool_call(written: tuple[str, str]) -> ToolCall:
+    name, arguments = (scrub(unguard(text)) for text in written)
+    label = f"_{written.label}" if isinstance(written, LabelledCall) and re.fullmatch(_LABEL, written.label) else ""
+    return ToolCall(f"call_{secrets.token_hex(12)}{label}", name or _UNKNOWN_NAME, arguments)
+
+
+def _start_of_last_calls(reasoning: str, tool_format: ToolFormat, tools: Tools) -> int:
+    """Calls that a reply ends with are meant, though its reasoning was not closed first. Earlier ones are drafts."""
+    starts: deque[int] = deque(maxlen=_MOST_STARTS)
+    while (start := tool_format.find(reasoning, starts[-1] + 1 if starts else 0)) >= 0:
+        starts.append(start)
+    names = {tool.name for tool in tools.items}
+    for start in starts:
+        prose, calls = tool_format.read(reasoning[start:], tools)
+        # After a marker that is only spoken of, the next word would pass for a name.
+        if calls and not prose.strip() and all(name in names or (name and is_json(text)) for name, text in calls):
+            return start
+    return len(reasoning)
 
 
 def _cut(shielded: str, stop: Sequence[str]) -> str:
-    """The text up to the first stop string, wherever it is: the engine stopped there too."""
+    """The text up to the first stop string. As with hosted APIs, one in the reasoning does not count."""
     plain = unguard(shielded)
     end = min((plain.find(string) for string in stop if string and string in plain), default=None)
     if end is None:

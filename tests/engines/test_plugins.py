@@ -118,7 +118,7 @@ def test_probing_finds_an_installed_format(tmp_path, model_folder, install):
         ({"engine": "my_engine.py:shutil"}, "is not a complete subclass of rollout_farm.Engine"),
         ({"engine": "my_engine.py:MyEngine", "max_batch": 2}, "'max_batch' does not apply to the 'my_engine.py"),
         ({"engine": "vllm", "base_url": "http://127.0.0.1:1", "replicas": 2}, "'replicas' is for replicas that"),
-        ({"tool_format": "yaml"}, r"'yaml' is not among the installed tool_formats \(glm, granite, hermes"),
+        ({"tool_format": "yaml"}, r"'yaml' is not among the installed tool_formats \(.*glm, granite, .*hermes"),
         ({"tool_format": "my_engine.py:MyEngine"}, "tool_format: .* not a complete subclass of rollout_farm.ToolF"),
     ],
 )

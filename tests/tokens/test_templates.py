@@ -1,5 +1,6 @@
 """Real templates and tokenizers, against transformers. ALL_TEMPLATES=1 takes every template that trl ships."""
 
+import json
 import os
 
 import pytest
@@ -120,7 +121,7 @@ def test_control_token_text_stays_text_everywhere(model):
 
     def controls(text):
         tool = Tool("bash", text, {"type": "object", "properties": {text: {"type": "string", "enum": [text]}}})
-        arguments = f'{{"{text}": ["{text}"], "plain": "{text}"}}'
+        arguments = json.dumps({text: [text], "plain": text})
         messages = [
             system(text),
             user(text),

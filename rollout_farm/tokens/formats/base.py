@@ -14,9 +14,25 @@ class WrittenCall(NamedTuple):
     arguments: str
 
 
+class LabelledCall(WrittenCall):
+    """A call that the model gave an id of its own, by which it expects to find the result."""
+
+    label: str
+
+    @classmethod
+    def of(cls, call: WrittenCall, label: str) -> "LabelledCall":
+        labelled = cls(*call)
+        labelled.label = label
+        return labelled
+
+
 class ToolFormat(ABC):
     opening: str
     """What a call starts with."""
+    end_token: str | None = None
+    """The token that ends a reply with calls, if other replies end with another."""
+    thinking_tags: tuple[str, str] | None = None
+    """What the model's reasoning stands between, if probing cannot tell."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -27,29 +43,16 @@ class ToolFormat(ABC):
 
     @abstractmethod
     def write(self, calls: Sequence[WrittenCall]) -> str:
-        """`calls` as the model would write them. It is used only with a template that leaves earlier calls out."""
+        """`calls` as the model would write them."""
 
+    def find(self, text: str, start: int = 0) -> int:
+        """Where the next call may begin, or -1."""
+        return text.find(self.opening, start)
 
-class TaggedFormat(ToolFormat):
-    """Each call stands between `<tool_call>` and `</tool_call>`."""
+    def describe(self, tools: Tools) -> str:
+        """What to add to the system prompt where the template itself shows no tools. Without it they are refused."""
+        return ""
 
-    opening = "<tool_call>"
-    closing = "</tool_call>"
-
-    def read(self, text: str, tools: Tools) -> tuple[str, list[WrittenCall]]:
-        prose, *blocks = text.split(self.opening)
-        calls = []
-        for block in blocks:
-            body, closed, after = block.partition(self.closing)
-            calls.append(self.read_call(body.lstrip(), bool(closed), tools))
-            prose += after if after.strip() else ""
-        return prose, calls
-
-    def write(self, calls: Sequence[WrittenCall]) -> str:
-        return "\n".join(self.opening + self.write_call(call) + self.closing for call in calls)
-
-    @abstractmethod
-    def read_call(self, body: str, closed: bool, tools: Tools) -> WrittenCall: ...
-
-    @abstractmethod
-    def write_call(self, call: WrittenCall) -> str: ...
+    def shown_id(self, call_id: str, name: str, label: str, number: int) -> str:
+        """The id that the template gets for call `number`. `label` is that of a `LabelledCall`, or empty."""
+        return call_id
