@@ -70,6 +70,7 @@ class _Side:
         pipe, root = asyncio.subprocess.PIPE, Path(__file__).parent.parent
         self._process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, env=environ, cwd=root)
         stack.push_async_callback(self._stop)
+        self.pid = self._process.pid
         self.address = (await asyncio.wait_for(self._process.stdout.readline(), _START_SECONDS)).decode().strip()
         assert self.address, f"{command} ended before it was ready"
         return self
@@ -83,7 +84,7 @@ class _Side:
 
     def cpu(self):
         """From the clock that `clock_getcpuclockid` names on Linux. /proc counts only in steps of 10 ms."""
-        return time.clock_gettime(~self._process.pid << 3 | 2)
+        return time.clock_gettime(~self.pid << 3 | 2)
 
 
 class _Floor(_Side):
@@ -109,7 +110,7 @@ class _Verifiers(_Side):
             return await response.json()
 
 
-class _Ours(_Side):
+class OurProxy(_Side):
     def __init__(self, http, output):
         super().__init__(http)
         self._output = output
@@ -175,7 +176,7 @@ async def _costs(bench, cases):
             if (which := setting.engine if bench.quick or setting.engine == "relay" else case) not in ours:
                 model = {"name": work.MODEL, "base_url": url, "context_window": work.WINDOW} | engines[setting.engine]
                 output = bench.scratch / which
-                ours[which] = await _Ours(http, output).start(stack, *host, "ours", json.dumps(model), output)
+                ours[which] = await OurProxy(http, output).start(stack, *host, "ours", json.dumps(model), output)
             sides[case, "ours"] = ours[which]
             sides |= {(case, name): shared[name] for name in setting.sides if name in shared}
 

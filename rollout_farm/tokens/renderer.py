@@ -98,8 +98,9 @@ class TemplateRenderer:
     def far_over(self, messages: Sequence[Message], tools: Tools, limit: int) -> int | None:
         texts = [part.text for message in messages for part in message.content if type(part) is Text]
         texts += [call.arguments for message in messages for call in message.tool_calls]
-        keeps_all = self._traits.reasoning_key and self._traits.drops_reasoning == "never"
-        texts += [message.reasoning for message in messages] if keeps_all else []
+        if self._traits.reasoning_key:
+            keeps_all = self._traits.drops_reasoning == "never"
+            texts += [m.reasoning for m in takewhile(lambda m: keeps_all or m.role != "user", reversed(messages))]
         texts += [msgspec.json.encode(tools).decode()] if tools else []
         if sum(map(len, texts)) < max(_CHEAP_CHARACTERS, 2 * limit):
             return None

@@ -14,6 +14,13 @@ def test_the_measure_takes_every_case_and_draws_its_plot(tmp_path):
     assert "bare forwarder" in (tmp_path / "cost-by-turn.svg").read_text()
 
 
+@pytest.mark.heavy
+def test_the_cost_of_a_huge_request_is_measured(tmp_path):
+    assert main(["huge_request", "--quick", "--no-peer", "--out", str(tmp_path)]) == 0
+    figures = json.loads((tmp_path / "huge_request.json").read_text())["figures"]
+    assert [(figure["unit"], figure["ours"] > 0) for figure in figures] == [("MB", True), ("CPU-s", True)]
+
+
 @pytest.mark.parametrize(
     ("figure", "line"),
     [

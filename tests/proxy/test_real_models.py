@@ -7,7 +7,8 @@ import io
 import pytest
 
 from rollout_farm.engines.weights import Weights, update_replica
-from tests.conversations import DIALECTS, converse
+from rollout_farm.testing.model_folder import TEMPLATE
+from tests.conversations import DIALECTS, TOOLS, converse, reply_to, user
 from tests.engines.calls import metric, until
 from tests.engines.reference import write_changed_checkpoint
 from tests.fixtures.engines import running
@@ -116,3 +117,45 @@ async def test_a_reload_of_real_vllm_in_the_middle_of_a_reply_gives_one_sample_w
     assert (old["policy_version"], new["policy_version"], old["end"]) == (0, 1, new["start"])
     assert new["end"] - old["start"] == sum(sample["loss_mask"])
     assert farm.audit().problems == []
+
+
+@pytest.fixture
+def reasoning_template(tmp_path):
+    """SmolLM2 has seen neither these tools nor reasoning, so whatever order there is in its reply is our doing."""
+    text = TEMPLATE.replace("assistant\\n' }}{% endif %}", "assistant\\n<think>' }}{% endif %}")
+    (file := tmp_path / "template.jinja").write_text(text)
+    return {"chat_template": str(file)}
+
+
+@pytest.mark.parametrize("engine", ["local_smollm", "vllm_smollm"])
+async def test_a_forced_call_follows_reasoning_and_only_sampled_tokens_take_loss(
+    rig, request, reference, reasoning_template, engine
+):
+    model = request.getfixturevalue(engine).attached | reasoning_template
+    farm = await rig(model=model, sampling={"temperature": 0.6, "max_tokens": 16})
+    agent = await farm.agent()
+    reply = await reply_to(agent, [user("List files.")], tools=TOOLS, tool_choice="required", thinking_token_budget=6)
+    trace = await agent.seal()
+
+    [sample] = farm.run.samples().to_pylist()
+    assert reply["tool_calls"][0]["function"]["name"] == "bash"
+    assert sum(sample["loss_mask"]) == trace.calls[0].usage.output_tokens <= 16
+    assert mean_error(reference, sample["token_ids"], sample, 0.6) < 0.1
+    assert (sample["constrained_mask"], farm.audit().problems) == (None, [])
+
+
+@pytest.mark.parametrize("tools", [[], TOOLS], ids=["alone", "with tools"])
+async def test_vllm_holds_only_the_answer_to_a_schema(rig, vllm_smollm, reference, reasoning_template, tools):
+    farm = await rig(model=vllm_smollm.attached | reasoning_template, sampling={"temperature": 0, "max_tokens": 32})
+    agent, schema = await farm.agent(), {"type": "string", "enum": ["teal", "mauve"]}
+    form = {"type": "json_schema", "json_schema": {"name": "colour", "schema": schema}}
+    reply = await reply_to(agent, [user("Name a colour.")], tools=tools, response_format=form, thinking_token_budget=6)
+    await agent.seal()
+
+    called = [call["function"]["name"] for call in reply.get("tool_calls", ())]
+    assert (tools and called[:1] == ["bash"]) or reply["content"].strip() in ('"teal"', '"mauve"')
+    [sample] = farm.run.samples().to_pylist()
+    free = [loss > marked for loss, marked in zip(sample["loss_mask"], sample["constrained_mask"], strict=True)]
+    assert mean_error(reference, sample["token_ids"], sample | {"loss_mask": free}, 1.0) < 0.1
+    assert mean_error(reference, sample["token_ids"], sample | {"loss_mask": sample["constrained_mask"]}, 1.0) > 0.2
+    assert (bool(reply["reasoning_content"]), farm.audit().problems) == (True, [])
