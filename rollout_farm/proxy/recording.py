@@ -88,7 +88,7 @@ class Recording:
         self._seed = seed
         self._numbers = itertools.count()
         self._side_calls = SideCalls(self.trace, terms.answerer.name if terms.supervised else None)
-        self._task_prompt: list[Message] = []
+        self._task_prompt: set[bytes] = set()
         self._cut_short = False
         self._graph = Graph(self.trace)
         self._encoder = RequestEncoder()
@@ -205,7 +205,7 @@ class Recording:
                 raise ApiError("invalid", f"the provider-hosted tool {tool!r} is not in proxy.hosted_tools", "tools")
         messages = in_call_order(self._results.apply(request.messages))
         if not terms.consults and not any(call.node is not None and call.kind != "side" for call in self.trace.calls):
-            self._task_prompt = list(itertools.takewhile(lambda message: message.role != "tool", messages))
+            self._task_prompt |= {m.digest for m in itertools.takewhile(lambda m: m.role != "tool", messages)}
         edited = bool(self._results.originals)
         sampling = terms.sampling.over(request.sampling) if terms.sampling else request.sampling
         if seed is not None:

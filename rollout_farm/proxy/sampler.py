@@ -9,7 +9,6 @@ from array import array
 from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
-from operator import eq
 
 import msgspec
 
@@ -199,8 +198,8 @@ class Sampler:
 
         def render() -> Rendering:
             if not stored:
-                own = takewhile(bool, map(eq, position.new, question.task_prompt))
-                return renderer.render(position.new, position.tools, sum(own))
+                own = list(takewhile(lambda message: message.digest in question.task_prompt, position.new))
+                return renderer.render(position.new, position.tools, len(own))
             sampled = stored[-1].ids[stored[-1].body_start :]
             return renderer.extend(position.history, sampled, position.new, position.tools)
 

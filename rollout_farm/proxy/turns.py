@@ -1,6 +1,6 @@
 """One model call on its way through the proxy, and the interface of what answers it."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -32,8 +32,8 @@ class Question:
     """Whether a rule changed any of the request's messages."""
     send: Send | None = None
     """Takes a relayed stream's events as they arrive; None if the reply must be whole before any of it leaves."""
-    task_prompt: Sequence[Message] = ()
-    """The messages that opened the trace, before any tool could have had a say."""
+    task_prompt: Collection[bytes] = ()
+    """The digests of the messages that were sent before the model's first reply, and so before any tool's result."""
 
 
 @dataclass(frozen=True, slots=True)
