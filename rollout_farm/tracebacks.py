@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import TracebackType
 
-from rollout_farm.errors import first_of
+from rollout_farm.errors import FarmError, first_of
 
 _NOT_THE_USERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -58,6 +58,12 @@ def own_frame(error: BaseException, home: str = "") -> TracebackType:
 
     found = frames(error)
     return next((frame for frame in reversed(found) if is_own(file_of(frame))), found[-1])
+
+
+def is_in_users_code(error: BaseException) -> bool:
+    """Whether it passed through the user's code, and is not one of ours, which speak for themselves."""
+    own = any(not file_of(frame).startswith(_NOT_THE_USERS) for frame in frames(error))
+    return own and not isinstance(error, FarmError)
 
 
 def place_of(error: BaseException, home: str = "") -> str:

@@ -26,7 +26,7 @@ def import_source(source: str, folder: Path) -> ModuleType:
     """`source` is "file.py", "package/module.py" or "package.module". `folder` is the config's."""
     folder = folder.resolve()
     if not source.endswith(".py"):
-        if file := _file_of(source, folder):
+        if file := _file_of(source, folder) or _file_of(source.partition(".")[0], folder):
             _prepare(source, file, folder, folder)
         return importlib.import_module(source)
     file = (folder / source).resolve()

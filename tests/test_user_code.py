@@ -99,3 +99,10 @@ def test_a_failed_import_says_where_and_what_to_do(write):
         load_object("loose/env.py:Env", folder)
     with pytest.raises(ConfigError, match=r"shop.broken, line 2, failed to import.*absent_library"):
         load_object("shop.broken:Env", folder)
+
+
+def test_a_mistyped_module_of_a_package_is_the_one_that_is_named(tmp_path):
+    (tmp_path / "bazaar").mkdir()
+    (tmp_path / "bazaar/__init__.py").touch()
+    with pytest.raises(ConfigError, match=r"No module named 'bazaar\.evn'"):
+        load_object("bazaar.evn:Shop", tmp_path)

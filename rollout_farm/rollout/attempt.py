@@ -41,7 +41,7 @@ HoldSlot = Callable[[str], AbstractAsyncContextManager[None]]
 
 
 class LiveAttempt:
-    """Its taskset sees it as an `Attempt`."""
+    """`run` is the whole story. A taskset sees only the part that `Attempt`, in tasksets/base.py, describes."""
 
     def __init__(
         self,
@@ -63,12 +63,14 @@ class LiveAttempt:
         self.thread, self.sandboxes = HookThread(), Sandboxes(context)
         self.grading = Grading(self.sandboxes, context.limits.outage_timeout, self)
         self.consultations = Consultations(identity, seed, proxy, context.owner.worker)
-        self.solves = True  # False for an agent of a team that is not given the task.
-        self.conducted = self.agent_began = False
+        self.has_the_task = True  # False for an agent of a team that is not given the task.
+        self.was_run = self.agent_began = False
         self.stop: Stop | None = None  # How the agent's latest run ended.
         self.sealed: Sealed | None = None
-        self.so_far = Outcome(identity, "unscored")  # What is scored already, should the rest of the scoring fail.
-        self._hold_slot, self._attended = hold_slot, AsyncExitStack()
+        self.scored_so_far = Outcome(
+            identity, "unscored"
+        )  # What is scored already, should the rest of the scoring fail.
+        self._hold_slot, self._held_by_taskset = hold_slot, AsyncExitStack()
         self._supervisor = Supervisor(proxy, identity.trace_id, self._should_stop if context.hooks.has_stops else None)
         self._model: ModelAccess | None = None
         self._agent_failure: Failure | None = None  # It stands even if the taskset catches it.
@@ -84,7 +86,7 @@ class LiveAttempt:
                 outcome = await self.grade()
         except Failure as failure:
             # A sandbox that resists removal takes nothing from a score that we already have.
-            outcome = outcome or outcomes.floored(self, failure) or blame.voided(self.so_far, failure)
+            outcome = outcome or outcomes.floored(self, failure) or blame.voided(self.scored_so_far, failure)
         return outcomes.completed(self, outcome)
 
     async def set_up(self, stack: AsyncExitStack) -> None:
@@ -93,13 +95,13 @@ class LiveAttempt:
         stack.callback(self.thread.close)
         async with self.stage("setup", "setup", context.limits.setup_timeout):
             await self.localize()
-            program = context.program if self.solves else None
+            program = context.program if self.has_the_task else None
             if self.sandboxes.own is None and (
                 spec := sandbox_spec(self.task, context.hooks, context.harness, context.runtime, program)
             ):
                 await self.sandboxes.open(spec, stack)
-            await stack.enter_async_context(self._attended)
-            await self._attended.enter_async_context(context.taskset.attend(self))
+            await stack.enter_async_context(self._held_by_taskset)
+            await self._held_by_taskset.enter_async_context(context.taskset.attend(self))
             with self._in_tasks_code():
                 await context.hooks.setup(self)
         request = Open(
@@ -116,15 +118,15 @@ class LiveAttempt:
         self._model = self.proxy.access(self.identity.trace_id, await self.proxy.open(request))
 
     async def conduct(self) -> None:
-        """The taskset calls `run_agent`: once, unless the task has several steps."""
-        self.conducted, failure = True, None
+        """Run the agent. The taskset does it, by calling `run_agent` below: once, unless the task has several steps."""
+        self.was_run, failure = True, None
         try:
             async with self.stage("run", "grader"):
                 await self.context.taskset.conduct(self)
         except Failure as raised:
             failure = raised
         if failure := self._agent_failure or failure:
-            failure = blame.weighed(failure, await self.sandboxes.evidence(), self.sandboxes.exposed) or failure
+            failure = blame.with_evidence(failure, await self.sandboxes.evidence(), self.sandboxes.exposed) or failure
             await self.seal(await outcomes.stop_after(self, failure))
             raise failure
 
@@ -193,16 +195,18 @@ class LiveAttempt:
             nonlocal in_doubt
             if component == "judge":
                 async with self.stage("judge", "judge"):
-                    self.so_far = await self.grading("judge", score, lambda _: False)
+                    self.scored_so_far = await self.grading("judge", score, lambda _: False)
             else:
                 async with self.stage("score", "grader"):
                     with self._in_tasks_code():
-                        self.so_far = await self.grading("grader", score, lambda got: not context.passes(got.reward))
-                in_doubt = bool(context.controls and context.controls.doubts(self, self.so_far.reward))
-            return self.so_far
+                        self.scored_so_far = await self.grading(
+                            "grader", score, lambda got: not context.passes(got.reward)
+                        )
+                in_doubt = bool(context.controls and context.controls.doubts(self, self.scored_so_far.reward))
+            return self.scored_so_far
 
         trace = await self.seal(self.stop or "done")
-        outcome = await context.pipeline.score(self.so_far, self, trace, step)
+        outcome = await context.pipeline.score(self.scored_so_far, self, trace, step)
         return blame.doubted(outcome) if in_doubt else outcome
 
     # What those steps lean on.
@@ -244,6 +248,7 @@ class LiveAttempt:
         return condition is not None
 
     async def needed_hosts(self, hosts: set[str]) -> set[str]:
+        """This and the next are `Mirrors`, in grading.py."""
         return await self.context.controls.needed(self, hosts) if self.context.controls else set()
 
     async def downloads_work(self) -> bool:

@@ -48,7 +48,7 @@ class Grading:
                 failure = blame.of_exception(component, error)
             seen = await sandboxes.seen_since(before)
             self.downloads |= seen.downloads
-            failure = blame.weighed(failure, seen, sandboxes.exposed)
+            failure = blame.with_evidence(failure, seen, sandboxes.exposed)
             failed = {host for host, each in seen.downloads.items() if each.failures and not seen.over_limit}
             doubtful = isinstance(failure, Unexplained) if failure else falls_short(result)
             hosts = await self._mirrors.needed_hosts(failed) if failed and doubtful else None

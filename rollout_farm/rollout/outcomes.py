@@ -65,7 +65,7 @@ def floored(attempt: "LiveAttempt", failure: Failure) -> Outcome | None:
     acted = attempt.agent_began and sealed and (sealed.trace.num_turns or not _must_call_model(attempt))
     if not (isinstance(failure, Unexplained) and acted and (context.pipeline.reward_names or context.program)):
         return None
-    return context.pipeline.floored(attempt.so_far, failure)
+    return context.pipeline.floored(attempt.scored_so_far, failure)
 
 
 def failed_outcome(identity: Identity, failure: Failure) -> Outcome:
@@ -91,7 +91,7 @@ def never_called_model(attempt: "LiveAttempt", sealed: Sealed, stop: Stop) -> Fa
 
 
 def _must_call_model(attempt: "LiveAttempt") -> bool:
-    if not (attempt.conducted or attempt.stop):
+    if not (attempt.was_run or attempt.stop):
         return False  # An agent of a team that was never asked anything.
     if attempt.context.taskset.drives_model:
         return not attempt.consultations.outcomes

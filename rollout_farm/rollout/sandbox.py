@@ -127,7 +127,7 @@ class Sandboxes:
             with blaming("sandbox"):
                 if not is_cancelled():
                     death = None if await own.sandbox.alive() else Unexplained("sandbox", "it died while the agent ran")
-                    if failure := blame.weighed(death, await own.sandbox.evidence()):
+                    if failure := blame.with_evidence(death, await own.sandbox.evidence()):
                         raise failure
         if not own.agents_running:
             with blaming("sandbox"):

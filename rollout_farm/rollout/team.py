@@ -131,7 +131,7 @@ class Player(LiveAttempt):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.solves = self.context.taskset is not _NO_TASKS
+        self.has_the_task = self.context.taskset is not _NO_TASKS
         self._name, self._solving, self._asks_after_stop = self.identity.agent, False, 0
         self._follow_up: FollowUp | None = None
         self._exchange: list[Message] = []
@@ -142,7 +142,7 @@ class Player(LiveAttempt):
     # What a program calls. `Player` in programs/base.py describes each.
 
     async def solve(self, follow_up: FollowUp | None = None) -> None:
-        if not self.solves:
+        if not self.has_the_task:
             raise ConfigError(f"{self._name!r} has no task to solve; make it with `team.solver`")
         self._solving, self._follow_up = True, follow_up
         try:
@@ -169,7 +169,7 @@ class Player(LiveAttempt):
             self._outcome = self._outcome or await self.grade()
         # Another agent may be waiting for its place on a server. Trouble here takes nothing from the score.
         with suppress(Exception):
-            await self._attended.aclose()
+            await self._held_by_taskset.aclose()
         return self._with_rewards().reward
 
     def reward(self, name: str, value: float, *, weight: float = 1.0, verdict: Verdict | None = None) -> None:
@@ -194,7 +194,7 @@ class Player(LiveAttempt):
 
     def floor(self, failure: Failure) -> Outcome | None:
         """For a failure of its whole team, if it is a solver or is being trained, and may have been the cause."""
-        return outcomes.floored(self, failure) if self.solves or self.agent.trains else None
+        return outcomes.floored(self, failure) if self.has_the_task or self.agent.trains else None
 
     def outcome(self, failure: Failure | None, floored: bool) -> Outcome:
         if failure is None:
@@ -202,7 +202,7 @@ class Player(LiveAttempt):
         elif floored:
             own = self.floor(failure) or Outcome(self.identity, "unscored")
         else:
-            own = blame.voided(self.so_far, failure)
+            own = blame.voided(self.scored_so_far, failure)
         return replace_fields(outcomes.completed(self, own), lead=False)
 
     def _with_rewards(self) -> Outcome:
@@ -236,7 +236,7 @@ class Player(LiveAttempt):
             yield
         except Failure as failure:
             # An agent that is no solver has no grader of its own, so its trouble is its team's.
-            self._outcome = outcomes.floored(self, failure) if self.solves else None
+            self._outcome = outcomes.floored(self, failure) if self.has_the_task else None
             if self._outcome is None:
                 raise
 

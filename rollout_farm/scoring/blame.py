@@ -52,7 +52,7 @@ def of_exception(component: Component, error: BaseException, who: str = "", home
     return failure
 
 
-def weighed(failure: Failure | None, evidence: Evidence, exposed: bool = False) -> Failure | None:
+def with_evidence(failure: Failure | None, evidence: Evidence, exposed: bool = False) -> Failure | None:
     """What went wrong, given what a sandbox's runtime saw. `exposed`: the agent had the node's own network."""
     if evidence.over_limit:
         return Unexplained("sandbox", evidence.over_limit)

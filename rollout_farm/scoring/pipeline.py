@@ -189,7 +189,7 @@ class Pipeline:
                 return await grade()
             except Exception as error:
                 failure = blame.of_exception(component, error)
-                raise blame.weighed(failure, Evidence()) or failure from error.__cause__
+                raise blame.with_evidence(failure, Evidence()) or failure from error.__cause__
 
         return await repeated(once, self._outage_timeout)
 

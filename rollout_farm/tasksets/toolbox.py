@@ -47,7 +47,12 @@ def _split_docstring(docstring: str) -> tuple[str, dict[str, str]]:
     from docstring_parser import DocstringStyle, compose, parse
 
     parsed = parse(docstring)
-    notes = {each.arg_name: " ".join(each.description.split()) for each in parsed.params if each.description}
+    notes = {
+        name.strip(): " ".join(each.description.split())
+        for each in parsed.params
+        if each.description
+        for name in each.arg_name.split(",")
+    }
     if not notes:
         return docstring, notes
     if parsed.style is DocstringStyle.GOOGLE:  # The parser drops the prose after a section, which the model must see.

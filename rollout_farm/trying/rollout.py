@@ -4,7 +4,9 @@ The rollout has a thread of its own. The caller's thread is left for isolated ho
 """
 
 import asyncio
+import inspect
 import os
+import sys
 import threading
 import uuid
 from bdb import BdbQuit
@@ -21,7 +23,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source, apply_override, read_source
-from rollout_farm.errors import ConfigError
+from rollout_farm.dialects.base import Reply, Request
+from rollout_farm.errors import ApiError, ConfigError
 from rollout_farm.farm.models import local_proxy
 from rollout_farm.farm.plan import group_id, rollout_seed
 from rollout_farm.farm.preflight import survey
@@ -37,12 +40,13 @@ from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.hooks import exception_reporter
 from rollout_farm.tasksets.source import iter_tasks
 from rollout_farm.tasksets.task import Task
+from rollout_farm.trace.messages import Message
 from rollout_farm.trace.outcome import Identity, Outcome, Receipt, every_agent
 from rollout_farm.trace.secrets import Secrets
 from rollout_farm.trace.trace import Trace
 from rollout_farm.trying.clock import DebuggableLoop
 from rollout_farm.trying.printing import Printer
-from rollout_farm.trying.scorer import InProcessScorer, MainThread
+from rollout_farm.trying.scorer import InProcessScorer, MainThread, copy_globals
 
 if TYPE_CHECKING:
     from rollout_farm.testing.endpoint import Script
@@ -80,7 +84,7 @@ def try_rollout(
         assert rf.try_rollout("farm.toml", task="add-2", script=lambda _: rf.Message.of("assistant", "4")).reward == 1
 
     It takes the first task, taskset and harness unless you name others. `script` replies in place of `[model]`, as for
-    a `ScriptedEndpoint`. Raises ConfigError for a bad config.
+    a `ScriptedEndpoint`. Raises ConfigError for a bad config, and whatever `script` raises.
     """
     if isinstance(config, Mapping):
         source = Source(deepcopy(dict(config)), Path.cwd())
@@ -92,7 +96,10 @@ def try_rollout(
         run.setdefault("output", "unused")
     if script:
         source.values["model"] = {"name": "scripted", "engine": "endpoint", "base_url": "http://127.0.0.1/v1"}
-    narrowed, chosen, place = _narrowed(Config.load(source), task, taskset, harness)
+    loaded = Config.load(source)
+    for each in (*loaded.tasksets, *loaded.held_out):
+        copy_globals(sys.modules[type(each).__module__])
+    narrowed, chosen, place = _narrowed(loaded, task, taskset, harness)
     main = MainThread.if_free()
     return _run_on_a_thread(_try(narrowed, source.folder, chosen, place, script, show_prompt, main), main)
 
@@ -107,13 +114,14 @@ async def _try(
     main: MainThread | None,
 ) -> TryResult:
     [taskset], [harness], traces = config.tasksets, config.harnesses, _Traces()
+    script_errors: list[Exception] = []
     printer = Printer(Secrets(taskset.secrets()))
     exception_reporter.set(partial(_report, printer, asyncio.current_task()))
     async with AsyncExitStack() as stack:
         if script and config.model:
             from rollout_farm.testing.endpoint import ScriptedEndpoint
 
-            url = (await stack.enter_async_context(ScriptedEndpoint(script))).url
+            url = (await stack.enter_async_context(ScriptedEndpoint(_checked(script, script_errors)))).url
             config = config.model_copy(update={"model": config.model.model_copy(update={"base_url": (url,)})})
         up_to_task = taskset.model_copy(update={"limit": place})
         found = await survey(config.model_copy(update={"tasksets": (up_to_task,)}), folder, "eval")
@@ -138,6 +146,8 @@ async def _try(
         printer.section(f"task {task.id} of {taskset.label}, under {harness.label}")
         outcome = await play(identity, task, seed, context, ProxyClient(host.address))
 
+    if script_errors:
+        raise script_errors[0]
     agents = config.program.agents if config.program else {}
     for each in every_agent([outcome]) if show_prompt else ():
         if (trace := traces.by_id.get(each.identity.trace_id)) and (each.lead or each.identity.role in agents):
@@ -149,6 +159,24 @@ async def _try(
     result = _result(outcome, traces.by_id.get(outcome.identity.trace_id) or Trace(id=outcome.identity.trace_id))
     printer.outcome(outcome, result.graded)
     return result
+
+
+def _checked(script: "Script", errors: list[Exception]) -> "Script":
+    """What a test's script raises, such as a failed assertion, goes to `errors`, and is no outage to wait out."""
+
+    async def checked(request: Request) -> Message | Reply:
+        try:
+            said = await given if inspect.isawaitable(given := script(request)) else given
+            if not isinstance(said, Message | Reply):
+                raise TypeError(f"the script gave {said!r:.80}; give a message, as rf.Message.of('assistant', '4')")
+        except ApiError:
+            raise
+        except Exception as error:
+            errors.append(error)
+            raise ApiError("invalid", "the script raised") from error
+        return said
+
+    return checked
 
 
 def _report(printer: Printer, rollout: asyncio.Task[Any] | None, error: BaseException) -> None:

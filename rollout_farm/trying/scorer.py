@@ -1,21 +1,24 @@
 """Runs isolated hooks in this process, where a debugger can reach them, but otherwise as a reward process would.
 
-They get a taskset that is made anew, copies of the task and the state, no running event loop, and the main thread for
-their signals. So a hook that would fail in a run for want of the real state fails here too.
+They get a taskset that is made anew, copies of the task and the state, their module's lists and dicts as they were at
+import, no running event loop, and the main thread for their signals. So a hook that would fail in a run for want of
+the real state fails here too.
 """
 
 import asyncio
+import inspect
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from contextvars import copy_context
-from copy import deepcopy
-from functools import partial
+from copy import copy, deepcopy
+from functools import cache, partial
 from math import isfinite
 from pathlib import Path
 from queue import SimpleQueue
+from types import ModuleType
 from typing import Any
 
 from rollout_farm.runtimes.base import Sandbox
@@ -59,8 +62,30 @@ class InProcessScorer(Scorer):
 
 
 def _call(hook: Hook, arguments: dict[str, Any]) -> HookReply:
-    with closing(DebuggableLoop()) as loop:
+    with closing(DebuggableLoop()) as loop, _as_imported(hook):
         return call_hook(hook, arguments, loop)
+
+
+@cache
+def copy_globals(module: ModuleType) -> dict[str, Any]:
+    """Call it first before any hook has run. The copies are the isolated hooks' own from then on."""
+    held = vars(module).items()
+    return {name: copy(value) for name, value in held if isinstance(value, dict | list | set) and name[:2] != "__"}
+
+
+@contextmanager
+def _as_imported(hook: Hook) -> Iterator[None]:
+    """A reward process imports the module itself, so it never sees what a tool has put in a global."""
+    if (module := inspect.getmodule(hook.function)) is None:
+        yield
+        return
+    copies, names = copy_globals(module), vars(module)
+    originals = {name: names.get(name) for name in copies}
+    names.update(copies)
+    try:
+        yield
+    finally:
+        names.update(originals)
 
 
 def _for_another_loop(sandbox: Sandbox) -> RemoteSandbox:

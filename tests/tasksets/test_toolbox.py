@@ -45,6 +45,7 @@ SPHINX = """Add things.
         (GOOGLE, "Add things.\n\nCall it once.\n\nReturns:\n    The cart.", NOTES),
         (NUMPY, "Add things.", NOTES),
         (SPHINX, "Add things.\n\n:returns: The cart.", NOTES),
+        ("Add.\n\nParameters\n----------\ncount, item\n    Needed.", "Add.", {"count": "Needed.", "item": "Needed."}),
         ("Add things.\n\nExample:\n    add(1)", "Add things.\n\nExample:\n    add(1)", {}),
         (None, "", {}),
     ],

@@ -158,6 +158,45 @@ def test_an_isolated_reward_fails_as_it_would_in_a_run(project, capsys):
     assert "did not finish in 0.1 s" in result.error
 
 
+def test_an_isolated_reward_sees_no_more_of_the_globals_than_in_a_run(project):
+    methods = """
+    globals()["CART"] = []
+
+    @rf.tool
+    def buy(self):
+        CART.append("pear")
+
+    @rf.reward
+    def apart(self):
+        return len(CART)
+
+    @rf.reward(isolated=False)
+    def beside(self):
+        return len(CART)
+    """
+    config = project(methods)
+    for times in (1, 2):
+        assert rf.try_rollout(config, script=calling("buy")).rewards == {"correct": 1, "apart": 0, "beside": times}
+
+
+def test_what_a_script_raises_reaches_its_test_at_once(project):
+    asked = []
+    with pytest.raises(KeyError, match="pear"):
+        rf.try_rollout(project(), script=lambda request: asked.append(request) or {}["pear"])
+    assert len(asked) == 2, "the call and its control"
+    with pytest.raises(TypeError, match="the script gave '4'"):
+        rf.try_rollout(project(), script=lambda _: "4")
+
+
+def test_an_exception_in_tasks_is_shown_with_its_traceback(project):
+    config = project(
+        "def tasks(self):\n    return [{}['pear']]",
+        model={"name": "m", "engine": "endpoint", "base_url": "http://127.0.0.1:1/v1"},
+    )
+    done = subprocess.run([sys.executable, "-m", "rollout_farm", "try", config], capture_output=True, text=True)
+    assert done.returncode == 2 and "return [{}['pear']]" in done.stdout and "tasks() raised" in done.stderr
+
+
 def test_an_isolated_reward_reaches_the_sandbox_that_the_oracle_worked_in(project, capsys):
     methods = """
     async def solve(self, attempt):
