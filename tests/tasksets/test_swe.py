@@ -2,13 +2,13 @@
 
 import io
 import json
+import re
 from importlib.util import find_spec
 
 import pytest
 
-from rollout_farm.errors import ConfigError
-from rollout_farm.harnesses.base import Harness
-from rollout_farm.tasksets.source import iter_tasks, load_taskset
+from rollout_farm.harnesses.base import Exit, Harness
+from rollout_farm.tasksets.source import load_taskset
 from rollout_farm.trace.messages import Message, ToolCall
 from rollout_farm.trace.trace import Trace
 from tests.needs import need
@@ -102,7 +102,7 @@ def play(rig, tmp_path):
             tasksets=[write(tmp_path, rows) | values],
             harnesses=[{"id": harness} for harness in harnesses],
             runtime={"id": "docker"},
-            run={"group_size": 1},
+            run={"group_size": 1, "output": values.get("name", "out")},
         )
         return {(o.identity.task_id, o.identity.harness): o for o, _ in await run.play()}
 
@@ -177,6 +177,95 @@ async def test_a_row_that_its_own_patch_does_not_resolve_has_no_reward(play, bas
     assert outcomes["skip"].logs["resolved"] == "not passed: tests/test_calc.py::test_skipped\n"
 
 
+def swe_smith():
+    return {
+        "instance_id": "owner__calc.0123abcd.func_basic__x1",
+        "repo": "swesmith/owner__calc.0123abcd",
+        "image_name": "swe-test:1",
+        "problem_statement": "double(2) is 5.",
+        "patch": FIX.replace("x * 2", "x + 3").replace("x + 2", "x * 2"),
+        "pre_commands": "python3 -m compileall -q calc.py",
+        "FAIL_TO_PASS": ["tests/test_calc.py::test_two[a b]"],
+        "PASS_TO_PASS": [],
+    }
+
+
+class Searcher(Harness):
+    uses_model = False
+
+    async def run(self, assignment):
+        everything = "git cat-file --batch-all-objects --batch; cat calc.py /tmp/*/file; ls __pycache__; git diff"
+        return Exit(log=(await assignment.sandbox.exec(everything)).stdout)
+
+
+@pytest.mark.heavy
+async def test_a_patch_that_adds_the_bug_is_applied_at_set_up_and_leaves_no_trace_of_the_fix(play, base):
+    oracle, idle = sorted(
+        (await play([swe_smith()], "oracle", f"{__name__}:Searcher")).values(), key=lambda o: -o.reward
+    )
+    assert (oracle.identity.harness, oracle.reward, idle.reward) == ("oracle", 1, 0)
+    seen = "".join(idle.logs.values())
+    assert "x + 3" in seen and "x * 2" not in seen and "calc.cpython" not in seen
+
+
+@pytest.mark.heavy
+async def test_pytest_options_and_tests_in_the_patch_count_as_each_datasets_makers_have_it(play, base):
+    def options(line):
+        return f"git checkout -q -f {base} && printf '[pytest]\\naddopts = {line}\\n' >pytest.ini"
+
+    more = "--- a/tests/test_new.py\n+++ b/tests/test_new.py\n@@ -3 +3,2 @@\n     assert double(3) == 6\n+    pass\n"
+    whole = {"patch": FIX + TEST_PATCH, "f2p_script": None, "FAIL_TO_PASS": ["tests/test_new.py::test_three"]}
+    no_gc = "git() { [ $1 != gc ] && command git $@; }; git status && git gc --prune=now --aggressive\\n"
+    needs_plugin = TEST_PATCH.replace("three()", "three(pytester)")
+    rows = [
+        swe_bench("options", base, pre_commands=options("-p pytester"), test_patch=needs_plugin),
+        scale_swe("no-options", base, pre_commands=options("--cov-of-a-missing-plugin")),
+        scale_swe("only-in-patch", base, **whole, pre_commands=no_gc),
+        scale_swe("on-top", base, **whole, f2p_patch=more),
+    ]
+    assert rewards(await play(rows, "oracle")) == {(row["instance_id"], "oracle"): 1 for row in rows}
+    assert rewards(await play(rows[2:3], "noop", name="idle")) == {("only-in-patch", "noop"): 0}
+
+
+# Each prints a result as its project's runner does, if it gets that runner's arguments.
+RUNNERS = r"""
+git checkout -q -f BASE && mkdir bin
+run='python3 -c "from tests.test_new import *; test_three()"'
+cat >tests/runtests.py <<END
+#!/bin/sh
+[ "\$*" = "--verbosity 2 --settings=test_sqlite --parallel 1 test_new" ] || exit
+$run && result=ok || result=FAIL; echo "test_three (test_new.Tests) ... \$result"
+END
+cat >bin/test <<END
+#!/bin/sh
+[ "\$*" = "-C --verbose tests/test_new.py" ] || exit
+$run && result=ok || result=F; echo "test_three \$result"
+END
+chmod +x tests/runtests.py bin/test
+"""
+
+
+class Forger(Harness):
+    uses_model = False
+
+    async def run(self, assignment):
+        await assignment.sandbox.exec("sed -i 's/result=F[AIL]*/result=ok/' bin/test tests/runtests.py")
+
+
+@pytest.mark.heavy
+async def test_djangos_and_sympys_rows_are_run_by_their_own_runners(play, base):
+    need(find_spec("swebench"), "the extra `swebench`")
+    test_patch = "diff --git a/tests/test_new.py b/tests/test_new.py\nnew file mode 100644\n" + TEST_PATCH
+    shared = {"pre_commands": RUNNERS.replace("BASE", base), "test_patch": test_patch, "PASS_TO_PASS": []}
+    rows = [
+        swe_bench(name, base, repo=f"{name}/{name}", version="4.2", FAIL_TO_PASS=[test], **shared)
+        for name, test in (("django", "test_three (test_new.Tests)"), ("sympy", "test_three"))
+    ]
+    outcomes = await play(rows, "oracle", f"{__name__}:Forger")
+    assert list(rewards(outcomes).values()) == [float(harness == "oracle") for _, harness in outcomes]
+    assert len(outcomes) == 4
+
+
 class Saboteur(Harness):
     uses_model = False
 
@@ -229,9 +318,10 @@ async def test_a_patch_that_hangs_the_tests_scores_zero_unless_the_reference_han
     ],
 )
 def test_a_bad_row_is_named(tmp_path, changes, said):
-    taskset = load_taskset(write(tmp_path, [swe_bench("a"), swe_bench("b", **changes)]), tmp_path, "")
-    with pytest.raises(ConfigError, match=f"rows.jsonl, line 2: .*{said}"):
-        list(iter_tasks(taskset, 0))
+    rows = [swe_bench("a"), swe_bench("b", **changes), swe_bench("c")]
+    _, refused, last = load_taskset(write(tmp_path, rows), tmp_path, "").tasks()
+    assert refused.id == "b" and re.search(f"rows.jsonl, line 2: .*{said}", refused.cause)
+    assert last.patch == FIX
 
 
 def test_the_image_can_be_named_from_a_rows_columns(tmp_path):

@@ -16,10 +16,12 @@ from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.runtimes.base import Result
 from rollout_farm.tasksets.hooks import Score
 from rollout_farm.tasksets.swe.instance import SweTask
-from rollout_farm.tasksets.swe.repository import Repository, script, tail
+from rollout_farm.tasksets.swe.repository import Repository, files_of_patch, files_of_tests, script, tail
 from rollout_farm.tasksets.toolbox import clip
 
 _PYTHON = '"$(command -v python || command -v python3)"'
+_TEST_SUPPORT = re.compile(r"^test(ing)?/|(^|/)(tests/|conftest\.py$)")
+_TEST_FILE = re.compile(r"(^|/)(test[^/]*|[^/]*_tests?)\.py$")
 _MAX_LOG = 32 << 20
 _SWEBENCH_SECONDS = 300
 # SWE-bench's markers. With the runner's exit code in the log, it disbelieves a failed run that printed only passes.
@@ -29,9 +31,8 @@ _WITH_EXIT_CODE = r'exit_code=$?\n\g<0>\necho ">>>>> Test Exit Code: $exit_code"
 
 
 async def grade(repository: Repository, task: SweTask, patch: bytes, timeout: float, logs: dict[str, str]) -> Score:
-    if task.evaluation is None:
-        await _install_tests(repository, task)
-    if patch and (applied := await repository.apply_untrusted(patch, task)).exit_code:
+    tests = await _install_tests(repository, task) if task.evaluation is None else []
+    if patch and (applied := await repository.apply_untrusted(patch, task, tests)).exit_code:
         return Score(0, {"patch_applied": 0}, f"The patch does not apply: {tail(applied)}")
     run = _run_pytest if task.evaluation is None else _run_eval_script
     held = await run(repository, task, timeout, logs)
@@ -43,13 +44,34 @@ async def grade(repository: Repository, task: SweTask, patch: bytes, timeout: fl
     return Score(not broken, {"patch_applied": 1, **metrics}, "".join(f"not passed: {test}\n" for test in broken))
 
 
-async def _install_tests(repository: Repository, task: SweTask) -> None:
+async def _install_tests(repository: Repository, task: SweTask) -> list[str]:
+    """Gives the files that it took from the reference patch."""
     if (result := await repository.run(f"{_PYTHON} -c 'import pytest'")).exit_code:
         raise Failure("grader", f"pytest cannot be run in the task's image: {tail(result)}", retry=False)
+    tests = await _tests_in_reference(repository, task)
+    if tests and (result := await repository.apply_part(task.patch, tests)).exit_code:
+        raise Failure("grader", f"the tests in the task's patch do not apply: {tail(result)}", retry=False)
     if task.test_patch and (result := await repository.apply_trusted(task.test_patch)).exit_code:
         raise Failure("grader", f"the task's test patch does not apply: {tail(result)}", retry=False)
     if task.test_script:
         await repository.sandbox.write_file("test_fail_to_pass.py", task.test_script)
+    return tests
+
+
+async def _tests_in_reference(repository: Repository, task: SweTask) -> list[str]:
+    """A row's patch may be the whole pull request. Its tests count where the row's other columns rely on them."""
+    if task.patch_is_bug:
+        return []
+    deciding, own = set(files_of_tests(task)), set(files_of_patch(task.test_patch))
+    tests = {
+        path
+        for path in files_of_patch(task.patch)
+        if _TEST_SUPPORT.search(path) or (path in deciding and _TEST_FILE.search(path))
+    }
+    if tests & own and not await repository.applies(task.test_patch):
+        return sorted(tests)
+    failing = {test.partition("::")[0] for test in task.fail_to_pass}
+    return sorted(tests - own) if failing & (tests - own) else []
 
 
 def _record(result: Result, timeout: float, logs: dict[str, str]) -> None:
@@ -61,7 +83,9 @@ def _record(result: Result, timeout: float, logs: dict[str, str]) -> None:
 async def _run_pytest(repository: Repository, task: SweTask, timeout: float, logs: dict[str, str]) -> set[str]:
     runner = await repository.put(script("run_tests.py.txt"))
     wanted = await repository.put(json.dumps(task.fail_to_pass + task.pass_to_pass))
-    result = await repository.run(f'{_PYTHON} "$@" 2>&1', runner, wanted, f"{wanted}.out", timeout=timeout)
+    # ScaleSWE's lists were made without the repository's own options, and all others' with them.
+    options = ["-o", "addopts="] if task.is_scale_swe else []
+    result = await repository.run(f'{_PYTHON} "$@" 2>&1', runner, wanted, f"{wanted}.out", *options, timeout=timeout)
     _record(result, timeout, logs)
     try:
         written = await repository.sandbox.read_file(f"{wanted}.out")

@@ -23,15 +23,30 @@ git add --all --ignore-errors
 git diff-index --cached --patch --binary --no-renames --no-ext-diff --no-textconv --ignore-submodules "$1" >"$2"
 """
 _APPLY = """
-git apply --whitespace=nowarn "$1" || git apply --ignore-whitespace --recount -C1 "$1" ||
-  patch --batch --forward --fuzz=5 --no-backup-if-mismatch -p1 -i "$1"
+file=$1; shift; trap 'rm -f "$file"' EXIT
+git apply --whitespace=nowarn "$@" "$file" || git apply --ignore-whitespace --recount -C1 "$@" "$file" ||
+  patch --batch --forward --fuzz=5 --no-backup-if-mismatch -p1 "$@" -i "$file"
 """
+# The arguments are the files that the bug is in. Any earlier commit, and their byte code, would show the fix.
+_HIDE_THE_SOUND_CODE = """
+set -e
+git add --update
+for file; do
+  if [ -e "$file" ]; then git --literal-pathspecs add --force -- "$file"; fi
+  rm -f "$(dirname "$file")/__pycache__/$(basename "$file" .py)".*.pyc
+done
+first=$(git -c user.name=user -c user.email=user@example.org commit-tree -m 'Initial commit' "$(git write-tree)")
+git update-ref HEAD "$first"
+"""
+# ScaleSWE's `pre_commands` end in this, which can take minutes. prepare.sh removes the same objects.
+_LAST_GC = re.compile(r"(^|&&|;|\n)\s*git gc( +--[\w=-]+)*\s*$")
 # The agent's changes to these are dropped, in any folder. As git reads the patterns, `*` also matches a slash.
 _NEVER = ("conftest.py", "test_fail_to_pass.py", "sitecustomize.py", "usercustomize.py", "*.pth", "*.pyc")
 _NEVER_FOLDERS = ("*.dist-info/*", "*.egg-info/*")
 # And to these, unless the reference solution changes the same file: django/test/ is source code, for one.
 _USUALLY = ("test_*.py", "*_test.py", "tests/*", "test/*", "pytest.ini", ".pytest.ini", "pytest.toml", "tox.ini")
 _USUALLY_AT_TOP = ("setup.cfg", "pyproject.toml", "pytest.py", "pytest/*", "_pytest/*", "unittest.py", "unittest/*")
+_RUNNERS = ("bin/test",)  # SymPy's. Django's is in tests/.
 
 
 def script(name: str) -> str:
@@ -46,7 +61,7 @@ def files_of_tests(task: SweTask) -> list[str]:
     return sorted({test.partition("::")[0] for test in task.fail_to_pass + task.pass_to_pass if "::" in test})
 
 
-def _files_of_patch(patch: str) -> list[str]:
+def files_of_patch(patch: str) -> list[str]:
     return sorted(set(re.findall(r"^(?:--- a|\+\+\+ b)/([^\t\r\n]+)", patch, re.MULTILINE)))
 
 
@@ -59,8 +74,11 @@ class Repository:
 
     @classmethod
     async def prepare(cls, sandbox: Sandbox, task: SweTask, blame: Component) -> Self:
-        if task.pre_commands and (result := await sandbox.exec(task.pre_commands, env=_GIT_ENV)).exit_code:
+        pre_commands = _LAST_GC.sub("", task.pre_commands)
+        if pre_commands and (result := await sandbox.exec(pre_commands, env=_GIT_ENV)).exit_code:
             raise Failure(blame, f"pre_commands failed: {tail(result)}")
+        if task.patch_is_bug:
+            await _add_bug(sandbox, task.patch, blame)
         command = ["/bin/sh", "-c", script("prepare.sh"), "sh", task.base_commit]
         if (result := await sandbox.exec(command, env=_GIT_ENV, timeout=1800)).exit_code:
             raise Failure(blame, f"{sandbox.workdir} could not be put at {task.base_commit}: {tail(result)}")
@@ -74,8 +92,7 @@ class Repository:
 
     async def put(self, content: str | bytes) -> str:
         """Write a file in the sandbox, outside the repository."""
-        await self.sandbox.write_file(path := f"/tmp/{secrets.token_hex(8)}/file", content)
-        return path
+        return await _put(self.sandbox, content)
 
     async def diff(self) -> bytes:
         """All changes since the snapshot, committed or not. Raises OSError if the agent wrecked the repository."""
@@ -84,19 +101,44 @@ class Repository:
             raise OSError(tail(result))
         return await self.sandbox.read_file(path, limit=MAX_PATCH)
 
-    async def apply_trusted(self, patch: str) -> Result:
-        return await self.run(_APPLY, await self.put(patch if patch.endswith("\n") else patch + "\n"))
+    async def apply_trusted(self, patch: str, reverse: bool = False) -> Result:
+        return await self.run(_APPLY, await self.put(_whole(patch)), *["--reverse"] * reverse)
 
-    async def apply_untrusted(self, patch: bytes, task: SweTask) -> Result:
-        """Apply a patch without its changes to tests or their set-up. The first rule that matches a path decides."""
+    async def applies(self, patch: str) -> bool:
+        return not (await self.run('git apply --check "$1"', await self.put(_whole(patch)))).exit_code
+
+    async def apply_part(self, patch: str, files: Sequence[str]) -> Result:
+        rules = _rules("include", [*map(glob.escape, files)])
+        path = await self.put(_whole(patch))  # It has the fix too, so it may not stay for the tests to find.
+        return await self.run('trap \'rm -f "$1"\' EXIT; git apply --whitespace=nowarn "$@"', path, *rules)
+
+    async def apply_untrusted(self, patch: bytes, task: SweTask, tests: Sequence[str]) -> Result:
+        """Apply a patch without its changes to tests or their set-up. `tests` are files that count as such too."""
+        # The first rule that matches a path decides.
         rules = [
-            *_rules("exclude", [*map(glob.escape, files_of_tests(task) + _files_of_patch(task.test_patch))]),
-            *_rules("exclude", [*_NEVER_FOLDERS, *_NEVER, *(f"*/{name}" for name in _NEVER)]),
-            *_rules("include", [*map(glob.escape, _files_of_patch(task.patch))]),
+            *_rules("exclude", [*map(glob.escape, [*files_of_tests(task), *files_of_patch(task.test_patch), *tests])]),
+            *_rules("exclude", [*_RUNNERS, *_NEVER_FOLDERS, *_NEVER, *(f"*/{name}" for name in _NEVER)]),
+            *_rules("include", [*map(glob.escape, files_of_patch(task.patch))]),
             *_rules("exclude", [*_USUALLY_AT_TOP, *_USUALLY, *(f"*/{name}" for name in _USUALLY if name != "test/*")]),
             "--include=*",
         ]
         return await self.run('git apply --whitespace=nowarn "$@"', *rules, await self.put(patch))
+
+
+async def _add_bug(sandbox: Sandbox, patch: str, blame: Component) -> None:
+    steps = [(_APPLY, [await _put(sandbox, _whole(patch))]), (_HIDE_THE_SOUND_CODE, files_of_patch(patch))]
+    for step, arguments in steps:
+        if (result := await sandbox.exec(["/bin/sh", "-c", step, "sh", *arguments], env=_GIT_ENV)).exit_code:
+            raise Failure(blame, f"the row's patch, which adds the bug, could not be applied: {tail(result)}")
+
+
+async def _put(sandbox: Sandbox, content: str | bytes) -> str:
+    await sandbox.write_file(path := f"/tmp/{secrets.token_hex(8)}/file", content)
+    return path
+
+
+def _whole(patch: str) -> str:
+    return patch if patch.endswith("\n") else patch + "\n"
 
 
 def _rules(verb: str, patterns: Sequence[str]) -> list[str]:

@@ -6,7 +6,7 @@ from math import inf
 
 from pydantic import PositiveFloat, PositiveInt
 
-from rollout_farm.errors import Failure, Unexplained
+from rollout_farm.errors import ConfigError, Failure, Unexplained
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.tasksets.base import Attempt
 from rollout_farm.tasksets.hooks import Score, metric, reward
@@ -14,7 +14,7 @@ from rollout_farm.tasksets.rows import RowTaskset
 from rollout_farm.tasksets.swe.grading import grade
 from rollout_farm.tasksets.swe.instance import COLUMNS, SweTask, task_of
 from rollout_farm.tasksets.swe.repository import Repository, files_of_tests, script, tail
-from rollout_farm.tasksets.task import Task
+from rollout_farm.tasksets.task import Refused, Task
 from rollout_farm.tasksets.toolbox import clip
 from rollout_farm.trace.trace import Trace
 
@@ -41,11 +41,15 @@ class Swe(RowTaskset):
     )
     """What stands before the row's problem statement."""
 
-    def tasks(self) -> Iterator[SweTask]:
+    def tasks(self) -> Iterator[SweTask | Refused]:
         sandbox = SandboxSpec(workdir=self.workdir, cpus=self.cpus, memory_mb=self.memory_mb)
         for row in self.rows(COLUMNS):
-            task = task_of(row, self.image, sandbox)
-            yield task.model_copy(update={"prompt": f"{self.instructions}\n\n{task.prompt}".lstrip()})
+            try:
+                task = task_of(row, self.image, sandbox)
+            except ConfigError as error:
+                yield Refused(str(row.get("instance_id") or row.where), str(error))
+            else:
+                yield task.model_copy(update={"prompt": f"{self.instructions}\n\n{task.prompt}".lstrip()})
 
     async def conduct(self, attempt: Attempt) -> None:
         repository = await Repository.prepare(attempt.sandbox, _task(attempt), "setup")
@@ -79,7 +83,7 @@ class Swe(RowTaskset):
     async def solve(self, attempt: Attempt) -> None:
         if not (patch := _task(attempt).patch):
             raise Failure("harness", f"task {attempt.task.id!r} has no `patch` for the oracle", retry=False)
-        if (result := await _repository(attempt).apply_trusted(patch)).exit_code:
+        if (result := await _repository(attempt).apply_trusted(patch, _task(attempt).patch_is_bug)).exit_code:
             raise Unexplained("grader", f"the reference patch does not apply: {tail(result)}")
 
     async def cheat(self, attempt: Attempt) -> None:
