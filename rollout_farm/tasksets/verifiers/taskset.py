@@ -15,7 +15,7 @@ from rollout_farm.errors import ConfigError
 from rollout_farm.settings import ConfigPath
 from rollout_farm.tasksets.base import Attempt, Taskset
 from rollout_farm.tasksets.hooks import Score, reward, stop
-from rollout_farm.tasksets.task import Task
+from rollout_farm.tasksets.task import Refused, Task
 from rollout_farm.tasksets.tools import ToolSource
 from rollout_farm.tasksets.verifiers.bridge.messages import Json
 from rollout_farm.tasksets.verifiers.connection import BridgeSpec, connect
@@ -72,15 +72,23 @@ class Verifiers(Taskset, ToolSource):
     def configured_hooks(self) -> Mapping[str, Callable[..., Any]]:
         return {"stop_condition": _stop_condition} if self._has("has_stops") else {}
 
-    def tasks(self) -> Iterator[Task]:
+    def tasks(self) -> Iterator[Task | Refused]:
         self._describe()
         connection, name, count = connect(self._bridge_spec()), secrets.token_hex(8), 8
         try:
             while page := connection.ask("list", name=name, count=count):
-                yield from map(task_from, page)
+                yield from map(self._task_from, page)
                 count = min(2 * count, _LARGEST_PAGE)
         finally:
             connection.forget(name)
+
+    def _task_from(self, listed: Json) -> Task | Refused:
+        try:
+            return task_from(listed)
+        except ConfigError as error:
+            if self.endless:  # It might never come to a task that can run.
+                raise
+            return Refused(listed["id"], str(error).removeprefix(f"task {listed['id']!r}: "))
 
     @asynccontextmanager
     async def attend(self, attempt: Attempt) -> AsyncIterator[None]:

@@ -195,3 +195,8 @@ input()
         await parent.wait()
     await until(lambda: not living())
     assert events(folder) == ["torn down"]
+
+
+async def test_a_task_column_of_free_text_reaches_the_rewards(start, classic_python):
+    run = await start({"env": "fruits", "python": classic_python}, lambda prompt: "plum")
+    assert [outcome.error or outcome.reward for outcome, _ in await run.play()] == [1]

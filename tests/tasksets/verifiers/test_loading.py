@@ -96,3 +96,8 @@ def test_a_v1_tasks_needs_become_its_sandbox():
 def test_a_need_that_no_sandbox_meets_is_refused(asked, said):
     with pytest.raises(ConfigError, match=f"task 't': .*{said}"):
         task_from(listed(**asked))
+
+
+@pytest.mark.heavy
+def test_tools_that_verifiers_would_ignore_are_refused_by_name(refusal, v1_python):
+    assert "Find.tools is from verifiers 0.2" in refusal(env="pantry", python=v1_python)

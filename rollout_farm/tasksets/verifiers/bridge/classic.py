@@ -7,6 +7,7 @@ import base64
 import inspect
 import json
 import pickle
+import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -24,6 +25,7 @@ _CONTAINERS = ("Rubric", "RubricGroup", "EnvGroupRubric")
 class Host:
     def __init__(self, name: str, args: Json, split: str | None) -> None:
         _take_start_commands_as_text()
+        _take_tasks_as_text()
         self.env = vf.load_environment(name, **args)
         self._split = split
         if not isinstance(self.env, vf.Environment):
@@ -196,6 +198,32 @@ def _take_start_commands_as_text() -> None:
             strict(request, **fields | {"start_command": StartCommand(executable="/bin/sh", args=["-c", line])})
 
     CreateSandboxRequest.__init__ = lenient  # type: ignore[method-assign,assignment]
+
+
+class _OlderRow(dict[str, Any]):
+    pass
+
+
+def _take_tasks_as_text() -> None:
+    """Up to 0.1.11 a row's `task`, and its `info["task"]`, were free text. Later releases want a whole task there."""
+    module: Any = sys.modules[vf.Environment.__module__]
+    if not hasattr(module, "flatten_task_input"):
+        return
+    flatten, init_state = module.flatten_task_input, vf.Environment.init_state
+
+    def lenient(row: Json) -> Any:
+        try:
+            return flatten(row)
+        except (ValueError, TypeError):
+            return _OlderRow(row)
+
+    async def with_text(*args: Any, **kwargs: Any) -> Any:
+        state = await init_state(*args, **kwargs)
+        if isinstance(row := state["task"], _OlderRow) and "task" in row:
+            state["task"] = row["task"]  # Which is also what reward functions get as `task`.
+        return state
+
+    module.flatten_task_input, vf.Environment.init_state = lenient, with_text
 
 
 def _is_the_models(error: object) -> bool:

@@ -56,6 +56,8 @@ class Host:
 
     def _examine(self, task: Any) -> Json:
         toolsets = task.toolsets(self._config)
+        _check_generation(task, bool(toolsets))
+        _check_generation(self.env.taskset, bool(self.env.taskset.toolsets(self.env.taskset.config)))
         stops = task.hooks("stop")
         rewriters = [*discover_decorated(task, "intercept")]
         rewriters += [stop for stop in stops if hook_boundary(stop, allow_trace=True) is not vf.Trace]
@@ -265,6 +267,25 @@ class Episode:
             self._episode.cancel()
             await asyncio.gather(self._episode, return_exceptions=True)
         await self._connections.aclose()
+
+
+def _check_generation(owner: Any, has_toolsets: bool) -> None:
+    """verifiers no longer reads what a task or taskset of 0.2 declared, and would run it without, for a silent 0."""
+    kind = type(owner)
+    tools, user = getattr(kind, "tools", None), getattr(kind, "user", None)
+    declared = tools if isinstance(tools, tuple | list) else [tools]
+    has_tools = any(isinstance(tool, type) and issubclass(tool, vf.Toolset) for tool in declared)
+    add_toolsets = "return the toolsets from a classmethod `toolsets(cls, config)`"
+    play_user = "play the user in the `run` of an `Env`"
+    for name, is_ignored, remedy in (
+        ("tools", (has_tools or inspect.isfunction(tools)) and not has_toolsets, add_toolsets),
+        ("tool_servers", hasattr(kind, "tool_servers") and not has_toolsets, add_toolsets),
+        ("user", isinstance(user, type), play_user),
+        ("user_server", hasattr(kind, "user_server"), play_user),
+        ("score_group", hasattr(kind, "score_group"), "compare the rollouts of a group with a `ranking` judge"),
+    ):
+        if is_ignored:
+            raise refusal(f"{kind.__name__}.{name} is from verifiers 0.2, and later releases ignore it; {remedy}")
 
 
 def _messages(prompt: Any) -> list[Json]:
