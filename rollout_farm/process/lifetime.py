@@ -17,7 +17,8 @@ MARK = "ROLLOUT_FARM_MARK"
 """An environment variable with a unique value, by which a process is known after it has left its session."""
 
 _PR_SET_CHILD_SUBREAPER = 36
-_SIGKILL, _SIGPIPE, _SIGXFSZ = 9, 13, 25
+_SIGKILL = 9
+_CATCHABLE = set(range(1, 32)) - {_SIGKILL, 19 if sys.platform == "linux" else 17}  # Nor SIGSTOP.
 _STATE, _PARENT, _SESSION, _THREADS = 0, 1, 3, 17  # Fields of /proc/PID/stat, after the name.
 
 
@@ -103,8 +104,8 @@ def _supervise(lifeline: int, grace: float, argv: list[str]) -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    # Python ignores these two signals, and a program would inherit that.
-    leader = os.posix_spawn(argv[0], argv, os.environ, setsid=True, setsigdef=(_SIGPIPE, _SIGXFSZ))
+    # A program would inherit the signals that we ignore or block: Python's SIGPIPE, nohup's SIGHUP, Ray's SIGINT.
+    leader = os.posix_spawn(argv[0], argv, os.environ, setsid=True, setsigdef=_CATCHABLE, setsigmask=())
     os.closerange(0, 3)
     _thread.start_new_thread(kill_after_hang_up, ())
     try:

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 from rollout_farm.errors import Failure, describe
 from rollout_farm.runtimes.base import Downloads
 from rollout_farm.runtimes.downloads import Download, DownloadLog
+from rollout_farm.runtimes.hosts import Hosts
 from rollout_farm.runtimes.policy import NO_ROUTE, Address, Firewall, is_withheld, may_look_up
 from rollout_farm.runtimes.spec import Network
 
@@ -45,6 +46,7 @@ class Gateway:
         self._connections: set[asyncio.Task[None]] = set()
         self._egress: dict[asyncio.Task[None], tuple[str, Address, int]] = {}
         self._downloads = DownloadLog()
+        self.hosts: Hosts | None = None
 
     def downloads(self) -> dict[str, Downloads]:
         return self._downloads.snapshot()
@@ -111,8 +113,11 @@ class Gateway:
         try:
             host, port, request = await _read_request(reader)
             if host in self._local_names:
-                upstream = await self._connect_inside(host, port)
+                upstream = await self._connect_inside(host, "127.0.0.1", port)
+            elif (own := self.hosts and await self.hosts.look_up(host)) and (own.is_loopback or own.is_unspecified):
+                upstream = await self._connect_inside(host, str(own) if own.version == 4 else "127.0.0.1", port)
             else:
+                host = str(own or host)  # The policy judges the address, or an allowed name could be led anywhere.
                 download = Download(self._downloads, f"{host[:255]}:{port}", reader, request)
                 upstream = await self._connect(host, port, task, download)
         except _Refused as refusal:
@@ -153,14 +158,14 @@ class Gateway:
         status = "502 Bad Gateway" if failure else "403 Forbidden"
         raise _Refused(status, f"no connection to {host}:{port}: {failure or refusal}")
 
-    async def _connect_inside(self, host: str, port: int) -> tuple[StreamReader, StreamWriter]:
+    async def _connect_inside(self, host: str, address: str, port: int) -> tuple[StreamReader, StreamWriter]:
         """Some clients, such as BusyBox's wget, do not read NO_PROXY."""
         with ExitStack() as unconnected:
             try:
                 connection = unconnected.enter_context(await self._socket())
                 connection.setblocking(False)
                 async with asyncio.timeout(CONNECT_TIMEOUT):
-                    await asyncio.get_running_loop().sock_connect(connection, ("127.0.0.1", port))
+                    await asyncio.get_running_loop().sock_connect(connection, (address, port))
             except (OSError, Failure) as error:
                 raise _Refused("502 Bad Gateway", f"no connection to {host}:{port}: {describe(error)}") from None
             unconnected.pop_all()

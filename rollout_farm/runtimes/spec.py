@@ -43,6 +43,10 @@ class SandboxSpec(Settings):
     """A folder with a Dockerfile, used if there is no `image`."""
     compose: Path | None = None
     """A compose file. Its service `main` is the sandbox, and the others are sidecars."""
+    compose_variables: dict[str, str] = Field(default_factory=dict, exclude=True)
+    """What fills `${NAME}` in the compose file, besides `env`. Like `entrypoint`, it is not in a task's digest."""
+    entrypoint: bool = Field(False, exclude=True)
+    """Whether the image's entrypoint runs, with an endless sleep as its command."""
     build_timeout: PositiveFloat = 600
     build_policy: Network | None = None
     """What a build may reach, if not what set-up may. Either way, `runtime.network.setup` is the most."""

@@ -71,11 +71,49 @@ async def test_a_policy_that_forbids_a_download_fails_the_build(docker_runtime, 
     assert not requests
 
 
+HEREDOCS = r"""
+ARG FRUIT=plum
+COPY <<END /out/filled
+"$FRUIT" \$FRUIT
+END
+COPY --link --chmod=750 <<-'raw' /out/
+	$FRUIT \n
+	raw
+RUN --mount=type=cache,target=/cache <<END
+# it's a comment
+cd /out
+printf '%s\n' "$FRUIT" >script
+END
+RUN <<END
+#!/bin/awk BEGIN { print "awk" >"/out/shebang" }
+END
+RUN cat <<A >/out/two && cat <<'B' >>/out/two
+FROM $FRUIT
+A
+$FRUIT
+B
+"""
+
+
+@heavy
+async def test_here_documents_build_as_under_buildkit(docker_runtime, tiny_image, tmp_path):
+    async with opened(docker_runtime, build=recipe(tmp_path, f"FROM {tiny_image}", HEREDOCS)) as sandbox:
+        result = await sandbox.exec("cd /out; cat filled raw script shebang two; stat -c %a filled raw")
+    assert result.stdout == '"plum" $FRUIT\n$FRUIT \\n\nplum\nawk\nFROM plum\n$FRUIT\n644\n750\n'
+
+
+def test_a_variable_that_may_be_the_base_images_is_not_guessed(tmp_path):
+    with pytest.raises(Failure, match=r"cannot tell the value of \$PATH in <<END"):
+        Dockerfile(Build(recipe(tmp_path, "FROM base", "COPY <<END /path", "$PATH", "END")))
+
+
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
         ("RUN apk \\\n  add curl", None),
-        ("RUN python <<END\nfrom os import path\nEND", None),
+        ("RUN sh <<END\nadd a b\nEND", "RUN eval \"$(printf %b 'sh <<END\\nadd a b\\nEND\\n')\""),
+        ("RUN echo '<<END' $((1<<2))", None),
+        ("ADD --link http:/a /c", 'ADD ["./http:/a", "/c"]'),
         ("add a b /c/", 'ADD ["./a", "/c/"]\nADD ["./b", "/c/"]'),
         ('ADD --chown=1 ["a b", "/c"]', 'ADD --chown=1 ["./a b", "/c"]'),
         ("A\\\nDD $FROM_THE_IMAGE /c", 'ADD ["./$FROM_THE_IMAGE", "/c"]'),

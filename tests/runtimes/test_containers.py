@@ -10,6 +10,7 @@ import pytest
 from rollout_farm.errors import Failure
 from rollout_farm.runtimes.init import INIT
 from rollout_farm.runtimes.spec import Network
+from rollout_farm.runtimes.subprocess import Subprocess
 from tests.runtimes.sandboxing import AS_ORDINARY_USER, eventually, opened, server, sleepers, unique_seconds, worker
 
 pytestmark = pytest.mark.heavy
@@ -184,3 +185,48 @@ async with opened(runtime, workdir="/app") as sandbox:
 """
         with worker(runtime, body, AS_ORDINARY_USER) as process:
             assert (await asyncio.to_thread(process.stdout.read)).strip() == "hellotext0"
+
+
+async def test_names_in_the_sandboxs_hosts_file_hold_through_the_proxy(runtime, tiny_image):
+    async with server("127.0.0.2") as (port, requests):
+        runtime = runtime.model_copy(update={"reachable": (f"127.0.0.2:{port}",)})
+        async with opened(runtime, image=tiny_image, network={"setup": allow("shop.test")}) as sandbox:
+            await sandbox.exec("echo plum >/tmp/fruit; httpd -p 127.0.0.3:8123 -h /tmp")
+            get = "wget -q -O - http://orchard.test:8123/fruit"
+            assert "403" in (await sandbox.exec(get)).stderr
+            lines = "# 127.0.0.9 orchard.test\n127.0.0.3 a Orchard.test\n127.0.0.2 blocked.test\n192.0.2.1 shop.test"
+            await sandbox.exec(f"echo '{lines}' >>/etc/hosts")
+            assert (await sandbox.exec(get)).stdout == "plum\n"
+            # Its loopback is not the node's, and an allowed name opens no other address.
+            assert "502" in (await sandbox.exec(f"wget -q http://blocked.test:{port}")).stderr
+            assert "403" in (await sandbox.exec("wget -q http://shop.test")).stderr
+    assert not requests
+
+
+async def test_root_has_the_capabilities_that_servers_need(runtime):
+    async with opened(runtime) as sandbox:
+        capabilities = int((await sandbox.exec("grep CapEff /proc/self/status")).stdout.split()[1], 16)
+        assert capabilities | 1 << 27 | 1 << 31 == 0xA80425FB  # Docker's, with or without MKNOD and SETFCAP.
+        # As sshd does before a login, and ping.
+        steps = "socket.socket(type=socket.SOCK_RAW, proto=1); os.chroot('/tmp'); os.setgroups([]); os.setuid(65534)"
+        assert (await sandbox.exec(["python3", "-c", f"import os, socket; {steps}"])).exit_code == 0
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "subprocess"])
+def test_the_workers_signals_and_limits_do_not_reach_commands(bubblewrap_runtime, kind):
+    body = """
+import os, resource, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGUSR1])
+for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2):
+    signal.signal(number, signal.SIG_IGN)
+os.umask(0o077)
+for kind, soft in ((resource.RLIMIT_NOFILE, 256), (resource.RLIMIT_STACK, 4 << 20), (resource.RLIMIT_CPU, 999)):
+    resource.setrlimit(kind, (soft, resource.getrlimit(kind)[1]))
+async with opened(runtime) as sandbox:
+    print((await sandbox.exec(["grep", "-E", "Sig(Blk|Ign)", "/proc/self/status"])).stdout)
+    print((await sandbox.exec("umask; ulimit -s; ulimit -t; ulimit -n")).stdout)
+"""
+    with worker(bubblewrap_runtime if kind == "bubblewrap" else Subprocess(), body) as process:
+        _, blocked, _, ignored, *limits, files = process.stdout.read().split()
+    assert int(blocked, 16) == 0 == int(ignored, 16) & 0x7FFFFFFF  # The C library keeps the next two for itself.
+    assert kind == "subprocess" or (limits == ["0022", "8192", "unlimited"] and int(files) > 256)

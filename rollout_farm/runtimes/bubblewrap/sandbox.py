@@ -8,6 +8,7 @@ import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 from rollout_farm.errors import Failure, describe
 from rollout_farm.runtimes import leases
@@ -16,8 +17,11 @@ from rollout_farm.runtimes.bubblewrap.fork_server import Bwrap, ForkedProcess, F
 from rollout_farm.runtimes.bubblewrap.layout import Layout
 from rollout_farm.runtimes.channels import Channel
 from rollout_farm.runtimes.container import HOSTNAME, ROOT, ROOT_NAMES, Container, mounts_parents
+from rollout_farm.runtimes.docker.compose import Service
 from rollout_farm.runtimes.docker.images import Image
+from rollout_farm.runtimes.entrypoint import run_entrypoint
 from rollout_farm.runtimes.gateway import Gateway
+from rollout_farm.runtimes.hosts import Hosts
 from rollout_farm.runtimes.init import INIT, Init
 from rollout_farm.runtimes.isolated import IsolatedRuntime
 from rollout_farm.runtimes.jobs import VARIABLE_NAME
@@ -29,8 +33,8 @@ PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _OPTIONS = (
     *(f"--unshare-{kind}" for kind in ("ipc", "net", "pid", "uts")),
     *("--die-with-parent", "--as-pid-1", "--hostname", HOSTNAME, "--chdir", "/"),
-    # The first process never uses CAP_SYS_CHROOT. As commands lack it, they cannot trace that process or end it.
-    *("--cap-drop", "ALL", "--cap-add", "CAP_KILL", "--cap-add", "CAP_SYS_CHROOT"),
+    # The first process never uses CAP_SETFCAP. As commands lack it, they cannot trace that process or end it.
+    *("--cap-drop", "ALL", "--cap-add", "CAP_KILL", "--cap-add", "CAP_SETFCAP"),
 )
 
 
@@ -54,7 +58,9 @@ async def open_sandbox(
         workdir = posixpath.join(image.workdir, spec.workdir or image.workdir)
         sandbox = _Sandbox(workdir, env, spec.user or image.user or ROOT, init, gateway, fork_server, bwrap, process)
         stack.push_async_callback(sandbox.close)
+        gateway.hosts = stack.enter_context(Hosts.opened(sandbox, Path(f"/proc/self/fd/{process}")))
         await sandbox.prepare(spec)
+        await stack.enter_async_context(run_entrypoint(sandbox, spec, image, Service()))
         yield sandbox
     finally:
         await finish(stack.aclose())

@@ -74,6 +74,9 @@ async def _build_under_policy(
         for fetch in dockerfile.fetches:
             await _fetch(project, fetch, proxy["http_proxy"], spec.build_timeout)
             stack.push_async_callback(engine.call, partial(_untag, fetch.image))
+        for inline in dockerfile.inlines:
+            await engine.call(partial(_import_file, io.BytesIO(inline.content), inline.name, inline.mode, inline.image))
+            stack.push_async_callback(engine.call, partial(_untag, inline.image))
         # Engines take the proxy variables as arguments that no Dockerfile declares, and keep them out of the image.
         build = replace(build, args={**build.args, **proxy}, text=dockerfile.text)
         network = await engine.call(partial(_network_of, project.containers["main"]))
@@ -147,7 +150,7 @@ async def _fetch(project: Project, fetch: Fetch, proxy: str, timeout: float) -> 
         sockets: list[Any] = []
         while len(sockets) <= MAX_REDIRECTS:
             sockets += map(stack.enter_context, await project.sockets())
-        content, archive = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))  # noqa: SIM115
+        content = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(socket_factory=lambda _: sockets.pop()),
             timeout=aiohttp.ClientTimeout(timeout),
@@ -165,12 +168,17 @@ async def _fetch(project: Project, fetch: Fetch, proxy: str, timeout: float) -> 
         except (aiohttp.ClientError, OSError) as error:
             is_refused = getattr(error, "status", None) == 403
             raise Failure("image", f"cannot ADD {fetch.url}: {describe(error)}", not is_refused) from error
-        entry = tarfile.TarInfo(fetch.name)
-        entry.size, entry.mode = content.tell(), 0o600
-        content.seek(0)
+        await project.engine.call(partial(_import_file, content, fetch.name, 0o600, fetch.image))
+
+
+def _import_file(content: IO[bytes], name: str, mode: int, image: str, client: Client) -> None:
+    entry = tarfile.TarInfo(name)
+    entry.size, entry.mode = content.seek(0, io.SEEK_END), mode
+    content.seek(0)
+    with tempfile.TemporaryFile() as archive:
         with tarfile.open(fileobj=archive, mode="w") as tar:
             tar.addfile(entry, content)
-        await project.engine.call(partial(_import, archive, fetch.image))
+        _import(archive, image, client)
 
 
 def _ensure_shell_image(client: Client) -> None:

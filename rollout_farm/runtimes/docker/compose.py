@@ -76,6 +76,18 @@ class Healthcheck(Settings):
             raise ValueError("a list must start with CMD, CMD-SHELL or NONE")
         return test
 
+    @property
+    def argv(self) -> list[str]:
+        """Empty if there is nothing to check."""
+        kind, *words = self.test or ("NONE",)
+        if self.disable or kind == "NONE":
+            return []
+        return ["/bin/sh", "-c", *words] if kind == "CMD-SHELL" else words
+
+    @property
+    def patience(self) -> float:
+        return self.start_period + self.interval * (self.retries + 1)
+
     def over(self, image: Mapping[str, Any]) -> Self:
         """With the keys that the file leaves out taken from an image's HEALTHCHECK, where 0 means unset."""
         times = {"interval": "Interval", "timeout": "Timeout", "start_period": "StartPeriod"}
@@ -207,7 +219,8 @@ def _service(name: str, body: Any, folder: Path) -> Service:
         case None:
             pass
         case {"resources": {"limits": dict(limits), **others}, **rest} if not others and not rest:
-            keys |= {{"memory": "mem_limit", "pids": "pids_limit"}.get(key, key): limits[key] for key in limits}
+            names = {"memory": "mem_limit", "pids": "pids_limit"}
+            keys |= {names.get(key, key): limit for key, limit in limits.items() if limit != ""}  # An unset variable.
         case _:
             raise ConfigError(f"of {where}.deploy, only resources.limits is supported")
     service = Service.parse(keys, folder, where)

@@ -2,6 +2,7 @@
 
 The engine itself fetches the URL of an `ADD`, from the node's network. So we fetch it, and the line becomes a `COPY`.
 Every other source gets `./` before it, which keeps it a path whatever the engine makes of its variables and quotes.
+Only the classic builder can join our network, so here-documents and BuildKit's hints about caching are rewritten too.
 """
 
 import json
@@ -15,12 +16,14 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from rollout_farm.errors import Failure
+from rollout_farm.runtimes.docker.heredocs import Heredoc, as_one_line, take_heredocs
 from rollout_farm.runtimes.docker.images import Build
 from rollout_farm.text_files import read_text
 
 _INSTRUCTION = re.compile(r"\s*(ONBUILD\s+(?:--\S*\s+)*)?(\w+)\s+(.*)", re.IGNORECASE | re.DOTALL)
 _FLAGS = re.compile(r"""((?:--[\w-]+(?:=(?:[^\s"'\\]*|"[^\s"\\]*"))?\s+)*)(.*)""", re.DOTALL)
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::([-+])([^{}]*))?\})")
+_CACHING = re.compile(r"(--mount=(\S*,)?type=cache(,\S*)?|--link(=\w+)?)\s+")
 _CONTINUED = re.compile(r"(?<!\\)\\[ \t]*\r*$")
 
 
@@ -32,9 +35,20 @@ class Fetch:
     """The image that must hold the download, as `/name`."""
 
 
+@dataclass(frozen=True, slots=True)
+class Inline:
+    """A file that a here-document gives, which `image` must hold as `/name`."""
+
+    content: bytes
+    mode: int
+    name: str
+    image: str
+
+
 class Dockerfile:
     def __init__(self, build: Build) -> None:
         self.fetches: list[Fetch] = []
+        self.inlines: list[Inline] = []
         self.bases: dict[str, str | None] = {}
         """The images in `FROM` lines, each with its platform."""
         self._build, self._path = build, build.context / build.dockerfile
@@ -44,14 +58,24 @@ class Dockerfile:
         written = read_text(self._path)
         if re.search(r"(?im)^\s*#\s*escape\s*=\s*`", written):
             raise self._refusal("its escape character is not the backslash")
-        text = "".join(self._rewrite(line) or lines for lines, line in _instructions(written))
+        text = "".join(self._rewrite(line, heredocs) or lines for lines, line, heredocs in _instructions(written))
         self.text = text if text != written + "\n" else None
         """The rewritten Dockerfile, or None if nothing had to change."""
 
-    def _rewrite(self, line: str) -> str | None:
+    def _rewrite(self, line: str, heredocs: list[Heredoc]) -> str | None:
         if not (match := _INSTRUCTION.fullmatch(line)):
             return None
         trigger, word, rest = match[1] or "", match[2].upper(), match[3].strip()
+        if word in ("RUN", "COPY", "ADD"):
+            flags = _split(rest)[0]
+            kept, arguments = _CACHING.sub("", flags), rest.removeprefix(flags)
+            if heredocs and word == "RUN":
+                return f"RUN {kept}{as_one_line(arguments, heredocs)}\n"
+            if heredocs:
+                return "".join(f"{step}\n" for step in self._copy(word, kept, arguments.split(), heredocs))
+            if kept != flags and word != "ADD":
+                return f"{trigger}{word} {kept}{arguments}\n"
+            rest = kept + arguments
         if word == "ADD":
             return "".join(f"{trigger}{step}\n" for step in self._add(rest, may_fetch=not trigger))
         if word == "FROM" and not trigger:
@@ -90,10 +114,34 @@ class Dockerfile:
         for source in words[:-1]:
             if may_fetch and re.match("https?://", url := self._expand(source)):
                 name = posixpath.basename(unquote(re.split("[?#]", url)[0])).strip(".") or "download"
-                self.fetches.append(fetch := Fetch(url, name, f"localhost/rollout-farm:{uuid.uuid4().hex}"))
+                self.fetches.append(fetch := Fetch(url, name, _new_image()))
                 yield f"COPY --from={fetch.image} {flags}{json.dumps(['/*', words[-1]])}"
             else:
                 yield f"ADD {flags}{json.dumps([f'./{source}', words[-1]])}"
+
+    def _copy(self, word: str, flags: str, words: list[str], heredocs: list[Heredoc]) -> Iterator[str]:
+        chmod, by_opening = re.search(r"--chmod=([0-7]+)\s+", flags), {each.opening: each for each in heredocs}
+        for source in words[:-1]:
+            if heredoc := by_opening.get(source):
+                content, mode = self._content(heredoc).encode(), int(chmod[1], 8) if chmod else 0o644
+                self.inlines.append(Inline(content, mode, heredoc.name, image := _new_image()))
+                yield f"COPY --from={image} {flags.replace(chmod[0], '') if chmod else flags}/* {words[-1]}"
+            elif word == "ADD":
+                yield from self._add(f"{flags}{source} {words[-1]}", may_fetch=True)
+            else:
+                yield f"COPY {flags}{source} {words[-1]}"
+
+    def _content(self, heredoc: Heredoc) -> str:
+        def fill(match: re.Match[str]) -> str:
+            if match[0].startswith("\\"):
+                return match[0][1:]
+            if (name := match[1] or match[2]) not in self._variables:  # It may be the base image's.
+                problem = f"we cannot tell the value of ${name} in {heredoc.opening}"
+                remedy = f"Set it with ARG or ENV, or write <<'{heredoc.name}' to keep the text as it is"
+                raise Failure("image", f"{self._path}: {problem}. {remedy}", retry=False)
+            return self._expand(match[0])
+
+        return heredoc.content if heredoc.is_quoted else re.sub(rf"(?s)\\.|{_VARIABLE.pattern}", fill, heredoc.content)
 
     def _expand(self, word: str) -> str:
         def fill(match: re.Match[str]) -> str:
@@ -109,24 +157,28 @@ class Dockerfile:
 
 def may_download(trigger: str) -> bool:
     """Whether an image's `ONBUILD` instruction is an `ADD` of what may not be a plain path."""
-    line = "".join(line for _, line in _instructions(trigger))
+    line = "".join(line for _, line, _ in _instructions(trigger))
     match = _INSTRUCTION.fullmatch(line)
     if not match or match[2].upper() != "ADD":
         return not match
     return not all(re.fullmatch(r"[\w./*-]+", source) for source in _split(match[3].strip())[1][:-1])
 
 
-def _instructions(text: str) -> Iterator[tuple[str, str]]:
-    """Each instruction as it is written, and as one line."""
-    lines, joined = "", ""
-    for line in text.split("\n"):
-        lines += line + "\n"
+def _new_image() -> str:
+    return f"localhost/rollout-farm:{uuid.uuid4().hex}"
+
+
+def _instructions(text: str) -> Iterator[tuple[str, str, list[Heredoc]]]:
+    """Each instruction as it is written, as one line, and its here-documents."""
+    lines, joined, left = "", "", text.split("\n")
+    while left:
+        lines += (line := left.pop(0)) + "\n"
         if line.strip() and not line.lstrip().startswith("#"):
             joined += _CONTINUED.sub("", line)
             if not _CONTINUED.search(line):
-                yield lines, joined
+                yield lines, joined, take_heredocs(joined, left)
                 lines, joined = "", ""
-    yield lines, joined
+    yield lines, joined, []
 
 
 def _split(rest: str) -> tuple[str, list[str]]:

@@ -35,11 +35,13 @@ class Image:
     workdir: str
     env: dict[str, str]
     healthcheck: Mapping[str, Any]
+    entrypoint: tuple[str, ...]
 
     @classmethod
     def of(cls, id: str, config: Mapping[str, Any]) -> Self:
         env = {name: value for name, _, value in (entry.partition("=") for entry in config.get("Env") or ())}
-        return cls(id, config.get("User") or "", config.get("WorkingDir") or "/", env, config.get("Healthcheck") or {})
+        user, workdir = config.get("User") or "", config.get("WorkingDir") or "/"
+        return cls(id, user, workdir, env, config.get("Healthcheck") or {}, tuple(config.get("Entrypoint") or ()))
 
 
 def inspect(client: Client, name: str) -> Image | None:

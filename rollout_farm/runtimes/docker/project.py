@@ -114,11 +114,9 @@ class Project:
     async def await_health(self, name: str, service: Service, image: Image) -> None:
         """We run the check ourselves: the engine would first wait a whole interval, and Podman needs systemd."""
         check = (service.healthcheck or Healthcheck()).over(image.healthcheck)
-        kind, *words = check.test or ("NONE",)
-        if check.disable or kind == "NONE":
+        argv, patience = check.argv, check.patience
+        if not argv:
             return
-        argv = ["/bin/sh", "-c", *words] if kind == "CMD-SHELL" else words
-        patience = check.start_period + check.interval * (check.retries + 1)
         deadline = asyncio.get_running_loop().time() + patience
         while (await self._state(name))["Running"]:
             try:

@@ -1,7 +1,6 @@
 """The `docker` runtime. No container gets a network of the engine's: sidecars join the loopback of `main`."""
 
 import posixpath
-import shlex
 import uuid
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -27,7 +26,9 @@ from rollout_farm.runtimes.docker.project import (
     remove_volume,
 )
 from rollout_farm.runtimes.docker.sandbox import DockerSandbox
+from rollout_farm.runtimes.entrypoint import run_entrypoint
 from rollout_farm.runtimes.gateway import Gateway
+from rollout_farm.runtimes.hosts import Hosts
 from rollout_farm.runtimes.init import Init
 from rollout_farm.runtimes.isolated import IsolatedRuntime
 from rollout_farm.runtimes.shielding import finish
@@ -113,6 +114,7 @@ class Docker(IsolatedRuntime):
         sandbox = DockerSandbox(workdir, main.environment | spec.env | proxy, user, init, gateway, project)
         sandbox.disk = await storage.watch(project, spec.disk_mb)
         stack.push_async_callback(sandbox.disk.close)
+        gateway.hosts = stack.enter_context(Hosts.opened(sandbox, project.process))
         await sandbox.prepare(spec)
 
         once_only = {
@@ -124,8 +126,8 @@ class Docker(IsolatedRuntime):
         for name, service in services.items():
             if name != "main":
                 await self._start_sidecar(project, name, service, images[name], proxy)
-            elif argv := [*(main.entrypoint or ()), *(main.command or ())]:
-                await sandbox.exec(f"{shlex.join(argv)} >/dev/null 2>&1 &")
+            else:
+                await stack.enter_async_context(run_entrypoint(sandbox, spec, image, main))
             if name in once_only:
                 await project.await_completion(name)
             elif name != "main" or service.healthcheck:
@@ -168,7 +170,7 @@ class Docker(IsolatedRuntime):
 
 
 def _services(spec: SandboxSpec) -> dict[str, Service]:
-    return read_compose(spec.compose, spec.env) if spec.compose else {"main": Service()}
+    return read_compose(spec.compose, spec.env | spec.compose_variables) if spec.compose else {"main": Service()}
 
 
 async def _host_config(

@@ -14,6 +14,7 @@ import _socket
 import ctypes
 import marshal
 import os
+import resource
 import sys
 
 PR_SET_DUMPABLE, PR_SET_SECCOMP, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 4, 22, 24, 38
@@ -22,8 +23,16 @@ CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 RECURSIVE_SLAVE = 16384 | 1 << 19  # MS_REC, MS_SLAVE
 REMOUNT_READ_ONLY = 32 | 4096 | 2 | 1  # MS_REMOUNT, MS_BIND, MS_NOSUID, MS_RDONLY
 SIGPIPE, SIGXFSZ = 13, 25
-# CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, NET_BIND_SERVICE, AUDIT_WRITE: fewer than Docker gives.
-CAPABILITIES = (0, 1, 3, 4, 5, 6, 7, 10, 29)
+# CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE, NET_RAW, SYS_CHROOT and
+# AUDIT_WRITE. Docker adds MKNOD and SETFCAP, made safe by a device cgroup and by forbidding user namespaces.
+CAPABILITIES = (0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 29)
+# The limit on processes stays, as do the priority and the OOM score: with no cgroup, they are what protects the node.
+SOFT_LIMITS = {
+    **dict.fromkeys((resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE), -1),
+    resource.RLIMIT_CORE: 0,
+    resource.RLIMIT_NOFILE: 1 << 20,
+    resource.RLIMIT_STACK: 8 << 20,
+}
 SOCKETS = 4
 MOST_BYTES, MOST_DESCRIPTORS = 1 << 18, 5
 
@@ -31,6 +40,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 
 def main(requests: _socket.socket) -> None:
+    reset_inherited_state()
     _signal.signal(_signal.SIGCHLD, lambda *_: reap(os.WNOHANG))
     while True:
         request, rights, _, _ = requests.recvmsg(MOST_BYTES, _socket.CMSG_LEN(4 * MOST_DESCRIPTORS))
@@ -45,6 +55,18 @@ def main(requests: _socket.socket) -> None:
             write_error(error, descriptors[-1])
         for descriptor in descriptors:
             os.close(descriptor)
+
+
+def reset_inherited_state() -> None:
+    """Start as a container does, whatever started the worker: Ray blocks SIGINT, and nohup ignores SIGHUP."""
+    for number in _signal.valid_signals() - {SIGPIPE, SIGXFSZ}:
+        if _signal.getsignal(number) == _signal.SIG_IGN:
+            _signal.signal(number, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+    os.umask(0o022)
+    for kind, soft in SOFT_LIMITS.items():
+        hard = resource.getrlimit(kind)[1]
+        resource.setrlimit(kind, (min((limit for limit in (soft, hard) if limit >= 0), default=-1), hard))
 
 
 def reap(options: int) -> None:
@@ -121,7 +143,6 @@ def make_scratch(
     path: str, options: str, folders: dict[str, int], files: dict[str, str], overlays: dict[str, str]
 ) -> None:
     """See `bubblewrap/layout.py`. bwrap's own overlays have no limit on their size, and take its version 0.11."""
-    os.umask(0o022)
     check(libc.mount(b"tmpfs", os.fsencode(path), b"tmpfs", 0, options.encode()), "cannot mount a tmpfs")
     os.chdir(path)
     for name, mode in folders.items():
@@ -203,8 +224,10 @@ def drop_capabilities() -> None:
     for capability in range(64):
         if capability not in CAPABILITIES and libc.prctl(PR_CAPBSET_DROP, capability, 0, 0, 0):
             check(-(ctypes.get_errno() != 22))  # EINVAL: beyond this kernel's last.
-    mask = sum(1 << capability for capability in CAPABILITIES)
-    check(libc.capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)(mask, mask, 0, 0, 0, 0)))
+    header, held = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    check(libc.capget(header, held))
+    mask = held[1] & sum(1 << capability for capability in CAPABILITIES)  # A worker in a container may lack some.
+    check(libc.capset(header, (ctypes.c_uint32 * 6)(mask, mask, 0, 0, 0, 0)))
     check(libc.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
 
 

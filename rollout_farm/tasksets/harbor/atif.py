@@ -133,7 +133,7 @@ def _sampled(call: Call, node: Node, model: str) -> Json:
         "completion_tokens": usage.output_tokens,
         "cached_tokens": usage.cached_tokens,
     }
-    if (tokens := node.tokens) and tokens.logprobs:
+    if (tokens := node.tokens) and tokens.logprobs and not tokens.forced:
         metrics["completion_token_ids"] = list(tokens.ids[tokens.body_start : tokens.body_end])
         metrics["logprobs"] = list(tokens.logprobs)
     return {"timestamp": datetime.fromtimestamp(call.started, UTC).isoformat(), "model_name": model, "metrics": metrics}

@@ -1,4 +1,4 @@
-"""task.toml, in every schema version. A key is honoured or refused by name, never dropped."""
+"""task.toml, in every schema version. A key that Harbor knows is honoured or refused by name."""
 
 import re
 import tomllib
@@ -63,7 +63,13 @@ User = Annotated[str, BeforeValidator(lambda user: str(user) if type(user) is in
 Env = dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str]
 
 
-class Policy(Settings):
+class Table(Settings):
+    """Harbor ignores the keys that it does not know, and published tasks have many."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class Policy(Table):
     network_mode: Literal["public", "no-network", "allowlist"] | None = None
     allowed_hosts: tuple[Annotated[str, AfterValidator(_host)], ...] = ()
 
@@ -82,7 +88,7 @@ class Policy(Settings):
         return Network(mode="open" if self.network_mode == "public" else "none")
 
 
-class Healthcheck(Settings):
+class Healthcheck(Table):
     command: str
     interval_sec: NonNegativeFloat = 5
     timeout_sec: PositiveFloat = 30
@@ -92,6 +98,8 @@ class Healthcheck(Settings):
 
 
 class Server(McpServer):
+    model_config = Table.model_config
+
     transport: Literal["sse", "streamable-http", "stdio"] = "sse"
 
     @field_validator("transport", mode="before")
@@ -162,7 +170,7 @@ class Agent(Policy):
     user: User | None = None
 
 
-class Collect(Settings):
+class Collect(Table):
     command: str
     service: str = "main"
     timeout_sec: PositiveFloat = 60
@@ -188,7 +196,7 @@ class Verifier(Policy):
         return "separate" if self.environment else self.environment_mode
 
 
-class Artifact(Settings):
+class Artifact(Table):
     source: Annotated[str, Field(min_length=1), AfterValidator(_plain_path)]
     destination: Annotated[str, AfterValidator(_plain_path)] | None = None
     exclude: tuple[str, ...] = ()
@@ -198,7 +206,7 @@ class Artifact(Settings):
 Artifacts = tuple[Annotated[Artifact, BeforeValidator(lambda a: {"source": a} if isinstance(a, str) else a)], ...]
 
 
-class Step(Settings):
+class Step(Table):
     name: Annotated[str, Field(pattern=r"^[^/\\]+$"), AfterValidator(_plain_path)]
     agent: Agent = Agent()
     verifier: Verifier = Verifier()
@@ -215,11 +223,11 @@ class Package(Settings):
     name: str
 
 
-class Solution(Settings):
+class Solution(Table):
     env: Env = Field(default_factory=dict)
 
 
-class Manifest(Settings):
+class Manifest(Table):
     schema_version: str | float | None = None
     version: str | float | None = None
     source: str | None = None

@@ -113,6 +113,8 @@ def _sandbox_plan(folder: Path, environment: Environment, image: str | None, ove
         image=image,
         build=folder if dockerfile and not image else None,
         compose=folder / "docker-compose.yaml" if compose else None,
+        compose_variables=_compose_variables(environment, image) if compose else {},
+        entrypoint=True,
         build_timeout=environment.build_timeout_sec * overrides.timeout_multiplier,
         build_policy=Network(mode="open"),  # A task's `network_mode` is about its running sandbox.
         cpus=environment.cpus,
@@ -124,6 +126,15 @@ def _sandbox_plan(folder: Path, environment: Environment, image: str | None, ove
     return SandboxPlan(
         spec, folder if folder.is_dir() and not (dockerfile or compose) else None, environment.healthcheck
     )
+
+
+def _compose_variables(environment: Environment, image: str | None) -> dict[str, str]:
+    """Those that Harbor sets. Where it would mount a folder of the host's for logs, the services share a volume."""
+    memory = environment.memory_mb and f"{environment.memory_mb}M"
+    variables = {"CPUS": environment.cpus and f"{environment.cpus:g}", "MEMORY": memory, "PREBUILT_IMAGE_NAME": image}
+    for name, folder in (("VERIFIER_LOGS", "verifier"), ("AGENT_LOGS", "agent"), ("ARTIFACTS", "artifacts")):
+        variables |= {f"HOST_{name}_PATH": f"logs-{folder}", f"ENV_{name}_PATH": f"/logs/{folder}"}
+    return {name: str(value) for name, value in variables.items() if value}
 
 
 def _stage(root: Path, manifest: Manifest, declared: Step | None, overrides: Overrides) -> Stage:

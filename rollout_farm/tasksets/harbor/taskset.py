@@ -28,7 +28,7 @@ from rollout_farm.tasksets.harbor.stages import Progress, StageRunner
 from rollout_farm.tasksets.harbor.task import HarborTask
 from rollout_farm.tasksets.harbor.variables import HostVariables
 from rollout_farm.tasksets.hooks import Score, reward
-from rollout_farm.tasksets.task import Task
+from rollout_farm.tasksets.task import Refused, Task
 
 _OVERRIDES = ("image", "force_build", "timeout_multiplier", "verifier_timeout", "ignore_keys", "reward_key")
 
@@ -82,7 +82,7 @@ class Harbor(Taskset):
             raise ValueError("`ref` and `subfolder` go with `git`")
         return self
 
-    def tasks(self) -> Iterator[HarborTask]:
+    def tasks(self) -> Iterator[HarborTask | Refused]:
         entries = list(self._entries())
         for pattern in self.include:
             if not any(fnmatchcase(entry.name, pattern) for entry in entries):
@@ -90,7 +90,10 @@ class Harbor(Taskset):
         for entry in entries:
             included = any(fnmatchcase(entry.name, pattern) for pattern in self.include or ["*"])
             if included and not any(fnmatchcase(entry.name, pattern) for pattern in self.exclude):
-                yield self._load(entry)
+                try:
+                    yield self._load(entry)
+                except ConfigError as error:
+                    yield Refused(entry.name, str(error))
 
     def _entries(self) -> Iterator[Entry]:
         home = Origin(path=".")
@@ -120,7 +123,7 @@ class Harbor(Taskset):
             plan = make_plan(folder, manifest, overrides, self._variables)
             files_digest = content_digest(folder)
         except (ConfigError, OSError) as error:
-            raise ConfigError(f"task {entry.name!r}: {error}") from None
+            raise ConfigError(str(error)) from None
         changed = [key for key in _OVERRIDES if getattr(self, key) != Harbor.model_fields[key].default]
         return HarborTask(
             id=entry.name,
@@ -147,7 +150,7 @@ class Harbor(Taskset):
             try:
                 local = self._localized[task.id] = self._load(Entry(task.id, task.origin))
             except ConfigError as error:
-                raise Failure("setup", f"this node cannot load {error}") from error
+                raise Failure("setup", f"this node cannot load task {task.id!r}: {error}") from error
         if local.files_digest != task.files_digest:
             raise Failure("setup", f"the files in {local.plan.folder} are not those that the run began with", False)
         spec = local.plan.sandbox_plan.spec

@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 import shutil
 import subprocess
 import threading
@@ -13,11 +14,14 @@ from rollout_farm.config.source import read_source
 from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.tasksets.harbor.files import selected
 from rollout_farm.tasksets.harbor.sources import checkout
+from rollout_farm.tasksets.task import Refused
 from tests.tasksets.harbor.folders import EXAMPLES, ask_harbor, harbor, tasks_in, write_task
 
 OLD = """
 version = "1.0"
+difficulty = "unknown to Harbor, like the next"
 [agent]
+timeout = 5
 timeout_sec = 900
 [verifier]
 env = { JUDGE = "${JUDGE:-strict}" }
@@ -59,7 +63,7 @@ network_mode = "public"
 env = { A = "b" }
 healthcheck = { command = "true", retries = 5 }
 mcp_servers = [
-  { name = "a", url = "http://db/sse" },
+  { name = "a", url = "http://db/sse", note = "x" },
   { name = "b", transport = "http", url = "http://db/mcp", headers = { X-Mode = "x" } },
   { name = "c", transport = "stdio", command = "serve", args = ["-v"] },
 ]
@@ -161,7 +165,6 @@ def test_our_loader_agrees_with_harbors_own(tmp_path):
     ("toml", "files", "said"),
     [
         ("[agent", {}, r"task.toml: .*line 1|task.toml: .*end of document"),
-        ("[agent]\ntimeout = 5", {}, r"agent: unknown key 'timeout' \(did you mean 'timeout_sec'"),
         ("verifier.timeout_sec = -1", {}, "verifier.timeout_sec: input should be greater than 0"),
         ("environment.memory = 2", {}, "memory must be a size such as '2G'"),
         ("environment = { memory = '1G', memory_mb = 5 }", {}, "memory and memory_mb disagree"),
@@ -185,8 +188,10 @@ def test_our_loader_agrees_with_harbors_own(tmp_path):
 )
 def test_what_cannot_be_honoured_is_refused_with_its_task_and_key(tmp_path, toml, files, said):
     write_task(tmp_path / "broken", toml, files=files)
-    with pytest.raises(ConfigError, match=f"task 'broken': .*({said})"):
-        tasks_in(tmp_path, path=".")
+    write_task(tmp_path / "fine")
+    broken, fine = harbor(tmp_path, path=".").tasks()
+    assert isinstance(broken, Refused) and not isinstance(fine, Refused)
+    assert broken.id == "broken" and re.search(said, broken.cause)
 
 
 def test_the_example_config_gives_the_example_tasks_to_an_agent():
