@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from rollout_farm.tasksets.hooks import reward as reward
     from rollout_farm.tasksets.hooks import stop as stop
     from rollout_farm.tasksets.hooks import tool as tool
+    from rollout_farm.tasksets.task import Refused as Refused
     from rollout_farm.tasksets.task import Task as Task
     from rollout_farm.tokens.formats.base import ToolFormat as ToolFormat
     from rollout_farm.trace.messages import Image as Image
@@ -66,6 +67,7 @@ _EXPORTS = {
     "Sandbox": "runtimes.base",
     "SandboxSpec": "runtimes.spec",
     "Score": "tasksets.hooks",
+    "Refused": "tasksets.task",
     "Task": "tasksets.task",
     "Taskset": "tasksets.base",
     "Team": "programs.base",

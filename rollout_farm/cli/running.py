@@ -81,7 +81,7 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
 
 
 def validate(config: ConfigFile, overrides: Overrides = None) -> None:
-    """List the tasks that are unsolvable, free or cheatable."""
+    """List the tasks that are refused, unsolvable, free or cheatable."""
     from rollout_farm.cli.display import Display
     from rollout_farm.farm import validation
 
@@ -90,10 +90,11 @@ def validate(config: ConfigFile, overrides: Overrides = None) -> None:
     if found.flaws:
         rows = ((flaw.taskset, flaw.task_id, flaw.kind, flaw.detail[:300]) for flaw in found.flaws)
         print_table(("taskset", "task", "flaw", "why"), rows)
-    flawed = len({(flaw.taskset, flaw.task_id) for flaw in found.flaws})
     tasks = counted(found.tasks, "task is", "tasks are")
-    say(f"{found.tasks - flawed:,} of {tasks} sound; the attempts are in {found.output}")
-    raise typer.Exit(1 if flawed else 0)
+    say(f"{found.sound:,} of {tasks} sound; the attempts are in {found.output}")
+    for label, file in found.lists.items():
+        say(f'to take just the sound tasks of {label}, set only = "{file}"')
+    raise typer.Exit(1 if found.flaws else 0)
 
 
 def clean(config: Annotated[Path | None, typer.Argument(help="Clean only this config's runtime.")] = None) -> None:
@@ -166,6 +167,7 @@ async def _check(source: Source) -> None:
     from rollout_farm.farm.overlap import refuse_overlap
     from rollout_farm.farm.preflight import survey
     from rollout_farm.farm.run_context import check_output
+    from rollout_farm.farm.sizes import refuse_too_large
     from rollout_farm.store.folder import RunFolder
 
     config = Config.load(source)
@@ -173,12 +175,16 @@ async def _check(source: Source) -> None:
     mode: Mode = "serve" if endless or "serve" in source.values else "eval"
     check_output(RunFolder(config.run.output))
     found = await survey(config, source.folder, mode, installs=False)
+    refuse_too_large(config, found)
     if mode == "eval" and not config.optimize:  # `optimize` leaves the held-out tasks out by itself.
         refuse_overlap(config)
     for warning in (*found.warnings, *await _missing_here(config, found.uses_sandboxes)):
         say(f"warning: {warning}")
+    if refusals := [(label, each.id, each.cause) for label, own in found.refused.items() for each in own]:
+        print_table(("taskset", "refused task", "why"), refusals)
     for label, count in found.tasks.items():
-        say(f"{label}: {'endless' if count is None else counted(count, 'task')}")
+        refused = f", and {len(found.refused[label]):,} refused, which a run sets aside" if found.refused[label] else ""
+        say(f"{label}: {'endless' if count is None else counted(count, 'task')}{refused}")
     harnesses = ", ".join(harness.label for harness in config.harnesses)
     say(f"the config is good: groups of {config.run.group_size} under {harnesses}, in {config.runtime.id}")
 

@@ -33,7 +33,12 @@ def print_summary(summary: Mapping[str, Any], output: str) -> None:
     headings = ["taskset", "harness", "planned", "scored", "failed", "mean reward (95%)", *(f"pass@{k}" for k in ks)]
     kinds = [kind for kind, count in summary.get("mishaps", {}).items() if count]
     headings += ["branches", *(_MISHAPS[kind][1] for kind in kinds)]
-    print_table(headings, ([*_row(result, ks), *(result["mishaps"][kind] for kind in kinds)] for result in results))
+    table = [[*_row(result, ks), *(result["mishaps"][kind] for kind in kinds)] for result in results]
+    if any(map(_set_aside, results)):
+        headings.insert(2, "tasks")
+        for row, result in zip(table, results, strict=True):
+            row.insert(2, _tasks(result))
+    print_table(headings, table)
     print_set_aside(summary)
     if any(row["fate"] != "trained" for row in summary.get("spending", ())):
         say("")
@@ -56,6 +61,16 @@ def print_set_aside(summary: Mapping[str, Any]) -> None:
         say(f"set aside, and in no mean: {task['taskset']} {task['task_id']!r}: {evidence:.400}")
     if len(tasks) > _SHOWN_FAILURES:
         say("summary.json lists more tasks under set_aside")
+
+
+def _set_aside(result: Mapping[str, Any]) -> int:
+    return int(result.get("refused_tasks", 0) + result.get("broken_tasks", 0))
+
+
+def _tasks(result: Mapping[str, Any]) -> str:
+    """How many the score is about."""
+    total, aside = result["tasks"], _set_aside(result)
+    return f"all but {aside:,}" if total is None else f"{total - aside:,} of {total:,}"
 
 
 def print_mishaps(summary: Mapping[str, Any]) -> None:

@@ -4,17 +4,17 @@ import asyncio
 import signal
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
-from rollout_farm.errors import StorageError
+from rollout_farm.errors import ConfigError, StorageError, counted
 from rollout_farm.farm.plan import Mode
 from rollout_farm.farm.preflight import Survey, survey
-from rollout_farm.farm.ray.session import with_ray
+from rollout_farm.farm.ray.session import kept_up, with_ray
 from rollout_farm.farm.report.logs import CommandLog, Log, secrets_of
 from rollout_farm.farm.report.progress import Reporter
 from rollout_farm.farm.report.status import StatusPublisher, StatusUpdate
@@ -27,6 +27,7 @@ from rollout_farm.farm.resume.same_run import check_same_run, check_same_tasks
 from rollout_farm.farm.run_context import RunContext, check_output, on_cluster
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.farm.scheduler.scheduler import Schedule
+from rollout_farm.farm.sizes import refuse_too_large
 from rollout_farm.farm.task_source import IteratorSource, training_groups
 from rollout_farm.store.checkpointer import Checkpointer
 from rollout_farm.store.commits import Journal
@@ -51,6 +52,18 @@ async def launch(
 
     If the run fails with some results, `on_failure` gets their summary before the error is raised.
     """
+    with kept_up() if on_cluster() else nullcontext():  # The check may have to join the cluster already.
+        return await _launch(source, mode, reporter, on_failure, fresh, keep_scores)
+
+
+async def _launch(
+    source: Source,
+    mode: Mode,
+    reporter: Reporter,
+    on_failure: Callable[[dict[str, Any]], None] | None,
+    fresh: bool,
+    keep_scores: bool,
+) -> dict[str, Any]:
     config = Config.load(source)
     output = RunFolder(config.run.output)
     check_output(output)
@@ -59,6 +72,11 @@ async def launch(
     found = await survey(config, source.folder, mode, installs=not on_cluster())
     if found.uses_sandboxes and not on_cluster():
         await config.runtime.probe()
+    refuse_too_large(config, found)
+    for label, refused in found.refused.items():
+        if refused:
+            tasks = counted(len(refused), "refused task")
+            found.warnings.append(f"{label} runs without {tasks}, which `rollout-farm check` lists")
     if config.metrics.port and on_cluster():
         found.warnings.append("metrics.port is not used on a cluster, where the metrics go to Ray's own endpoint")
     for warning in found.warnings:
@@ -78,6 +96,7 @@ async def launch(
         log.own.write("\n".join(f"warning: {warning}" for warning in found.warnings))
         run_state, journal = RunState(config, mode), Journal(output)
         await asyncio.to_thread(run_state.replay, output, journal)
+        _set_refused_aside(config, mode, found, run_state)
         if run_state.task_digests:
             reporter.say(f"resuming {output.uri}")
             check_same_tasks(config, run_state.task_digests, output.uri)
@@ -118,6 +137,19 @@ async def launch(
         for change in changes_between(manifest, {"code": code_of(config, source.folder)}):
             reporter.say(f"warning: {change.files} changed during the run, so some rollouts may have had the new code")
     return summary
+
+
+def _set_refused_aside(config: Config, mode: Mode, found: Survey, run_state: RunState) -> None:
+    for label, refusals in found.refused.items():
+        count, grows = found.tasks[label], mode == "serve" and config.taskset(label).grows
+        run_state.tally.set_aside.totals[label] = None if count is None or grows else count + len(refusals)
+        for refused in refusals:
+            if (label, refused.id) in run_state.task_digests:
+                raise ConfigError(
+                    f"cannot resume {config.run.output}: it has results for the task {refused.id!r} of {label!r}, "
+                    f"which is now refused: {refused.cause}. Mend that, add --fresh, or give the run a new run.output"
+                )
+            run_state.refuse(label, refused)
 
 
 def _write_status(output: RunFolder, holder: str, update: StatusUpdate) -> None:

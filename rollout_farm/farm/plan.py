@@ -11,8 +11,8 @@ import xxhash
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.store.events import Drop
 from rollout_farm.tasksets.base import Taskset
-from rollout_farm.tasksets.source import iter_tasks
-from rollout_farm.tasksets.task import Task
+from rollout_farm.tasksets.source import iter_listed
+from rollout_farm.tasksets.task import Refused, Task
 from rollout_farm.trace.outcome import Outcome
 
 if TYPE_CHECKING:
@@ -63,12 +63,22 @@ def split_group_id(id: str) -> tuple[str, int]:
     return pair, int(round)
 
 
-def groups_of(taskset: Taskset, harnesses: Sequence[Harness], size: int, seed: int, round: int = 0) -> Iterator[Group]:
+def groups_of(
+    taskset: Taskset,
+    harnesses: Sequence[Harness],
+    size: int,
+    seed: int,
+    round: int = 0,
+    on_refused: Callable[[Refused], None] = lambda _: None,
+) -> Iterator[Group]:
     """One pass over a taskset."""
-    tasks, order = iter_tasks(taskset, seed), random.Random(f"{seed}/{round}")
+    tasks, order = iter_listed(taskset, seed), random.Random(f"{seed}/{round}")
     while window := list(islice(tasks, _WINDOW)):
         order.shuffle(window)
         for task in window:
+            if isinstance(task, Refused):
+                on_refused(task)
+                continue
             digest = task.digest()
             for harness in harnesses:
                 id = group_id(taskset.label, harness.label, task.id, round)

@@ -29,8 +29,8 @@ from rollout_farm.store.folder import RunFolder
 from rollout_farm.tasksets.answers import contains
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.hooks import Hooks
-from rollout_farm.tasksets.source import iter_tasks
-from rollout_farm.tasksets.task import Task
+from rollout_farm.tasksets.source import iter_listed, none_usable
+from rollout_farm.tasksets.task import Refused, Task
 
 _SAMPLE_OF_ENDLESS = 100
 _MOST_TASKS = 2_000_000
@@ -41,15 +41,32 @@ class Survey:
     """What the checks found."""
 
     tasks: dict[str, int | None] = field(default_factory=dict)
-    """How many each taskset has; None for no end."""
+    """How many of each taskset's can be run; None for no end."""
+    refused: dict[str, list[Refused]] = field(default_factory=dict)
+    """The others, by taskset."""
     first_tasks: dict[str, bytes] = field(default_factory=dict)
-    needs: dict[Need, str] = field(default_factory=dict)
-    """Each size of sandbox, with a task that asks for it."""
+    needs: dict[Need, dict[tuple[str, str], None]] = field(default_factory=dict)
+    """Each size of sandbox, with the tasks that ask for it, in order, as taskset and id."""
     uses_sandboxes: bool = False
     has_images: bool = False
     """Whether a prompt has any, or a tool says that it returns them."""
     fingerprint: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def sizes(self) -> dict[Need, str]:
+        """Each size of sandbox, with the name of a task that asks for it."""
+        firsts = ((need, task) for need, tasks in self.needs.items() for task in itertools.islice(tasks, 1))
+        return {need: f"task {task_id!r} of {label!r}" for need, (label, task_id) in firsts}
+
+    def refuse(self, label: str, refused: Refused) -> None:
+        """Take back a task that was counted as usable."""
+        self.refused[label].append(refused)
+        for tasks in self.needs.values():
+            tasks.pop((label, refused.id), None)
+        if (count := self.tasks[label]) is None:  # More of its kind would follow, unchecked.
+            raise ConfigError(f"taskset {label!r}, task {refused.id!r}: {refused.cause}")
+        self.tasks[label] = count - 1
 
 
 def need_of(spec: SandboxSpec | None, config: Config) -> Need:
@@ -208,14 +225,14 @@ def _survey_tasks(config: Config, taskset: Taskset, repeats: bool, mode: Mode, f
     found.has_images |= any(re.search(r"\bImage\b", str(annotation)) for annotation in returned)
     shell_less = _chat_without_tools(config, taskset, hooks)
     tries_replies = _tries_replies_in_sandbox(config, taskset, hooks)
-    tasks = iter_tasks(taskset, config.run.seed)
+    tasks, refused = iter_listed(taskset, config.run.seed), found.refused.setdefault(label, [])
     for count, task in enumerate(itertools.islice(tasks, _SAMPLE_OF_ENDLESS if endless else None), 1):
         if count > _MOST_TASKS and taskset.limit is None:
             raise ConfigError(f"taskset {label!r} has over {_MOST_TASKS:,} tasks; give it a limit, or mark it endless")
+        if isinstance(task, Refused):
+            refused.append(task)
+            continue
         try:
-            if count == 1:
-                found.first_tasks[label] = pickled(task)
-            found.has_images |= not isinstance(task.prompt, str) and any(message.images for message in task.prompt)
             if text_only and (more := _beyond_text(taskset, task)):
                 raise ConfigError(f"{text_only[0].label!r} takes its task as one text, but {more}; use chat or bash")
             if shell_less and (task.needs_shell or ((task.sandbox or hooks.needs_sandbox) and not tries_replies)):
@@ -227,13 +244,23 @@ def _survey_tasks(config: Config, taskset: Taskset, repeats: bool, mode: Mode, f
                 judge.check(task)
             for further in taskset.further_sandboxes(task):
                 config.runtime.resolve(further)
-            for harness in config.harnesses:
-                spec = sandbox_spec(task, hooks, harness, config.runtime, config.program)
-                found.needs.setdefault(need_of(spec, config), f"task {task.id!r} of {label!r}")
-                found.uses_sandboxes |= spec is not None
+            specs = [sandbox_spec(task, hooks, each, config.runtime, config.program) for each in config.harnesses]
+            if label not in found.first_tasks:
+                found.first_tasks[label] = pickled(task)
         except ConfigError as error:
-            raise ConfigError(f"taskset {label!r}, task {task.id!r}: {error}") from error
-    found.tasks[label] = None if endless else count
+            if endless:  # More of its kind would follow, unchecked.
+                raise ConfigError(f"taskset {label!r}, task {task.id!r}: {error}") from error
+            refused.append(Refused(task.id, str(error)))
+            continue
+        found.has_images |= not isinstance(task.prompt, str) and any(message.images for message in task.prompt)
+        for spec in specs:
+            alike = found.needs.setdefault(need_of(spec, config), {})
+            if spec or not alike:  # One stands for all that need no sandbox, which may be millions.
+                alike[label, task.id] = None
+            found.uses_sandboxes |= spec is not None
+    if len(refused) == count:
+        raise none_usable(label, refused)
+    found.tasks[label] = None if endless else count - len(refused)
 
 
 def _solvers_harnesses(config: Config) -> Sequence[Harness]:

@@ -20,6 +20,7 @@ from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.scores import SLIM_COLUMNS
 from rollout_farm.store.state import JournalState
 from rollout_farm.store.steps import StepPlan, step_summary
+from rollout_farm.tasksets.task import Refused
 from rollout_farm.trace.outcome import Outcome
 
 
@@ -36,6 +37,8 @@ class RunState(JournalState):
         self.alarm = Alarm(config.run)
         self.set_aside: dict[tuple[str, str], str] = {}
         """By taskset and task: why `serve` draws it no more in this command."""
+        self.refused: set[tuple[str, str]] = set()
+        """By taskset and task: those that are not run at all."""
         self.graded: dict[tuple[str, str], Outcome] = {}
         """The latest graded rollout of each taskset and harness."""
         self.meter = BudgetMeter(config.budget)
@@ -81,6 +84,11 @@ class RunState(JournalState):
             id for id, group in self.open_earlier.items() if any(each.status == "failed" for each in group.values())
         }
 
+    def refuse(self, taskset: str, refused: Refused) -> None:
+        if (taskset, refused.id) not in self.refused:
+            self.refused.add((taskset, refused.id))
+            self.tally.set_aside.refuse(taskset, refused.id, refused.cause)
+
     def count_attempt(self, outcome: Outcome) -> None:
         self.meter.pay(outcome)
         if is_graded(outcome):
@@ -99,6 +107,7 @@ class RunState(JournalState):
             results.planned += len(group)
             results.add(group, self._run.pass_reward, len(group))
             self.tally.mishaps.add(group)
+            self.tally.set_aside.add(group)
             self.spending.closed(group, "held_out")
             return
         if self._mode == "serve":
@@ -129,7 +138,7 @@ class RunState(JournalState):
         if self._mode == "serve":
             summary["version"] = self.version
             summary["held_out"] = [
-                {"version": version, "taskset": taskset, **results.as_dict()}
+                {"version": version, "taskset": taskset, **results.as_dict(), **self.tally.set_aside.counts(taskset)}
                 for (version, taskset), results in sorted(self.held_out.items())
             ]
         return summary

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import Protocol
 
 import xxhash
@@ -46,7 +47,7 @@ def training_groups(config: Config, mode: Mode, run_state: RunState) -> Iterator
 
 
 def held_out_groups(config: Config, version: int, run_state: RunState) -> Iterator[Group]:
-    streams = (groups_of(taskset, config.harnesses, 1, config.run.seed, version) for taskset in config.held_out)
+    streams = (_not_refused(taskset, config, 1, version, run_state) for taskset in config.held_out)
     return not_closed(itertools.chain.from_iterable(streams), run_state)
 
 
@@ -57,7 +58,7 @@ def _passes(taskset: Taskset, config: Config, mode: Mode, run_state: RunState) -
     unchecked = mode == "serve" and (taskset.endless or any(each.grows for each in (taskset, *config.held_out)))
     for round in itertools.count() if mode == "serve" else [0]:
         held_out = HeldOutTasks(config) if unchecked and config.held_out else None
-        for group in _not_set_aside(groups_of(taskset, config.harnesses, run.group_size, run.seed, round), run_state):
+        for group in _not_set_aside(_not_refused(taskset, config, run.group_size, round, run_state), run_state):
             pair = split_group_id(group.id)[0]
             if round < joined.get(pair, 0) or (held_out and held_out.match(group.task)):
                 continue
@@ -65,6 +66,13 @@ def _passes(taskset: Taskset, config: Config, mode: Mode, run_state: RunState) -
             chance = max(0.5 ** run_state.equal_streaks[pair], _LEAST_CHANCE)
             if begun or chance == 1 or xxhash.xxh3_64_intdigest(group.id.encode(), run.seed) / 2**64 < chance:
                 yield group
+
+
+def _not_refused(taskset: Taskset, config: Config, size: int, round: int, run_state: RunState) -> Iterator[Group]:
+    """A taskset that grows, or has no end, may refuse tasks that the check before the run did not see."""
+    on_refused = partial(run_state.refuse, taskset.label)
+    groups = groups_of(taskset, config.harnesses, size, config.run.seed, round, on_refused)
+    return (group for group in groups if (group.taskset, group.task.id) not in run_state.refused)
 
 
 def _rounds_joined(taskset: Taskset, config: Config, run_state: RunState) -> dict[str, int]:

@@ -1,14 +1,18 @@
 """Tests the tasks themselves: the solution should pass, and neither doing nothing nor cheating should."""
 
+import json
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import groupby
+from urllib.parse import quote
 
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.errors import RunError
 from rollout_farm.farm.launch import launch
 from rollout_farm.farm.report.progress import Reporter
+from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.reader import open_run
 from rollout_farm.trace.outcome import Outcome
 
@@ -30,6 +34,9 @@ class Validation:
     flaws: list[Flaw]
     output: str
     """The run that holds every attempt, with its logs."""
+    sound: int
+    lists: dict[str, str]
+    """For each taskset that has sound tasks, the file that names them, for `only`."""
 
 
 async def validate(source: Source, reporter: Reporter) -> Validation:
@@ -39,7 +46,8 @@ async def validate(source: Source, reporter: Reporter) -> Validation:
     values["tasksets"] = [*values.get("tasksets", ()), *source.values.get("held_out", ())]
     values["harnesses"] = [{"id": name} for name in _HARNESSES]
     values["run"] = values["run"] | {"output": output, "group_size": 1, "max_failed": 1}
-    if (await launch(Source(values, source.folder), "eval", reporter))["state"] != "finished":
+    summary = await launch(Source(values, source.folder), "eval", reporter)
+    if summary["state"] != "finished":
         raise RunError("stopped before every task was validated")
 
     by_task: defaultdict[tuple[str, str], dict[str, Outcome]] = defaultdict(dict)
@@ -48,7 +56,19 @@ async def validate(source: Source, reporter: Reporter) -> Validation:
             continue
         by_task[outcome.identity.taskset, outcome.identity.task_id][outcome.identity.harness] = outcome
     flaws = [Flaw(*task, *flaw) for task, tried in sorted(by_task.items()) for flaw in _flaws(tried, run.pass_reward)]
-    return Validation(len(by_task), flaws, output)
+    sound = sorted(by_task.keys() - {(flaw.taskset, flaw.task_id) for flaw in flaws})
+    refused = (task for task in summary["set_aside"] if task["refused"])
+    flaws += [Flaw(task["taskset"], task["task_id"], "refused", task["evidence"]) for task in refused]
+    return Validation(summary["tasks"], flaws, output, len(sound), _write_lists(RunFolder(output), sound))
+
+
+def _write_lists(folder: RunFolder, tasks: list[tuple[str, str]]) -> dict[str, str]:
+    files = {}
+    for label, own in groupby(tasks, key=lambda task: task[0]):
+        name = f"sound-{quote(label, safe='')}.jsonl"
+        folder.put(name, "".join(json.dumps({"id": task_id}) + "\n" for _, task_id in own).encode())
+        files[label] = f"{folder.uri}/{name}"
+    return files
 
 
 def _flaws(tried: dict[str, Outcome], pass_reward: float) -> list[tuple[str, str]]:

@@ -21,7 +21,7 @@ from rollout_farm.tasksets.table import Table
 from rollout_farm.tasksets.task import Task
 
 _SELECTION_KEYS = ("limit", "shuffle", "only")
-_FILE_KEYS = ("encoding", "decimal", "dataset", "split", "subset", "revision")
+_FILE_KEYS = ("encoding", "sheet", "decimal", "dataset", "split", "subset", "revision")
 
 
 class Calibrate(PassRateStep):

@@ -13,8 +13,8 @@ from rollout_farm.forge.output import StepOutput, describe_drops
 from rollout_farm.forge.pass_rates import PassRateStep
 from rollout_farm.forge.runner import Runner, Stopped
 from rollout_farm.forge.variants import Reward, Variants, duplicate_key
-from rollout_farm.tasksets.answers import parse_number
 from rollout_farm.tasksets.hooks import Hooks
+from rollout_farm.tasksets.numbers import parse_number
 from rollout_farm.tasksets.source import iter_tasks, system_prompt
 
 Row = dict[str, Any]

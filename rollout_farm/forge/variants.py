@@ -9,6 +9,7 @@ from rollout_farm.judges.asking import ask, fields
 from rollout_farm.judges.transcript import Exhibit
 from rollout_farm.tasksets import answers
 from rollout_farm.tasksets.base import Attempt
+from rollout_farm.tasksets.numbers import parse_number
 from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.trace import Trace
@@ -60,7 +61,7 @@ class Variants(ItemTaskset):
         answer = found["Answer"].splitlines()[0].strip()
         if self.reward == "number":
             answer = answer.removesuffix(".").strip("*$€£% ")
-            if answers.parse_number(answer) is None:
+            if parse_number(answer) is None:
                 raise ValueError('after "Answer:" must come one number, and nothing else')
         if answer.startswith("#"):
             raise ValueError('the answer may not start with "#"')

@@ -1,67 +1,25 @@
-"""The built-in ways to compare a reply with an answer. They run in the actor's loop, so each takes linear time."""
+"""The built-in ways to compare a reply with an answer. All but `math` run in the actor's loop, in linear time."""
 
 import re
 import unicodedata
-from fractions import Fraction
+from contextlib import suppress
+from itertools import product
+from typing import Any
 
+from rollout_farm.tasksets.final_answer import boxes, final_number, offers_several, standing
+from rollout_farm.tasksets.numbers import parse_number
 from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.trace import Trace
 
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])(?P<sign>-)[$€£]?)?"
-    r"(?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3}){1,30}(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
-    r"(?P<exponent>[eE][-+]?[0-9]{1,3}(?![0-9]))?(?:/(?P<denominator>[0-9]+))?"
-)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[0-9]+)\}\{([0-9]+)\}")
-_MIXED_FRACTION = re.compile(r"(?<![0-9.,])([0-9]{1,30}) ?\\[dt]?frac\{([0-9]{1,30})\}\{([0-9]{1,30})\}")
-_LATEX_GROUPING = re.compile(r"(?<=[0-9])(?:\{,\}|,\\!|\\,|[\u2009\u202f])(?=[0-9]{3})")
-_DASH_AS_MINUS = re.compile(r"\u2212|(?<![\w)])\u2013(?=[0-9])")
-_POWER_OF_UNIT = re.compile(r"(?<=[A-Za-z}])\^(?:[23]|\{[23]\})(?![0-9])")
-# What makes a number a part of something larger: the 10 of 2^{10}, the 2 of \sqrt{2}, the 3 of 3\pi.
-_BEFORE_A_PART = re.compile(r"(?:\^|\\sqrt|\u221a)[{(]?\Z")
-_AFTER_A_PART = re.compile(r" ?(?:\\pi\b|\u03c0|\\sqrt|\u221a)")
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,200}\}){0,200})\}")
-_MARKED = re.compile(r"####[ \t]*([-$€£0-9.,/]+)[ \t]*$", re.MULTILINE)
 _ZERO_DECIMALS = re.compile(r"(-?[0-9]+)\.0+")
-_MAX_DIGITS = 1000
+_PROSE = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{3}|\$|\\[(\[]")
+_IN_MATH_MODE = re.compile(r"\$+([^$]+)\$+|\\[(\[](.+)\\[)\]]", re.DOTALL)
 
 
 def plain(text: str) -> str:
     """The text stripped, and "4.0" as "4": tools that save tables turn one into the other."""
     text = text.strip()
     return found[1] if (found := _ZERO_DECIMALS.fullmatch(text)) else text
-
-
-def parse_number(text: str) -> Fraction | None:
-    """The value of a text that is one number and nothing else."""
-    found = _NUMBER.fullmatch(_tidy(text).strip("$€£% ").removeprefix("+"))
-    return _value(found) if found else None
-
-
-def final_number(reply: str) -> Fraction | None:
-    """The one number that counts as the reply's answer, so that listing many gains nothing.
-
-    It is the last number in the last \\boxed{}, else that of the last "#### N" line, else the last one of all.
-    """
-    text = _POWER_OF_UNIT.sub("", _tidy(reply))
-    text = (_BOXED.findall(text) or _MARKED.findall(text) or [text])[-1]
-    if not (numbers := list(_NUMBER.finditer(text))):
-        return None
-    start, end = numbers[-1].span()
-    is_part = _BEFORE_A_PART.search(text[max(start - 8, 0) : start]) or _AFTER_A_PART.match(text, end)
-    return None if is_part else _value(numbers[-1])
-
-
-def _tidy(text: str) -> str:
-    text = _LATEX_GROUPING.sub(",", _DASH_AS_MINUS.sub("-", text)).replace("{,}", ",").replace("\\$", "$").strip()
-    text = _MIXED_FRACTION.sub(lambda found: f"{int(found[1]) * int(found[3]) + int(found[2])}/{found[3]}", text)
-    return _LATEX_FRACTION.sub(r"\1/\2", text)
-
-
-def _value(found: re.Match[str]) -> Fraction | None:
-    if len(found[0]) > _MAX_DIGITS or not (denominator := int(found["denominator"] or 1)):
-        return None
-    return Fraction((found["sign"] or "") + found["digits"].replace(",", "") + (found["exponent"] or "")) / denominator
 
 
 def _comparable(text: str) -> str:
@@ -88,6 +46,59 @@ def contains(task: Task, trace: Trace) -> bool:
 def number(task: Task, trace: Trace) -> bool:
     if (expected := parse_number(task.answer or "")) is None:
         raise ValueError(f"the answer of task {task.id!r} is not a number: {task.answer!r:.60}")
-    given = final_number(trace.last_reply)
+    given = final_number(trace.last_reply, _question(task))
     # Whole answers are exact. Others allow for the 15 digits that a spreadsheet keeps.
     return given is not None and abs(given - expected) <= (0 if expected.denominator == 1 else abs(expected) / 10**9)
+
+
+def _question(task: Task) -> str:
+    return (task.prompt if isinstance(task.prompt, str) else "".join(each.text for each in task.prompt[-1:]))[-4000:]
+
+
+def math(task: Task, trace: Trace) -> bool:
+    """Whether math-verify finds the reply's answer equal to the task's. It uses signals, so it needs a main thread."""
+    from math_verify.errors import TimeoutException
+
+    try:
+        return _verify(task, trace.last_reply.rpartition("</think>")[2].strip())
+    except TimeoutException:
+        # By itself math-verify would give 0, even where the node was only busy. After an exception it is asked again.
+        raise TimeoutError("math-verify ran out of time on the reply") from None
+
+
+def _verify(task: Task, reply: str) -> bool:
+    from math_verify import parse
+
+    def read(latex: str) -> list[Any]:
+        return list(parse(f"\\boxed{{{latex}}}", raise_on_error=True))
+
+    if reply == (answer := task.answer or ""):
+        return True
+    if worked := boxes(answer):
+        answer = worked[-1].text
+    elif found := _IN_MATH_MODE.fullmatch(answer):
+        answer = found[1] or found[2]
+    expected, given = read(answer), list(dict.fromkeys(box.text for box in standing(reply, boxes(reply))))
+    if (value := parse_number(answer)) is not None:
+        # math-verify takes the last number in prose, whatever the words round it say.
+        if offers_several(reply):
+            return False
+        if (stated := final_number(reply, _question(task))) is not None and (stated == value or not given):
+            return round(stated, 6) == round(value, 6)  # As math-verify rounds.
+    if given:  # Several boxes are one answer in several forms, or the members of a set.
+        if all(_same(expected, read(each)) for each in given):
+            return True
+        return len(given) > 1 and _same(expected, read(",".join(given)))
+    # A bare expression has nothing round it by which math-verify could find it.
+    return _same(expected, parse(reply, raise_on_error=True) if _PROSE.search(reply) else read(reply.removesuffix(".")))
+
+
+def _same(expected: list[Any], given: list[Any]) -> bool:
+    """Each holds what math-verify made of a text: an expression if it could, and the text."""
+    from math_verify import verify
+
+    for one, other in product(expected, given):
+        with suppress(Exception):  # SymPy raises all sorts on things that cannot be compared.
+            if verify(one, other, raise_on_error=True):
+                return True
+    return False

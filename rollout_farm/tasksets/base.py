@@ -126,7 +126,7 @@ class Taskset(Settings, ABC):
 
     @abstractmethod
     def tasks(self) -> Iterable[Task | Refused]:
-        """The same tasks each time it is called. It may be lazy."""
+        """The same tasks each time it is called. It may be lazy. One that cannot be run is a `Refused`."""
 
     def model_names(self) -> Collection[str | None]:
         """The models that it consults: names among `[models]`, and None for `[model]`."""

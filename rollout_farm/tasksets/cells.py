@@ -3,9 +3,11 @@
 import json
 import re
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
-from rollout_farm.tasksets.answers import parse_number, plain
+from rollout_farm.tasksets.answers import plain
+from rollout_farm.tasksets.numbers import parse_number
 from rollout_farm.tasksets.rows import Row
 from rollout_farm.trace.messages import Image, Message, Part, Role, Text
 
@@ -24,22 +26,44 @@ def text_of(value: Any) -> str:
     return plain(str(value))
 
 
+class DecimalMarks:
+    """Watches the answers of a file with no declared decimal mark, for one such as 1,234 that could have either."""
+
+    def __init__(self) -> None:
+        self._has_decimal_comma = False
+        self._doubtful: tuple[Row, str] | None = None
+
+    def see(self, row: Row, value: Any) -> None:
+        text = _bare(value) if isinstance(value, str) else ""
+        if _EITHER_MARK.fullmatch(text):
+            self._doubtful = self._doubtful or (row, value)
+            # Spreadsheets use semicolons where the comma is the decimal mark, and tabs everywhere.
+            self._has_decimal_comma |= row.delimiter == ";" or (row.delimiter == "\t" and "," in text)
+        elif "," in text and _DECIMAL_COMMA.fullmatch(text):
+            self._has_decimal_comma = True
+        if self._doubtful and self._has_decimal_comma:
+            row, value = self._doubtful
+            raise row.error(f'the answer {value!r} reads two ways; set decimal = "." or decimal = ","')
+
+
+def _bare(number: str) -> str:
+    return _GROUPING_SPACE.sub("", number.strip()).replace("\N{MINUS SIGN}", "-").strip("$€£% \xa0")
+
+
 def number_of(row: Row, value: Any, decimal: str | None) -> str:
     """A numeric answer with a decimal point and no grouping. `decimal` is the file's decimal mark, if known."""
     text = text_of(value)
     if isinstance(value, str):
-        text = _GROUPING_SPACE.sub("", value.strip()).replace("\N{MINUS SIGN}", "-").strip("$€£% \xa0")
-        if decimal is None and row.decimal_comma_likely and _EITHER_MARK.fullmatch(text):
-            raise row.error(f'the answer {value!r} reads two ways; set decimal = "." or decimal = ","')
-        comma = decimal == "," or (decimal is None and row.decimal_comma_likely and "," in text)
+        text = _bare(value)
+        comma = decimal == "," or (decimal is None and row.delimiter in (";", "\t") and "," in text)
         if comma and _DECIMAL_COMMA.fullmatch(text):
             text = text.replace(".", "").replace(",", ".")
     if (number := parse_number(text)) is None:
-        hint = 'set decimal = ","' if _DECIMAL_COMMA.fullmatch(text) else "correct it, or choose another `reward`"
+        hint = 'set decimal = ","' if _DECIMAL_COMMA.fullmatch(text) else 'correct it, or try reward = "math"'
         raise row.error(f"the answer {value!r:.60} is not a number; {hint}")
-    if number.denominator == 1 or "/" in text:
-        return str(number)
-    return format(Decimal(number.numerator) / number.denominator, "f")
+    decimals = Decimal(number.numerator) / number.denominator
+    is_decimal = number.denominator > 1 and "/" not in text and ("." in text or Fraction(decimals) == number)
+    return format(decimals, "f") if is_decimal else str(number)
 
 
 def prompt_of(row: Row, value: Any) -> str | tuple[Message, ...]:

@@ -35,4 +35,6 @@ class Gsm8k(Table):
 
     def answer_of(self, row: Row) -> str:
         value = row.require(self.answer_column)
-        return number_of(row, value.rpartition("####")[2] if isinstance(value, str) else value, self.decimal)
+        if isinstance(value, str) and "####" in value:
+            return number_of(row, value.rpartition("####")[2], self.decimal or ".")
+        return number_of(row, value, self.decimal)

@@ -1,8 +1,9 @@
 """From a `[[tasksets]]` section to its tasks."""
 
 import random
+import re
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from inspect import isabstract
 from itertools import islice
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rollout_farm.errors import ConfigError, describe
+from rollout_farm.errors import ConfigError, counted, describe
 from rollout_farm.plugins import load_plugin
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.rows.taskset import read_rows
@@ -18,6 +19,8 @@ from rollout_farm.tasksets.task import Refused, Task
 
 # An endless taskset is checked for repeated ids among this many tasks, so that memory stays bounded.
 _ENDLESS_IDS = 1_000_000
+_ENDLESS_REFUSALS = 10_000
+_SHOWN_CAUSES = 100
 
 
 def load_taskset(values: Mapping[str, Any], folder: Path, where: str) -> Taskset:
@@ -42,7 +45,15 @@ def load_taskset(values: Mapping[str, Any], folder: Path, where: str) -> Taskset
 
 
 def iter_tasks(taskset: Taskset, seed: int) -> Iterator[Task]:
-    """The tasks of a run, in order. Without `shuffle`, none is made before it is asked for."""
+    """The tasks of a run, in order, without those that the taskset refuses."""
+    return (task for task in iter_listed(taskset, seed) if isinstance(task, Task))
+
+
+def iter_listed(taskset: Taskset, seed: int) -> Iterator[Task | Refused]:
+    """With the refused ones, which count towards `limit`: mending one must not change which others are taken.
+
+    Without `shuffle`, none is made before it is asked for.
+    """
     if taskset.endless and taskset.shuffle:
         raise ConfigError(f"taskset {taskset.label!r} is endless, so it cannot be shuffled; remove `shuffle`")
     tasks = _only(taskset, taskset.only) if taskset.only else _checked(taskset)
@@ -50,7 +61,30 @@ def iter_tasks(taskset: Taskset, seed: int) -> Iterator[Task]:
         everything = list(tasks)
         random.Random(seed).shuffle(everything)
         tasks = iter(everything)
-    yield from islice(tasks, taskset.limit)
+    any_usable, in_a_row = False, list[Refused]()
+    for task in islice(tasks, taskset.limit):
+        if isinstance(task, Task):
+            any_usable = True
+            in_a_row.clear()
+        else:
+            in_a_row.append(task)
+            if taskset.endless and len(in_a_row) >= _ENDLESS_REFUSALS:
+                raise none_usable(taskset.label, in_a_row)
+        yield task
+    if not any_usable:
+        raise none_usable(taskset.label, in_a_row)
+
+
+def none_usable(label: str, refusals: Iterable[Refused]) -> ConfigError:
+    """It gives each cause once."""
+    alike: dict[str, list[Refused]] = {}
+    for refused in refusals:
+        alike.setdefault(re.sub(r"\b(line|row|item) \d+", "", refused.cause), []).append(refused)
+    lines = [
+        f"task {first.id!r}: {first.cause}" + (f" ({counted(len(rest), 'more task')} likewise)" if rest else "")
+        for first, *rest in islice(alike.values(), _SHOWN_CAUSES)
+    ]
+    return ConfigError(("\n  " if lines[1:] else " ").join([f"taskset {label!r} has no usable task:", *lines]))
 
 
 def system_prompt(taskset: Taskset, task: Task) -> str | None:
@@ -60,8 +94,8 @@ def system_prompt(taskset: Taskset, task: Task) -> str | None:
     return task.system_prompt or None
 
 
-def _only(taskset: Taskset, file: Path) -> Iterator[Task]:
-    wanted = {str(row.require("id")) for row in read_rows(file, ("id",))}
+def _only(taskset: Taskset, file: Path) -> Iterator[Task | Refused]:
+    wanted = {str(row.require("id")).strip() for row in read_rows(file, ("id",))}
     if not wanted:
         raise ConfigError(f"taskset {taskset.label!r} has no tasks, as {file} names none")
     for task in islice(_checked(taskset), _ENDLESS_IDS if taskset.endless else None):
@@ -73,13 +107,11 @@ def _only(taskset: Taskset, file: Path) -> Iterator[Task]:
     raise ConfigError(f"{file} names the task {min(wanted)!r}, which the taskset {taskset.label!r} does not have")
 
 
-def _checked(taskset: Taskset) -> Iterator[Task]:
+def _checked(taskset: Taskset) -> Iterator[Task | Refused]:
     seen: set[str] = set()
     try:
         for number, task in enumerate(taskset.tasks(), 1):
-            if isinstance(task, Refused):
-                raise ConfigError(f"task {task.id!r}: {task.cause}")
-            if not isinstance(task, Task):
+            if not isinstance(task, Task | Refused):
                 raise ConfigError(f"item {number} of tasks() is {task!r:.80}, not a rollout_farm.Task")
             if task.id in seen:
                 raise ConfigError(f"two tasks have the id {task.id!r}; give each its own")

@@ -11,24 +11,25 @@ from pydantic import PrivateAttr, field_validator
 from rollout_farm.errors import ConfigError
 from rollout_farm.plugins import load_object
 from rollout_farm.tasksets import answers, hooks
-from rollout_farm.tasksets.cells import number_of, prompt_of, text_of
+from rollout_farm.tasksets.cells import DecimalMarks, number_of, prompt_of, text_of
 from rollout_farm.tasksets.rows import Row, RowTaskset
-from rollout_farm.tasksets.task import Task
+from rollout_farm.tasksets.task import Refused, Task
 
 _BUILT_IN = {
     function.__name__: hooks.reward(isolated=False)(function)
     for function in (answers.exact, answers.contains, answers.number)
-}
+} | {"math": hooks.reward(answers.math)}
+_VERL_ANSWER = "reward_model.ground_truth"
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|####+)")
 
 
 class Table(RowTaskset):
     reward: str = "exact"
-    """One of "exact", "contains", "number", "none", or a function of your own as "file.py:name"."""
+    """One of "exact", "contains", "number", "math", "none", or a function of your own as "file.py:name"."""
     prompt_column: str | None = None
     """The column of the prompts. By default "prompt", or else "question"."""
     answer_column: str = "answer"
-    """The column with the right answer."""
+    """The column with the right answer. In any of these names, "a.b" is the field `b` within the column `a`."""
     id_column: str | None = None
     """The column of the ids. By default "id". Without one, a task's id comes from its content."""
     decimal: Literal[".", ","] | None = None
@@ -55,27 +56,50 @@ class Table(RowTaskset):
             raise ConfigError(f"the reward {self.reward!r} is not a reward function")
         return {self.reward.rpartition(":")[2]: function if role else hooks.reward(function)}
 
-    def tasks(self) -> Iterator[Task]:
+    def tasks(self) -> Iterator[Task | Refused]:
         prompts = (self.prompt_column,) if self.prompt_column else ("prompt", "question")
         repeats: Counter[str] = Counter()
         places: dict[str, str] = {}
+        marks = DecimalMarks() if self.reward == "number" and self.decimal is None else None
         for row in self.rows((*prompts, self.answer_column, self.id_column or "id")):
-            if all(row.get(column) is None for column in row.values):
+            if not row.flaw and all(row.get(column) is None for column in row.values):
                 continue
-            task = self._task(row, prompts)
-            if self.id_column or row.column("id"):
-                name = text_of(row.require(self.id_column or "id"))
-            else:
-                name = task.digest()
-                repeats[name] += 1
-                name += f"-{repeats[name]}" if repeats[name] > 1 else ""
-            if name in places:
-                raise row.error(f"the id {name!r} is already that of {places[name]}; give each row its own")
-            places[name] = row.where.rpartition(", ")[2]
-            yield task.model_copy(update={"id": name})
+            name, answer, place = None, None, row.place
+            try:
+                if self.id_column or row.column("id"):
+                    name = text_of(row.require(self.id_column or "id"))
+                answer = row.get(*self._answer_columns)
+                task = self._task(row, prompts)
+                if name is None:
+                    repeats[digest := task.digest()] += 1
+                    name = digest + (f"-{repeats[digest]}" if repeats[digest] > 1 else "")
+                made: Task | Refused = self.complete(task.model_copy(update={"id": name}))
+            except ConfigError as error:
+                if name is None:
+                    repeats[place] += 1  # A JSON array may be all on one line.
+                    name = place + (f"-{repeats[place]}" if repeats[place] > 1 else "")
+                made = Refused(name, str(error))
+            if marks:
+                marks.see(row, answer)
+            if made.id in places:
+                raise row.error(f"the id {made.id!r} is already that of {places[made.id]}; give each row its own")
+            places[made.id] = place
+            yield made
+
+    def complete(self, task: Task) -> Task:
+        """A subclass's last word on a row's task. A ConfigError refuses that task alone."""
+        return task
+
+    @property
+    def _answer_columns(self) -> tuple[str, ...]:
+        is_default = self.answer_column == "answer" and self.reward in _BUILT_IN
+        return (self.answer_column, _VERL_ANSWER) if is_default else (self.answer_column,)
 
     def _task(self, row: Row, prompts: tuple[str, ...]) -> Task:
         prompt = prompt_of(row, row.require(*prompts))
+        texts = [prompt] if isinstance(prompt, str) else [message.text for message in prompt]
+        if row.get("images") and any("<image>" in text for text in texts):
+            raise row.error("the model would not see the column 'images'; put them in the prompt as 'image_url' parts")
         system = row.get("system_prompt")
         used = {row.column(*prompts), *map(row.column, (self.answer_column, self.id_column or "id", "system_prompt"))}
         return Task(
@@ -90,7 +114,7 @@ class Table(RowTaskset):
         if self.reward not in _BUILT_IN:
             value = (row.get if self.answer_column == "answer" else row.require)(self.answer_column)
             return None if value is None else text_of(value)
-        value = row.require(self.answer_column)
+        value = row.require(row.column(*self._answer_columns) or self.answer_column)
         if isinstance(value, list | dict):
             raise row.error(f"the answer {value!r:.60} is not one value; score it with a reward function of your own")
         if _SPREADSHEET_ERROR.fullmatch(str(value)):

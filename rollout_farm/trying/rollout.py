@@ -38,8 +38,8 @@ from rollout_farm.store.spool import TraceSpool
 from rollout_farm.store.traces import receipt_of
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.hooks import exception_reporter
-from rollout_farm.tasksets.source import iter_tasks
-from rollout_farm.tasksets.task import Task
+from rollout_farm.tasksets.source import iter_listed
+from rollout_farm.tasksets.task import Refused, Task
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.outcome import Identity, Outcome, Receipt, every_agent
 from rollout_farm.trace.secrets import Secrets
@@ -125,6 +125,9 @@ async def _try(
             config = config.model_copy(update={"model": config.model.model_copy(update={"base_url": (url,)})})
         up_to_task = taskset.model_copy(update={"limit": place})
         found = await survey(config.model_copy(update={"tasksets": (up_to_task,)}), folder, "eval")
+        for refused in found.refused[taskset.label]:
+            if refused.id == task.id:
+                raise ConfigError(f"the task {task.id!r} is refused: {refused.cause}")
         if found.uses_sandboxes:
             await config.runtime.probe()
         for warning in found.warnings:
@@ -216,9 +219,12 @@ def _narrowed(
         raise ConfigError("the config has no [[tasksets]] section")
     harnesses, seen = _named(config.harnesses, harness, "harness")[:1], list[str]()
     for each in _named(tasksets, taskset, "taskset"):
-        tasks = islice(iter_tasks(each, config.run.seed), _SEARCHED_OF_ENDLESS if each.endless else None)
+        tasks = islice(iter_listed(each, config.run.seed), _SEARCHED_OF_ENDLESS if each.endless else None)
         for place, task in enumerate(tasks, 1):
-            if task_id in (None, task.id):
+            if isinstance(task, Refused):
+                if task_id == task.id:
+                    raise ConfigError(f"the task {task.id!r} is refused: {task.cause}")
+            elif task_id in (None, task.id):
                 only = {"tasksets": (each,), "held_out": (), "harnesses": harnesses}
                 return config.model_copy(update=only), task, place
             seen.append(task.id)

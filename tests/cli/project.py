@@ -41,6 +41,21 @@ class Endless(Addition):
             yield rf.Task(id=f"add-{n}", prompt=f"What is {n} + {n}?", answer=str(2 * n))
 """
 
+ODD = """
+import rollout_farm as rf
+
+class Odd(rf.Taskset):
+    def tasks(self):
+        yield rf.Refused("unread", "its file is torn")
+        yield rf.Task(id="composed", prompt="?", answer="4", sandbox=rf.SandboxSpec(compose="/compose.yaml"))
+        yield rf.Task(id="huge", prompt="?", answer="4", sandbox=rf.SandboxSpec(cpus=9999))
+        yield from (rf.Task(id=id, prompt="?", answer="4") for id in "ab")
+
+    @rf.reward(isolated=False)
+    def correct(self, task, trace):
+        return trace.last_reply == task.answer
+"""
+
 # Right where the call's seed is even. While the file `hold` exists, sums from 4 on get no answer.
 SCRIPT = """
 import asyncio, re

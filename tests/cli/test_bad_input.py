@@ -1,5 +1,6 @@
 """Bad input gets one line and exit status 2, before Ray or a model starts and before anything is written."""
 
+import re
 import socket
 import sys
 
@@ -7,13 +8,14 @@ import pytest
 import tomli_w
 
 from rollout_farm.cli import main
+from tests.cli.project import ODD
 
 
 @pytest.fixture
 def command(project, monkeypatch, capsys):
     def command(*arguments):
         (project.folder / "farm.toml").write_text(tomli_w.dumps(project.config))
-        (project.folder / "rows.csv").write_text("prompt,answer\nA,1\nB,2,3,4\n")
+        (project.folder / "rows.csv").write_text('prompt,answer\nA,1\n"B,2\n')
         (project.folder / "columns.csv").write_text("text,label\nA,1\n")
         (project.folder / "typo.py").write_text("import rollout_farm\nundefined_name\n")
         monkeypatch.chdir(project.folder)
@@ -104,6 +106,21 @@ def test_tools_that_the_template_would_drop_are_refused(command, project):
     status, _, said = command("check", "farm.toml", "model.chat_template=plain.jinja", "harnesses=[{id='bash'}]")
     assert status == 2
     assert "the harness 'bash' needs tools" in said
+
+
+def test_check_lists_every_refused_task_with_its_cause(command, project):
+    (project.folder / "odd.py").write_text(ODD)
+    project.config = {"tasksets": [{"id": "odd.py:Odd"}], "harnesses": [{"id": "oracle"}], "run": {"output": "out"}}
+    status, said, _ = command("check", "farm.toml")
+    causes = dict(re.findall(r"^Odd +(\w+) +(.*)", said, re.M))
+    assert (status, list(causes)) == (0, ["unread", "composed", "huge"])
+    assert causes["unread"] == "its file is torn" and "compose" in causes["composed"]
+    assert causes["huge"].startswith("it needs 9999 CPUs, and this machine has")
+    assert "Odd: 2 tasks, and 3 refused" in said
+    (project.folder / "only.csv").write_text("id\nhuge\nunread\n")
+    status, _, said = command("check", "farm.toml", "tasksets.only=only.csv")
+    assert status == 2
+    assert "has no usable task" in said and "torn" in said and "9999 CPUs" in said
 
 
 def test_check_says_what_a_good_config_holds(command):

@@ -13,6 +13,7 @@ import pytest
 
 from rollout_farm import open_run
 from rollout_farm.store.audit import audit
+from tests.cli.project import ODD
 
 pytestmark = pytest.mark.heavy
 ROOT = Path(__file__).parents[2]
@@ -97,7 +98,8 @@ def test_validate_lists_the_tasks_that_are_unsolvable_free_or_cheatable(project)
         "import rollout_farm as rf\n"
         "class Flawed(rf.Taskset):\n"
         "    def tasks(self):\n"
-        "        return [rf.Task(id=id, prompt='?', answer='4') for id in ('sound', 'hard', 'easy', 'leaky')]\n"
+        "        return [rf.Task(id=id, prompt='?', answer='4') for id in ('sound', 'hard', 'easy', 'leaky')]"
+        " + [rf.Refused('odd', 'no such thing')]\n"
         "    async def cheat(self, attempt):\n"
         "        return '1 2 3 4 5'\n"
         "    @rf.reward(isolated=False)\n"
@@ -108,5 +110,20 @@ def test_validate_lists_the_tasks_that_are_unsolvable_free_or_cheatable(project)
     project.config = {"tasksets": [{"id": "flawed.py:Flawed"}], "run": {"output": "out"}}
     said = project.run("validate", status=1)
     found = re.findall(r"^Flawed +(\w+) +(\w+)", said, re.M)
-    assert found == [("easy", "free"), ("hard", "unsolvable"), ("leaky", "cheatable")]
-    assert "1 of 4 tasks are sound" in said
+    assert found == [("easy", "free"), ("hard", "unsolvable"), ("leaky", "cheatable"), ("odd", "refused")]
+    assert "1 of 5 tasks are sound" in said
+    [project.config["tasksets"][0]["only"]] = re.findall(r'set only = "(.*)"', said)
+    assert "Flawed: 1 task\n" in project.run("check", "harnesses=[{id='oracle'}]")
+
+
+def test_a_run_sets_refused_tasks_aside_and_says_so_beside_the_score(project):
+    (project.folder / "odd.py").write_text(ODD)
+    run = {"output": "out", "group_size": 1}
+    project.config = {"tasksets": [{"id": "odd.py:Odd"}], "harnesses": [{"id": "oracle"}], "run": run}
+    for _ in ("begun", "resumed"):
+        said, summary = project.run("eval"), project.summary
+        assert re.search(r"^Odd +oracle +2 of 5 +2 +2 +0 +1\.000", said, re.M), said
+        assert "set aside, and in no mean: Odd 'unread': its file is torn" in said
+        assert [(each["tasks"], each["refused_tasks"]) for each in (summary, *summary["results"])] == [(5, 3)] * 2
+        assert [task["task_id"] for task in summary["set_aside"]] == ["unread", "composed", "huge"]
+    assert {outcome.identity.task_id for outcome in project.committed()} == {"a", "b"}

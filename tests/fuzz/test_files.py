@@ -17,7 +17,7 @@ from rollout_farm.errors import ConfigError
 from rollout_farm.judges.rubric import Rubric
 from rollout_farm.runtimes.docker.compose import read_compose
 from rollout_farm.tasksets.harbor.sources import Origin, registry_entries
-from rollout_farm.tasksets.source import load_taskset
+from rollout_farm.tasksets.source import iter_tasks, load_taskset
 from rollout_farm.tasksets.task import Task
 from tests.fuzz.damage import HUGE, ODD, TEXTS, as_json, as_toml, documents, fuzz, nested, no_hang, spliced
 
@@ -98,7 +98,7 @@ def config(file, overrides=()):
 def tasks(id, **keys):
     def read(file):
         path = file.parent if id == "harbor" else file
-        for task in load_taskset({"id": id, "path": str(path), **keys}, file.parent, "tasksets.0").tasks():
+        for task in iter_tasks(load_taskset({"id": id, "path": str(path), **keys}, file.parent, "tasksets.0"), 0):
             assert task.digest() and pickle.dumps(task)
 
     return read

@@ -38,3 +38,14 @@ def test_serve_takes_up_new_rows_and_a_resume_owes_them_no_earlier_passes(tmp_pa
 def test_a_pool_is_a_file(tmp_path, keys):
     with pytest.raises(ConfigError, match="path"):
         load_taskset({"id": "pool", **keys}, tmp_path, "tasksets.0")
+
+
+def test_a_bad_row_that_joins_is_set_aside_once_and_the_rest_go_on(tmp_path):
+    (file := tmp_path / "pool.jsonl").write_text('{"id": "a", "prompt": "?", "answer": "1"}\n')
+    values = {"tasksets": [{"id": "pool", "path": str(file)}], "run": {"output": "out"}}
+    config = Config.load(Source(values, tmp_path))
+    groups = training_groups(config, "serve", run_state := RunState(config, "serve"))
+    next(groups)
+    file.write_text(file.read_text() + '{"id": "b", "prompt": "?"}\n')
+    assert [group.task.id for group in islice(groups, 3)] == ["a"] * 3
+    assert [task["task_id"] for task in run_state.summary()["set_aside"]] == ["b"]

@@ -40,6 +40,13 @@ def test_the_limit_applies_after_a_seeded_shuffle(load):
     assert ids(load("Given", shuffle=True), seed=1) != everything
 
 
+def test_a_refused_task_counts_towards_the_limit_and_may_be_named_by_only(load, tmp_path):
+    items = "[rf.Refused(str(n), 'odd') if n % 2 else rf.Task(id=n, prompt='') for n in range(9)]"
+    assert ids(load("Given", items=items, limit=4)) == [0, 2]
+    (tmp_path / "only.csv").write_text("id\n3\n4\n")
+    assert ids(load("Given", items=items, only="only.csv")) == [4]
+
+
 def test_tasks_are_made_only_when_asked_for(load):
     assert ids(load("Endless", limit=3)) == [0, 1, 2]
 
@@ -52,6 +59,8 @@ def test_tasks_are_made_only_when_asked_for(load):
         ("Given", {"items": "[rf.Task(id=1, prompt='')] * 2"}, "two tasks have the id '1'"),
         ("Given", {"items": "1 / 0"}, "ZeroDivisionError: division by zero at mine.py, line 8"),
         ("Given", {"items": "[rf.Task(id='a')]"}, r"invalid Task \(prompt: Field required\) at mine.py, line 8"),
+        ("Given", {"items": "[rf.Refused(i, 'odd') for i in 'ab']"}, r"no usable task: task 'a': odd \(1 more task"),
+        ("Given", {"items": "[rf.Refused(i, i * 2) for i in 'ab']"}, "task 'a': aa\n  task 'b': bb"),
         ("Given", {"limt": 1}, "tasksets.0: unknown key 'limt'"),
         ("Endless", {"shuffle": True}, "cannot be shuffled"),
         ("Unfinished", {}, r"must define tasks\(\)"),

@@ -136,6 +136,13 @@ def nodes() -> list[Node]:
     return live if EMBEDDED else live + addable(live)
 
 
+def size_here() -> tuple[float, float]:
+    """The CPUs and MB of a Ray of our own, whether or not it has started."""
+    from rollout_farm.farm.ray import embedded
+
+    return embedded.size()
+
+
 def _free_resources() -> dict[str, dict[str, float]]:
     """By node, as `ray status --verbose` has them."""
     status = get_cluster_status(ray.get_runtime_context().gcs_address, _STATUS_SECONDS)

@@ -5,6 +5,7 @@ that it has been tested on. Only connect.py imports it, and only when there is n
 """
 
 import fcntl
+import json
 import logging
 import os
 import secrets
@@ -13,6 +14,7 @@ import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +30,19 @@ _SETTINGS = {
     "worker_niceness": 0,  # At Ray's 15, any other busy process gets thirty times a worker's share of a core.
     "worker_register_timeout_seconds": 300,
 }
+_OBJECT_STORE = 2**28
 _TRIES = 3
 _AGENT_PORTS = range(20_000, 32_000)
 """Below those that the kernel hands out, and above those of a cluster's workers. An agent binds its port seconds after
 it was chosen. If another has taken it by then, the node dies, and the driver with it, too late for another try."""
+
+
+@cache
+def size() -> tuple[float, float]:
+    """The CPUs and MB that its node will have. The free memory is read once, so that a task that fitted still does."""
+    cpus, memory = utils.get_num_cpus(True), max(utils.estimate_available_memory() - _OBJECT_STORE, _OBJECT_STORE)
+    declared = json.loads(os.environ.get("RAY_OVERRIDE_RESOURCES") or "{}")
+    return declared.get("CPU", cpus), declared.get("memory", memory) // 2**20
 
 
 def start(folder: str, metrics_port: int | None) -> None:
@@ -55,7 +66,8 @@ def start(folder: str, metrics_port: int | None) -> None:
                     address="local",
                     include_dashboard=False,
                     logging_level=logging.ERROR,
-                    object_store_memory=2**28,
+                    object_store_memory=_OBJECT_STORE,
+                    _memory=int(size()[1] * 2**20),
                     _temp_dir=folder,
                     _system_config=_SETTINGS | {"enable_metrics_collection": metrics_port is not None},
                 )

@@ -40,7 +40,7 @@ class RayExecutor:
     async def start(self, dispatcher: Dispatcher, listener: Listener) -> None:
         self._workers = WorkerPool(self._config, self._run_context, self._survey, dispatcher, listener)
         self._workers.see_nodes(nodes := await asyncio.to_thread(cluster.nodes))
-        self._workers.sandbox_nodes.refuse_impossible(self._survey.needs)
+        self._workers.sandbox_nodes.refuse_impossible(self._survey.sizes)
         gpus = 0
         for role, model in self.models.items():
             launcher = RayLauncher(model, role, self._run_context, self._config.workers.pending_timeout)

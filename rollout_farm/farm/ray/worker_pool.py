@@ -218,7 +218,7 @@ class WorkerPool:
         seconds = self.sandbox_nodes.exclude(node, reason, time.monotonic())
         try:
             if not self._probed:
-                self.sandbox_nodes.refuse_impossible(self._survey.needs)
+                self.sandbox_nodes.refuse_impossible(self._survey.sizes)
             self._listener.say(f"no sandboxes will go to the node {node[:8]} for {seconds:g} s: {reason}")
         except ConfigError as error:
             self._listener.fail(error)

@@ -9,21 +9,17 @@ from rollout_farm.trace.outcome import Mishap, Outcome, every_agent
 KINDS: tuple[str, ...] = get_args(get_type_hints(Mishap)["kind"])
 
 _CAUSES_OF_A_KIND = 20
-_LISTED_TASKS = 100
 _TRACEBACK_CHARACTERS = 4000
 
 
 class Mishaps:
     def __init__(self) -> None:
         self._causes: dict[str, dict[tuple[str, str], dict[str, Any]]] = {kind: {} for kind in KINDS}
-        self._set_aside: dict[tuple[str, str], dict[str, str]] = {}
 
     def add(self, outcomes: Iterable[Outcome]) -> None:
         for outcome in every_agent(outcomes):
             taskset, task_id = outcome.identity.taskset, outcome.identity.task_id
             where = {"taskset": taskset, "task_id": task_id}
-            if outcome.blame and outcome.blame.on == "task" and len(self._set_aside) < _LISTED_TASKS:
-                self._set_aside.setdefault((taskset, task_id), where | {"evidence": outcome.blame.evidence[:1000]})
             for mishap in outcome.mishaps:
                 causes, key = self._causes[mishap.kind], (taskset, mishap.cause[:300])
                 if key in causes:
@@ -33,10 +29,7 @@ class Mishaps:
                     causes[key] = {"kind": mishap.kind, "cause": key[1], "count": mishap.count, **first}
 
     def as_dict(self) -> dict[str, Any]:
-        return {
-            "mishap_causes": [dict(cause) for causes in self._causes.values() for cause in causes.values()],
-            "set_aside": list(self._set_aside.values()),
-        }
+        return {"mishap_causes": [dict(cause) for causes in self._causes.values() for cause in causes.values()]}
 
 
 def indented(traceback: str) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollout_farm.farm.report.mishaps import KINDS, Mishaps
+from rollout_farm.farm.report.set_aside import SetAside
 from rollout_farm.trace.outcome import Outcome, every_agent
 
 _Z = 1.96
@@ -109,6 +110,7 @@ class Tally:
     def __init__(self, pass_reward: float, group_size: int) -> None:
         self.total = Results()
         self.mishaps = Mishaps()
+        self.set_aside = SetAside()
         self.components: Counter[str] = Counter()
         self._terms = (pass_reward, group_size)
         self._pairs: defaultdict[tuple[str, str], Results] = defaultdict(Results)
@@ -125,6 +127,7 @@ class Tally:
         for results in (self.total, self._pairs[identity.taskset, identity.harness]):
             results.add(group, *self._terms)
         self.mishaps.add(group)
+        self.set_aside.add(group)
         for outcome in every_agent(group):
             role, receipt = self._roles[outcome.identity.role], outcome.receipt
             role["traces"] += 1
@@ -144,8 +147,9 @@ class Tally:
     def as_dict(self) -> dict[str, Any]:
         return {
             **self.total.as_dict(),
+            **self.set_aside.counts(*{taskset for taskset, _ in self._pairs}),
             "results": [
-                {"taskset": taskset, "harness": harness, **results.as_dict()}
+                {"taskset": taskset, "harness": harness, **results.as_dict(), **self.set_aside.counts(taskset)}
                 for (taskset, harness), results in self._pairs.items()
             ],
             "agents": {
@@ -156,4 +160,5 @@ class Tally:
             "failures": dict(self.components),
             "failed_tasks": [dict(task) for task in self._failed_tasks.values()],
             **self.mishaps.as_dict(),
+            "set_aside": self.set_aside.as_rows(),
         }

@@ -59,11 +59,22 @@ class SandboxNodes:
             if not any(need.within(size) for size in self._placement.node_sizes):
                 if self.unfit:
                     raise ConfigError(f"no node{labels} can run {task}: {self.exclusions[min(self.unfit)].reason}")
-                size = f"{need.cpus:g} CPUs" if need.cpus > 1 else "1 CPU"
-                size += f" and {need.memory_mb:g} MB" if need.memory_mb else ""
-                raise ConfigError(f"{task} needs {size}, and the cluster neither has nor can add such a node{labels}")
+                raise ConfigError(f"{task} needs {describe_size(need)}, and {lacks(self._labels)}")
 
     def _keep(self, nodes: list[Node]) -> None:
-        self._nodes = [n for n in nodes if n.cpus >= 1 and n.has(self._labels) and n.id not in self.unfit]
+        self._nodes = [node for node in nodes if is_suitable(node, self._labels) and node.id not in self.unfit]
         self._placement.node_sizes = list({Need(node.cpus, node.memory_mb) for node in self._nodes})
         self._placement.gaps = [Need(node.free_cpus, node.free_memory_mb) for node in self._nodes if node.id]
+
+
+def is_suitable(node: Node, labels: Mapping[str, str]) -> bool:
+    return node.cpus >= 1 and node.has(labels)
+
+
+def describe_size(need: Need) -> str:
+    cpus = f"{need.cpus:g} CPUs" if need.cpus > 1 else "1 CPU"
+    return cpus + (f" and {need.memory_mb:.0f} MB" if need.memory_mb else "")
+
+
+def lacks(labels: Mapping[str, str]) -> str:
+    return "the cluster neither has nor can add such a node" + (f" with the labels {labels}" if labels else "")

@@ -42,7 +42,8 @@ class OldRun:
         return len(self.groups[id]) >= self.group_size
 
     def plan_into(self, run_state: RunState) -> None:
-        """Tell the new run's summary how many rollouts to expect."""
+        """Tell the new run's summary how many rollouts to expect, and which tasks never ran."""
+        run_state.tally.set_aside.inherit(self.run.summary or {})
         for group in self.groups.values():
             if (who := group[0].identity).taskset not in run_state.held_out_labels:
                 run_state.tally.plan(who.taskset, who.harness, len(group))

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from rollout_farm.tasksets.answers import parse_number
+from rollout_farm.tasksets.numbers import parse_number
 
 _UNSPACED = r"\u0e00-\u0eff\u3040-\u9fff"
 # To `re`, the vowel signs of Indic scripts are not letters.

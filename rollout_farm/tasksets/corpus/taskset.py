@@ -11,7 +11,7 @@ from rollout_farm.tasksets import hooks
 from rollout_farm.tasksets.corpus import index
 from rollout_farm.tasksets.corpus.matching import gives
 from rollout_farm.tasksets.table import Table
-from rollout_farm.tasksets.task import Task
+from rollout_farm.tasksets.task import Refused, Task
 from rollout_farm.trace.trace import Trace
 
 HOW_TO_ANSWER = 'End your reply with "Answer:" and the answer alone, in as few words as you can.'
@@ -39,12 +39,14 @@ class Corpus(Table):
     def configured_hooks(self) -> Mapping[str, Callable[..., Any]]:
         return {"answer": _answer} if self.reward == "answer" else super().configured_hooks()
 
-    def tasks(self) -> Iterator[Task]:
+    def tasks(self) -> Iterator[Task | Refused]:
         index.search(self.corpus, "any", 1)
-        for task in super().tasks():
-            if self.reward == "answer" and not gives(f"Answer: {task.answer or ''}", task.answer or ""):
-                raise ConfigError(f"the task {task.id!r} has no answer that a reply could match: {task.answer!r:.60}")
-            yield task
+        yield from super().tasks()
+
+    def complete(self, task: Task) -> Task:
+        if self.reward == "answer" and not gives(f"Answer: {task.answer or ''}", task.answer or ""):
+            raise ConfigError(f"it has no answer that a reply could match: {task.answer!r:.60}")
+        return task
 
     @hooks.tool
     def search(self, query: str) -> str:

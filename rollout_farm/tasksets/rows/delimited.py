@@ -1,4 +1,4 @@
-"""CSV and TSV. The header is the row that names the columns we want, whatever stands above it."""
+"""CSV and TSV."""
 
 import csv
 import re
@@ -7,51 +7,37 @@ from contextlib import suppress
 from itertools import chain, islice
 
 from rollout_farm.errors import ConfigError
-from rollout_farm.tasksets.rows.row import Row, column_key
+from rollout_farm.tasksets.rows.grid import HEADER_WITHIN, Record, grid_rows, header_score
+from rollout_farm.tasksets.rows.row import Row
 
-_HEADER_WITHIN = 50
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
-_TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 # How spreadsheets are told to keep leading zeros.
 _TEXT_FORMULA = re.compile(r'="([^"]*)"')
+# As a program quotes a cell: whole, and for a reason.
+_QUOTED = re.compile(r'"(?=\s|.*(?:[,;]|""|\s"\Z)|"\Z)(?:[^"]|"")*+"')
 
 
 def delimited_rows(lines: Iterator[str], name: str, wanted: Sequence[str], usual: str) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), 64 << 20))
-    head = list(islice(lines, _HEADER_WITHIN))
+    head = list(islice(lines, HEADER_WITHIN))
     if not any(line.strip() for line in head):
         return
     declared = _SEPARATOR_LINE.fullmatch(head[0])
     start, delimiter = _find_header(head, name, wanted, declared[1] if declared else usual + ",;\t|")
-    records = _records(chain(head[start:], lines), name, delimiter, start)
-    where, cells = next(records)
-    header = [column_key(cell) for cell in cells]
-    if repeated := next((key for key in header if key and header.count(key) > 1), None):
-        raise ConfigError(f"{where}: two columns are called {repeated!r}; rename one")
-    for where, cells in records:
-        if [column_key(cell) for cell in cells if cell] == [key for key in header if key]:
-            continue
-        if _TOTAL.fullmatch(next(cell for cell in cells if cell)):
-            raise ConfigError(f"{where}: this looks like a row of totals, not a task; remove it")
-        for index, cell in enumerate(cells):
-            # pandas and R write row numbers into a first column with no name.
-            if cell and (index >= len(header) or not header[index]) and not (index == 0 and cell.isdigit()):
-                raise ConfigError(
-                    f"{where}: the cell {cell!r:.60} is under no header; name its column, or put quotes round text "
-                    f"that holds {delimiter!r}"
-                )
-        cells += [""] * (len(header) - len(cells))
-        yield Row({key: cell for key, cell in zip(header, cells, strict=False) if key}, where, delimiter == ";")
+    body: Iterable[str] = chain(head[start:], lines)
+    quotes_are_text = delimiter == "\t" and _quotes_are_text(body := list(body))
+    # A space after the delimiter is part of the cell, unless the header shows it to be the file's style.
+    padded = f"{delimiter} " in head[start]
+    yield from grid_rows(_records(body, name, delimiter, start, padded, quotes_are_text), delimiter)
 
 
 def _find_header(head: list[str], name: str, wanted: Sequence[str], delimiters: str) -> tuple[int, str]:
-    keys = {column_key(column) for column in wanted}
     most, found = 0, (0, "")
     for index, line in enumerate(head):
         for delimiter in delimiters:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                if (count := len(keys.intersection(map(column_key, cells)))) > most:
+                if (count := header_score(cells, wanted)) > most:
                     most, found = count, (index, delimiter)
     if not most:
         first = next(line.strip() for line in head if line.strip())
@@ -61,14 +47,28 @@ def _find_header(head: list[str], name: str, wanted: Sequence[str], delimiters: 
     return found
 
 
-def _records(lines: Iterable[str], name: str, delimiter: str, skipped: int) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+def _quotes_are_text(lines: list[str]) -> bool:
+    """Spreadsheets quote TSV as they do CSV. Other programs only join cells with tabs, and quotes mean nothing."""
+    rows = [line.removesuffix("\n").split("\t") for line in lines if '"' in line]
+    if '"' in lines[0] or any(len(row) != lines[0].count("\t") + 1 for row in rows):
+        return False
+    return any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for row in rows for cell in row)
+
+
+def _records(
+    lines: Iterable[str], name: str, delimiter: str, skipped: int, padded: bool, quotes_are_text: bool
+) -> Iterator[Record]:
+    reader = csv.reader(
+        lines,
+        delimiter=delimiter,
+        skipinitialspace=padded,
+        strict=True,
+        quoting=csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL,
+    )
     where = f"{name}, line {skipped + 1}"
     try:
         for record in reader:
-            cells = [found[1] if (found := _TEXT_FORMULA.fullmatch(cell)) else cell.strip() for cell in record]
-            if any(cells):
-                yield where, cells
+            yield where, [found[1] if (found := _TEXT_FORMULA.fullmatch(cell)) else cell for cell in record]
             where = f"{name}, line {skipped + reader.line_num + 1}"
     except csv.Error as error:
         raise ConfigError(

@@ -11,6 +11,7 @@ from rollout_farm.errors import ConfigError
 from rollout_farm.tasksets.rows.row import Row
 
 _SPACE = re.compile(r"\s*")
+_NEXT_ROW = re.compile(r"\n(?=[^\s\]}])")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -49,12 +50,17 @@ def _document_rows(text: str, name: str, line: int) -> Iterator[Row]:
             continue
         try:
             value, end = _DECODER.raw_decode(text, at)
-        except json.JSONDecodeError as error:
-            found = line + text.count("\n", at, error.pos)
-            place = f"column {error.colno}" if found == line else f"line {found}"
-            raise ConfigError(f"{name}, line {line}: this is not valid JSON ({error.msg}, at {place})") from None
         except (ValueError, RecursionError) as error:
-            raise ConfigError(f"{name}, line {line}: {error}") from None
+            flaw = str(error)
+            if isinstance(error, json.JSONDecodeError):
+                found = line + text.count("\n", at, error.pos)
+                place = f"column {error.colno}" if found == line else f"line {found}"
+                flaw = f"this is not valid JSON ({error.msg}, at {place})"
+            if in_array:
+                raise ConfigError(f"{name}, line {line}: {flaw}") from None
+            yield Row({}, f"{name}, line {line}", flaw=flaw)
+            at = following.end() if (following := _NEXT_ROW.search(text, at)) else len(text)
+            continue
         yield _row(value, text[at:end], f"{name}, line {line}")
         at = end
     if in_array:
@@ -67,12 +73,12 @@ def _skip_space(text: str, at: int) -> int:
 
 def _row(value: Any, source: str, where: str) -> Row:
     if not isinstance(value, dict):
-        raise ConfigError(f"{where}: a row must be a JSON object, not {value!r:.60}")
+        return Row({}, where, flaw=f"a row must be a JSON object, not {value!r:.60}")
     if _SURROGATE_ESCAPE.search(source):
         try:
             json.dumps(value, ensure_ascii=False).encode()
         except UnicodeEncodeError:
-            raise ConfigError(f"{where}: a \\u escape is half of a character; was the text cut short?") from None
+            return Row({}, where, flaw="a \\u escape is half of a character; was the text cut short?")
     if source.count("[") + source.count("{") > 100 and (flaw := flaw_in(value)):
-        raise ConfigError(f"{where}: {flaw}")
+        return Row({}, where, flaw=flaw)
     return Row(value, where)

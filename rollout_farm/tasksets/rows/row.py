@@ -1,5 +1,6 @@
 """One row, which knows where it came from."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -17,30 +18,46 @@ class Row:
     values: dict[str, Any]
     where: str
     """Such as "tasks.csv, line 3"."""
-    decimal_comma_likely: bool = False
-    """Spreadsheets separate cells by semicolons where the comma is the decimal mark."""
+    delimiter: str = ""
+    """What separates its cells, which hints at the decimal mark."""
+    flaw: str = ""
+    """Why it could not be read. Asking for any column raises this, so that a taskset can refuse the row alone."""
+
+    @property
+    def place(self) -> str:
+        """Such as "line 3": a name for a row that has no id."""
+        return self.where.rpartition(", ")[2]
 
     def column(self, *names: str) -> str | None:
-        """This row's spelling of the first of `names` that it has."""
-        for name in names:
-            if name in self.values:
-                return name
-            matches = [key for key in self.values if column_key(key) == column_key(name)]
-            if len(matches) > 1:
-                raise self.error(f"both {matches[0]!r} and {matches[1]!r} could be the column {name!r}; rename one")
-            if matches:
-                return matches[0]
-        return None
+        """This row's spelling of the first of `names` that it has. "a.b" is the field `b` within the column `a`."""
+        return next((found[0] for name in names if (found := self._find(name))), None)
 
     def get(self, *names: str) -> Any:
         """None if it is absent, null, NaN or blank."""
-        column = self.column(*names)
-        value = None if column is None else self.values[column]
+        value = next((found[1] for name in names if (found := self._find(name))), None)
         return None if value != value or (isinstance(value, str) and not value.strip()) else value
+
+    def _find(self, name: str) -> tuple[str, Any] | None:
+        if self.flaw:
+            raise self.error(self.flaw)
+        if name in self.values:
+            return name, self.values[name]
+        matches = [key for key in self.values if column_key(key) == column_key(name)]
+        if len(matches) > 1:
+            raise self.error(f"both {matches[0]!r} and {matches[1]!r} could be the column {name!r}; rename one")
+        if matches:
+            return matches[0], self.values[matches[0]]
+        outer, dot, field = name.rpartition(".")
+        if not (dot and (found := self._find(outer))):
+            return None
+        inner = Row(_fields(found[1]), self.where)._find(field)
+        return inner and (f"{found[0]}.{inner[0]}", inner[1])
 
     def require(self, *names: str) -> Any:
         if (column := self.column(*names)) is None:
-            found = ", ".join(map(repr, self.values))
+            outer = {name.partition(".")[0] for name in names if "." in name}
+            nested = [f"{key}.{field}" for key in outer for field in _fields(self.get(key))]
+            found = ", ".join(map(repr, (*self.values, *nested)))
             raise self.error(f"there is no column {' or '.join(map(repr, names))}; the columns are {found:.300}")
         if (value := self.get(column)) is None:
             raise self.error(f"{column!r} is empty; fill it in or remove the row")
@@ -48,3 +65,15 @@ class Row:
 
     def error(self, problem: str) -> ConfigError:
         return ConfigError(f"{self.where}: {problem}")
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """Of an object or a list, which a CSV file holds as JSON text."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            return {}
+    if isinstance(value, list):
+        return {str(at): item for at, item in enumerate(value)}
+    return value if isinstance(value, dict) else {}

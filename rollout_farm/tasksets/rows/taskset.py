@@ -12,9 +12,10 @@ from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.rows.delimited import delimited_rows
 from rollout_farm.tasksets.rows.jsonl import json_rows
 from rollout_farm.tasksets.rows.row import Row
+from rollout_farm.tasksets.rows.workbook import workbook_rows
 from rollout_farm.text_files import read_lines
 
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 _NOT_TEXT = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")
 
 
@@ -22,7 +23,9 @@ class RowTaskset(Taskset):
     """A taskset made of the rows of a file or a dataset."""
 
     path: ConfigPath | None = None
-    """A JSONL, JSON, CSV, TSV or Parquet file."""
+    """A JSONL, JSON, CSV, TSV, Parquet or xlsx file."""
+    sheet: str | None = None
+    """Which sheet to take, of a workbook that has several with tasks."""
     encoding: str | None = None
     """The encoding of the file at `path`. Without it, the encoding is detected."""
     dataset: str | None = None
@@ -57,11 +60,13 @@ class RowTaskset(Taskset):
         for key in ("split", "subset", "revision"):
             if self.path and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"`{key}` selects from a dataset, and does nothing to `path`; remove it")
+        if self.sheet and not (self.path and self.path.suffix.lower() == ".xlsx"):
+            raise ValueError("`sheet` goes with a `path` that ends in .xlsx; remove it")
         return self
 
     def rows(self, wanted: Sequence[str]) -> Iterator[Row]:
         """`wanted` are the columns by which a header row is known."""
-        return read_rows(self.path, wanted, self.encoding) if self.path else self._dataset_rows()
+        return read_rows(self.path, wanted, self.encoding, self.sheet) if self.path else self._dataset_rows()
 
     def _dataset_rows(self) -> Iterator[Row]:
         try:
@@ -76,19 +81,26 @@ class RowTaskset(Taskset):
             yield Row(values, f"{self.dataset}, row {number}")
 
 
-def read_rows(path: Path, wanted: Sequence[str], encoding: str | None = None) -> Iterator[Row]:
+def read_rows(
+    path: Path, wanted: Sequence[str], encoding: str | None = None, sheet: str | None = None
+) -> Iterator[Row]:
     suffix = path.suffix.lower()
     if not path.is_file():
         raise ConfigError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
     if suffix not in _SUFFIXES:
-        raise ConfigError(f"{path}: the name must end in one of {', '.join(_SUFFIXES)}; save a workbook as CSV")
+        raise ConfigError(f"{path}: the name must end in one of {', '.join(_SUFFIXES)}; save other workbooks as xlsx")
     try:
         if suffix == ".parquet":
             yield from _parquet_rows(path)
             return
+        if suffix == ".xlsx":
+            yield from workbook_rows(path, wanted, sheet)
+            return
         with path.open("rb") as file:
             if file.read(4).startswith(_NOT_TEXT):
-                raise ConfigError(f"{path} is a workbook, an archive or Parquet, not text; save it as CSV or JSONL")
+                raise ConfigError(
+                    f"{path} is a workbook, an archive or Parquet, not text; give its name the right ending"
+                )
         lines = read_lines(path, encoding)
         if suffix in (".csv", ".tsv"):
             yield from delimited_rows(lines, str(path), wanted, "," if suffix == ".csv" else "\t")

@@ -19,7 +19,7 @@ from rollout_farm.tasksets.servers.episode import Episode, Step, final_reply
 from rollout_farm.tasksets.servers.nemo_response import agent_messages, response, was_cut
 from rollout_farm.tasksets.servers.restarts import RestartDetector
 from rollout_farm.tasksets.servers.taskset import ServerTaskset, episode_of
-from rollout_farm.tasksets.task import Task
+from rollout_farm.tasksets.task import Refused, Task
 from rollout_farm.trace.messages import Message, Tool, ToolCall
 from rollout_farm.trace.trace import Trace
 
@@ -62,16 +62,24 @@ class _ToolOutput(Struct):
 
 
 class NemoGym(ServerTaskset, RowTaskset):
-    def tasks(self) -> Iterator[Task]:
+    def tasks(self) -> Iterator[Task | Refused]:
         stepwise = self.ask_once("kind", _is_stepwise)
         for index, row in enumerate(self.rows((_PARAMS,))):
-            prompt, tools = _read(row)
-            if not stepwise and (taken := [tool.name for tool in tools if tool.name in _OWN_ROUTES]):
-                raise row.error(f"the tool {taken[0]!r} would give the model a route of the server's own")
-            yield NemoTask(id=f"row-{index}", prompt=prompt, info=row.values, tools=tools, stepwise=stepwise)
+            try:
+                prompt, tools = _read(row)
+                if not stepwise and (taken := [tool.name for tool in tools if tool.name in _OWN_ROUTES]):
+                    raise row.error(f"the tool {taken[0]!r} would give the model a route of the server's own")
+            except ConfigError as error:
+                yield Refused(f"row-{index}", str(error))
+            else:
+                yield NemoTask(id=f"row-{index}", prompt=prompt, info=row.values, tools=tools, stepwise=stepwise)
 
     def offers_tools(self) -> bool:
-        return any(_read(row)[1] for row in self.rows((_PARAMS,)))
+        for row in self.rows((_PARAMS,)):
+            with suppress(ConfigError):
+                if _read(row)[1]:
+                    return True
+        return False
 
     def converses(self, task: Task) -> bool:
         return isinstance(task, NemoTask) and task.stepwise

@@ -18,7 +18,7 @@ from rollout_farm.tasksets import answers, hooks
 from rollout_farm.tasksets.base import Attempt
 from rollout_farm.tasksets.rows import Row
 from rollout_farm.tasksets.table import Table
-from rollout_farm.tasksets.task import Task
+from rollout_farm.tasksets.task import Refused, Task
 from rollout_farm.tasksets.tools import ToolSource
 from rollout_farm.tasksets.world.backend import Backend, read_world
 from rollout_farm.tasksets.world.states import patched, same
@@ -60,12 +60,20 @@ class World(Table, ToolSource):
     def _files(self) -> tuple[str, tuple[Tool, ...]]:
         return read_world(self.world)
 
-    def tasks(self) -> Iterator[Task]:
-        digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode(self._files))
-        for task in super().tasks():
-            if _columns(task).end_state is None and task.answer is None and self.reward in _ANSWER_CHECKS:
-                raise ConfigError(f"task {task.id!r} has nothing to check; give it an `answer` or an `end_state`")
-            yield task.model_copy(update={"info": task.info | {"world_digest": digest}})
+    @cached_property
+    def _digest(self) -> str:
+        return xxhash.xxh3_64_hexdigest(msgspec.json.encode(self._files))
+
+    def tasks(self) -> Iterator[Task | Refused]:
+        if self.reward == "math":
+            raise ConfigError('a world cannot be scored by "math", which would leave its end state unchecked')
+        _ = self._digest  # A world that cannot be read is no fault of any one task.
+        yield from super().tasks()
+
+    def complete(self, task: Task) -> Task:
+        if _columns(task).end_state is None and task.answer is None and self.reward in _ANSWER_CHECKS:
+            raise ConfigError("it has nothing to check; give it an `answer` or an `end_state`")
+        return task.model_copy(update={"info": task.info | {"world_digest": self._digest}})
 
     def answer_of(self, row: Row) -> str | None:
         return None if row.get(self.answer_column) is None else super().answer_of(row)
@@ -129,4 +137,4 @@ def _columns(task: Task) -> _Columns:
         values = {name: msgspec.json.decode(cell) if isinstance(cell, str) else cell for name, cell in cells.items()}
         return msgspec.convert(values, _Columns)
     except ValueError as error:
-        raise ConfigError(f"task {task.id!r}: its state, end_state or solution cannot be read: {error}") from None
+        raise ConfigError(f"its state, end_state or solution cannot be read: {error}") from None
