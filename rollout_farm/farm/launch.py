@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
@@ -193,6 +194,9 @@ def _cluster(config: Config, run_context: RunContext, publisher: StatusPublisher
 @contextmanager
 def on_signals(stop: Callable[[], None]) -> Iterator[None]:
     """The first SIGINT or SIGTERM calls `stop`. A second Ctrl-C ends the process at once, which loses no commit."""
+    if threading.current_thread() is not threading.main_thread():  # Signals are then the caller's affair.
+        yield
+        return
     loop = asyncio.get_running_loop()
 
     def interrupted() -> None:

@@ -30,8 +30,8 @@ def teller(prompt):
     """Looks, pays in what it was asked to, and says the last balance."""
     balances, asked = re.findall(r'"balance": (\d+)', prompt.text), re.search(r"Pay (\d+) to (\w+)", prompt.text)
     if not balances:
-        return tool_call("balance", usage=asked[2] if asked else "ann")
-    return tool_call("deposit", usage=asked[2], amount=int(asked[1])) if asked and len(balances) < 2 else balances[-1]
+        return tool_call("balance", account=asked[2] if asked else "ann")
+    return tool_call("deposit", account=asked[2], amount=int(asked[1])) if asked and len(balances) < 2 else balances[-1]
 
 
 def writer(*drafts):
@@ -163,7 +163,7 @@ async def test_a_world_that_dies_is_a_failure_and_no_reward(rig, bank, runtime):
 @pytest.mark.heavy
 async def test_a_call_that_ends_a_world_that_works_for_others_gets_the_floor(rig, bank, runtime):
     code = BANK.replace('print("chatter")', "arguments['account'] == 'ann' or __import__('os')._exit(127)")
-    calls = [tool_call("balance", usage=usage) for usage in ("ann", "eve")]
+    calls = [tool_call("balance", account=account) for account in ("ann", "eve")]
     tasksets = bank({"prompt": "Go", "end_state": {}}, code=code)
 
     def script(prompt):
