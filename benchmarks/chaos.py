@@ -83,11 +83,17 @@ def chaos(cluster, nodes, root, model_folder, kills, seed):
 
 def _kill_one(cluster, nodes, run, kind, pick):
     """Says whether sandboxes were open."""
+
+    def sandboxes_are_open():
+        return any((cluster.home / "tmp").glob("rollout-farm.*"))
+
+    if kind == "driver":  # So that even a short run has a kill that interrupts work.
+        run.until(sandboxes_are_open, "a sandbox")
     if kind in ("driver", "node"):
         victims = nodes
     else:
         victims = run.until(lambda: sorted(cluster.processes(kind), key=lambda each: each.pid), f"a {kind} to kill")
-    victim, busy = victims[int(pick * len(victims))], any((cluster.home / "tmp").glob("rollout-farm.*"))
+    victim, busy = victims[int(pick * len(victims))], sandboxes_are_open()
     if kind == "driver":
         run.kill()
         until(lambda: not cluster.processes("sandbox actor"), "the actors to end with their driver")
