@@ -73,7 +73,7 @@ class TokenEngine:
         self._policy = Policy()
         self._outage, self._throttle = Outage(), Throttle()
         self._has_replicas = asyncio.Event()
-        self._takes_seeds, self._takes_schemas = model.plugin.takes_seeds, model.plugin.takes_schemas
+        self._takes_seeds, self.takes_grammars = model.plugin.takes_seeds, model.plugin.takes_schemas
         self._in_flight: dict[str, set[asyncio.Timeout]] = {}
 
     def set_replicas(self, urls: Sequence[str]) -> None:
@@ -103,7 +103,7 @@ class TokenEngine:
         return bool(self._takes_seeds)
 
     def require_grammars(self) -> None:
-        if not self._takes_schemas:
+        if not self.takes_grammars:
             problem = f"the {self._model.engine!r} engine cannot hold a reply to a JSON schema"
             raise ApiError("invalid", problem, "response_format")
 

@@ -14,12 +14,24 @@ def json_grammar(schema: dict[str, Any]) -> Grammar:
     return {"json": schema or {"type": "object"}}
 
 
+def call_grammar(calls: Sequence[Spelled]) -> Grammar:
+    """One of `calls` and then anything, so that it suits every tool format."""
+    return _structural_tag(_any_call(calls))
+
+
 def json_or_call_grammar(schema: dict[str, Any], answer: Spelled, calls: Sequence[Spelled]) -> Grammar:
-    """Either `answer` and then JSON, or one of `calls` and then anything, so that it suits every tool format."""
+    """Either `answer` and then JSON, or what `call_grammar` allows."""
     as_json = _sequence(answer, {"type": "json_schema", "json_schema": schema or {"type": "object"}})
-    any_call = {"type": "or", "elements": [_sequence(call) for call in calls]}
-    either = {"type": "or", "elements": [as_json, _sequence((), any_call, {"type": "any_tokens"})]}
-    return {"structural_tag": json.dumps({"type": "structural_tag", "format": either})}
+    return _structural_tag({"type": "or", "elements": [as_json, _any_call(calls)]})
+
+
+def _structural_tag(form: Grammar) -> Grammar:
+    return {"structural_tag": json.dumps({"type": "structural_tag", "format": form})}
+
+
+def _any_call(calls: Sequence[Spelled]) -> Grammar:
+    starts = [{"type": "or", "elements": [_sequence(call) for call in calls]}] if all(calls) else []
+    return _sequence((), *starts, {"type": "any_tokens"})
 
 
 def _sequence(start: Spelled, *rest: Grammar) -> Grammar:

@@ -113,7 +113,7 @@ class Sampler:
 
         stages, staged = count(), StagedReply(prompt.renderer, opener, generate, sampling.max_tokens or room, room)
         try:
-            await staged.write(request, prefill)
+            await staged.write(request, prefill, grammars=self.engine.takes_grammars)
         except ApiError as refusal:
             # Nothing else in the engine's request comes from the agent.
             if refusal.kind == "overflow" or images or request.stop or request.response_format is not None:

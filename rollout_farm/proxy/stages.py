@@ -11,7 +11,7 @@ from typing import Protocol
 
 from rollout_farm.dialects.base import Request
 from rollout_farm.engines.generation import Generation
-from rollout_farm.engines.grammars import Grammar, json_grammar, json_or_call_grammar
+from rollout_farm.engines.grammars import Grammar, call_grammar, json_grammar, json_or_call_grammar
 from rollout_farm.errors import ApiError
 from rollout_farm.tokens.base import Renderer, shared
 from rollout_farm.trace.messages import Message
@@ -51,10 +51,11 @@ class StagedReply:
     def ids(self) -> TokenIds:
         return self.lead + self.body.ids
 
-    async def write(self, request: Request, prefill: Message | None) -> None:
+    async def write(self, request: Request, prefill: Message | None, *, grammars: bool) -> None:
+        """`grammars` says that the engine takes them."""
         with suppress(_NoRoom):
             if request.tool_choice == "required" or request.response_format is not None:
-                await self._write_steered(request)
+                await self._write_steered(request, grammars)
             else:
                 lead = self._renderer.leads.prefill(self._opener, prefill) if prefill else _NOTHING
                 await self._write_freely(request, lead)
@@ -76,7 +77,7 @@ class StagedReply:
         elif self.body.finish == "length":
             await self._stage(_NOTHING, request.stop)
 
-    async def _write_steered(self, request: Request) -> None:
+    async def _write_steered(self, request: Request, grammars: bool) -> None:
         leads, opener, budget = self._renderer.leads, self._opener, request.thinking.budget
         offered = request.tools.items if request.tool_choice != "none" else ()
         names = [tool.name for tool in offered if request.forced_tool in (None, tool.name)]
@@ -92,11 +93,15 @@ class StagedReply:
                     return
                 self._take_back_end()
 
-        calls_leads = leads.to_calls(opener, self.ids, names)
+        calls_leads, answer = leads.to_calls(opener, self.ids, names), leads.to_answer(opener, self.ids)
         if request.tool_choice == "required" or request.response_format is None:
-            await self._stage(shared(calls_leads), request.stop)
+            lead, grammar = shared(calls_leads), None
+            # In some formats a call and an answer begin alike, until the name.
+            is_call = self._renderer.parse(opener, self.ids + lead, request.tools).tool_calls
+            if grammars and len(names) > 1 and (answer[: len(lead)] == lead or not is_call):
+                grammar = call_grammar([leads.spelled(each[len(lead) :]) for each in calls_leads])
+            await self._stage(lead, request.stop, grammar=grammar)
             return
-        answer = leads.to_answer(opener, self.ids)
         lead, grammar = shared([answer, *calls_leads]), json_grammar(request.response_format)
         if names:
             spelled = [leads.spelled(each[len(lead) :]) for each in (answer, *calls_leads)]

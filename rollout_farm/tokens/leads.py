@@ -22,8 +22,11 @@ Reasoning = Literal["absent", "possible", "open", "closed"]
 _QUESTION, _THOUGHT, _ANSWER = Message.of("user", "LeadQuestion"), "LeadThought", "LeadAnswer"
 _PARAMETERS = {"key": {"type": "string", "description": "A key."}}
 _TOOL = Tool("lead_tool", "A tool.", {"type": "object", "properties": _PARAMETERS, "required": ["key"]})
-# What these have in common is the lead. Mistral's templates take only ids of nine characters.
-_CALLS = ToolCall("aaaaaaaaa", _TOOL.name, json.dumps({"key": "a"})), ToolCall("bbbbbbbbb", _TOOL.name, "{}")
+# What these have in common is the lead. Their ids end in labels that differ, as a model numbers its calls itself.
+_CALLS = (
+    ToolCall(f"call_{'a' * 24}_1", _TOOL.name, json.dumps({"key": "a"})),
+    ToolCall(f"call_{'b' * 24}_2", _TOOL.name, "{}"),
+)
 
 
 class Leads:
@@ -62,9 +65,13 @@ class Leads:
 
     def to_calls(self, opener: TokenIds, ids: TokenIds, names: Iterable[str]) -> list[TokenIds]:
         """For each tool, up to its arguments. It ends where the tokens would end, whatever the arguments are."""
-        state, shield = self.reasoning(opener, ids), self._vocabulary.shield
+        state = self.reasoning(opener, ids)
         texts = [self._text(state, ids, call) for call in _CALLS]
-        return [shared([self._encode(text.replace(_TOOL.name, shield(name))) for text in texts]) for name in names]
+        # In `ls(`, tokens join the bracket to what follows it. Without it, the model could make the name longer.
+        before, bracketed, _ = texts[0].partition(f"{_TOOL.name}(")
+        texts = [before + bracketed] if bracketed else texts
+        shielded = map(self._vocabulary.shield, names)
+        return [shared([self._encode(text.replace(_TOOL.name, name)) for text in texts]) for name in shielded]
 
     def prefill(self, opener: TokenIds, begun: Message) -> TokenIds:
         """A reply as far as the client wrote it. It may have stopped inside the reasoning."""

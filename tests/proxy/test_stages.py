@@ -12,6 +12,7 @@ from rollout_farm.testing.endpoint import ScriptedEndpoint
 from rollout_farm.testing.engine import Say, experts_of, logprob_of
 from rollout_farm.testing.model_folder import TEMPLATE, write_model_folder
 from tests.conversations import BASH, TOOLS, call, causes, hosted, post, reply_to, result, user
+from tests.tokens.real_templates import stand_in
 
 SCHEMA = {"type": "object", "properties": {"answer": {"type": "integer"}}, "required": ["answer"]}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}
@@ -93,6 +94,17 @@ async def test_with_several_tools_the_model_chooses_and_the_branch_goes_on(rig, 
     assert "the reply of call 0 is not what the engine sampled" in _check_calls(trace)
 
 
+async def test_a_grammar_makes_the_model_name_a_tool_where_an_answer_begins_as_a_call_does(rig, tmp_path):
+    muse = stand_in("muse_spark", tmp_path / "muse")
+    farm = await rig(lambda prompt: "Well.", model={"name": str(muse.folder)})
+    await reply_to(await farm.agent(), [user("Go.")], tools=TWO_TOOLS, tool_choice="required")
+    names, rest = json.loads(grammars(farm)[-1]["structural_tag"])["format"]["elements"]
+    assert ([each["elements"][0]["value"] for each in names["elements"]], rest) == (
+        ["bash", "python"],
+        {"type": "any_tokens"},
+    )
+
+
 @pytest.mark.parametrize("thinks", [True, False])
 async def test_a_model_that_may_reason_does_so_or_not_as_it_likes(rig, thinks):
     thought = f"<think>{THOUGHT}" * thinks
@@ -147,6 +159,15 @@ async def test_a_pause_under_a_grammar_keeps_the_reasoning(rig, thinker):
     await reply_to(agent, [user("Go.")], response_format=FORMAT)
     assert [turn_of(prompt) for prompt in farm.engine.requests] == ["<think>", *[f"<think>{THOUGHT}"] * 2]
     assert (await sealed(farm, agent))[1] == f"{THOUGHT}{JSON}<|im_end|>"
+
+
+async def test_a_stop_string_acts_only_after_the_reasoning(rig, thinker):
+    replies = iter(["Write END", " last.</think>", "One END two"])
+    farm = await rig(lambda prompt: next(replies), model=thinker)
+    agent = await farm.agent()
+    reply = await reply_to(agent, [user("Go.")], stop=["END"])
+    assert (reply["reasoning_content"], reply["content"]) == ("Write END last.", "One ")
+    await sealed(farm, agent)
 
 
 @pytest.mark.parametrize(("thought", "forced"), [("~" * 50, 1), ("~", 0)])
