@@ -122,7 +122,7 @@ class TemplateRenderer:
 
     def parse(self, opener: TokenIds, sampled: TokenIds, tools: Tools, stop: Sequence[str] = ()) -> Message:
         ids = sampled[:-1] if sampled and sampled[-1] in self.stop_ids else sampled
-        return read_reply(self._vocabulary, self._traits, opener, ids, tools, stop)
+        return read_reply(self._vocabulary, self._traits, opener, ids, tools, stop, finished=len(ids) < len(sampled))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._vocabulary.decode(ids)

@@ -5,7 +5,7 @@ import secrets
 from collections import deque
 from collections.abc import Sequence
 
-from rollout_farm.tokens.formats.base import LabelledCall, ToolFormat
+from rollout_farm.tokens.formats.base import LabelledCall, ToolFormat, UnclosedCall
 from rollout_farm.tokens.formats.values import is_json
 from rollout_farm.tokens.marks import GUARD, scrub, unguard
 from rollout_farm.tokens.reasoning import between_tags, from_channels
@@ -27,14 +27,23 @@ def read_reply(
     ids: Sequence[int],
     tools: Tools,
     stop: Sequence[str],
+    *,
+    finished: bool = False,
 ) -> Message:
-    """The message that the sampled `ids` spell. They come without their end token."""
+    """The message that the sampled `ids` spell. They come without their end token, if they were `finished` by one."""
     opened = vocabulary.decode_shielded(opener) if traits.thinking_tags else ""
-    return read_text(vocabulary, traits, opened, vocabulary.decode_shielded(ids), tools, stop)
+    return read_text(vocabulary, traits, opened, vocabulary.decode_shielded(ids), tools, stop, finished=finished)
 
 
 def read_text(
-    vocabulary: Vocabulary, traits: TemplateTraits, opener: str, text: str, tools: Tools, stop: Sequence[str] = ()
+    vocabulary: Vocabulary,
+    traits: TemplateTraits,
+    opener: str,
+    text: str,
+    tools: Tools,
+    stop: Sequence[str] = (),
+    *,
+    finished: bool = False,
 ) -> Message:
     """As `read_reply`, from shielded text."""
     tool_format = traits.tool_format if tools else None
@@ -47,8 +56,10 @@ def read_text(
         if tool_format and not text.strip():
             start = _start_of_last_calls(reasoning, tool_format, tools)
             reasoning, text = reasoning[:start], reasoning[start:] or text
-    text = _cut(text, stop)
+    whole, text = text, _cut(text, stop)
     prose, written = tool_format.read(text, tools) if tool_format else (text, ())
+    if finished and text == whole:
+        written = [call.closed() if isinstance(call, UnclosedCall) else call for call in written]
     return Message.of(
         "assistant",
         vocabulary.prose(prose.strip() if written else text),

@@ -3,6 +3,8 @@
 import json
 import random
 import re
+from array import array
+from os.path import commonprefix
 from typing import NamedTuple
 
 from jsonschema import Draft7Validator
@@ -28,6 +30,7 @@ TEMPLATE_OF = {
     "llama3": "llama3_1",
     "minimax-m1": "MiniMax-M1",
     "minimax-m2": "MiniMax-M2",
+    "minimax-m3": "MiniMax-M3",
     "mistral": "mistral_medium_3_5",
     "muse": "muse_spark",
     "olmo3": "olmo3_instruct",
@@ -58,7 +61,7 @@ _VALUES = {
     "array": [[], ["a", 1.5, None], [{"k": "v"}]],
     "object": [{}, {"PATH": "/bin", "n": {"x": [True]}}],
 }
-_TAG = re.compile(r'<\|"\|>|</?[|\uff5c]?[A-Za-z][^<>\n]*>|\[[A-Z_]{4,}\]')
+_TAG = re.compile(r'<\|"\|>|(?:\]<\]minimax\[>\[)?</?[|\uff5c]?[A-Za-z][^<>\n]*>|\[[A-Z_]{4,}\]')
 _ONE_CALL = {"harmony"}
 _IN_MESSAGES = {"harmony", "inkling", "muse"}
 
@@ -119,7 +122,9 @@ def cases(name, seeds):
         # A tag is often one token, and no cut falls inside a token.
         cuts = [at for at in range(text.index(meant[0][0]), len(text)) if syntax[at - 1 : at + 1] != "  "]
         cut = rng.choice([at for at in cuts if at >= text.index(meant[0][0]) + len(meant[0][0]) + 1] or [len(text)])
-        yield Case("cut short", text[:cut], meant)
+        starts = [len(commonprefix([write(tool_format, meant[:n]), text])) for n in range(count)]  # noqa: RUF071
+        begun = [call for call, start in zip(meant, starts, strict=True) if call[0] in text[start:cut]]
+        yield Case("cut short", text[:cut], begun)
 
 
 def verdict(case, calls):
@@ -138,11 +143,12 @@ def verdict(case, calls):
         return "wrong"
     if told:
         return "error"
-    return "right" if ran == case.meant or (ran and case.kind == "cut short") else "lost"
+    return "right" if ran == case.meant else "lost"
 
 
 def read(model, case):
     """The calls that the harness gets for a reply that follows the model's reasoning."""
     renderer = model.renderer
-    reply = renderer.parse(model.sample(""), model.sample(case.text), TOOLS)
+    ending = array("i", [] if case.kind == "cut short" else [min(renderer.stop_ids)])
+    reply = renderer.parse(model.sample(""), model.sample(case.text) + ending, TOOLS)
     return [(call.name, call.arguments) for call in reply.tool_calls]

@@ -30,6 +30,7 @@ FORMATS = {
     "lfm2_2_5_vl_v2": "lfm2",
     "MiniMax-M1": "minimax-m1",
     "MiniMax-M2": "minimax-m2",
+    "MiniMax-M3": "minimax-m3",
     "mistral_medium_3_5": "mistral",
     "Mistral-Small-3.2-24B-Instruct-2506": "mistral",
     "mistralai-Mistral-Nemo-Instruct-2407": "mistral",
@@ -38,7 +39,8 @@ FORMATS = {
     "olmo3_instruct": "olmo3",
     "qwen3_5_think": "qwen3-coder",
 }
-EVERY = census.NAMES if os.environ.get("ALL_TEMPLATES") else []
+# After a result, DiffusionGemma's template opens a new turn in a history but not in a prompt, so it cannot play itself.
+EVERY = {*census.NAMES} - {"diffusion_gemma"} if os.environ.get("ALL_TEMPLATES") else []
 
 
 @pytest.fixture
@@ -57,7 +59,7 @@ def test_calls_are_read_back_and_their_results_spliced_exactly(thinking, name):
     census.check_tools(thinking(name))
 
 
-@pytest.mark.parametrize("name", sorted(filter(census.has_reasoning, {*FORMATS, *EVERY, "MiniMax-M3"})))
+@pytest.mark.parametrize("name", sorted(filter(census.has_reasoning, {*FORMATS, *EVERY})))
 def test_reasoning_is_apart_from_the_answer(thinking, name):
     census.check_reasoning(thinking(name))
 

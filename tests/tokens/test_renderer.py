@@ -166,7 +166,7 @@ def test_threads_share_a_renderer(templated):
     ("name", "messages", "tools", "cause"),
     [
         ("smollm2", [user("Hi")], TOOLS, "would drop the tools"),
-        ("MiniMax-M3", [user("Hi")], TOOLS, "no known tool_format"),
+        ("openbmb-MiniCPM5-1B", [user("Hi")], TOOLS, "no known tool_format"),
         ("qwen3", [Message("user", (Image("data:,"),))], NO_TOOLS, "no place for images"),
         ("qwen3", [Message("user", (Hosted("messages", "web_search", "{}"),))], NO_TOOLS, "web_search"),
         ("qwen3", [], NO_TOOLS, "no messages"),

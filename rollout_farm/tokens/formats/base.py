@@ -14,6 +14,13 @@ class WrittenCall(NamedTuple):
     arguments: str
 
 
+class UnclosedCall(WrittenCall):
+    """A call that lacks only its end. If the model ended the reply itself, no more arguments were to come."""
+
+    def closed(self) -> WrittenCall:
+        return WrittenCall(self.name, self.arguments + "}")
+
+
 class LabelledCall(WrittenCall):
     """A call that the model gave an id of its own, by which it expects to find the result."""
 

@@ -4,11 +4,11 @@ import re
 
 from rollout_farm.tokens.formats.base import LabelledCall, WrittenCall
 from rollout_farm.tokens.formats.marked import Reading, broken
-from rollout_farm.tokens.formats.values import read_json, skip_space, to_json
+from rollout_farm.tokens.formats.values import read_json, to_json
 
 CALL_START = r"""{\s*["']?(?:name|arguments|parameters|type|function)["':]"""
 
-_KEY = re.compile(r"""\s*+[{,]\s*+["']?([^"'\s:{}]*+)["']?\s*+:\s*+""")
+_KEY = re.compile(r"""\s*+(?:[{,]\s*+["']?|")([^"'\s:{}]*+)["']?\s*+:\s*+""")
 _NAME = re.compile(r"""\bname["'\s:]{2,9}([^"'\s,]*)""")
 _OBJECT_END = re.compile(r"\s*+,?\s*+}")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
@@ -40,11 +40,14 @@ def read_arguments(name: str, text: str, closed: bool) -> Reading:
     start = _end_of(_FENCE, text, 0)
     if closed and not text[start:].strip("` \n"):
         return [WrittenCall(name, "{}")], ""
+    written = text[start:].rstrip().removesuffix("```").rstrip()
+    # The last brace may be missing, unless it could as well be an inner one.
+    mended = written + "}" if closed and written != "{" and not written.endswith(("}", ",")) else text[start:]
     try:
-        value, spelled, end = read_json(text, start)
+        value, spelled, end = read_json(mended)
     except ValueError:
-        return [broken(name, text[start:].rstrip().removesuffix("```"))], ""
-    prose = _prose_after(text, end, closed)
+        return [broken(name, written)], ""
+    prose = _prose_after(mended, end, closed)
     return [broken(name, text) if prose is None else WrittenCall(name, _arguments(value, spelled))], prose or ""
 
 
@@ -89,7 +92,7 @@ def _read_object(text: str, start: int, closed: bool) -> tuple[WrittenCall, int]
     name = values.pop("name", None)
     end = _OBJECT_END.match(text, position)
     # The last brace may be missing, unless it could as well be an inner one. An id that is cut short does no harm.
-    at_end = skip_space(text, position) == len(text) and not re.search(r"}\s*+}\Z", arguments or "")
+    at_end = not end and text[position:].strip() in ("", "]") and not re.search(r"[^{]}\s*+}\Z", arguments or "")
     finished = end or (arguments and (at_end or (key and key[1] == "id")))
     if values.get("type") == "function":
         del values["type"]

@@ -71,11 +71,15 @@ class MarkedFormat(ToolFormat):
                         if in_call and are_whole(whole) and not self.ends_in_value(longer, whole):
                             found, after, index = whole, rest, later
                             break
-                calls += found
+                # A tag that holds the name is a marker and a body, and may be doubled too.
+                doubled = opened[index] and text.startswith(text[ends[index - 1] : ends[index]], ends[index])
+                calls += () if doubled and not re.search("[<{(]", body) else found
                 body = after
             prose.append(body)
             index += 1
-        return "".join(filter(str.strip, prose)), calls or [WrittenCall("", "{")]
+        if not calls or (opened[-1] and not text[starts[-1] :].strip() and are_whole(calls[-1:])):
+            calls.append(broken("", ""))
+        return "".join(filter(str.strip, prose)), calls
 
 
 def are_whole(calls: Sequence[WrittenCall]) -> bool:

@@ -26,7 +26,8 @@ class _PythonFormat(MarkedFormat):
     def read_body(self, body: str, closed: bool, tools: Tools) -> Reading:
         if re.match(rf"\[?\s*+{CALL_START}", body):
             return read_objects(body, closed)
-        calls, position = [], 0
+        calls: list[WrittenCall] = []
+        position = 0
         while name := _NAME.match(body, position):
             try:
                 arguments, position = _read_arguments(body, name.end(), _parameters(name[1], tools))
@@ -35,7 +36,7 @@ class _PythonFormat(MarkedFormat):
             calls.append(WrittenCall(name[1], to_json(arguments)))
         if calls and _LIST_END.match(body, position):
             return calls, ""
-        if calls and not closed and body.startswith(("]", "\n"), position) and "=" not in body[position:]:
+        if calls and not closed and body.startswith("]", position):
             return calls, body[position + 1 :]
         if calls and (following := re.match(r"[\s,;]++([\w.-]++)", body[position:])):
             return [*calls, broken(following[1], body[position:])], ""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rollout_farm.tokens.formats.base import WrittenCall
+from rollout_farm.tokens.formats.base import UnclosedCall, WrittenCall
 from rollout_farm.tokens.formats.marked import broken
 from rollout_farm.tokens.formats.values import members, read_json, to_json
 from rollout_farm.tokens.marks import unguard
@@ -42,10 +42,13 @@ class ArgumentTags:
                 written[key] = to_json(value)[:-1]
                 break
             said = tag.groupdict().get("string")
-            types = _SAID_TYPES.get(said or "") or _types(properties.get(key), schema, set())
-            if written.setdefault(key, typed := _typed(value, set(types))) != typed:
+            types = _SAID_TYPES.get(said or "") or types_of(properties.get(key), schema)
+            if written.setdefault(key, as_json := typed(value, types)) != as_json:
                 return broken(name, text)
-        return WrittenCall(name, "{" + ", ".join(f"{to_json(k)}: {v}" for k, v in written.items()) + "}" * closed)
+        arguments = "{" + ", ".join(f"{to_json(key)}: {value}" for key, value in written.items())
+        if closed:
+            return WrittenCall(name, arguments + "}")
+        return (UnclosedCall if values and values[-1][2] else WrittenCall)(name, arguments)
 
     def _values(self, text: str, properties: dict[str, Any]) -> Iterator[tuple[re.Match[str], str, bool]]:
         """Each argument's opening tag, its value, and whether that has an end. A value may itself hold tags."""
@@ -57,6 +60,8 @@ class ArgumentTags:
                 if text[position : tag.start()].strip():
                     raise ValueError("text between arguments")
                 current, position = None if tag["closes"] else tag, tag.end()
+            elif tag[0] == current[0] and tag.start() == position and missing > 0:
+                position, missing = tag.end(), missing - 1  # The tag is doubled.
             elif not tag["closes"]:
                 before = text[tag.start() - 1]
                 if missing > 0 and (before == "\n" or (before not in " '\"" and _key(tag) in properties)):
@@ -106,25 +111,35 @@ def _is_in_value(
     return not as_taught or more.startswith("<")
 
 
-def _types(schema: Any, root: dict[str, Any], seen: set[tuple[int, int]], depth: int = 4) -> Iterator[str]:
-    if not isinstance(schema, dict) or not depth or (id(schema), depth) in seen:
-        return
-    seen.add((id(schema), depth))
-    kinds = schema.get("type")
-    yield from (kind for kind in (kinds if isinstance(kinds, list) else [kinds]) if isinstance(kind, str))
-    if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
-        yield from (_SCHEMA_TYPES.get(type(value), "string") for value in values)
-    for key in ("anyOf", "oneOf", "allOf"):
-        for option in options if isinstance(options := schema.get(key), list) else ():
-            yield from _types(option, root, seen, depth - 1)
-    if isinstance(reference := schema.get("$ref"), str):
-        target: Any = root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        yield from _types(target, root, seen, depth - 1)
+def branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
+    """`schema`, and those that it refers to or chooses between."""
+    found: dict[int, dict[str, Any]] = {}
+    waiting = [schema]
+    while waiting:
+        if not isinstance(schema := waiting.pop(), dict) or id(schema) in found:
+            continue
+        found[id(schema)] = schema
+        for key in ("anyOf", "oneOf", "allOf"):
+            waiting += options if isinstance(options := schema.get(key), list) else ()
+        if isinstance(reference := schema.get("$ref"), str):
+            target: Any = root
+            for step in reference.split("/")[1:]:
+                target = target.get(step) if isinstance(target, dict) else None
+            waiting.append(target)
+    return list(found.values())
 
 
-def _typed(value: str, types: set[str]) -> str:
+def types_of(schema: Any, root: dict[str, Any]) -> set[str]:
+    types = set()
+    for branch in branches(schema, root):
+        kinds = branch.get("type")
+        types |= {kind for kind in (kinds if isinstance(kinds, list) else [kinds]) if isinstance(kind, str)}
+        if isinstance(values := [branch["const"]] if "const" in branch else branch.get("enum"), list):
+            types |= {_SCHEMA_TYPES.get(type(value), "string") for value in values}
+    return types
+
+
+def typed(value: str, types: set[str]) -> str:
     """`value` as JSON. What does not fit its type stays a string, for the tool to complain of."""
     if types == {"string"}:
         return to_json(value)

@@ -59,12 +59,14 @@ def read_json(text: str, position: int = 0) -> tuple[Any, str, int]:
     return value, text[position:end], end
 
 
-def read_value(text: str, position: int, *, python: bool = False, depth: int = 100) -> tuple[Any, int]:
+def read_value(
+    text: str, position: int, *, python: bool = False, depth: int = 100, in_list: bool = False
+) -> tuple[Any, int]:
     """The value at `position`, and its end. Only in `python` does an unknown escape stand for itself."""
     position = skip_space(text, position)
     if text.startswith(GEMMA_QUOTE, position):
         end = text.index(GEMMA_QUOTE, start := position + len(GEMMA_QUOTE))
-        return text[start:end], end + len(GEMMA_QUOTE)
+        return text[start:end], end + len(GEMMA_QUOTE) * (1 + text.startswith(GEMMA_QUOTE * 2, end))
     if string := _STRING.match(text, position):
         return unescape(string[2], python=python), string.end()
     if (number := _NUMBER.match(text, position)) and abs(float(number[0])) != float("inf"):
@@ -81,10 +83,14 @@ def read_value(text: str, position: int, *, python: bool = False, depth: int = 1
             key, position = (bare[0].rstrip(), bare.end()) if bare else read_value(text, position, depth=0)
             keys.append(key)
             position = _after(":", text, position)
-        value, position = read_value(text, position, python=python, depth=depth - 1)
+        value, position = read_value(text, position, python=python, depth=depth - 1, in_list=closer == "]")
         values.append(value)
         position = skip_space(text, position)
-        if not text.startswith(closer, position):
+        if closer == "}" and text.startswith("]", position) and not isinstance(value, dict) and in_list:
+            return dict(zip(keys, values, strict=True)), position  # The list's end is also that of its last item.
+        if text.startswith(",", position) or not (
+            text.startswith(closer, position) or _ends_gemma_string(text, position)
+        ):
             position = _after(",", text, position)
     return dict(zip(keys, values, strict=True)) if closer == "}" else values, position + 1
 
@@ -100,6 +106,11 @@ def unescape(written: str, *, python: bool) -> str:
     text = _ESCAPE.sub(meant, written)
     # Halves of a pair are joined now, as the second half could be taken for a mark.
     return re.sub("[\ud800-\udbff][\udc00-\udfff]", lambda pair: json.loads(json.dumps(pair[0])), text)
+
+
+def _ends_gemma_string(text: str, position: int) -> bool:
+    """Its quote is a token that no string holds, so a comma after it adds nothing."""
+    return text.endswith(GEMMA_QUOTE, 0, position) and bool(re.match(r"\w+:", text[position : position + 80]))
 
 
 def _after(sign: str, text: str, position: int) -> int:
