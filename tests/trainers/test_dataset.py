@@ -9,6 +9,7 @@ from rollout_farm.errors import ConfigError
 from rollout_farm.store.signals import Signals
 from rollout_farm.store.steps import shard_path
 from rollout_farm.testing.engine import experts_of
+from rollout_farm.trace.trace import Stretch
 from rollout_farm.trainers.feed import Feed
 from tests.store.runs import one_turn, three_branches
 from tests.trainers.played import Farm
@@ -37,6 +38,14 @@ def test_samples_are_packed_with_every_column_aligned(folder):
         "policy_versions": [[-1, -1, -1, -1, 0, 0, -1, -1, -1, -1, 0]],
         "sequence_lengths": [6, 5],
     }
+
+
+def test_constrained_tokens_are_marked_beside_samples_that_have_none(folder):
+    marked = one_turn(2)
+    marked.nodes[-1].tokens.constrained = (Stretch(1, 2),)
+    Farm(folder).step([(one_turn(1), 0.0), (marked, 1.0)])
+    [batch] = batches_of(folder)
+    assert batch["constrained_mask"].tolist() == [[0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0]]
 
 
 @pytest.mark.parametrize(("ranks", "samples"), [(3, 20), (4, 2)])
