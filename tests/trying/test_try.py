@@ -115,6 +115,19 @@ def test_a_models_text_stays_text(project, capsys):
     assert printed.endswith("\ntotal reward 0 (stop: done)\n")
 
 
+def test_a_refused_task_is_passed_over_or_explained(project):
+    config = project("""
+    def tasks(self):
+        yield rf.Refused("torn", "its file is torn")
+        yield rf.Task(id="fine", prompt="?", answer="2")
+        yield rf.Task(id="boxed", prompt="?", answer="2", sandbox=rf.SandboxSpec())
+    """)
+    assert rf.try_rollout(config, script=saying("2")).reward == 1
+    for task, cause in (("torn", "its file is torn"), ("boxed", "it is done in a sandbox")):
+        with pytest.raises(rf.ConfigError, match=f"the task '{task}' is refused: {cause}"):
+            rf.try_rollout(config, task=task, script=saying("2"))
+
+
 def test_a_task_is_chosen_by_its_id(project):
     assert rf.try_rollout(project(), task="task-2", script=saying("2")).reward == 1
     with pytest.raises(rf.ConfigError, match=r"no task has the id 'task-7'; some that exist are 'task-"):
