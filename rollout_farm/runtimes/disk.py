@@ -25,7 +25,10 @@ NEARLY_FULL = 64 << 20
 
 
 class DiskWatch:
-    """`folder` is on the sandbox's disk, `measure` gives the bytes that it holds, and `stop` ends its writing."""
+    """`folder` is on the sandbox's disk, `measure` gives the bytes that it holds, and `stop` ends its writing.
+
+    If it is a `guess` that `folder` is on that disk, the sandbox is also measured every `BLIND_INTERVAL`.
+    """
 
     def __init__(
         self,
@@ -33,12 +36,13 @@ class DiskWatch:
         folder: Path | None,
         measure: Callable[[], Awaitable[int]],
         stop: Callable[[], Awaitable[None]],
+        guess: bool = False,
     ) -> None:
         self.over_limit: str | None = None
         self.outside: str | None = None
         """Set for good if the disk filled up while this sandbox was within its limit."""
         self._limit = limit_mb << 20 if limit_mb else float("inf")
-        self._folder, self._measure, self._stop = folder, measure, stop
+        self._folder, self._measure, self._stop, self._guess = folder, measure, stop, guess
         self._free: tuple[int, int] | None = None
         self._was_full = False
         self._most_held = 0
@@ -63,7 +67,7 @@ class DiskWatch:
         """Bring `over_limit` and `outside` up to date."""
         async with self._lock:
             self.sample()
-            is_due = self._free is None and time.monotonic() - self._measured_at > BLIND_INTERVAL
+            is_due = (self._guess or self._free is None) and time.monotonic() - self._measured_at > BLIND_INTERVAL
             was_full, unmeasured = self._was_full and not self.outside, self._most_held
             if self.over_limit or not (is_due or was_full or unmeasured > self._limit):
                 return

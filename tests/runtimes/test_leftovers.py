@@ -88,7 +88,7 @@ async def test_no_container_process_or_descriptor_is_left_after_200_rollouts(rig
     await eventually(lambda: not sleepers(seconds))
     await eventually(lambda: set(us.children()) <= children)
     assert kind != "docker" or not containers(runtime, "test-run")
-    assert not list(scratch.iterdir())
+    assert [path.suffix for path in scratch.iterdir()] == [".running"], "only the live worker has a file"
     await eventually(lambda: descriptors() <= before)
 
 

@@ -44,9 +44,9 @@ async def quota(project: Project, image: str, limit_mb: int | None) -> dict[str,
 async def watch(project: Project, limit_mb: int | None) -> disk.DiskWatch:
     # The engine's folder may not be in our file system, but a container's root reports the disk beneath it.
     folder = project.process and project.process / "root"
-    if not (folder and os.access(folder, os.F_OK)):
+    if guess := not (folder and os.access(folder, os.F_OK)):
         folder = Path((await project.engine.call(lambda _: _info(project.engine.host)))["DockerRootDir"])
-    return disk.DiskWatch(limit_mb, folder, partial(_measure, project), partial(_stop, project))
+    return disk.DiskWatch(limit_mb, folder, partial(_measure, project), partial(_stop, project), guess)
 
 
 async def _measure(project: Project) -> int:
