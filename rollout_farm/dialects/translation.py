@@ -20,6 +20,8 @@ Source = tuple[Sequence[Message], Sequence[msgspec.Raw]]
 
 PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 """Anthropic limits the characters of a call id, and OpenAI its length."""
+UNSIGNED_CALL = "skip_thought_signature_validator"
+"""What Google takes in place of a signature, on a call that its model did not make."""
 
 
 def fields_of(request: Request) -> Json:

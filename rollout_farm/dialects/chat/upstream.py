@@ -14,10 +14,10 @@ from rollout_farm.dialects.base import Reply, Request, StreamReader, Upstream
 from rollout_farm.dialects.chat.reply import write_call
 from rollout_farm.dialects.chat.request import NAME, read_message
 from rollout_farm.dialects.chat.state import ON_CALL, ON_MESSAGE, add_state, with_state
-from rollout_farm.dialects.gemini.contents import UNSIGNED_CALL
 from rollout_farm.dialects.messages.upstream import CACHED, goes_on
 from rollout_farm.dialects.reading import Json, decode, provider_reply, take, token_count, usage_of
 from rollout_farm.dialects.refusals import read_error_event, require_answer
+from rollout_farm.dialects.translation import UNSIGNED_CALL
 from rollout_farm.dialects.writing import settled
 from rollout_farm.errors import ApiError
 from rollout_farm.trace.calls import Finish, SamplingParams

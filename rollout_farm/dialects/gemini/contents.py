@@ -12,14 +12,13 @@ from msgspec.structs import replace
 from rollout_farm.dialects import arguments, reading
 from rollout_farm.dialects.gemini.spelling import as_bytes, camel, from_bytes, standard_base64
 from rollout_farm.dialects.reading import Json, take
+from rollout_farm.dialects.translation import UNSIGNED_CALL
 from rollout_farm.dialects.writing import inline_image
 from rollout_farm.errors import ApiError
 from rollout_farm.trace.messages import Hosted, Message, Part, Text, ToolCall
 
 NAME = "gemini"
 
-UNSIGNED_CALL = "skip_thought_signature_validator"
-"""What Google takes in place of a signature, on a call that its model did not make."""
 
 _ABOUT_A_PART = ("thought", "thoughtSignature", "partMetadata", "mediaResolution", "videoMetadata")
 

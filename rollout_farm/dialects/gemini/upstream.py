@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from rollout_farm.dialects import translation
 from rollout_farm.dialects.base import Reply, Request, StreamReader, Upstream
 from rollout_farm.dialects.gemini import contents
-from rollout_farm.dialects.gemini.contents import NAME, UNSIGNED_CALL, model_parts, write_part
+from rollout_farm.dialects.gemini.contents import NAME, model_parts, write_part
 from rollout_farm.dialects.gemini.request import Quirks
 from rollout_farm.dialects.gemini.spelling import camel_name
 from rollout_farm.dialects.reading import Json, decode, provider_reply, take, token_count, usage_of
 from rollout_farm.dialects.refusals import read_error_event, require_answer
+from rollout_farm.dialects.translation import UNSIGNED_CALL
 from rollout_farm.dialects.writing import settled
 from rollout_farm.errors import ApiError
 from rollout_farm.trace.calls import Finish, SamplingParams

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 _UNLIMITED = 1 << 30
 
 
@@ -39,8 +37,12 @@ def addable(live: Sequence[Node]) -> list[Node]:
     """Ray has no call for this. `ray up` leaves its config on the head, and KubeRay tells only that it is there."""
     if "RAY_USAGE_STATS_KUBERAY_IN_USE" in os.environ:
         return [Node(_UNLIMITED, _UNLIMITED, _UNLIMITED)]
+    if not (file := Path.home() / "ray_bootstrap_config.yaml").exists():
+        return []
+    import yaml
+
     try:
-        config = yaml.safe_load((Path.home() / "ray_bootstrap_config.yaml").read_bytes())
+        config = yaml.safe_load(file.read_bytes())
     except (OSError, yaml.YAMLError):
         return []
     return list(_kinds(config, list(live))) if isinstance(config, dict) else []
