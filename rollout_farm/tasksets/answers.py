@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import product
 from typing import Any
 
-from rollout_farm.tasksets.final_answer import boxes, final_number, offers_several, standing
+from rollout_farm.tasksets.final_answer import boxes, final_number, hedges, hedges_formulas, standing, without_asides
 from rollout_farm.tasksets.numbers import parse_number
 from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.trace import Trace
@@ -81,7 +81,7 @@ def _verify(task: Task, reply: str) -> bool:
     expected, given = read(answer), list(dict.fromkeys(box.text for box in standing(reply, boxes(reply))))
     if (value := parse_number(answer)) is not None:
         # math-verify takes the last number in prose, whatever the words round it say.
-        if offers_several(reply):
+        if hedges(reply, _question(task)):
             return False
         if (stated := final_number(reply, _question(task))) is not None and (stated == value or not given):
             return round(stated, 6) == round(value, 6)  # As math-verify rounds.
@@ -89,6 +89,11 @@ def _verify(task: Task, reply: str) -> bool:
         if all(_same(expected, read(each)) for each in given):
             return True
         return len(given) > 1 and _same(expected, read(",".join(given)))
+    # "$x = 1$ or $x = 2$" is one answer where a set is asked for.
+    is_set = any(getattr(each, "is_FiniteSet", False) and len(each) > 1 for each in expected)
+    if _PROSE.search(reply) and not is_set and hedges_formulas(reply, _question(task)):
+        return False
+    reply = without_asides(reply)
     # A bare expression has nothing round it by which math-verify could find it.
     return _same(expected, parse(reply, raise_on_error=True) if _PROSE.search(reply) else read(reply.removesuffix(".")))
 

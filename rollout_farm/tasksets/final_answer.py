@@ -38,6 +38,14 @@ _RETRACTION = re.compile(
 )
 _SUPPOSING = re.compile(r"\b(?:if|whether|suppose|assume|assuming)(?: that)? the \Z", re.IGNORECASE)
 _LEAD_IN = re.compile(r"[\s:=\"'*_\[(]*(?:(?:about|approximately|exactly|therefore|thus),? )?")
+_DENIAL = r"(?:not|n['\u2019]t|never)(?: be| equal(?: to)?)?"
+_DENIED = re.compile(rf"{_DENIAL} \Z", re.IGNORECASE)
+_BOUND = re.compile(r"(?:\A\W*|\b(?:is|be|it's) )(?:at least|at most|up to|over|under|above|below) \Z", re.IGNORECASE)
+_OPEN_ENDED = re.compile(r" or (?:more|less|fewer|higher|lower)\b")
+_ASKS_FOR_BOUND = re.compile(r"\b(?:least|most|m(?:in|ax)imum|fewest|(?:small|larg|great|low|high)est|need|must)", re.I)
+_SECOND_THOUGHT = re.compile(r"(?:[.!?] |\n)\W{0,6}(?:Alternatively|Or|Maybe|Perhaps|It (?:could|might|may) also be)\b")
+_FORMULA = r"\$\$[^$]{1,2000}\$\$|\$[^$\n]{1,2000}\$|\\\(.{1,2000}?\\\)|\\\[(?s:.{1,2000}?)\\\]"
+_ROUNDED = r",? or (?:about|approximately|roughly) \$?-?[0-9.]+\$?"
 _BOLD = re.compile(r"\*\*([^*\n]{1,80})\*\*")
 _VARIABLE = re.compile(r"[0-9}] ?(?<![a-z])[a-fi-kn-rt-z](?![a-z.])|[0-9]!")
 
@@ -90,10 +98,26 @@ def standing(text: str, statements: Sequence[Statement]) -> list[Statement]:
     return kept
 
 
-def offers_several(reply: str) -> bool:
-    """Whether the reply gives a choice of numbers for its answer."""
-    reader = _Reader(reply, "")
+def hedges(reply: str, question: str) -> bool:
+    """Whether the reply gives a choice of numbers for its answer, or only a bound, or only what it is not."""
+    reader = _Reader(reply, question)
     return len(reader.answers() - {None}) > 1 or reader.saw_a_choice
+
+
+def hedges_formulas(reply: str, question: str) -> bool:
+    """As `hedges`, with each formula read as a number of its own. A rounded value is no other answer."""
+    numbers: dict[str, int] = {}
+
+    def as_number(formula: re.Match[str]) -> str:
+        value = re.sub(r"[\s${}]|\\[()\[\]]", "", formula[0]).rpartition("=")[2]
+        return f"{numbers.setdefault(value, 900_000 + len(numbers))} units"
+
+    return hedges(re.sub(_FORMULA, as_number, re.sub(_ROUNDED, "", reply)), question)
+
+
+def without_asides(reply: str) -> str:
+    """The reply without the formulas that it rules out, and without rounded values."""
+    return re.sub(rf"{_DENIAL} \**(?:{_FORMULA})|{_ROUNDED}", "", reply)
 
 
 def _bold_numbers(reply: str) -> set[Fraction | None]:
@@ -112,7 +136,16 @@ class _Reader:
         """All that the reply stands by. None stands for one that is not one number."""
         values = {box: self._boxed(box) for box in boxes(self._text)} | dict(self._marked())
         stated = standing(self._text, sorted(values, key=lambda each: each.start))
-        return {values[statement] for statement in stated} or {self._closing()}
+        if not stated:
+            return {self._closing()}
+        answers = {values[statement] for statement in stated}
+        if other := _SECOND_THOUGHT.search(self._text, stated[-1].end):
+            # Another way to the same answer has a sentence that ends on it.
+            sentences = _SENTENCE_END.split(self._text[other.end() : other.end() + _LONGEST_SENTENCE])
+            ends = {number.value for each in sentences for number in numbers_in(each, self._question)[-1:]}
+            if ends and not ends & answers:
+                return answers | ends
+        return answers
 
     def _boxed(self, box: Statement) -> Fraction | None:
         """A box holds one number, with a name before it and a unit after it at most."""
@@ -149,6 +182,8 @@ class _Reader:
                 continue  # "Answer:" only heads the solution.
             else:
                 chosen = self._chosen(rest, own)
+            if _DENIED.search(rest, 0, chosen.start):
+                continue
             statement = Statement(mark.start(), mark.end() + chosen.end, rest[start:end])
             yield statement, self._unless_hedged(rest, numbers, chosen)
 
@@ -161,7 +196,12 @@ class _Reader:
         start = max(
             (found.end() for found in _SENTENCE_END.finditer(text) if found.end() <= numbers[-1].start), default=0
         )
-        return self._unless_hedged(text, numbers, self._chosen(text, [n for n in numbers if n.start >= start]))
+        chosen = self._chosen(text, [number for number in numbers if number.start >= start])
+        earlier = {number.value for number in numbers if number.start < start}
+        if earlier and chosen.value not in earlier and _SECOND_THOUGHT.search(text, max(start - 2, 0), chosen.start):
+            self.saw_a_choice = True
+            return None
+        return self._unless_hedged(text, numbers, chosen)
 
     def _chosen(self, text: str, sentence: Sequence[Number]) -> Number:
         """The last, unless another is in bold, or it only repeats the question, as in "64 for the 16 glasses"."""
@@ -175,6 +215,10 @@ class _Reader:
         return sentence[0]
 
     def _unless_hedged(self, text: str, numbers: Sequence[Number], chosen: Number) -> Fraction | None:
+        is_bound = _BOUND.search(text, 0, chosen.start) or _OPEN_ENDED.match(text, chosen.end)
+        if _DENIED.search(text, 0, chosen.start) or (is_bound and not _ASKS_FOR_BOUND.search(self._question)):
+            self.saw_a_choice = True
+            return None
         at = numbers.index(chosen)
         for first, second in pairwise(numbers[max(at - 1, 0) : at + 2]):
             if first.value == second.value or None in (first.value, second.value):

@@ -66,6 +66,9 @@ def pays(reward, answer, reply):
         ("18", r"<think>\boxed{17}</think>18"),
         ("18", r"$\boxed 18$"),
         ("18", "#### 1. Add\n#### 2\N{EN DASH}3 more\nSo 18"),
+        ("18", "Answer: 18\nAlternatively, 16 - 7 = 9. Then 9 * 2 = 18."),
+        ("18", "The answer is not 17. It is 18."),
+        ("18", "It adds up to 18."),
         ("64", "He pays $64 for the 16 glasses."),
     ],
 )
@@ -113,6 +116,12 @@ HEDGES = [
     "It could be 17. It could also be 18.",
     "It is between 17 and 18.",
     "It is **17** or **18**.",
+    "Answer: 18\nAlternatively, if she eats none, 17.",
+    "She makes 18.\nAlternatively, if she eats none, 17.",
+    "The answer is at least 18.",
+    "The answer is 18 or more.",
+    "The answer is not 18.",
+    "It cannot be 18.",
     "16, 17, 18",
     "17-18",
     "- 17\n- 18",
@@ -124,6 +133,19 @@ HEDGES = [
 def test_hedging_earns_nothing(reward):
     replies = [before + hedge for hedge in HEDGES for before in ("", WORK)]
     assert [reply for reply in replies if pays(reward, "17", reply) or pays(reward, "18", reply)] == []
+
+
+def test_a_question_may_ask_for_a_bound():
+    assert final_number("The answer is at least 18.", "What is the minimum score?") == 18
+
+
+def test_math_pays_no_formula_that_is_denied_or_one_of_several():
+    right = ["The answer is $F$.", "It is $F$, or about 4.24.", "When $x=2$, we get $F$.", "It is not $G$. It is $F$."]
+    wrong = ["The answer is not $F$.", "It cannot be $F$. I give up.", "Maybe $G$. Or maybe $F$."]
+    wrong += ["The answer is $F$. Or it could be $G$.", "The answer is at least $F$.", "It is $G$, not $F$."]
+    written = {reply: reply.replace("F", r"3\sqrt2").replace("G", r"2\sqrt3") for reply in right + wrong}
+    assert [reply for reply, text in written.items() if pays(answers.math, r"3\sqrt{2}", text)] == right
+    assert pays(answers.math, "1, 2", "It is $1$ or $2$.")
 
 
 def test_a_question_may_ask_for_millions():
