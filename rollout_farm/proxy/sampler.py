@@ -21,6 +21,7 @@ from rollout_farm.errors import ApiError, Failure
 from rollout_farm.proxy.stages import StagedReply
 from rollout_farm.proxy.turns import Question, Turn
 from rollout_farm.tokens.base import Renderer, Rendering
+from rollout_farm.tokens.formats.values import is_json
 from rollout_farm.trace.branches import branches
 from rollout_farm.trace.calls import Finish, Usage
 from rollout_farm.trace.graph import Position
@@ -215,7 +216,8 @@ class Sampler:
         ended = bool(ids) and ids[-1] in renderer.stop_ids
         finish: Finish = "length" if ending == "length" else "tool_calls" if message.tool_calls else "stop"
         stop_string = None
-        if request.stop and finish == "stop" and not ended:
+        cut_call = finish == "tool_calls" and request.stop and not is_json(message.tool_calls[-1].arguments)
+        if request.stop and (finish == "stop" or cut_call) and not ended:
             text = renderer.decode(ids)
             stop_string = max((stop for stop in request.stop if stop in text), key=text.rindex, default=None)
         return Reply(message, finish, usage, stop_string)

@@ -73,7 +73,8 @@ def _joined(thoughts: list[str]) -> str:
 
 def _harmony(text: str) -> Iterator[_Message]:
     parts = _HARMONY_BREAK.split(text)
-    for rest, end in zip(parts[::2], [*parts[1::2], None], strict=True):
+    stops = [*(found.start() for found in _HARMONY_BREAK.finditer(text)), len(text)]
+    for rest, end, stop in zip(parts[::2], [*parts[1::2], None], stops, strict=True):
         while rest.strip():
             header, begun, body = rest.partition("<|message|>")
             if not begun:
@@ -85,6 +86,10 @@ def _harmony(text: str) -> Iterator[_Message]:
             recipient = found[1] if (found := re.search(r"to=([\w.-]*)", header)) else None
             channel = found[1] if (found := re.search(r"<\|channel\|>\s*(\w*)", header)) else "final"
             if recipient not in (None, "self", "user", "assistant") or (channel == "commentary" and "json" in header):
+                if body.startswith("{") and re.sub(r"\\.", "", body).count('"') % 2:
+                    # A string is still open, so the messages that follow are quoted in it.
+                    yield "call", f"{header}<|message|>{body}{rest}{text[stop:]}"
+                    return
                 yield "call", f"{header}<|message|>{body}{'' if rest else end or ''}"
             elif recipient == "self" or channel not in ("final", "commentary"):
                 yield "reasoning", body

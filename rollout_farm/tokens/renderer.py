@@ -192,6 +192,12 @@ class TemplateRenderer:
         while match and self._vocabulary.controls[match[1]] not in self.stop_ids:
             match = self._control.match(text, match.end())
         closer = match or first
+        if closer and (controls := self._vocabulary.controls)[closer[1]] != sampled[-1]:
+            # The token that ends calls may also open their result, as Gemma's does. No other does that job.
+            after_calls = self._traits.history_format.end_token
+            opens_result = closer[1] == after_calls and not self._control.match(text, closer.end())
+            if opens_result or sampled[-1] == controls.get(after_calls or ""):
+                return None
         return closer.start(1) if closer else None
 
     def _bodies(

@@ -101,6 +101,14 @@ async def test_what_cannot_be_honoured_is_refused_by_name(rig, fields, named):
     assert (status, body["error"]["param"], farm.engine.requests) == (400, named, [])
 
 
+async def test_a_stop_string_that_cuts_a_call_is_given_as_the_reason(rig):
+    agent = await (await rig(lambda prompt: call("bash", command="a END b"))).agent()
+    tools = [{"name": "bash", "input_schema": {"type": "object"}}]
+    _, body = await post(agent, [user("Go.")], "/v1/messages", max_tokens=999, tools=tools, stop_sequences=["END"])
+    assert (body["stop_reason"], body["stop_sequence"]) == ("stop_sequence", "END")
+    assert "_malformed_arguments" in body["content"][-1]["input"]
+
+
 async def test_stop_strings_and_tool_choice_none_are_honoured(rig):
     agent = await (await rig(lambda prompt: call("bash") if "Call" in prompt.text else "one END two")).agent()
     _, body = await post(agent, [user("Go.")], "/v1/messages", max_tokens=99, stop_sequences=["END"])

@@ -116,6 +116,14 @@ def test_gemma_reads_what_it_said_before_the_result_and_may_go_on(thinking):
     assert text.endswith("<tool_response|><|channel>thought\n")
 
 
+@pytest.mark.parametrize(("end", "added"), [("<|tool_response>", ""), ("<turn|>", "<|tool_response>")])
+def test_gemmas_result_is_opened_once_however_the_call_ended(thinking, end, added):
+    model = thinking("gemma4_v10")
+    sampled = model.sample("<|tool_call>call:bash{}<tool_call|>" + end)
+    rendering = model.renderer.extend([user("Hi"), assistant("", call(1))], sampled, [result(1, "a")], TOOLS)
+    assert text_of(model, rendering).startswith(added + "response:bash{")
+
+
 @pytest.mark.parametrize(("name", "token"), [("gemma4_v10", "<|tool_response>"), ("gptoss", "<|call|>")])
 def test_sampling_stops_where_the_tools_result_belongs(thinking, name, token):
     assert thinking(name).tokenizer.token_to_id(token) in thinking(name).renderer.stop_ids

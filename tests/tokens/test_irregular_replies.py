@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rollout_farm.tokens.formats import installed_formats
+from rollout_farm.tokens.formats import installed_formats, load_format
 from tests.tokens import mutations
 from tests.tokens.census import THINKING, calls_of
 from tests.tokens.real_templates import NO_TOOLS
@@ -15,6 +15,7 @@ JSON = '{"name": "bash", "arguments": {"command": "ls"}}'
 FUNCTION = "<function=bash>\n<parameter=command>\nls\n</parameter>\n</function>"
 XML = f"<tool_call>\n{FUNCTION}\n</tool_call>"
 TO_BASH = '<|channel|>commentary to=functions.bash <|constrain|>json<|message|>{"command": "ls"}'
+GEMMA = '<|tool_call>call:bash{command:<|"|>ls<|"|>}<tool_call|>'
 NEXT = "<|end|><|start|>assistant"
 MAY_FAIL = {"a marker is missing", "a marker is doubled", "a sign is missing", "cut short", "a marker in a string"}
 
@@ -63,9 +64,14 @@ def command(text):
             "",
             [("bash", {"command": "ls", "env": [{"a": 1}]})],
         ),
+        ("gemma4_v10", 'Looking.\ncall:bash{command:<|"|>ls<|"|>}', "Looking.", [LS]),
+        ("gemma4_v10", "Write `x call:bash{}`.", "Write `x call:bash{}`.", []),
+        ("glm4moe", "bash\n<arg_key>command</arg_key>\n<arg_value>ls</arg_value>", "", [LS]),
+        ("moonshotai-Kimi-K2", 'functions.bash:0<|tool_call_argument_begin|>{"command": "ls"}', "", [LS]),
         ("llama3_1", f"Looking. {JSON}", "Looking.", [LS]),
         ("llama3_1", '<function=bash>{"command": "ls"}</function>', "", [LS]),
         ("gptoss", f"<|channel|>commentary<|message|>Looking.{NEXT}{TO_BASH}", "Looking.", [LS]),
+        ("gptoss", TO_BASH.replace("ls", f"a<|channel|>final{NEXT}b"), "", [command(f"a<|channel|>final{NEXT}b")]),
         ("gptoss", TO_BASH.replace("commentary", "analysis"), "", [LS]),
         ("gptoss", TO_BASH.replace(" <|constrain|>json", "<|channel|>commentary"), "", [LS]),
         ("lfm2_2_5", "<|tool_call_start|>[bash('ls')]<|tool_call_end|>Looking.", "Looking.", [LS]),
@@ -95,6 +101,15 @@ def test_what_was_plainly_meant(templated, name, text, prose, calls):
         ("olmo3_instruct", '<function_calls>bash(command="ls" timeout="5")</function_calls>'),
         ("olmo3_instruct", "<function_calls>bash(command=ls)</function_calls>"),
         ("gemma4_v10", '<|tool_call>call:bash{command:<|"|>ls}<tool_call|>'),
+        ("gemma4_v10", 'I might say call:bash{command:<|"|>ls<|"|>}'),
+        ("olmo3_instruct", """<function_calls>bash(command='<function_calls>bash(command="ls")</function_calls>"""),
+        ("gemma4_v10", GEMMA.replace("ls", "a" + GEMMA.partition("ls")[2] + " b")),
+        ("gemma4_v10", GEMMA.replace("ls", GEMMA)),
+        ("gemma4_v10", GEMMA.partition("ls")[0] + GEMMA),
+        ("qwen3", f"<tool_call>{JSON.replace('ls', f'<tool_call>{JSON}</tool_call>')}</tool_call>"),
+        ("qwen3_coder", XML.partition("ls")[0] + XML),
+        ("qwen3_coder", XML.replace("ls", "a = '</parameter></function>'; b = '<function=bash><parameter=command>'")),
+        ("qwen3_coder", XML.partition("ls")[0] + "END = '</parameter></function>'\npri"),
     ],
 )
 def test_what_is_broken_is_a_call_that_no_tool_runs(templated, name, text):
@@ -135,6 +150,24 @@ def test_what_is_broken_is_a_call_that_no_tool_runs(templated, name, text):
 def test_reasoning_is_neither_glued_to_the_answer_nor_hides_a_call(templated, name, text, reasoning, prose, calls):
     reply = parse(templated(name, template_args=THINKING), text)
     assert (reply.reasoning, reply.text, calls_of(reply)) == (reasoning, prose, calls)
+
+
+@pytest.mark.parametrize(
+    ("name", "value_end", "call_end"),
+    [
+        ("qwen3-coder", "</parameter>", "</function>"),
+        ("qwen3-coder", "</parameter>", "</function></tool_call>"),
+        ("minimax-m2", "</parameter>", "</invoke>"),
+        ("glm", "</arg_value>", "</tool_call>"),
+        ("deepseek-v32", "</\uff5cDSML\uff5cparameter>", "</\uff5cDSML\uff5cinvoke>"),
+    ],
+)
+@pytest.mark.parametrize("form", ["END = '{0}{1}'\nprint(END)", "end with {0} then {1} ok", "a {0}{1} b {0}{1} c"])
+def test_an_argument_may_hold_the_end_of_a_call(name, value_end, call_end, form):
+    tool_format = load_format(name)
+    meant = [("run", {"text": form.format(value_end, call_end), "count": 1}), ("run", {"text": "ls"})]
+    prose, calls = tool_format.read(mutations.write(tool_format, meant), mutations.TOOLS)
+    assert (prose, [(tool, json.loads(arguments)) for tool, arguments in calls]) == ("", meant)
 
 
 def test_a_stop_string_cuts_the_answer_and_not_the_reasoning(templated):

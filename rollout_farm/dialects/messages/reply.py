@@ -24,7 +24,7 @@ _STOP_REASON: dict[Finish, str] = {
 
 def whole_message(request: Request, id: str, reply: Reply) -> Json:
     finish = settled(reply.finish, reply.message)
-    stop = reply.stop_string if finish == "stop" else None
+    stop = reply.stop_string if finish in ("stop", "tool_calls") else None
     usage = reply.usage
     return {
         "id": id,

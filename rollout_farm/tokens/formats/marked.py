@@ -6,6 +6,7 @@ follows an opening marker, or comes before a closing one, is a call, and is brok
 
 import re
 from abc import abstractmethod
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -26,6 +27,12 @@ class MarkedFormat(ToolFormat):
     closes: str = "(?!)"
     head: str = r"\S"
     """A pattern for where a call begins that has lost its opening marker."""
+    bare: str = "(?!)"
+    """A pattern for the start of a call that is unmistakable without any marker."""
+    quote: str = r'(?<!\\)"'
+    """A pattern for what a string stands between."""
+    value_tag: re.Pattern[str] | None = None
+    """What values stand between, if they have no quotes. Its group `closes` is set at the end of one."""
 
     @abstractmethod
     def read_body(self, body: str, closed: bool, tools: Tools) -> Reading:
@@ -46,7 +53,7 @@ class MarkedFormat(ToolFormat):
     def read(self, text: str, tools: Tools) -> tuple[str, list[WrittenCall]]:
         markers = [marker for marker in self._marker.finditer(text) if not is_quoted(marker)]
         if not markers:
-            return text, []
+            return self._read_bare(text, tools)
         starts = [0, *(marker.end() for marker in markers)]
         ends = [*(marker.start() for marker in markers), len(text)]
         opened = [False, *(marker["opens"] is not None for marker in markers)]
@@ -71,6 +78,13 @@ class MarkedFormat(ToolFormat):
                         if in_call and are_whole(whole) and not self.ends_in_value(longer, whole):
                             found, after, index = whole, rest, later
                             break
+                last, certain = self._reach(text, markers, start, index, are_whole(found))
+                if last > index:
+                    longer = text[start : ends[last]].lstrip()
+                    whole, rest = self.read_body(longer, closed[last], tools)
+                    if not certain or any(opened[index + 1 : last + 1]) or not are_whole(whole):
+                        whole, rest = [broken(found[0].name if found else "", longer)], ""
+                    found, after, index = whole, rest, last
                 # A tag that holds the name is a marker and a body, and may be doubled too.
                 doubled = opened[index] and text.startswith(text[ends[index - 1] : ends[index]], ends[index])
                 calls += () if doubled and not re.search("[<{(]", body) else found
@@ -80,6 +94,61 @@ class MarkedFormat(ToolFormat):
         if not calls or (opened[-1] and not text[starts[-1] :].strip() and are_whole(calls[-1:])):
             calls.append(broken("", ""))
         return "".join(filter(str.strip, prose)), calls
+
+    def _read_bare(self, text: str, tools: Tools) -> tuple[str, list[WrittenCall]]:
+        """A call with no marker runs if it begins a line. Within a sentence, it may be only spoken of."""
+        found = re.search(rf"(?<!\S)(?:{self.bare})", text)
+        if not found or (before := text[: found.start()]).count("`") % 2:
+            return text, []
+        if before.rpartition("\n")[2].strip():
+            return before, [broken("", text[found.start() :])]
+        return self.read(before + self.opening + text[found.start() :], tools)
+
+    def _reach(
+        self, text: str, markers: Sequence[re.Match[str]], start: int, index: int, whole: bool
+    ) -> tuple[int, bool]:
+        """The marker that ends the call at `start`, if that at `index` is in a value, and whether that is certain."""
+
+        def end(at: int) -> int:
+            return markers[at].start() if at < len(markers) else len(text)
+
+        last, certain = index, True
+        if not whole and (depth := self._depth(text[start : end(index)])) > 0:
+            # A value is still open, so the calls that follow are quoted in it.
+            for later in range(index + 1, min(index + _MOST_RETRIES, len(markers)) + 1):
+                depth += self._depth(text[markers[later - 1].end() : end(later)])
+                if (depth if self.value_tag else depth % 2) <= 0:
+                    return later, False
+            is_closed = index == len(markers) or markers[index]["opens"] is None
+            return index if is_closed else len(markers), False
+        if not self.value_tag:
+            # A quote that nothing opened shows that an earlier one was part of the string.
+            ends_twice = [marker["opens"] for marker in markers[index : index + 2]] == [None, None]
+            return index + (ends_twice and self._depth(text[markers[index].end() : end(index + 1)])), False
+        if not self.value_tag.search(text, start, end(index)):
+            return last, certain
+        # The value seemed to end, but its real end follows.
+        while last < len(markers):
+            gap = last
+            while markers[gap]["opens"] is None and not text[markers[gap].end() : end(gap + 1)].strip():
+                if (gap := gap + 1) == len(markers) or markers[gap]["opens"] is not None:
+                    return last, certain
+            position = markers[gap].end()
+            tag = self.value_tag.search(text, position)
+            if tag and tag["closes"] and not is_quoted(tag):
+                certain = certain and bool(text[position : tag.start()].strip())
+            elif markers[gap]["opens"] is None and text.startswith(("'", '"', "\\"), position):
+                certain = False
+            else:
+                break
+            last = bisect_left(markers, tag.end() if tag else len(text), key=lambda marker: marker.start())
+        return last, certain
+
+    def _depth(self, text: str) -> int:
+        """How many more values `text` opens than it closes."""
+        if self.value_tag:
+            return sum(-1 if tag["closes"] else 1 for tag in self.value_tag.finditer(text))
+        return len(re.findall(self.quote, text)) % 2
 
 
 def are_whole(calls: Sequence[WrittenCall]) -> bool:

@@ -27,7 +27,7 @@ class DeepSeekV3(MarkedFormat):
     opening = _CALLS
     opens = f"{_CALLS}|{_CALL}"
     closes = f"{_CALL_END}|{_CALLS_END}"
-    head = rf"(?<![\w.-])[\w.-]++{_SEPARATOR}"
+    head = bare = rf"(?<![\w.-])[\w.-]++{_SEPARATOR}"
     _NAME = re.compile(rf"(?:function\s*+{_SEPARATOR}\s*+(?=\w))?([\w.-]*+)\s*+(?:{_SEPARATOR})?")
 
     def read_body(self, body: str, closed: bool, tools: Tools) -> Reading:
@@ -68,6 +68,7 @@ class KimiK2(MarkedFormat):
     opens = r"<\|tool_calls?(?:_section)?_begin\|>"
     closes = r"<\|tool_calls?(?:_section)?_end\|>"
     head = r"functions\."
+    bare = r"[\w.:-]++<\|tool_call_argument_begin\|>"
     _NAME = re.compile(r"(?:functions\.)?([\w.-]*+)(?::(\d*+))?\s*+(?:<\|tool_call_argument_begin\|>)?")
 
     def read_body(self, body: str, closed: bool, tools: Tools) -> Reading:

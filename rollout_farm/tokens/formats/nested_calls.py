@@ -26,6 +26,7 @@ class MiniMaxM3(MarkedFormat):
     opens = re.escape(_SIGN) + r"<(?:tool_call>|invoke\s++name\s*+=)"
     closes = re.escape(_SIGN) + "</(?:tool_call|invoke)>"
     head = re.escape(_SIGN)
+    value_tag = re.compile(re.escape(_SIGN) + r"<(?P<closes>/)?+(?!invoke\b|tool_call>)[^<>\n]*+>")
 
     def read_body(self, body: str, closed: bool, tools: Tools) -> Reading:
         if not (name := _NAME.match(body)):

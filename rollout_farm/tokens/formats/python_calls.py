@@ -22,6 +22,7 @@ _VALUE_END = re.compile(_AFTER_VALUE)
 
 class _PythonFormat(MarkedFormat):
     head = r"\[?(?<![\w.-])[\w.-]++\("
+    quote = r"""(?<!\\)["']"""
 
     def read_body(self, body: str, closed: bool, tools: Tools) -> Reading:
         if re.match(rf"\[?\s*+{CALL_START}", body):
@@ -73,6 +74,8 @@ class Gemma4(MarkedFormat):
     opens = r"<\|tool_call>"
     closes = r"<tool_call\|>"
     head = r"call:"
+    bare = r"call:[\w.-]++\{"
+    quote = re.escape(GEMMA_QUOTE)
     _NAME = re.compile(r"(?:call\s*+:|:)?\s*+([\w.:-]*+)")
 
     def read_body(self, body: str, closed: bool, tools: Tools) -> Reading:

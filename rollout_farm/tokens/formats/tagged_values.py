@@ -19,11 +19,8 @@ class ArgumentTags:
     """`opens` is a pattern with a group `key`, and perhaps one named `string` that says whether the value is one."""
 
     def __init__(self, opens: str, closes: str, *, own_lines: bool = False) -> None:
-        self._tag = re.compile(f"{opens}|(?P<closes>{closes})")
+        self.tag = re.compile(f"{opens}|(?P<closes>{closes})")
         self._own_lines = own_lines
-
-    def unclosed(self, text: str) -> int:
-        return sum(-1 if tag["closes"] else 1 for tag in self._tag.finditer(text))
 
     def read(self, name: str, text: str, closed: bool, tools: Tools) -> WrittenCall:
         """The call of `name` with the arguments in `text`. An unfinished call becomes unfinished JSON."""
@@ -52,7 +49,7 @@ class ArgumentTags:
 
     def _values(self, text: str, properties: dict[str, Any]) -> Iterator[tuple[re.Match[str], str, bool]]:
         """Each argument's opening tag, its value, and whether that has an end. A value may itself hold tags."""
-        tags = list(self._tag.finditer(text))
+        tags = list(self.tag.finditer(text))
         missing = sum(-1 if tag["closes"] else 1 for tag in tags)
         current, depth, position = None, 0, 0
         for tag, following in zip(tags, [*tags[1:], None], strict=False):
@@ -105,7 +102,8 @@ def _is_in_value(
     if not (following and following["closes"] and (more := text[tag.end() : following.start()].strip())):
         return False
     first = more[:80].partition("\n")[0]
-    if text[tag.start() - 1] != " " and (_TAG_REMAINS.search(first) or any(key in first for key in properties)):
+    names_key = any(re.search(rf"(?<![\w\\]){re.escape(key)}(?!\w)", first) for key in properties)
+    if text[tag.start() - 1] != " " and (_TAG_REMAINS.search(first) or names_key):
         return False
     as_taught = text[tag.end()] == "\n" and (text[tag.start() - 1] == "\n" or not own_lines)
     return not as_taught or more.startswith("<")

@@ -31,7 +31,7 @@ class _XmlFormat(MarkedFormat):
         return [self.tags.read(name[1], rest, closed, tools)], ""
 
     def ends_in_value(self, body: str, calls: Sequence[WrittenCall]) -> bool:
-        return self.tags.unclosed(body) > 0
+        return self._depth(body) > 0
 
 
 class Qwen3Coder(_XmlFormat):
@@ -42,6 +42,7 @@ class Qwen3Coder(_XmlFormat):
     closes = "</function>|</tool_call>"
     head = r"<parameter=|" + CALL_START
     tags = ArgumentTags(r"<parameter=(?P<key>[^<>\n]*+)>", "</parameter>", own_lines=True)
+    value_tag = tags.tag
 
     def write(self, calls: Sequence[WrittenCall]) -> str:
         return "\n".join(
@@ -57,9 +58,10 @@ class Glm(_XmlFormat):
 
     opening = opens = "<tool_call>"
     closes = "</tool_call>"
-    head = r"(?<![\w.-])[\w.-]++\s*+<arg_key>"
+    head = bare = r"(?<![\w.-])[\w.-]++\s*+<arg_key>"
     named = re.compile(r"([^\n<{]*?) ?(?=[\n<{]|\Z)")
     tags = ArgumentTags(r"<arg_key>(?P<key>[^<]*+)</arg_key>\s*+(?:<arg_value>)++", "</arg_value>")
+    value_tag = tags.tag
 
     def write(self, calls: Sequence[WrittenCall]) -> str:
         return "\n".join(
@@ -86,6 +88,7 @@ class _InvokeFormat(_XmlFormat):
         self.head = f"<{prefix}parameter"
         typed = r"""(?:\s++string=["']?(?P<string>true|false)["']?)?"""
         self.tags = ArgumentTags(rf"<{prefix}parameter{_NAMED_KEY}{typed}\s*+>", f"</{prefix}parameter>")
+        self.value_tag = self.tags.tag
 
     def write(self, calls: Sequence[WrittenCall]) -> str:
         lines = [self.opening]
