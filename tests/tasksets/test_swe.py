@@ -89,7 +89,9 @@ def base(docker_host, base_image):
 
     with docker.APIClient(docker_host, "auto") as client:
         dockerfile = f"FROM {base_image}\nRUN {json.dumps(['sh', '-c', REPOSITORY + 'echo base=$(cat /base)'])}"
-        lines = client.build(fileobj=io.BytesIO(dockerfile.encode()), tag="swe-test:1", rm=True, decode=True)
+        lines = client.build(
+            fileobj=io.BytesIO(dockerfile.encode()), tag="swe-test:1", rm=True, nocache=True, decode=True
+        )
         said = [line.get("stream") or str(line) for line in lines]
     return next(line[5:45] for line in said if line.startswith("base="))
 

@@ -22,6 +22,7 @@ from rollout_farm.process import lifetime, rpc
 from rollout_farm.tasksets.verifiers.bridge import start
 from rollout_farm.tasksets.verifiers.bridge.messages import CODEC, Fault, Json
 
+_TRACEBACK_CHARACTERS = 8000
 _SECONDS_TO_LOAD = 1800
 _SECONDS_TO_CLOSE = 60
 _GRACE_SECONDS = 30
@@ -94,7 +95,11 @@ class Connection:
             logs["traceback"] = fault.details
             component = cast(Component, "environment" if fault.blame == "config" else fault.blame)
             kind = Failure if fault.ours or fault.blame in ("config", "setup") else Unexplained
-            raise kind(component, fault.message, fault.retry) from None
+            failure = kind(component, fault.message, fault.retry)
+            if component == "grader" and fault.details:
+                failure.cause = f"the environment's grader: {fault.message.partition(':')[0]:.200}"
+                failure.traceback = fault.details[-_TRACEBACK_CHARACTERS:]
+            raise failure from None
         except rpc.Closed:
             raise Failure("environment", await asyncio.to_thread(self._why_ended)) from None
 

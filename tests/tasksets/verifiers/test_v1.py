@@ -60,6 +60,7 @@ async def test_its_stop_conditions_and_our_limits_end_a_rollout_that_is_then_sco
 async def test_a_reply_that_breaks_the_reward_gets_the_floor_if_others_are_graded(play):
     [(alone, _)] = await play(saying("break the reward"))
     assert (alone.reward, alone.component) == (None, "grader") and "the checker is broken" in alone.error
+    assert [mishap.kind for mishap in alone.mishaps] == ["grader_exception"]
     replies = ["gold", "break the reward"]
     played = await play(lambda _: replies.pop(), group_size=2)
     assert sorted((outcome.reward, outcome.floored) for outcome, _ in played) == [(0, True), (2, False)]
