@@ -371,6 +371,7 @@ async def test_a_reply_that_anthropic_says_to_discard_gives_no_calls(provider):
         await complete(endpoint)
 
 
+@pytest.mark.heavy
 async def test_a_silent_or_endless_provider_is_given_up_on(provider, monkeypatch):
     monkeypatch.setattr(module, "MAX_REPLY_BYTES", 100)
     silent, _ = await provider(streams(b"{", asyncio.Event()), timeout=0.05)

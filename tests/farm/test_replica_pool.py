@@ -52,6 +52,7 @@ async def test_a_resumed_run_puts_its_own_weights_in_their_place(server, attach)
     assert (server.reloads, replica_pool.access.policy.version) == (["/seven"], 7)
 
 
+@pytest.mark.heavy
 async def test_a_server_that_is_down_is_waited_for_but_not_for_ever(server, attach, model_folder, monkeypatch):
     looks, inspect = [], module.inspect_server
     monkeypatch.setattr(module, "inspect_server", lambda *given: looks.append(given) or inspect(*given))

@@ -108,6 +108,7 @@ async def driver(rig, tmp_path, model_folder, request):
 
 
 @pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.heavy
 async def test_an_agent_runs_only_with_a_slot_and_on_the_replica_that_it_was_given(driver, first):
     driver.order(asked=False)
     await driver.hear(1)

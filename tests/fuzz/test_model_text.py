@@ -56,6 +56,7 @@ def test_any_arguments_can_be_written_and_read(name, raw):
 
 
 @each
+@pytest.mark.heavy
 def test_a_model_that_repeats_itself_to_its_limit_hangs_nothing(name):
     sample = FORMATS[name].write([WrittenCall("look", '{"path": "@"}')])
     for opening in sample.partition("@")[0], sample.partition("look")[0] + "look\n":

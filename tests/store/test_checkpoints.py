@@ -125,6 +125,7 @@ def test_checkpoints_give_what_the_journal_gives(run_folder):
 
 
 @pytest.mark.parametrize("look", [as_read, as_viewed, as_resumed])
+@pytest.mark.heavy
 def test_a_run_eight_times_as_long_takes_few_more_reads(tmp_path, look):
     short, long = (Counting(checkpointed(RunFolder(tmp_path / str(groups)), groups).uri) for groups in (6, 48))
     look(short), look(long)
