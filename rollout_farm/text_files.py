@@ -46,6 +46,10 @@ def _detect(file: BinaryIO) -> str:
     # A large file's first accent may be on its last line, so the sample leaves out what is plain ASCII.
     blocks = (block for block in iter(lambda: file.read(1024), b"") if not block.isascii() or b"\0" in block)
     sample = b"".join(islice(blocks, 256)).rstrip(b"\x1a")
+    # chardet takes UTF-8 with a stray byte for a code page, which garbles every line. As UTF-8, that line is refused.
+    text = sample.decode(errors="replace")
+    if 0 < 2 * text.count("\ufffd") <= sum(not character.isascii() for character in text):
+        return "utf-8"
     found = chardet.detect(
         sample,
         encoding_era=chardet.EncodingEra.MODERN_WEB,

@@ -78,10 +78,12 @@ def test_the_code_pages_of_other_countries_are_recognised(file, text, encoding):
     assert read_text(file) == f"prompt,answer\n{text},1\n"
 
 
-def test_a_stray_byte_is_named_by_its_line_where_the_encoding_is_known(file):
-    file.write_bytes("Café\n".encode() + b"caf\xe9\n")
+@pytest.mark.parametrize("named", [None, "utf-8"])
+@pytest.mark.parametrize("text", WESTERN)
+def test_a_stray_byte_is_named_by_its_line_and_garbles_no_other(file, text, named):
+    file.write_bytes(f"{text}\n".encode() + b"caf\xe9\n")
     with pytest.raises(ConfigError, match="line 2: the text is not UTF-8"):
-        list(read_lines(file, "utf-8"))
+        list(read_lines(file, named))
 
 
 def test_a_git_lfs_pointer_is_not_taken_for_its_file(file):
