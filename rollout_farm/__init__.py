@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from rollout_farm.tasksets.task import Refused as Refused
     from rollout_farm.tasksets.task import Task as Task
     from rollout_farm.tokens.formats.base import ToolFormat as ToolFormat
+    from rollout_farm.trace.credit import Credit as Credit
     from rollout_farm.trace.messages import Image as Image
     from rollout_farm.trace.messages import Message as Message
     from rollout_farm.trace.messages import Text as Text
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from rollout_farm.trace.outcome import Verdict as Verdict
     from rollout_farm.trace.trace import Trace as Trace
     from rollout_farm.trainers.feed import Feed as Feed
+    from rollout_farm.trainers.logprobs import sampled_logprobs as sampled_logprobs
     from rollout_farm.trying.rollout import try_rollout as try_rollout
 
 # Loaded on first use, so that `--help` and a trainer's `open_run` pay only for what they touch.
@@ -52,6 +54,7 @@ _EXPORTS = {
     "Block": "proxy.rewriting",
     "Case": "judges.base",
     "ConfigError": "errors",
+    "Credit": "trace.credit",
     "Engine": "engines.base",
     "Exit": "harnesses.base",
     "Failure": "errors",
@@ -81,6 +84,7 @@ _EXPORTS = {
     "open_run": "store.reader",
     "reward": "tasksets.hooks",
     "run": "notebook",
+    "sampled_logprobs": "trainers.logprobs",
     "stop": "tasksets.hooks",
     "tool": "tasksets.hooks",
     "try_rollout": "trying.rollout",

@@ -45,8 +45,8 @@ class Serve(Settings):
     """Step N holds only tokens from weights of version N - max_staleness or later."""
     straggler_seconds: float = Field(120, ge=0)
     """How long a step waits for slow groups, before it goes without them or has spare ones begun."""
-    drop_equal_rewards: bool = False
-    """Replace a group whose rewards are all the same, as its advantages are all zero."""
+    drop_equal_rewards: bool | str = False
+    """Replace a group whose rewards are all the same. The name of a reward compares that one, and not the sum."""
     curriculum: bool = False
     """Halve a task's chance for each of its groups in a row with equal rewards, down to a tenth."""
     eval_every: PositiveInt = 10

@@ -1,64 +1,69 @@
-"""Turns the rewards of one group into advantages."""
+"""Turns the rewards of one group into advantages: penalties, an estimator, turn rewards, masks, and last the floors."""
 
 import math
-import statistics
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Self
 
-from pydantic import Field, ValidationInfo, field_validator
+from msgspec.structs import replace
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from rollout_farm.errors import ConfigError, RunError, counted, describe
+from rollout_farm.errors import ConfigError, RunError
 from rollout_farm.plugins import load_object
+from rollout_farm.scoring.estimators import OF_A_GROUP, against_running_mean, by_user
 from rollout_farm.settings import Settings, config_folder
+from rollout_farm.trace.credit import Credit, values_of
 from rollout_farm.trace.outcome import Outcome, capped_floors
 
-
-def _mean(rewards: list[float]) -> list[float]:
-    # statistics.mean is exact, so equal rewards give exactly zero.
-    baseline = statistics.mean(rewards)
-    return [reward - baseline for reward in rewards]
+_BUILT_IN = (*OF_A_GROUP, "rae")
 
 
-def _scaled(rewards: list[float]) -> list[float]:
-    spread = statistics.stdev(rewards) if len(rewards) > 1 else 0.0
-    return [advantage / (spread + 1e-6) for advantage in _mean(rewards)]
+class Overlong(Settings):
+    """DAPO's soft penalty: nothing up to `max_tokens - buffer` sampled tokens, and all of it from `max_tokens`."""
 
+    max_tokens: PositiveInt
+    """How many sampled tokens cost a rollout the whole penalty."""
+    buffer: PositiveInt
+    """Over how many tokens before that the penalty rises from nothing."""
+    penalty: float = Field(1.0, ge=0, allow_inf_nan=False)
+    """The most that is taken from a reward."""
 
-def _leave_one_out(rewards: list[float]) -> list[float]:
-    return [advantage * len(rewards) / max(len(rewards) - 1, 1) for advantage in _mean(rewards)]
+    @model_validator(mode="after")
+    def _buffer_fits(self) -> Self:
+        if self.buffer > self.max_tokens:
+            raise ValueError(f"buffer ({self.buffer}) is the last part of max_tokens, so at most {self.max_tokens}")
+        return self
 
-
-def _floors_last(values: list[float], members: list[Outcome]) -> list[float]:
-    pairs = list(zip(values, members, strict=True))
-    least = min((value for value, member in pairs if not member.floored), default=math.inf)
-    return [min(value, least) if member.floored else value for value, member in pairs]
-
-
-_ESTIMATORS: dict[str, Callable[[list[float]], list[float]]] = {
-    "mean": _mean,
-    "scaled": _scaled,
-    "leave-one-out": _leave_one_out,
-}
+    def of(self, tokens: int) -> float:
+        return self.penalty * min(max(tokens - self.max_tokens + self.buffer, 0) / self.buffer, 1)
 
 
 class Advantages(Settings):
     """The `[advantages]` section."""
 
     estimator: str = "mean"
-    """`mean` subtracts the group's mean reward, and `scaled` also divides by its standard deviation. `leave-one-out`
-    subtracts the mean of the others. `file.py:function` is called with (rewards, outcomes), and returns a number each.
+    """`mean` subtracts the group's mean reward. `scaled` also divides by its standard deviation, and `max-rl` by the
+    mean. `leave-one-out` subtracts the mean of the others, and `rae` a running mean of the role's rewards.
+    `file.py:function` is called with (rewards, outcomes), and returns a number or an `rf.Credit` for each.
     """
+    decay: float = Field(0.95, ge=0, lt=1)
+    """For `rae`: how much of the running mean is left after each reward."""
+    within_rollout: tuple[str, ...] = ()
+    """Roles whose agents are compared only with those of their own rollout, such as the solvers of one proposal."""
     length_penalty: float = Field(0.0, ge=0)
     """Taken first from the reward of the rollout that sampled the most tokens, and in proportion from the others."""
+    overlong: Overlong | None = None
+    """A penalty for coming near a limit of tokens: `{ max_tokens = 20480, buffer = 4096 }`."""
+    mask_truncated: bool = False
+    """Give no weight to a rollout that a limit cut off. Its reward still counts in the baseline."""
 
     @field_validator("estimator")
     @classmethod
     def _find_estimator(cls, estimator: str, info: ValidationInfo) -> str:
-        if estimator in _ESTIMATORS:
+        if estimator in _BUILT_IN:
             return estimator
         source, _, name = estimator.rpartition(":")
         if not source:
-            raise ValueError(f"{estimator!r} should be one of {', '.join(_ESTIMATORS)}, or 'file.py:function'")
+            raise ValueError(f"{estimator!r} should be one of {', '.join(_BUILT_IN)}, or 'file.py:function'")
         try:
             function = load_object(estimator, config_folder(info))
         except ConfigError as error:
@@ -67,46 +72,81 @@ class Advantages(Settings):
             raise ValueError(f"{estimator} is not a function")
         return f"{config_folder(info) / source}:{name}" if source.endswith(".py") else estimator
 
-    def compute(self, outcomes: Sequence[Outcome]) -> list[float]:
-        """One advantage for each outcome of a group. Agents of the same role are compared.
+    def compute(self, outcomes: Sequence[Outcome], baselines: dict[str, float] | None = None) -> list[float | Credit]:
+        """For each outcome of a group its advantage, or a Credit if that is not all. Agents of one role are compared.
 
+        `baselines` holds the running means of `rae`, by taskset and role, and is updated.
         An outcome without a score, or held back, is in no baseline. Its place holds 0.0, and it gives no sample.
-        One that got the floor is never ahead of one that was graded, whatever the estimator and the length penalty.
+        One that got the floor is never ahead of one that was graded, whatever the settings and the estimator.
         """
-        outcomes = capped_floors(outcomes)
-        by_role: dict[str, dict[int, float]] = {}
+        outcomes, baselines = capped_floors(outcomes), {} if baselines is None else baselines
+        by_role: dict[str, list[int]] = {}
         for place, outcome in enumerate(outcomes):
             if outcome.competes and outcome.reward is not None:
-                by_role.setdefault(outcome.identity.role, {})[place] = float(outcome.reward)
-        advantages = [0.0] * len(outcomes)
-        for rewards in by_role.values():
-            members = [outcomes[place] for place in rewards]
-            if len({(member.identity.rollout_id, member.identity.agent) for member in members}) < len(members):
-                raise RunError(f"the group {members[0].identity.group_id} has two scores for one rollout")
-            estimated = self._estimate(self._penalised(list(rewards.values()), members), members)
-            for place, advantage in zip(rewards, _floors_last(estimated, members), strict=True):
-                advantages[place] = advantage
-        return advantages
+                by_role.setdefault(outcome.identity.role, []).append(place)
+        results: list[float | Credit] = [0.0] * len(outcomes)
+        for places in by_role.values():
+            credits = self._of_role([outcomes[place] for place in places], baselines)
+            for place, credit in zip(places, credits, strict=True):
+                results[place] = credit.advantage if credit == Credit(credit.advantage) else credit
+        return results
 
-    def _penalised(self, rewards: list[float], members: list[Outcome]) -> list[float]:
+    def _of_role(self, members: list[Outcome], baselines: dict[str, float]) -> list[Credit]:
+        if len({(member.identity.rollout_id, member.identity.agent) for member in members}) < len(members):
+            raise RunError(f"the group {members[0].identity.group_id} has two scores for one rollout")
+        apart = members[0].identity.role in self.within_rollout
+        peers: dict[str, list[int]] = {}
+        for at, member in enumerate(members):
+            peers.setdefault(member.identity.rollout_id if apart else "", []).append(at)
+        rewards, credits = self._penalised(members), {}
+        for places in peers.values():
+            estimated = self._estimate([rewards[at] for at in places], [members[at] for at in places], baselines)
+            credits.update(zip(places, estimated, strict=True))
+        return _floors_last([self._shaped(credits[at], member) for at, member in enumerate(members)], members)
+
+    def _penalised(self, members: list[Outcome]) -> list[float]:
         lengths = [member.receipt.output_tokens if member.receipt else 0 for member in members]
         longest = max(*lengths, 1)
-        penalties = (self.length_penalty * length / longest for length in lengths)
-        return _floors_last([reward - penalty for reward, penalty in zip(rewards, penalties, strict=True)], members)
+        rewards = [
+            (member.reward or 0.0)
+            - self.length_penalty * length / longest
+            - (self.overlong.of(length) if self.overlong else 0.0)
+            for member, length in zip(members, lengths, strict=True)
+        ]
+        pairs = list(zip(rewards, members, strict=True))
+        least = min((reward for reward, member in pairs if not member.floored), default=math.inf)
+        return [min(reward, least) if member.floored else reward for reward, member in pairs]
 
-    def _estimate(self, rewards: list[float], members: list[Outcome]) -> list[float]:
-        if self.estimator in _ESTIMATORS:
-            return _ESTIMATORS[self.estimator](rewards)
-        where = f"advantages.estimator {self.estimator}, on the group {members[0].identity.group_id},"
-        try:
-            result = load_object(self.estimator, Path.cwd())(list(rewards), list(members))
-        except Exception as error:
-            raise RunError(f"{where} raised {describe(error)}") from error
-        try:
-            values = [] if isinstance(result, (dict, set)) else list(result)
-            if len(values) == len(members) and all(map(math.isfinite, values)):
-                return [float(value) for value in values]
-        except (TypeError, OverflowError):
-            pass
-        wanted = counted(len(members), "finite number")
-        raise RunError(f"{where} returned {result!r:.120}; it must return a list of {wanted}")
+    def _estimate(self, rewards: list[float], members: list[Outcome], baselines: dict[str, float]) -> list[Credit]:
+        if self.estimator in OF_A_GROUP:
+            return list(map(Credit, OF_A_GROUP[self.estimator](rewards)))
+        if self.estimator != "rae":
+            return by_user(self.estimator, rewards, members)
+        key = f"{members[0].identity.taskset}/{members[0].identity.role}"
+        advantages, baselines[key] = against_running_mean(rewards, baselines.get(key, 0.0), self.decay)
+        return list(map(Credit, advantages))
+
+    def _shaped(self, credit: Credit, member: Outcome) -> Credit:
+        if self.mask_truncated and member.truncated and not member.floored:
+            # With no advantage either, it is masked even for a trainer that takes no weights.
+            return Credit(0.0, weight=0.0)
+        if credit.advantages is None and (turns := member.reward_by_turn):
+            return replace(credit, advantages={turn: credit.advantage + reward for turn, reward in turns.items()})
+        return credit
+
+
+def _floors_last(credits: list[Credit], members: list[Outcome]) -> list[Credit]:
+    """No token of a floored rollout is ahead of any token of a graded one, with or without their weights."""
+    graded = [credit for credit, member in zip(credits, members, strict=True) if not member.floored]
+    if len(graded) in (0, len(credits)):
+        return credits
+    least = min(map(_least, graded))
+    return [
+        Credit(min(_least(credit), least)) if member.floored else credit
+        for credit, member in zip(credits, members, strict=True)
+    ]
+
+
+def _least(credit: Credit) -> float:
+    advantage, weights = min(values_of(credit.advantage, credit.advantages)), values_of(credit.weight, credit.weights)
+    return min(advantage, advantage * min(weights), advantage * max(weights))

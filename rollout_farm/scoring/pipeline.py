@@ -161,7 +161,8 @@ class Pipeline:
         assert taskset is not None
         if not isinstance(attempt, StoredAttempt):
             scores = await self._scorer.score(taskset, attempt, trace, self.hooks)
-            return _with_reward(replace(outcome, metrics=scores.metrics), scores.reward or 0.0, scores.rewards)
+            outcome = replace(outcome, metrics=scores.metrics, turn_rewards=scores.turns)
+            return _with_reward(outcome, scores.reward or 0.0, scores.rewards)
         # Each try starts with no logs and no mishaps.
         attempt = StoredAttempt(attempt.task, attempt.consult, attempt.seed)
         if self.replayable and type(taskset).localize is not Taskset.localize:
@@ -169,8 +170,11 @@ class Pipeline:
         scores = await self._scorer.score(taskset, cast(Attempt, attempt), trace, self.replayable)
         kept, replayed = self._live_only_values(outcome), {hook.name for hook in self.replayable}
         reward = sum(hook.role.weight * kept[hook.name] for hook in self.live_only_rewards) + (scores.reward or 0.0)
+        weights = {hook.name: hook.role.weight for hook in self.live_only_rewards}
+        kept_turns = [replace(each, weight=weights[each.name]) for each in outcome.turn_rewards if each.name in weights]
         return replace(
             _with_reward(outcome, reward, kept | scores.rewards),
+            turn_rewards=(*kept_turns, *scores.turns),
             metrics=(outcome.metrics if self.live_only else {}) | scores.metrics,
             logs={name: log for name, log in outcome.logs.items() if name not in replayed} | attempt.logs,
             mishaps=(*outcome.mishaps, *attempt.mishaps),

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import isfinite
+from numbers import Integral
 from typing import Any
 
 from rollout_farm.errors import Failure, Unexplained
@@ -19,6 +20,7 @@ class HookResult:
     metrics: dict[str, float] = field(default_factory=dict)
     log: str = ""
     failure: Failure | None = None
+    turns: dict[int, float] = field(default_factory=dict)
 
 
 def failed(hook: Hook, what: str, log: str = "") -> HookResult:
@@ -42,12 +44,23 @@ def returned(hook: Hook, result: Any) -> HookResult:
         if hook.role.kind == "metric":
             return HookResult(metrics=_numbers(result) if isinstance(result, Mapping) else {hook.name: _number(result)})
         if isinstance(result, Score):
-            return HookResult(_number(result.value), _numbers(result.metrics), clip(str(result.log)))
+            if not _are_turns(result.turns):
+                return _unusable(hook, result, "`turns` is a dict by turn, counted from 1", "it returned no such turn")
+            turns = {int(turn): _number(value) for turn, value in result.turns.items()}
+            return HookResult(_number(result.value), _numbers(result.metrics), clip(str(result.log)), turns=turns)
         return HookResult(_number(result))
     except Exception:
-        wrong = Unexplained("grader", f"{hook.title} returned {result!r:.200}, where only finite numbers will do")
-        wrong.cause, wrong.traceback = f"{hook.title}: it returned no finite number", wrong.message
-        return HookResult(failure=wrong)
+        return _unusable(hook, result, "only finite numbers will do", "it returned no finite number")
+
+
+def _unusable(hook: Hook, result: Any, rule: str, cause: str) -> HookResult:
+    wrong = Unexplained("grader", f"{hook.title} returned {result!r:.200}, where {rule}")
+    wrong.cause, wrong.traceback = f"{hook.title}: {cause}", wrong.message
+    return HookResult(failure=wrong)
+
+
+def _are_turns(turns: Any) -> bool:
+    return isinstance(turns, Mapping) and all(isinstance(turn, Integral) and int(turn) >= 1 for turn in turns)
 
 
 def _number(value: Any) -> float:

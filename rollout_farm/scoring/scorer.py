@@ -9,14 +9,14 @@ from math import isfinite
 from pathlib import Path
 from typing import Any, Self
 
-from rollout_farm.errors import Failure, Unexplained, describe
+from rollout_farm.errors import Failure, Unexplained, counted, describe
 from rollout_farm.scoring.messages import TasksetSpec
 from rollout_farm.scoring.result import HookResult, failed, not_run, raised, returned
 from rollout_farm.scoring.reward_process import RewardProcess
 from rollout_farm.tasksets.base import Attempt, Taskset
 from rollout_farm.tasksets.hooks import Hook, Hooks
 from rollout_farm.tasksets.thread import Overdue
-from rollout_farm.trace.outcome import Mishap
+from rollout_farm.trace.outcome import Mishap, TurnReward
 from rollout_farm.trace.trace import Trace
 
 
@@ -26,6 +26,7 @@ class Scores:
     """The weighted sum of `rewards`; None if the taskset has no reward."""
     rewards: dict[str, float]
     metrics: dict[str, float]
+    turns: tuple[TurnReward, ...] = ()
 
 
 class Scorer:
@@ -56,15 +57,17 @@ class Scorer:
     ) -> Scores:
         hooks = self._hooks_of(taskset)
         rewards, metrics, total = {}, {}, 0.0
+        turns: list[TurnReward] = []
         for hook in (*hooks.of("reward"), *hooks.of("metric")) if only is None else only:
             result = await self._call(taskset, hook, attempt, trace)
             metrics.update(result.metrics)
             if hook.role.kind == "reward":
                 rewards[hook.name] = result.value
                 total += hook.role.weight * result.value
-        if not isfinite(total):
+                turns += _turn_rewards(hook, result, attempt, trace) if result.turns else ()
+        if not isfinite(total + sum(abs(each.weight * each.value) for each in turns)):
             raise Unexplained("grader", f"the weighted sum of {rewards} is not finite")
-        return Scores(total if rewards else None, rewards, metrics)
+        return Scores(total if rewards else None, rewards, metrics, tuple(turns))
 
     async def should_stop(self, taskset: Taskset, attempt: Attempt, trace: Trace) -> str | None:
         """The name of the first stop condition that holds."""
@@ -121,6 +124,16 @@ class Scorer:
         process.kill()
         await process.wait()
         self._processes.discard(process)
+
+
+def _turn_rewards(hook: Hook, result: HookResult, attempt: Attempt, trace: Trace) -> list[TurnReward]:
+    """A reward for a turn that never came is reported, and must not cost an agent that was quick its grade."""
+    count = len(trace.replies)
+    if (last := max(result.turns)) > count:
+        detail = f"it rewarded turn {last} of a rollout of {counted(count, 'turn')}: see `trace.replies`"
+        attempt.note(Mishap("grader_exception", f"{hook.title}: it rewarded a turn after the last", detail))
+    turns = sorted(result.turns.items())
+    return [TurnReward(hook.name, turn, value, hook.role.weight) for turn, value in turns if turn <= count]
 
 
 async def _call_here(hook: Hook, attempt: Attempt, arguments: dict[str, Any], timeout: float) -> HookResult:

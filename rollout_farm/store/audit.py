@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from rollout_farm.errors import FarmError, counted
 from rollout_farm.store.arrow_file import ArrowFile
 from rollout_farm.store.audit_checkpoints import check_checkpoints
+from rollout_farm.store.audit_signals import SIGNAL_COLUMNS, check_kept_ids, check_signals
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.exchange import read_offer
 from rollout_farm.store.format import record_numbers
@@ -29,7 +30,7 @@ from rollout_farm.trace.outcome import Outcome
 from rollout_farm.trace.trace import Stretch, Tokens, Trace, token_digest
 
 _MAX_PROBLEMS = 1000
-_PER_TOKEN = ("token_ids", "sampled_mask", "loss_mask", "logprobs", "constrained_mask")
+_PER_TOKEN = ("token_ids", "sampled_mask", "loss_mask", "logprobs", "constrained_mask", *SIGNAL_COLUMNS)
 _SCALARS = ("trace_id", "branch", "reward", "advantage")
 
 
@@ -126,10 +127,13 @@ class _Auditor:
             yield from broken
             return
         yield from _check_calls(trace)
+        yield from check_kept_ids(trace)
         if repeats := len(trace.messages) - len(set(trace.messages)):
             yield f"it stores {counted(repeats, 'message')} twice"
         # What counts as behaviour may grow from release to release.
         receipt = msgspec.structs.replace(receipt_of(trace, outcome.receipt.file), behaviour=outcome.receipt.behaviour)
+        if outcome.receipt.last_reply_cut is None:
+            receipt = msgspec.structs.replace(receipt, last_reply_cut=None)
         if receipt != outcome.receipt:
             yield "it does not match its receipt"
         self.report.branches_by_cause.update(node.cause for node in trace.nodes if node.cause)
@@ -211,6 +215,9 @@ class _Auditor:
                 yield f"the logprobs of {name} are not the trace's"
             if (loss & ~true_sampled).any():
                 yield f"{name} takes loss on tokens that were not sampled"
+            elif np.array_equal(sampled, true_sampled):
+                for column in check_signals(planned, trace, pieces, row):
+                    yield f"the {column} of {name} are not those of its trace and its plan"
         for index, counts in losses.items():
             if reason := _exclusion(trace, index):
                 if counts.any():

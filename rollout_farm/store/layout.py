@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from rollout_farm.store.signals import Signals
 from rollout_farm.trace.branches import Branch
+from rollout_farm.trace.credit import Parts
 from rollout_farm.trace.trace import Tokens, Trace
 
 Placed = list[tuple[int, int, Tokens]]
@@ -69,7 +70,37 @@ def lay_out(trace: Trace, branch: Branch, earlier: set[int], signals: Signals) -
         "ref_kl_weights": ref_kl_weights if taught else None,
         **images,
         **_routed_experts(placed, length),
+        **_kept(placed, length),
     }
+
+
+def by_reply(trace: Trace, cut: list[Branch], whole: float, parts: Parts | None) -> dict[int, NDArray[np.float32]]:
+    """For each reply that takes loss, by node: the value of a Credit for each of its sampled tokens."""
+    trained = {index for branch in cut for index in branch.trained}
+    values, used = {}, 0
+    for turn, index in enumerate(trace.turn_nodes, 1):
+        if index in trained and (tokens := trace.nodes[index].tokens):
+            count = tokens.body_end - tokens.body_start - tokens.num_forced
+            own = parts[used : used + count] if isinstance(parts, list) else (parts or {}).get(turn, whole)
+            values[index], used = np.full(count, own, np.float32), used + count
+    return values
+
+
+def on_loss_mask(values: dict[int, NDArray[np.float32]], branch: Branch, mask: NDArray[np.bool_]) -> NDArray[Any]:
+    """A column of a sample, from what `by_reply` gives."""
+    column = np.zeros(len(mask), np.float32)
+    column[mask] = np.concatenate([values[index] for index in branch.nodes if index in branch.trained])
+    return column
+
+
+def _kept(placed: Placed, length: int) -> dict[str, Any]:
+    replies = [(start, tokens) for _, start, tokens in placed if tokens.kept_ids and tokens.logprobs]
+    if not replies:
+        return {}
+    counts = np.zeros(length, np.int32)
+    for start, tokens in replies:
+        counts[start + tokens.body_start : start + tokens.body_end] = tokens.kept_counts
+    return {"kept_ids": np.concatenate([np.asarray(tokens.kept_ids) for _, tokens in replies]), "kept_counts": counts}
 
 
 def _spans(trace: Trace, index: int, start: int, tokens: Tokens) -> Iterator[dict[str, Any]]:

@@ -13,19 +13,19 @@ from msgspec.structs import asdict
 from rollout_farm.errors import StorageError
 from rollout_farm.store.arrow_file import write_file
 from rollout_farm.store.folder import RunFolder
-from rollout_farm.store.layout import lay_out
+from rollout_farm.store.layout import by_reply, lay_out, on_loss_mask
 from rollout_farm.store.schemas import SAMPLES
 from rollout_farm.store.signals import Signals
 from rollout_farm.store.steps import PlannedTrace, StepPlan, rank_sizes, shard_path, step_folder
 from rollout_farm.store.text import escape
 from rollout_farm.store.traces import TraceFile
 from rollout_farm.trace.branches import branches
+from rollout_farm.trace.credit import Credit
 from rollout_farm.trace.outcome import Identity
-from rollout_farm.trace.trace import Trace
+from rollout_farm.trace.trace import LIMITS, Trace
 
 _BATCH_BYTES = 16 * 2**20
 _BYTES_PER_TOKEN = 24
-_LIMITS = ("max_turns", "max_tokens", "timeout", "context_full")
 
 
 def write_shard(folder: RunFolder, plan: StepPlan, rank: int, metadata: Mapping[str, str], signals: Signals) -> None:
@@ -51,16 +51,18 @@ def delete_step(folder: RunFolder, step: int) -> None:
 
 def _rows(folder: RunFolder, plan: StepPlan, rank: int, signals: Signals) -> Iterator[dict[str, Any]]:
     wanted = [planned for planned in plan.traces if any(sample.rank == rank for sample in planned.samples)]
+    per_token = any(planned.credit for planned in plan.traces)
     for name, members in groupby(sorted(wanted, key=lambda planned: planned.file), lambda planned: planned.file):
         file = TraceFile(folder, name)
         for planned in sorted(members, key=lambda planned: file.place(planned.trace_id)):
-            for row in _samples(planned, *file.read(planned.trace_id), rank, signals):
+            for row in _samples(planned, *file.read(planned.trace_id), rank, signals, per_token):
                 yield row | {"step": plan.step, "rank": rank}
 
 
 def _samples(
-    planned: PlannedTrace, identity: Identity, trace: Trace, rank: int, signals: Signals
+    planned: PlannedTrace, identity: Identity, trace: Trace, rank: int, signals: Signals, per_token: bool
 ) -> Iterator[dict[str, Any]]:
+    """`per_token` fills `advantages` and `rl_weights`, which every sample of a step has, or none."""
     cut = [branch for branch in branches(trace) if branch.num_loss_tokens]
     found = [(each.index, each.num_tokens, each.num_loss_tokens) for each in cut]
     if found != [(each.branch, each.num_tokens, each.num_loss_tokens) for each in planned.samples]:
@@ -80,17 +82,22 @@ def _samples(
     shared = escape(shared)
     final_node = trace.final_node
     final = next((branch for branch in cut if final_node in branch.nodes), cut[-1])
+    credit = planned.credit or Credit(planned.advantage)
+    given = {"advantages": (credit.advantage, credit.advantages), "rl_weights": (credit.weight, credit.weights)}
+    credited = {name: by_reply(trace, cut, *values) for name, values in given.items() if per_token}
     earlier: set[int] = set()
     for branch, sample in zip(cut, planned.samples, strict=True):
         if sample.rank == rank:
             calls = [trace.calls[call] for index in branch.nodes if (call := trace.nodes[index].call) is not None]
+            columns = lay_out(trace, branch, earlier, signals)
             yield {
                 **shared,
-                **lay_out(trace, branch, earlier, signals),
+                **columns,
+                **{name: on_loss_mask(values, branch, columns["loss_mask"]) for name, values in credited.items()},
                 "sample_id": f"{shared['trace_id']}/{branch.index}",
                 "branch": branch.index,
                 "is_final_branch": branch is final,
-                "truncated": shared["stop"] in _LIMITS or any(call.finish == "length" for call in calls[-1:]),
+                "truncated": shared["stop"] in LIMITS or any(call.finish == "length" for call in calls[-1:]),
             }
         earlier.update(branch.nodes)
 
@@ -101,7 +108,7 @@ def _batches(rows: Iterable[dict[str, Any]]) -> Iterator[pa.RecordBatch]:
     for row in rows:
         held.append(row)
         size += _BYTES_PER_TOKEN * len(row["token_ids"]) + len(row.get("routed_experts", b""))
-        size += sum(len(image or b"") for image in row.get("images", ()))
+        size += sum(len(image or b"") for image in row.get("images", ())) + 4 * len(row.get("kept_ids", ()))
         if size >= _BATCH_BYTES:
             yield _batch(held)
             held, size = [], 0

@@ -60,6 +60,7 @@ SCORES = _schema(
         untrainable=_TEXT,
         behaviour=_NUMBERS,
         side_calls=_INT,
+        last_reply_cut=_FLAG,
     ),
     verdicts=_records(
         judge=_TEXT,
@@ -79,6 +80,7 @@ SCORES = _schema(
     tools_returned=pa.list_(_TEXT),
     floored=_FLAG,
     node=_TEXT,
+    turn_rewards=_records(name=_TEXT, turn=_INT, value=_REAL, weight=_REAL),
 )
 
 TRACES = _schema(
@@ -138,6 +140,8 @@ TRACES = _schema(
     logprobs=pa.list_(_FLOATS),
     ref_logprobs=pa.list_(_FLOATS),
     routed_experts=pa.list_(_BYTES),
+    kept_ids=pa.list_(_INTS),
+    kept_counts=pa.list_(_INTS),
 )
 
 SAMPLES = _schema(

@@ -14,7 +14,7 @@ from rollout_farm.trace.outcome import Identity, Outcome, every_agent
 
 SLIM_COLUMNS = frozenset(SCORES.names) - {"logs", "verdicts"}
 _NUMBERS = ("rewards", "metrics", "timing")
-_SINCE_FORMAT_2 = {"mishaps": (), "tools_returned": (), "node": ""}
+_SINCE_FORMAT_2 = {"mishaps": (), "tools_returned": (), "node": "", "turn_rewards": ()}
 _BATCH_BYTES = 16 * 2**20
 """Logs may be long, and a column of one batch cannot hold 2 GB of text."""
 
@@ -87,6 +87,7 @@ def _to_row(outcome: Outcome) -> Any:
     row["verdicts"] = [msgspec.structs.asdict(verdict) for verdict in outcome.verdicts]
     row["blame"] = outcome.blame and msgspec.to_builtins(outcome.blame)
     row["mishaps"] = [msgspec.structs.asdict(mishap) for mishap in outcome.mishaps]
+    row["turn_rewards"] = [msgspec.structs.asdict(each) for each in outcome.turn_rewards]
     row["floored"] = outcome.floored
     row["reward"] = None if outcome.reward is None else float(outcome.reward)
     row["receipt"] = outcome.receipt and msgspec.structs.asdict(outcome.receipt)

@@ -2,11 +2,12 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
+from rollout_farm.trace.credit import Credit
 from rollout_farm.trace.outcome import Outcome, capped_floors, every_agent
 from rollout_farm.trace.trace import Stop
 
@@ -18,7 +19,7 @@ class PlannedSample(msgspec.Struct, frozen=True):
     num_loss_tokens: int
 
 
-class PlannedTrace(msgspec.Struct, frozen=True):
+class PlannedTrace(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a shard needs of a trace beyond what its file says."""
 
     trace_id: str
@@ -32,9 +33,11 @@ class PlannedTrace(msgspec.Struct, frozen=True):
     stop: Stop | None
     samples: tuple[PlannedSample, ...]
     floored: bool = False
+    credit: Credit | None = None
+    """None if every token that takes loss has `advantage`, and the weight 1."""
 
 
-class PlanSummary(msgspec.Struct, frozen=True):
+class PlanSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     """All that a reader needs of a plan, unless it writes shards."""
 
     step: int
@@ -42,14 +45,17 @@ class PlanSummary(msgspec.Struct, frozen=True):
     num_samples: int
     num_tokens: int
     mean_reward: float | None
+    baselines: dict[str, float] = {}
 
 
-class StepPlan(msgspec.Struct, frozen=True):
+class StepPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     step: int
     ranks: int
     group_ids: tuple[str, ...]
     """Every group that the step closes, even one that gave no sample."""
     traces: tuple[PlannedTrace, ...]
+    baselines: dict[str, float] = {}
+    """The estimator's running means after this step, from which a resumed run goes on."""
 
     @property
     def num_samples(self) -> int:
@@ -101,9 +107,19 @@ def is_shardable(group: Sequence[Outcome], min_group_size: int) -> bool:
     return scored >= min(min_group_size, len(group)) and any(map(is_trainable, every_agent(group)))
 
 
-def has_equal_rewards(group: Sequence[Outcome]) -> bool:
-    """Whether no role has two different rewards among those that are compared."""
-    rewards = {(outcome.identity.role, outcome.reward) for outcome in every_agent(group) if outcome.competes}
+def has_equal_rewards(group: Sequence[Outcome], name: bool | str = True) -> bool:
+    """Whether no role has two different rewards among those that are compared, and no turn has one of its own.
+
+    With the `name` of a reward only that is compared, in a group that has it.
+    """
+    members = [outcome for outcome in every_agent(group) if outcome.competes]
+    rewards: set[tuple[str, float | None]]
+    if isinstance(name, str) and (named := [outcome for outcome in members if name in outcome.rewards]):
+        rewards = {(outcome.identity.role, outcome.rewards[name]) for outcome in named}
+    elif any(outcome.reward_by_turn for outcome in members):
+        return False
+    else:
+        rewards = {(outcome.identity.role, outcome.reward) for outcome in members}
     return len(rewards) == len({role for role, _ in rewards})
 
 
@@ -142,14 +158,19 @@ def _behaviour(outcomes: Sequence[Outcome]) -> dict[str, dict[str, float]]:
 
 
 def with_advantages(
-    group: Sequence[Outcome], compute: Callable[[Sequence[Outcome]], list[float]]
-) -> list[tuple[Outcome, float]]:
+    group: Sequence[Outcome], compute: Callable[[Sequence[Outcome]], list[float | Credit]]
+) -> list[tuple[Outcome, float | Credit]]:
     """A group as `plan_step` takes it."""
     members = capped_floors(every_agent(group))
     return list(zip(members, compute(members), strict=True))
 
 
-def plan_step(step: int, groups: Sequence[Sequence[tuple[Outcome, float]]], ranks: int) -> StepPlan:
+def plan_step(
+    step: int,
+    groups: Sequence[Sequence[tuple[Outcome, float | Credit]]],
+    ranks: int,
+    baselines: Mapping[str, float] = {},
+) -> StepPlan:
     """One sample per branch that has loss tokens. A group lists its outcomes, each with its advantage."""
     traces: list[PlannedTrace] = []
     sizes: list[tuple[int, int, int, int]] = []
@@ -168,12 +189,13 @@ def plan_step(step: int, groups: Sequence[Sequence[tuple[Outcome, float]]], rank
                     file=receipt.file,
                     group_size=group_size,
                     reward=float(outcome.reward),
-                    advantage=float(advantage),
+                    advantage=float(advantage.advantage if isinstance(advantage, Credit) else advantage),
                     rewards={name: float(value) for name, value in outcome.rewards.items()},
                     metrics={name: float(value) for name, value in outcome.metrics.items()},
                     stop=outcome.stop,
                     samples=(),
                     floored=outcome.floored,
+                    credit=advantage if isinstance(advantage, Credit) else None,
                 )
             )
 
@@ -193,4 +215,5 @@ def plan_step(step: int, groups: Sequence[Sequence[tuple[Outcome, float]]], rank
             msgspec.structs.replace(trace, samples=tuple(sorted(samples, key=lambda sample: sample.branch)))
             for trace, samples in zip(traces, placed, strict=True)
         ),
+        dict(baselines),
     )

@@ -33,8 +33,12 @@ _ARRAYS = {
     "unexpanded_ids": ("unexpanded", "i"),
     "logprobs": ("logprobs", "f"),
     "ref_logprobs": ("ref_logprobs", "f"),
+    "kept_ids": ("kept_ids", "i"),
+    "kept_counts": ("kept_counts", "i"),
 }
 """For each column, its field of `Tokens` and its type code."""
+_SELDOM = ("kept_ids", "kept_counts")
+"""These are null, as in format 1, unless some node has them."""
 
 TOKEN_COLUMNS = frozenset({*_ARRAYS, "routed_experts"})
 _ROW = pa.struct(TRACES)
@@ -52,6 +56,7 @@ class TraceRow(NamedTuple):
 def receipt_of(trace: Trace, file: str) -> Receipt:
     cut = branches(trace)
     versions = [span.version for node in trace.nodes if node.tokens for span in node.tokens.versions]
+    answered = [call for call in trace.calls if call.kind == "main" and call.node is not None]
     return Receipt(
         file=file,
         num_turns=trace.num_turns,
@@ -65,6 +70,7 @@ def receipt_of(trace: Trace, file: str) -> Receipt:
         policy_end=max(versions, default=None),
         untrainable=trace.untrainable,
         behaviour=behaviour(trace),
+        last_reply_cut=any(call.finish == "length" for call in answered[-1:]),
     )
 
 
@@ -94,6 +100,8 @@ def to_row(identity: Identity, trace: Trace) -> TraceRow:
     tokens = [node.tokens for node in trace.nodes]
     for column, (field, code) in _ARRAYS.items():
         pieces = [getattr(each, field, None) for each in tokens]
+        if column in _SELDOM and not any(pieces):
+            continue
         row[column] = [None if piece is None else np.frombuffer(piece, code) for piece in pieces]
         size += 4 * sum(map(len, filter(None, pieces)))
     row["routed_experts"] = [each.experts.data if each and each.experts else None for each in tokens]
@@ -117,7 +125,7 @@ def _from_row(row: dict[str, Any], arrays: dict[str, list[Any]]) -> tuple[Identi
                     experts=record["experts"] and RoutedExperts(**record["experts"], data=experts[index]),
                     forced=tuple(Stretch(**stretch) for stretch in record["forced"] or ()),
                     constrained=tuple(Stretch(**stretch) for stretch in record["constrained"] or ()),
-                    **{field: pieces[index] for field, pieces in arrays.items()},
+                    **{field: pieces[index] for field, pieces in arrays.items() if pieces},
                 )
     images = [Image(image["url"] + base64.b64encode(image["data"] or b"").decode()) for image in row["images"]]
     for call in row["calls"]:
@@ -204,7 +212,7 @@ class TraceFile:
             self._converted = converted = (
                 index,
                 rows,
-                {field: _Arrays(batch[name], code) for name, (field, code) in tokens},
+                {field: _Arrays(batch[name], code) for name, (field, code) in tokens if name in names},
             )
         return _from_row(converted[1][row], {field: column[row] for field, column in converted[2].items()})
 

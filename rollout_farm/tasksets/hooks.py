@@ -42,6 +42,8 @@ class Score:
     value: float
     metrics: Mapping[str, float] = field(default_factory=dict)
     log: str = ""
+    turns: Mapping[int, float] = field(default_factory=dict)
+    """Rewards for single turns, counted from 1 as in `trace.replies`. Each is added to the advantage of its turn."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from rollout_farm.errors import Component
-from rollout_farm.trace.trace import Stop
+from rollout_farm.trace.trace import LIMITS, Stop
 
 Status = Literal["scored", "failed", "unscored"]
 
@@ -59,6 +59,12 @@ class Receipt(msgspec.Struct, frozen=True):
     """Counts of what the agent did, such as its calls of each tool."""
     side_calls: int = 0
     """Answered calls that were no turns, such as for a title."""
+    last_reply_cut: bool | None = None
+    """Whether the main agent's last reply reached its limit of tokens. None in format 1."""
+
+    @property
+    def loss_tokens(self) -> int:
+        return sum(self.branch_loss_tokens)
 
     @property
     def calls(self) -> int:
@@ -77,6 +83,17 @@ class Verdict(msgspec.Struct, frozen=True):
     """The turn that it points to, from 1."""
     input_tokens: int = 0
     output_tokens: int = 0
+
+
+class TurnReward(msgspec.Struct, frozen=True):
+    """What one reward function gave one turn."""
+
+    name: str
+    turn: int
+    """From 1."""
+    value: float
+    weight: float
+    """That of the reward function."""
 
 
 class Blame(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -137,6 +154,8 @@ class Outcome(msgspec.Struct, frozen=True):
     """The name of the machine that ran it."""
     tools_returned: tuple[str, ...] = ()
     """The names of the taskset's tools that gave a result at least once."""
+    turn_rewards: tuple[TurnReward, ...] = ()
+    """They are no part of `reward`."""
     others: tuple["Outcome", ...] = ()
     """Of a lead, inside the farm: the attempt's other agents. Stored, they are rows of their own."""
 
@@ -149,6 +168,21 @@ class Outcome(msgspec.Struct, frozen=True):
     def floored(self) -> bool:
         """Whether its reward is the taskset's floor, in place of a grade."""
         return self.status == "scored" and any(mishap.kind == "floor" for mishap in self.mishaps)
+
+    @property
+    def truncated(self) -> bool:
+        """Whether a limit ended the rollout, or cut its last reply."""
+        if (receipt := self.receipt) and receipt.last_reply_cut is None:
+            return self.stop in LIMITS or "cut_off_replies" in receipt.behaviour
+        return self.stop in LIMITS or bool(receipt and receipt.last_reply_cut)
+
+    @property
+    def reward_by_turn(self) -> dict[int, float]:
+        """The weighted sum of each turn's rewards, where that is not 0. A floor stands in for these too."""
+        sums: dict[int, float] = {}
+        for each in () if self.floored else self.turn_rewards:
+            sums[each.turn] = sums.get(each.turn, 0.0) + each.weight * each.value
+        return {turn: total for turn, total in sorted(sums.items()) if total}
 
 
 def every_agent(outcomes: Iterable[Outcome]) -> list[Outcome]:

@@ -40,6 +40,9 @@ Exclusion = Literal["side_call", "undelivered", "rewritten", "defective"]
 Stop = Literal["done", "max_turns", "max_tokens", "timeout", "context_full", "crashed", "condition", "failed", "idle"]
 """How the agent's part ended."""
 
+LIMITS = ("max_turns", "max_tokens", "timeout", "context_full")
+"""The stops that cut an agent off."""
+
 
 def token_digest(pieces: Iterable[TokenIds]) -> str:
     hasher = xxhash.xxh3_64()
@@ -94,6 +97,10 @@ class Tokens(msgspec.Struct):
     """What we wrote between sampled tokens, such as the start of a required call. It takes no loss."""
     constrained: tuple[Stretch, ...] = ()
     """What was sampled under a grammar. Its logprobs are those among the tokens that the grammar allowed."""
+    kept_ids: TokenIds | None = None
+    """Under top_p or top_k: the ids that each token of the body was drawn among, one token's after another's."""
+    kept_counts: TokenIds | None = None
+    """How many of those each token of the body has; 0 where `forced`."""
 
     @property
     def num_forced(self) -> int:
@@ -141,6 +148,18 @@ class Trace(msgspec.Struct):
     @property
     def num_turns(self) -> int:
         return sum(call.node is not None and call.kind != "side" for call in self.calls)
+
+    @property
+    def turn_nodes(self) -> list[int]:
+        """The node of each turn's reply, in the order of the calls."""
+        return [call.node for call in self.calls if call.node is not None and call.kind != "side"]
+
+    @property
+    def replies(self) -> list[Message]:
+        """What the model said in each turn, those of subagents and abandoned branches too. Turn 1 is the first."""
+        if not self.calls:
+            return [message for message in self.conversation if message.role == "assistant"]
+        return [self.messages[self.nodes[index].message] for index in self.turn_nodes]
 
     @property
     def leaves(self) -> list[int]:

@@ -11,13 +11,16 @@ from rollout_farm.trainers.packing import Packing, Piece
 from rollout_farm.trainers.sample import Sample
 
 _OPTIONAL = {
+    "advantages": np.float32,
+    "rl_weights": np.float32,
+    "kept_counts": np.int32,
     "ce_weights": np.float32,
     "ref_logprobs": np.float32,
     "ref_kl_weights": np.float32,
     "mm_token_type_ids": np.int64,
     "constrained_mask": np.bool_,
 }
-_WEIGHTS = ("loss_mask", "advantages", "ce_weights", "ref_kl_weights", "mm_token_type_ids")
+_WEIGHTS = ("loss_mask", "advantages", "rl_weights", "ce_weights", "ref_kl_weights", "mm_token_type_ids")
 # A trainer's shift leaves one position.
 _FILLER_TOKENS = 2
 
@@ -75,6 +78,8 @@ class Collation:
             **self._spans.per_token(chosen, kept),
             **{name: joined(name, _OPTIONAL[name]) for name in self._optional},
         }
+        if "kept_counts" in arrays:
+            arrays["kept_ids"] = np.concatenate([sample.kept(length)[0] for sample, length in self.samples(index)])
         if self._experts_shape:
             routes = [_routes(sample, length, self._experts_shape) for sample, length in self.samples(index)]
             arrays["routed_experts"], arrays["routed_mask"] = map(np.concatenate, zip(*routes, strict=True))

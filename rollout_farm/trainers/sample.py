@@ -30,6 +30,41 @@ class Sample:
         """A view of the shard, except for masks, which Arrow keeps as bits."""
         return np.asarray(self.batch[column][self.row].values.to_numpy(zero_copy_only=False))
 
+    def advantages(self) -> NDArray[np.float32]:
+        """For each token, and 0 outside `loss_mask`."""
+        if self.has("advantages"):
+            return self.array("advantages")
+        return np.where(self.array("loss_mask"), self["advantage"], 0).astype(np.float32)
+
+    def rl_weights(self) -> NDArray[np.float32]:
+        """For each token, and 0 outside `loss_mask`."""
+        return self.array("rl_weights") if self.has("rl_weights") else self.array("loss_mask").astype(np.float32)
+
+    def is_uniform(self) -> bool:
+        """Whether every token that takes loss has the sample's `advantage`, and the weight 1."""
+        mask = self.array("loss_mask")
+        same = (self.advantages()[mask] == np.float32(self["advantage"])).all()
+        return bool(same and (self.rl_weights()[mask] == 1).all())
+
+    def policy_versions(self) -> NDArray[np.int64]:
+        """For each token the weights that sampled it, or -1."""
+        spans = self["spans"]
+        versions = [-1 if span["policy_version"] is None else span["policy_version"] for span in spans]
+        return np.array(versions, np.int64).repeat([span["end"] - span["start"] for span in spans])
+
+    def temperatures(self) -> NDArray[np.float32]:
+        """For each token what to divide its logits by, which is 1 if it was not sampled, or was greedy."""
+        spans = self["spans"]
+        temperatures = np.array([span["temperature"] or 1 for span in spans], np.float32)
+        return temperatures.repeat([span["end"] - span["start"] for span in spans])
+
+    def kept(self, length: int | None = None) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """The `kept_ids` and `kept_counts` of the first `length` tokens. A count of 0 stands for every id."""
+        if not self.has("kept_ids"):
+            return np.zeros(0, np.int32), np.zeros(len(self.array("token_ids")[:length]), np.int32)
+        counts = self.array("kept_counts")[:length]
+        return self.array("kept_ids")[: counts.sum()], counts
+
     def experts(self) -> NDArray[Any]:
         data = self.batch["routed_experts"][self.row].as_buffer()
         return np.frombuffer(data, self["routed_experts_dtype"]).reshape(self["routed_experts_shape"])
@@ -53,3 +88,15 @@ def final_branch(rollout: Sequence[Sample]) -> tuple[Sample, NDArray[np.bool_], 
     for span in final["spans"]:
         mask[span["start"] : span["end"]] &= span["node"] in trained
     return final, mask, final["rollout_loss_tokens"] - int(mask.sum())
+
+
+def final_credit(rollout: Sequence[Sample]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """The advantages and the weights that go with the mask of `final_branch`."""
+    final = rollout[-1]
+    credit = np.zeros((2, len(final.array("token_ids"))), np.float32)
+    nodes = {span["node"] for span in final["spans"]}
+    for sample in rollout:
+        # Branches share their start, so a shared token has the same position in each.
+        shared = max((span["end"] for span in sample["spans"] if span["node"] in nodes), default=0)
+        credit[:, :shared] += sample.advantages()[:shared], sample.rl_weights()[:shared]
+    return credit[0], credit[1]
