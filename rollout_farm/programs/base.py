@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from pkgutil import resolve_name
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 from pydantic import SerializeAsAny, ValidationInfo, field_validator, model_validator
@@ -12,6 +13,7 @@ from rollout_farm.plugins import load_section
 from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.settings import Settings, config_folder
+from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.outcome import Verdict
 from rollout_farm.trace.trace import Stop, Trace
@@ -133,3 +135,7 @@ class Program(Settings, ABC):
     @abstractmethod
     async def run(self, team: Team) -> None:
         """Solvers that it has not scored are scored afterwards. An exception fails the rollout."""
+
+
+def program_of(taskset: Taskset) -> Program | None:
+    return resolve_name(taskset.own_program)(taskset=taskset) if taskset.own_program else None

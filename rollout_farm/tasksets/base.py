@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from pydantic import FiniteFloat, PositiveFloat, PositiveInt
 
@@ -17,6 +17,16 @@ from rollout_farm.trace.access import ModelAccess
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.outcome import Mishap
 from rollout_farm.trace.trace import Stop, Trace
+
+GROUP_NOTE = "for the group"
+"""The log in which an attempt leaves what `Taskset.score_group` needs of it."""
+
+
+class GroupScore(NamedTuple):
+    name: str
+    """The reward, of weight 1, whose value it replaces."""
+    value: float
+    metrics: Mapping[str, float]
 
 
 class Attempt(Protocol):
@@ -84,6 +94,9 @@ class Attempt(Protocol):
 
     async def graded(self, grading: Callable[[], Awaitable[float | None]]) -> float | None:
         """Grade a step that is not the last. `grading` gives its reward, and is called again if it fails."""
+
+    async def record(self, name: str, trace: Trace) -> None:
+        """Store model calls that did not pass through the proxy, as the agent `name`. They are never trained on."""
 
     async def stopped(self) -> Stop | None:
         """The limit, if any, at which the proxy has begun to refuse the agent's calls."""
@@ -154,6 +167,14 @@ class Taskset(Settings, ABC):
 
     grows: ClassVar[bool] = False
     """Set it where `tasks` may give more from one pass of `serve` to the next."""
+    scores_groups: ClassVar[bool] = False
+    """Set it where a reward needs the whole group. See `score_group`."""
+    own_program: ClassVar[str | None] = None
+    """The "module:Class" of the program that runs its rollouts if the config has none. It has a field `taskset`."""
+
+    async def score_group(self, review: Attempt, notes: Sequence[str]) -> Sequence[GroupScore]:
+        """A score for each rollout's `GROUP_NOTE`. It runs on any worker, and `review` has no agent or sandbox."""
+        raise NotImplementedError
 
     @property
     def label(self) -> str:
