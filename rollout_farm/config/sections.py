@@ -1,10 +1,13 @@
 """The sections that the driver reads."""
 
 from pathlib import Path
+from typing import Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from rollout_farm.settings import Settings, beside_config
+
+_STEPS_AHEAD = 4
 
 
 class RunSettings(Settings):
@@ -41,10 +44,14 @@ class Shards(Settings):
 class Serve(Settings):
     steps: PositiveInt | None = None
     """End after this many steps. By default, never."""
-    max_staleness: int = Field(4, ge=0)
-    """Step N holds only tokens from weights of version N - max_staleness or later."""
-    straggler_seconds: float = Field(120, ge=0)
-    """How long a step waits for slow groups, before it goes without them or has spare ones begun."""
+    tasks: Literal["farm", "requested"] = "farm"
+    """Who chooses the tasks of each step: the farm, or the trainer with `feed.request`."""
+    max_staleness: int | None = Field(None, ge=0)
+    """Step N holds only tokens from weights of version N - max_staleness or later, and waits for slow groups. By
+    default the farm works 4 steps ahead, and a slow group goes into a later step, however old it is by then.
+    """
+    straggler_seconds: float | None = Field(None, ge=0)
+    """The longest that a step waits for slow groups. Setting it biases training against them."""
     drop_equal_rewards: bool | str = False
     """Replace a group whose rewards are all the same. The name of a reward compares that one, and not the sum."""
     curriculum: bool = False
@@ -56,7 +63,19 @@ class Serve(Settings):
     max_unread_mb: PositiveFloat = 16_384
     """No rollout starts while the shards that the trainer has yet to train on are this large."""
     trainer_timeout: PositiveFloat = 3600
-    """Seconds to wait, with nothing else to do, for the trainer's next weights."""
+    """Seconds to wait, with nothing else to do, for the trainer's next weights or request."""
+
+    @model_validator(mode="after")
+    def _requests_decide(self) -> Self:
+        for key in ("drop_equal_rewards", "curriculum") if self.tasks == "requested" else ():
+            if getattr(self, key):
+                raise ValueError(f'with tasks = "requested" a step holds just what was asked for, so remove {key}')
+        return self
+
+    @property
+    def steps_ahead(self) -> int:
+        """The groups of step N may begin once the weights are of version N - steps_ahead."""
+        return _STEPS_AHEAD if self.max_staleness is None else self.max_staleness
 
 
 class Workers(Settings):

@@ -19,6 +19,7 @@ from rollout_farm.farm.executor import Executor
 from rollout_farm.farm.messages import Report
 from rollout_farm.farm.models import Models
 from rollout_farm.farm.report.progress import Progress, Reporter
+from rollout_farm.farm.requests import RequestSource
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.farm.scheduler.dispatch import Dispatcher
 from rollout_farm.farm.scheduler.placement import Actor
@@ -136,6 +137,9 @@ class Driver:
                 self._config, self._output, self._run_state, schedule, self._update, self._committer.commit, self.say
             )
             self._spawn(self._weight_watcher.run())
+        if isinstance(self._source, RequestSource):
+            self._dispatcher.stand_by()
+            self._spawn(self._source.run(self._committer.commit, self.say))
         for plan in self._run_state.unwritten.values():
             self._spawn(self._write_step(plan))
         self._spawn(self._keep_summary())
@@ -215,7 +219,7 @@ class Driver:
         waiting_for, queued = None, open_groups.ready or dispatcher.queues
         if not dispatcher.under_way:
             serving = self._models.serving
-            waiting_for = "the model" if not serving else "workers" if queued else self._schedule.holding_for()
+            waiting_for = "the model" if not serving else "workers" if queued else self._schedule.waiting_for()
         stages: dict[str, int] = dict(dispatcher.stages.items())
         stages["queued"] = stages.get("queued", 0) + len(open_groups.ready)
         self._reporter.show(

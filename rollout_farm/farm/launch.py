@@ -29,7 +29,7 @@ from rollout_farm.farm.run_context import RunContext, check_output, on_cluster
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.farm.scheduler.scheduler import Schedule
 from rollout_farm.farm.sizes import refuse_too_large
-from rollout_farm.farm.task_source import IteratorSource, training_groups
+from rollout_farm.farm.task_source import IteratorSource, TaskSource, training_groups
 from rollout_farm.store.checkpointer import Checkpointer
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.folder import RunFolder
@@ -195,9 +195,12 @@ async def _drive(
         return True
 
     from rollout_farm.farm.driver import Driver
+    from rollout_farm.farm.requests import RequestSource
 
     executor = _executor(config, run_context, found)
-    source = IteratorSource(groups)
+    source: TaskSource = IteratorSource(groups)
+    if schedule.policy.takes_requests:
+        source = RequestSource(config, run_context.folder, run_context.output, run_state)
     driver = Driver(config, run_context.output, journal, run_state, schedule, source, executor, publisher)
     with on_signals(driver.stop), _cluster(config, run_context, publisher, workers_log):
         publisher.wait_for("the nodes to be checked")

@@ -1,6 +1,7 @@
 """The groups of a run, in an order that depends on the config alone."""
 
 import random
+import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -10,6 +11,7 @@ import xxhash
 
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.store.events import Drop
+from rollout_farm.store.requests import AcceptedGroup
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.source import iter_listed
 from rollout_farm.tasksets.task import Refused, Task
@@ -25,6 +27,8 @@ Regrade = Callable[["ProxyClient"], Awaitable[list[Outcome]]]
 
 # Tasks are shuffled this many at a time, so that a lazy taskset stays lazy.
 _WINDOW = 1024
+_NEW = "new"
+_REQUESTED = re.compile(rf"\.({_NEW})?\d+-(\d+)$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +46,8 @@ class Group:
     """Whether a step may take it."""
     dropped: Drop | None = None
     """Why an earlier run left it out of its steps, if that still holds. This run records the same."""
+    step: int | None = None
+    """The step that the trainer requested it for."""
 
     @property
     def rollout_ids(self) -> list[str]:
@@ -61,6 +67,22 @@ def split_group_id(id: str) -> tuple[str, int]:
     """What stays the same for a task under a harness, and the round."""
     pair, _, round = id.rpartition("-")
     return pair, int(round)
+
+
+def requested_group_id(group: AcceptedGroup, step: int, is_new: bool) -> str:
+    """Its round is its step. A task may be asked for twice in one, and the trainer may give two new ones one id."""
+    pair, _ = split_group_id(group_id(group.taskset, group.harness, group.task_digest if is_new else group.task_id, 0))
+    return f"{pair}.{_NEW * is_new}{group.position}-{step}"
+
+
+def requested_step(id: str) -> int | None:
+    """None for a group that the farm chose."""
+    return int(found[2]) if (found := _REQUESTED.search(id)) else None
+
+
+def has_new_task(id: str) -> bool:
+    """Whether the group's task came with a request, so that no taskset lists it."""
+    return bool((found := _REQUESTED.search(id)) and found[1])
 
 
 def groups_of(

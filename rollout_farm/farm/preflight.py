@@ -194,9 +194,17 @@ def _tool_users(config: Config, model: str | None) -> str:
     return next(iter(users), "")
 
 
-def _survey_tasks(config: Config, taskset: Taskset, repeats: bool, mode: Mode, found: Survey) -> None:
+def check_tasks(config: Config, taskset: Taskset, tasks: Sequence[Task]) -> Survey:
+    """Tasks that a trainer asks for, checked as those of the config are."""
+    _survey_tasks(config, taskset, True, "serve", found := Survey(), tasks)
+    return found
+
+
+def _survey_tasks(
+    config: Config, taskset: Taskset, repeats: bool, mode: Mode, found: Survey, given: Sequence[Task] = ()
+) -> None:
     hooks, label = Hooks(taskset), taskset.label
-    endless = taskset.endless and taskset.limit is None
+    endless = taskset.endless and taskset.limit is None and not given
     if endless and not repeats:
         raise ConfigError(f"taskset {label!r} is endless; give it a limit")
     if taskset.drives_model and (config.program or [harness.id for harness in config.harnesses] != ["chat"]):
@@ -225,7 +233,7 @@ def _survey_tasks(config: Config, taskset: Taskset, repeats: bool, mode: Mode, f
     found.has_images |= any(re.search(r"\bImage\b", str(annotation)) for annotation in returned)
     shell_less = _chat_without_tools(config, taskset, hooks)
     tries_replies = _tries_replies_in_sandbox(config, taskset, hooks)
-    tasks, refused = iter_listed(taskset, config.run.seed), found.refused.setdefault(label, [])
+    tasks, refused = given or iter_listed(taskset, config.run.seed), found.refused.setdefault(label, [])
     for count, task in enumerate(itertools.islice(tasks, _SAMPLE_OF_ENDLESS if endless else None), 1):
         if count > _MOST_TASKS and taskset.limit is None:
             raise ConfigError(f"taskset {label!r} has over {_MOST_TASKS:,} tasks; give it a limit, or mark it endless")
@@ -258,7 +266,7 @@ def _survey_tasks(config: Config, taskset: Taskset, repeats: bool, mode: Mode, f
             if spec or not alike:  # One stands for all that need no sandbox, which may be millions.
                 alike[label, task.id] = None
             found.uses_sandboxes |= spec is not None
-    if len(refused) == count:
+    if len(refused) == count and not given:
         raise none_usable(label, refused)
     found.tasks[label] = None if endless else count - len(refused)
 

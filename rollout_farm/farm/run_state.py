@@ -1,5 +1,6 @@
 """All that a run knows of its own past. A resumed run rebuilds it by reading the same commits again."""
 
+import asyncio
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from rollout_farm.config.config import Config
-from rollout_farm.farm.plan import Mode, split_group_id
+from rollout_farm.farm.plan import Mode, has_new_task, split_group_id
 from rollout_farm.farm.report.spending import Fate, Spending
 from rollout_farm.farm.report.summary import Results, Tally
 from rollout_farm.farm.scheduler.alarm import Alarm, symptoms
@@ -52,6 +53,8 @@ class RunState(JournalState):
         self.unwritten: dict[int, StepPlan] = {}
         self.equal_streaks: Counter[str] = Counter()
         """For the curriculum: how many of a task's latest groups had equal rewards."""
+        self.answering = asyncio.Lock()
+        """Held from the check of what a trainer asks until the commit of the answer."""
 
         # Only a resumed run has these, and the first two shrink as it goes.
         self.closed_earlier: set[str] = set()
@@ -148,7 +151,8 @@ class RunState(JournalState):
         for outcome in outcomes:
             identity = outcome.identity
             self.count_attempt(outcome)
-            self.task_digests[identity.taskset, identity.task_id] = identity.task_digest
+            if not has_new_task(identity.group_id):
+                self.task_digests[identity.taskset, identity.task_id] = identity.task_digest
             self.open_earlier.setdefault(identity.group_id, {})[identity.rollout_id] = outcome
             if outcome.status != "failed":
                 self.alarm.observe(outcome)

@@ -75,6 +75,8 @@ class WeightWatcher:
         elif now - self._idle_since > patience:
             version = f"version {run_state.version}"
             lack = f"step {len(run_state.steps) - 1} is written, but no weights after {version} have"
+            if self._schedule.policy.takes_requests and len(run_state.steps) not in run_state.requests:
+                lack = f"no request for step {len(run_state.steps)} has" if self._schedule.policy.wants_steps else lack
             if awaits_checkpoint:
                 wanted = version if self._schedule.evaluating else f"{version} or later"
                 lack = f"no replica has the weights sent by NCCL, and no checkpoint of {wanted} has"

@@ -39,7 +39,23 @@ class OfferRefused:
     reason: str
 
 
-Event = GroupsDropped | RunAgain | OfferAccepted | OfferRefused
+@dataclass(frozen=True, slots=True)
+class RequestAccepted:
+    request: int
+    step: int
+    digest: str
+    """Of the request, by which a repeat of it is known."""
+    groups: str
+    """The file that lists the groups which the step will hold."""
+
+
+@dataclass(frozen=True, slots=True)
+class RequestRefused:
+    request: int
+    reason: str
+
+
+Event = GroupsDropped | RunAgain | OfferAccepted | OfferRefused | RequestAccepted | RequestRefused
 
 
 def to_note(events: Iterable[Event]) -> dict[str, Any]:
@@ -56,6 +72,10 @@ def to_note(events: Iterable[Event]) -> dict[str, Any]:
                 note |= {"offer": offer, "version": version} | {name: True for name in flags if flags[name]}
             case OfferRefused(offer, reason):
                 note |= {"offer": offer, "refused": reason}
+            case RequestAccepted(request, step, digest, groups):
+                note["request"] = {"number": request, "step": step, "digest": digest, "groups": groups}
+            case RequestRefused(request, reason):
+                note["request"] = {"number": request, "refused": reason}
     return note
 
 
@@ -65,6 +85,10 @@ def from_note(note: Mapping[str, Any]) -> Iterator[Event]:
         yield GroupsDropped(note["dropped"])
     if "run_again" in note:
         yield RunAgain(tuple(note["run_again"]))
+    if (answer := note.get("request")) and "refused" in answer:
+        yield RequestRefused(answer["number"], answer["refused"])
+    elif answer:
+        yield RequestAccepted(answer["number"], answer["step"], answer["digest"], answer["groups"])
     if "refused" in note:
         yield OfferRefused(note["offer"], note["refused"])
     elif "offer" in note:

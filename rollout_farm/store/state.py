@@ -12,7 +12,15 @@ from rollout_farm.errors import StorageError
 from rollout_farm.store.arrow_file import merged
 from rollout_farm.store.checkpoints import ScoreFile, ScoreReader
 from rollout_farm.store.commits import Commit, Journal, Outline, PlanFile, summary_of
-from rollout_farm.store.events import Drop, GroupsDropped, OfferAccepted, OfferRefused, RunAgain
+from rollout_farm.store.events import (
+    Drop,
+    GroupsDropped,
+    OfferAccepted,
+    OfferRefused,
+    RequestAccepted,
+    RequestRefused,
+    RunAgain,
+)
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.schemas import SCORES
 from rollout_farm.store.scores import SLIM_COLUMNS
@@ -38,6 +46,9 @@ class JournalState:
         self.accepted_offers: list[int] = []
         """The offers whose weights were loaded, but for adapters that the next has replaced."""
         self._serves_adapter = False
+        self.requests: dict[int, RequestAccepted] = {}
+        """By step."""
+        self.requests_answered = 0
 
     def committed(self, commit: Commit | Outline) -> None:
         for plan in commit.planned:
@@ -51,6 +62,11 @@ class JournalState:
             match event:
                 case RunAgain(trace_ids):
                     self.run_again.update(trace_ids)
+                case RequestAccepted(request, step):
+                    self.requests_answered = request + 1
+                    self.requests.setdefault(step, event)
+                case RequestRefused(request):
+                    self.requests_answered = request + 1
                 case OfferRefused(offer):
                     self.offers_answered = offer + 1
                 case OfferAccepted(offer, version, restored, adapter):
@@ -75,6 +91,8 @@ class History(JournalState):
         self.dropped: dict[str, Drop] = {}
         self.answers: dict[int, OfferAccepted | OfferRefused] = {}
         """By the number of the offer."""
+        self.refused_requests: dict[int, str] = {}
+        """By the number of the request: why."""
         self._journal = Journal(folder)
         self._refreshing = threading.Lock()
         self._summaries: dict[int, PlanSummary] = {}
@@ -97,6 +115,8 @@ class History(JournalState):
                 self.dropped.update(event.reasons)
             elif isinstance(event, OfferAccepted | OfferRefused):
                 self.answers[event.offer] = event
+            elif isinstance(event, RequestRefused):
+                self.refused_requests[event.request] = event.reason
 
     def plan(self, step: int) -> PlanSummary:
         if step not in self._summaries:

@@ -10,10 +10,10 @@ for step in feed.steps():
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
@@ -23,9 +23,14 @@ from rollout_farm.store.exchange import Offer, write_offer, write_release
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import read_manifest
 from rollout_farm.store.reader import Run
+from rollout_farm.store.requests import DIFFERENT_REQUEST, write_request
 from rollout_farm.trainers.heartbeat import Heartbeat
+from rollout_farm.trainers.requests import request_of
 from rollout_farm.trainers.step import Step
 from rollout_farm.trainers.waiting import waiting
+
+if TYPE_CHECKING:
+    from rollout_farm.tasksets.task import Task
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +53,8 @@ class Feed:
         self._poll = 0.05 if self._folder.local else 1.0
         self._unanswered: dict[int, int] = {}
         """By the number of the offer: its version."""
+        self._open_requests: dict[int, int] = {}
+        """By the number of the request: its step."""
 
     @cached_property
     def run(self) -> Run:
@@ -74,6 +81,38 @@ class Feed:
         if (step := self._step(number)) is None:
             raise RunError(f"{self._folder.uri} ends before step {number}")
         return step
+
+    def request(
+        self,
+        step: int,
+        tasks: "Sequence[str | Task]",
+        taskset: str | Sequence[str] | None = None,
+        group_size: int | None = None,
+        *,
+        wait: bool = True,
+    ) -> None:
+        """Ask that `step` hold just these tasks, given by id or as new ones. Any rank may repeat it at any time.
+
+        `taskset` names theirs, or that of each. Raises ConfigError if the farm refuses the request: at once, or with
+        `wait=False` from a later call.
+        """
+        request, manifest = request_of(step, tasks, taskset, group_size), self._manifest()
+        if manifest.get("command", "serve") != "serve" or manifest["config"]["serve"].get("tasks") != "requested":
+            raise ConfigError(
+                f'{self._folder.uri} takes no requests; that needs `serve`, and serve.tasks = "requested"'
+            )
+        (history := self.run.history).refresh()
+        first = history.requests_answered
+        if (accepted := history.requests.get(step)) and accepted.digest == request.digest():
+            return
+        if accepted:
+            raise ConfigError(f"the farm refused the request for step {step}: {DIFFERENT_REQUEST}")
+        self._open_requests[number := write_request(self.run.folder, request, first)] = step
+        if wait and not self._wait_for(
+            f"an answer to the request for step {step}", lambda: number not in self._open_requests
+        ):
+            del self._open_requests[number]
+            raise ConfigError(f"{self._folder.uri} has finished, so it takes no request for step {step}")
 
     def publish(
         self,
@@ -157,9 +196,13 @@ class Feed:
         return False
 
     def _read_answers(self) -> None:
-        if not self._unanswered:
+        if not (self._unanswered or self._open_requests):
             return
-        self.run.history.refresh()
+        (history := self.run.history).refresh()
+        for number in sorted(number for number in self._open_requests if number < history.requests_answered):
+            step = self._open_requests.pop(number)
+            if reason := history.refused_requests.get(number):
+                raise ConfigError(f"the farm refused the request for step {step}: {reason}")
         for offer in sorted(self._unanswered):
             if (answer := self.run.history.answers.get(offer)) is None:
                 return

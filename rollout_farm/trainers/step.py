@@ -1,6 +1,7 @@
 """A committed step, as one rank sees it."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -8,12 +9,25 @@ import pyarrow as pa
 
 from rollout_farm.errors import ConfigError
 from rollout_farm.store.reader import Run
+from rollout_farm.store.requests import read_groups
 from rollout_farm.trace.outcome import role_of
 from rollout_farm.trainers.packing import Overlong, Packing
 from rollout_farm.trainers.sample import Sample
 
 if TYPE_CHECKING:
     from rollout_farm.trainers.dataset import MicroBatches
+
+
+@dataclass(frozen=True, slots=True)
+class RequestedGroup:
+    position: int
+    """Of its task in the request."""
+    taskset: str
+    harness: str
+    task_id: str
+    group_id: str
+    rollouts: list[list[Sample]]
+    """One for each member: its samples, with the final branch last. A member that failed has none."""
 
 
 class Step:
@@ -56,3 +70,18 @@ class Step:
             name = sample["agent"] if by == "agent" else role_of(sample["agent"])
             found[sample["group_id"], name][sample["trace_id"]].append(sample)
         return [list(rollouts.values()) for rollouts in found.values()]
+
+    def requested(self) -> list[RequestedGroup]:
+        """The samples of every rank, in the order of the request: a group for each task under each of its harnesses."""
+        history = self.run.history
+        if (accepted := history.requests.get(self.number)) is None:
+            raise ConfigError(f"step {self.number} of {self.run.folder.uri} was not requested; use `groups`")
+        members: dict[str, list[Sample]] = defaultdict(list)
+        samples = Sample.all_of(self.samples if self.rank is None else self.run.samples(self.number))
+        for sample in sorted(samples, key=lambda each: (each["agent"], each["is_final_branch"], each["branch"])):
+            members[sample["rollout_id"]].append(sample)
+        groups = []
+        for id, asked in zip(history.plan(self.number).group_ids, read_groups(self.run.folder, accepted), strict=True):
+            rollouts = [members[f"{id}-{at}"] for at in range(asked.size)]
+            groups.append(RequestedGroup(asked.position, asked.taskset, asked.harness, asked.task_id, id, rollouts))
+        return groups

@@ -31,7 +31,7 @@ class TrlSource(TrainerCallback):  # type: ignore[misc]
     def trainer_arguments(self) -> dict[str, Any]:
         """For `GRPOTrainer(model, args=..., **source.trainer_arguments())`."""
         manifest = require_manifest(self._feed.run.folder)
-        if manifest.get("command") == "serve" and (allowed := manifest["config"]["serve"].get("max_staleness")):
+        if manifest.get("command") == "serve" and (allowed := manifest["config"]["serve"].get("max_staleness", 0)) != 0:
             self._refuse_stale(f"serve.max_staleness is {allowed}")
         # The farm chooses the tasks. TRL's prompts only say how many rows it wants.
         prompts = Dataset.from_dict({"prompt": [""] * self._feed.run.config["shards"]["groups_per_step"]})

@@ -69,6 +69,11 @@ class Dispatcher:
         self._numbers = itertools.count()
         self._setup_seconds, self._setups = 0.0, 0
         self._resize_at = -math.inf
+        self._standby: Need | None = None
+
+    def stand_by(self) -> None:
+        """Keep one worker and its proxy while there is no work, so that a request never waits for them to start."""
+        self._standby = Need()
 
     @property
     def under_way(self) -> int:
@@ -101,6 +106,8 @@ class Dispatcher:
         active = self.jobs[id] = ActiveJob(job, requirements, Claim(id, group), number)
         self._enqueue(active)
         self.stages["queued"] += 1
+        if self._standby is not None and isinstance(job, AttemptJob):
+            self._standby = requirements.need
 
     def _enqueue(self, active: ActiveJob) -> None:
         job, requirements = active.job, active.requirements
@@ -141,7 +148,8 @@ class Dispatcher:
             return None
         workers = len(self.placement.workers)
         self._resize_at = now + min(workers / 20, max(workers / 2000, 2))
-        return self.placement.rebalance({need: len(queue) for need, queue in self.queues.items()}, now)
+        demand = {need: len(queue) for need, queue in self.queues.items()}
+        return self.placement.rebalance(demand if self.jobs or self._standby is None else {self._standby: 1}, now)
 
     def hear(self, report: Report, now: float) -> None:
         for id, wanted in report.slot_requests:

@@ -22,7 +22,7 @@ class Forecast:
         if group.stored or not seconds:
             return
         self.observed += 1
-        task, pair = split_group_id(group.id)[0], (group.taskset, group.harness)
+        task, pair = _task(group), (group.taskset, group.harness)
         self._tasks[task] = (self._tasks.pop(task, seconds) + seconds) / 2
         if len(self._tasks) > _REMEMBERED:
             self._tasks.popitem(last=False)
@@ -37,7 +37,12 @@ class Forecast:
         """A taskset and harness of which nothing has ended yet may be the longest of all."""
         if group.stored:
             return False, 0
-        if seconds := self._tasks.get(split_group_id(group.id)[0]):
+        if seconds := self._tasks.get(_task(group)):
             return False, seconds
         measured = self._pairs.get((group.taskset, group.harness))
         return not measured, (group.task.expected_seconds or 1) * (measured[0] / measured[1] if measured else 1)
+
+
+def _task(group: Group) -> str:
+    """The same in every round, and at any place in a request."""
+    return split_group_id(group.id)[0].partition(".")[0]

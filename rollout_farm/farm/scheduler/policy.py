@@ -1,11 +1,16 @@
 """How the commands differ in what they admit, what they drop and when they end. It has no Ray, sockets or clock."""
 
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
 from rollout_farm.config.config import Config
 from rollout_farm.errors import RunError
 from rollout_farm.farm.plan import Group, Mode
 from rollout_farm.farm.run_state import RunState
-from rollout_farm.farm.scheduler.steps import ServePlanner, StepPlanner
+from rollout_farm.farm.scheduler.steps import RequestPlanner, ServePlanner, StepPlanner
 from rollout_farm.store.events import Drop
+from rollout_farm.store.steps import oldest_version
 from rollout_farm.trace.outcome import Outcome
 
 _LOOK_AHEAD = 256
@@ -18,6 +23,7 @@ class RunPolicy:
     """`eval` and `generate`: every group runs once, and the run ends when the last has been dealt with."""
 
     has_trainer = False
+    takes_requests = False
 
     def __init__(self, config: Config, planner: StepPlanner | None) -> None:
         self.planner = planner
@@ -40,8 +46,16 @@ class RunPolicy:
         """Why no more groups may begin, if that is so."""
         return None
 
+    def idle_for(self) -> str | None:
+        """What the task source waits for while it gives no group."""
+        return None
+
     def skips(self, group: Group) -> bool:
         return False
+
+    def resumed(self, group: Group, earlier: Iterable[Outcome]) -> list[Outcome]:
+        """What earlier commands did of a group, as it counts now."""
+        return list(earlier)
 
     def observe(self, group: list[Outcome]) -> None:
         """Take a group that has become whole."""
@@ -57,16 +71,14 @@ class RunPolicy:
         """Raise RunError if going on is useless."""
 
 
-class ServePolicy(RunPolicy):
+class _TrainerPolicy(RunPolicy):
     """`serve`: groups come without end, at the trainer's pace, until the last step if there is one."""
 
     has_trainer = True
-    planner: ServePlanner
 
-    def __init__(self, config: Config, run_state: RunState) -> None:
-        super().__init__(config, ServePlanner(config, len(run_state.steps)))
+    def __init__(self, config: Config, run_state: RunState, planner: StepPlanner) -> None:
+        super().__init__(config, planner)
         self._serve, self._run_state = config.serve, run_state
-        self._drops_in_a_row = 0
 
     @property
     def wants_steps(self) -> bool:
@@ -75,16 +87,60 @@ class ServePolicy(RunPolicy):
     def ended(self, drained: bool) -> bool:
         return not self.wants_steps
 
+    def _has_too_much_unread(self) -> bool:
+        unread = sum(step["tokens"] for step in self._run_state.steps[self._run_state.version :]) * BYTES_PER_TOKEN
+        return bool(unread > self._serve.max_unread_mb * 2**20)
+
+    @property
+    def _new_weights(self) -> str:
+        return f"the trainer's weights after version {self._run_state.version}"
+
+
+class RequestPolicy(_TrainerPolicy):
+    """The trainer chooses the tasks, and nothing is skipped or dropped. The task source does the pacing."""
+
+    takes_requests = True
+
+    def __init__(self, config: Config, run_state: RunState) -> None:
+        super().__init__(config, run_state, RequestPlanner(config, len(run_state.steps)))
+
+    def to_fetch(self, upcoming: int) -> int:
+        return 0 if upcoming else 1
+
+    def holding_for(self) -> str | None:
+        return self._new_weights if self._has_too_much_unread() else None
+
+    def idle_for(self) -> str | None:
+        step = len(self._run_state.steps)
+        return self._new_weights if step in self._run_state.requests else f"the trainer's request for step {step}"
+
+    def resumed(self, group: Group, earlier: Iterable[Outcome]) -> list[Outcome]:
+        """A rollout runs again if `max_staleness` has been lowered since, and it is now too old for its step."""
+        if (bound := self._serve.max_staleness) is None or group.step is None:
+            return list(earlier)
+        versions = ((outcome, oldest_version([outcome])) for outcome in earlier)
+        return [
+            outcome if version is None or version + bound >= group.step else replace(outcome, status="failed")
+            for outcome, version in versions
+        ]
+
+
+class ServePolicy(_TrainerPolicy):
+    """The farm chooses the tasks."""
+
+    planner: ServePlanner
+
+    def __init__(self, config: Config, run_state: RunState) -> None:
+        super().__init__(config, run_state, ServePlanner(config, len(run_state.steps)))
+        self._drops_in_a_row = 0
+
     def to_fetch(self, upcoming: int) -> int:
         """It looks only a little ahead, so that the curriculum acts on recent rewards."""
         return 0 if upcoming else self._step_size
 
     def holding_for(self) -> str | None:
-        version = self._run_state.version
-        unread = sum(step["tokens"] for step in self._run_state.steps[version:]) * BYTES_PER_TOKEN
-        if unread > self._serve.max_unread_mb * 2**20 or not self.planner.has_room(version):
-            return f"the trainer's weights after version {version}"
-        return None
+        full = self._has_too_much_unread() or not self.planner.has_room(self._run_state.version)
+        return self._new_weights if full else None
 
     def skips(self, group: Group) -> bool:
         return (group.taskset, group.task.id) in self._run_state.set_aside
@@ -111,5 +167,5 @@ class ServePolicy(RunPolicy):
 
 def policy_for(config: Config, mode: Mode, run_state: RunState) -> RunPolicy:
     if mode == "serve":
-        return ServePolicy(config, run_state)
+        return (RequestPolicy if config.serve.tasks == "requested" else ServePolicy)(config, run_state)
     return RunPolicy(config, StepPlanner(config, len(run_state.steps)) if mode == "generate" else None)

@@ -38,7 +38,7 @@ class Schedule:
         for outcome in run_state.graded.values():
             self.open_groups.note_graded(outcome)
         self._upcoming: deque[Group] = deque()
-        self._source_ended = False
+        self._source_ended = self._source_idle = False
         self._config, self._run_state = config, run_state
         self.policy = policy_for(config, mode, run_state)
         self._planner = self.policy.planner
@@ -73,6 +73,15 @@ class Schedule:
         return bool(self._planner and (self.open_groups.open or self._run_state.unwritten))
 
     @property
+    def _none_to_begin(self) -> bool:
+        """Whether waiting for further groups is useless. A trainer may ask for more only once it has its step."""
+        return not self._upcoming and (self._source_ended or self._source_idle)
+
+    @property
+    def _seen_all(self) -> bool:
+        return self._none_to_begin and not self.open_groups.open
+
+    @property
     def _ended(self) -> bool:
         return self.policy.ended(self.drained)
 
@@ -96,12 +105,16 @@ class Schedule:
             return "results to be stored"
         return self.policy.holding_for()
 
+    def waiting_for(self) -> str | None:
+        """Why nothing is under way."""
+        return self.holding_for() or self.policy.idle_for()
+
     async def next_jobs(self, source: TaskSource, room: int, now: float, under_way: int, uncommitted: int) -> list[Job]:
         """Up to `room` jobs to start. `uncommitted` counts all that were handed out, and are not committed or held."""
         self._admit(room, now, under_way)
         while not self._source_ended and (count := self.policy.to_fetch(len(self._upcoming))):
             self._add_upcoming(groups := await source.take(count))
-            self._source_ended = source.ended
+            self._source_ended, self._source_idle = source.ended, self.policy.takes_requests and not groups
             self._admit(room, now, under_way)
             if not groups:
                 break
@@ -110,6 +123,8 @@ class Schedule:
 
     def _add_upcoming(self, groups: Sequence[Group]) -> None:
         """The longest of each step's worth go first. Sorting more would change what the steps hold."""
+        if self._planner:
+            self._planner.expect(groups)
         size = self._config.shards.groups_per_step if self._planner else 1
         for first in range(0, len(groups), size):
             self._upcoming += self._forecast.longest_first(groups[first : first + size])
@@ -131,14 +146,14 @@ class Schedule:
             group = self._upcoming.popleft()
             if self.policy.skips(group):
                 continue
-            earlier = self._run_state.open_earlier.pop(group.id, {}).values()
+            earlier = self.policy.resumed(group, self._run_state.open_earlier.pop(group.id, {}).values())
             began = oldest_version(earlier)
             version = self._run_state.version if began is None else began
             self._training[group.id] = group, version
             if self._planner:
                 self._planner.open_versions[version] += 1
             self._on_whole(self.open_groups.admit(group, earlier))
-        if self.open_groups.stalled and (self.holding_for() or (self._source_ended and not self._upcoming)):
+        if self.open_groups.stalled and (self.holding_for() or self._none_to_begin):
             self.open_groups.stop_waiting()
 
     def _within_budget(self, room: int, under_way: int) -> int:
@@ -182,9 +197,9 @@ class Schedule:
     def check(self, final: Iterable[Outcome]) -> None:
         for outcome in final:
             self._alarm.observe(outcome)
-        if self._alarm.triggered(self._ended):
+        if self._alarm.triggered(at_end := self._ended or self._seen_all):
             under_way = {(state.group.taskset, state.group.harness) for state in self.open_groups.open.values()}
-            self._alarm.raise_if_confirmed(under_way, self._ended)
+            self._alarm.raise_if_confirmed(under_way, at_end)
         self.policy.check()
 
     def decide(self, now: float) -> Decisions:
@@ -231,7 +246,7 @@ class Schedule:
     def _offer_to_planner(self, planner: StepPlanner) -> None:
         whole, self._unplanned = self._unplanned, []
         for group in whole:
-            if self._alarm.suspects(group) and (self._alarm.triggered(at_end=True) or not self.drained):
+            if self._alarm.suspects(group) and (self._alarm.triggered(at_end=True) or not self._seen_all):
                 self._unplanned.append(group)
             elif drop := planner.add(group):
                 self._drop(group, drop)
