@@ -9,6 +9,7 @@ from pydantic_core import to_jsonable_python
 
 from rollout_farm.cli.schema import BASES, commands_sections, plugins
 from rollout_farm.config.config import Config
+from rollout_farm.config.taskset_run import TasksetRun
 from rollout_farm.settings import Settings
 
 _OPENING = """# Config reference
@@ -31,6 +32,8 @@ def _sections() -> Iterator[str]:
                 yield f"## `{heading}`\n\n{Config.manual()[name]} The keys are those of {shown[model].lstrip('# ')}."
                 continue
             yield from _section(f"## `{heading}`", model, (), shown)
+            if name == "tasksets":
+                yield from _section("### `[tasksets.run]`", TasksetRun, (), shown)
             for group in (group for group, base in BASES.items() if base == model.__name__):
                 for id, plugin in plugins(group):
                     if plugin.__module__.startswith("rollout_farm."):

@@ -104,7 +104,8 @@ def clean(config: Annotated[Path | None, typer.Argument(help="Clean only this co
     if config:
         from rollout_farm.config.config import Config
 
-        runtimes = [Config.load(read_source(config)).runtime]
+        loaded = Config.load(read_source(config))
+        runtimes = loaded.runtimes_of(loaded.per_taskset) or [loaded.runtime]
     else:
         runtimes = [entry.load().parse({"id": name}, Path.cwd()) for name, entry in installed("runtimes").items()]
     for runtime in runtimes:
@@ -178,18 +179,25 @@ async def _check(source: Source) -> None:
     refuse_too_large(config, found)
     if mode == "eval" and not config.optimize:  # `optimize` leaves the held-out tasks out by itself.
         refuse_overlap(config)
-    for warning in (*found.warnings, *await _missing_here(config, found.uses_sandboxes)):
+    for warning in (*found.warnings, *await _missing_here(config, found.sandboxed)):
         say(f"warning: {warning}")
     if refusals := [(label, each.id, each.cause) for label, own in found.refused.items() for each in own]:
         print_table(("taskset", "refused task", "why"), refusals)
     for label, count in found.tasks.items():
         refused = f", and {len(found.refused[label]):,} refused, which a run sets aside" if found.refused[label] else ""
         say(f"{label}: {'endless' if count is None else counted(count, 'task')}{refused}")
+    ways = {taskset.label: _describe(config.of(taskset.label)) for taskset in config.tasksets}
+    alike = len(set(ways.values())) == 1
+    told = {way if alike else f"{label} has {way}": None for label, way in ways.items()}
+    say(f"the config is good: {'; '.join(told)}")
+
+
+def _describe(config: "Config") -> str:
     harnesses = ", ".join(harness.label for harness in config.harnesses)
-    say(f"the config is good: groups of {config.run.group_size} under {harnesses}, in {config.runtime.id}")
+    return f"groups of {config.run.group_size} under {harnesses}, in {config.runtime.id}"
 
 
-async def _missing_here(config: "Config", uses_sandboxes: bool) -> list[str]:
+async def _missing_here(config: "Config", sandboxed: set[str]) -> list[str]:
     """Only warnings, as the run may be meant for other machines."""
 
     missing = []
@@ -206,9 +214,9 @@ async def _missing_here(config: "Config", uses_sandboxes: bool) -> list[str]:
 
         with as_warning():
             load_wandb()
-    if uses_sandboxes:
+    for runtime in config.runtimes_of(sandboxed):
         with as_warning():
-            await config.runtime.probe()
+            await runtime.probe()
     if config.uses_model and config.model and not config.model.base_url:
         with as_warning():
             config.model.plugin.check_installed()

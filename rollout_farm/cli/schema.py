@@ -8,9 +8,11 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
 from rollout_farm.config.config import Config
+from rollout_farm.config.taskset_run import TasksetRun
 from rollout_farm.forge.step import STEPS, step_class
 from rollout_farm.plugins import Group, installed, load_plugin
 from rollout_farm.settings import Settings
+from rollout_farm.tasksets.base import Taskset
 
 BASES: dict[Group, str] = {
     "tasksets": "Taskset",
@@ -35,7 +37,7 @@ def commands_sections() -> dict[str, type[Settings]]:
 def config_schema() -> dict[str, Any]:
     known = {group: dict(plugins(group)) for group in BASES}
     extra = commands_sections()
-    models: list[type[Settings]] = [Config, *extra.values()]
+    models: list[type[Settings]] = [Config, Taskset, TasksetRun, *extra.values()]
     models += [model for group in known.values() for model in group.values()]
     references, schema = models_json_schema([(model, "validation") for model in models], schema_generator=_Generator)
     definitions = schema["$defs"]
@@ -43,6 +45,8 @@ def config_schema() -> dict[str, Any]:
     def definition(model: type[Settings]) -> dict[str, Any]:
         return dict(definitions[references[model, "validation"]["$ref"].rpartition("/")[2]])
 
+    for model in (Taskset, *known["tasksets"].values()):
+        definition(model)["properties"]["run"] = references[TasksetRun, "validation"]
     for group, models_by_id in known.items():
         # A class of the user's own has keys that we cannot know, so only the installed ids are held to theirs.
         base = definitions[BASES[group]]

@@ -2,17 +2,26 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from rollout_farm.config.budget import Budget
 from rollout_farm.config.masking import masked, masks_in
 from rollout_farm.config.metrics import Metrics
 from rollout_farm.config.sections import RunSettings, Serve, Shards, Workers
 from rollout_farm.config.source import Source
+from rollout_farm.config.taskset_run import TasksetRun
 from rollout_farm.engines.settings import Model, Sampling
 from rollout_farm.errors import ConfigError
 from rollout_farm.harnesses.base import Harness
@@ -59,6 +68,9 @@ class Config(Settings):
     optimize: dict[str, Any] = Field({}, exclude=True)
     """Settings that only the `optimize` command reads."""
 
+    _own: dict[str, tuple[TasksetRun, dict[str, Any]]] = PrivateAttr(default_factory=dict)
+    """By taskset: its `[tasksets.run]`, and the sections that this replaces."""
+
     @field_validator("tasksets", "held_out", "harnesses", "judges", mode="before")
     @classmethod
     def _load_each(cls, sections: Any, info: ValidationInfo) -> Any:
@@ -84,10 +96,26 @@ class Config(Settings):
             raise ValueError('write it as a [program] section with an id, such as id = "best-of-n"')
         return None if section is None else load_section("programs", Program, section, config_folder(info), "program")  # type: ignore[type-abstract]
 
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_own_settings(cls, values: Any, validate: ModelWrapValidatorHandler[Self], info: ValidationInfo) -> Self:
+        config, folder = validate(values), config_folder(info)
+        for key in ("tasksets", "held_out"):
+            for at, (section, taskset) in enumerate(zip(values.get(key, ()), getattr(config, key), strict=True)):
+                if section.get("run") is not None and "run" not in type(taskset).model_fields:
+                    own = TasksetRun.parse(section["run"], folder, where := f"{key}.{at}.run")
+                    if key == "held_out" and (own.group_size or own.advantages):
+                        raise ConfigError(f"{where}: a held-out task runs once, so it has no group_size or advantages")
+                    config._own[taskset.label] = own, own.sections(values, config.harnesses, folder, where)
+        config._check_consistent()
+        for each in (config, *config.per_taskset.values()):
+            each.runtime.hide((*config.tasksets, *config.held_out, *config.judges, config.run))
+        return config
+
+    def _check_consistent(self) -> None:
         tasksets = (*self.tasksets, *self.held_out)
-        for kind, parts in (("tasksets", tasksets), ("harnesses", self.harnesses), ("judges", self.judges)):
+        harnesses = (("harnesses", each.harnesses) for each in (self, *self.per_taskset.values()))
+        for kind, parts in (("tasksets", tasksets), *harnesses, ("judges", self.judges)):
             for label, count in Counter(part.label for part in parts).items():
                 if count > 1:
                     raise ValueError(f"{count} {kind} are called {label!r}; give each its own name = '...'")
@@ -101,18 +129,48 @@ class Config(Settings):
         for judge in self.judges:
             for label in sorted(set(judge.tasksets) - {taskset.label for taskset in tasksets}):
                 raise ValueError(f"the judge {judge.label!r} names the taskset {label!r}, which is not in the config")
-        return self
-
-    @model_validator(mode="after")
-    def _hide_from_sandboxes(self) -> Self:
-        self.runtime.hide((*self.tasksets, *self.held_out, *self.judges, self.run))
-        return self
 
     @classmethod
     def load(cls, source: Source) -> Self:
         for key in masks_in(source.values):
             raise ConfigError(f"{key} was masked when this config was stored; give its value again, as {key}=VALUE")
         return cls.parse(source.values, source.folder.absolute())
+
+    def of(self, taskset: str) -> Self:
+        """The config that a taskset runs under: the run's, with its `[tasksets.run]` in place."""
+        if taskset not in self._own:
+            return self
+        own, sections = self._own[taskset]
+        run = self.run.model_copy(update={"group_size": own.group_size}) if own.group_size else self.run
+        return self.model_copy(update=sections | {"run": run})
+
+    def alone(self, taskset: Taskset) -> Self:
+        """As `of`, with no other taskset."""
+        config = self.of(taskset.label).model_copy(update={"tasksets": (taskset,), "held_out": ()})
+        config._own = {}
+        return config
+
+    @property
+    def per_taskset(self) -> dict[str, Self]:
+        return {taskset.label: self.of(taskset.label) for taskset in (*self.tasksets, *self.held_out)}
+
+    @property
+    def harnesses_in_use(self) -> list[Harness]:
+        configs = self.per_taskset.values() or [self]
+        return list({id(harness): harness for each in configs for harness in each.harnesses}.values())
+
+    def runtimes_of(self, tasksets: Iterable[str]) -> list[Runtime]:
+        return list({id(runtime): runtime for runtime in (self.of(label).runtime for label in tasksets)}.values())
+
+    @property
+    def largest_group(self) -> int:
+        return max((self.of(each.label).run.group_size for each in self.tasksets), default=self.run.group_size)
+
+    def with_advantages(self, shared: Advantages, own: Mapping[str, Advantages]) -> Self:
+        """For a command that loads no taskset. `own` is by taskset."""
+        config = self.model_copy(update={"advantages": shared})
+        config._own = {label: (TasksetRun(), {"advantages": each}) for label, each in own.items()}
+        return config
 
     @property
     def uses_model(self) -> bool:
@@ -133,10 +191,10 @@ class Config(Settings):
         agents = self.program.agents if self.program else {}
         if self.signals.teacher is not None:
             yield "signals.teacher", self.signals.teacher
-        if not agents and any(harness.uses_model for harness in self.harnesses):
+        if not agents and any(harness.uses_model for harness in self.harnesses_in_use):
             yield "a harness's model", None
         for name, agent in agents.items():
-            if any(harness.uses_model for harness in ([agent.harness] if agent.harness else self.harnesses)):
+            if any(harness.uses_model for harness in ([agent.harness] if agent.harness else self.harnesses_in_use)):
                 yield f"program.{name}.model", agent.model
         parts: tuple[Taskset | Judge, ...] = (*self.tasksets, *self.held_out, *self.judges)
         for part in parts:
@@ -170,6 +228,8 @@ class Config(Settings):
                 # Set in the config, even to null, it would override the tasks' own system prompts.
                 if "system_prompt" not in taskset.model_fields_set:
                     del section["system_prompt"]
+                if taskset.label in self._own:
+                    section["run"] = self._own[taskset.label][0].model_dump(mode="json", exclude_none=True)
         prefixes = {f"{path}{os.sep}" for path in (folder.absolute(), folder.resolve())}
         resolved: dict[str, Any] = masked(_relative(values, prefixes))
         return resolved

@@ -9,6 +9,7 @@ from typing import Any
 
 from rollout_farm.config.config import Config
 from rollout_farm.engines.settings import Model
+from rollout_farm.farm.contexts import contexts
 from rollout_farm.farm.executor import Listener
 from rollout_farm.farm.messages import Assignment
 from rollout_farm.farm.models import child_replica
@@ -17,7 +18,7 @@ from rollout_farm.farm.replica_pool import Launcher
 from rollout_farm.farm.run_context import RunContext
 from rollout_farm.farm.scheduler.dispatch import Dispatcher
 from rollout_farm.farm.scheduler.placement import Actor
-from rollout_farm.farm.worker import Worker, contexts
+from rollout_farm.farm.worker import Worker
 from rollout_farm.proxy.answerers import http_session
 from rollout_farm.runtimes.base import Owner
 from rollout_farm.store.manifest import shard_metadata

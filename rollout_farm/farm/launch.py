@@ -71,8 +71,8 @@ async def _launch(
     if config.metrics.wandb_project:
         load_wandb()
     found = await survey(config, source.folder, mode, installs=not on_cluster())
-    if found.uses_sandboxes and not on_cluster():
-        await config.runtime.probe()
+    for runtime in () if on_cluster() else config.runtimes_of(found.sandboxed):
+        await runtime.probe()
     refuse_too_large(config, found)
     for label, refused in found.refused.items():
         if refused:
@@ -103,9 +103,10 @@ async def _launch(
             check_same_tasks(config, run_state.task_digests, output.uri)
         write_manifest(output, manifest)
         for taskset in config.tasksets if mode != "serve" else ():
-            for harness in config.harnesses:
+            own = config.of(taskset.label)
+            for harness in own.harnesses:
                 run_state.tally.plan(
-                    taskset.label, harness.label, (found.tasks[taskset.label] or 0) * config.run.group_size
+                    taskset.label, harness.label, (found.tasks[taskset.label] or 0) * own.run.group_size
                 )
 
         run_context = RunContext.issue(manifest["run_id"], source, output)
@@ -113,7 +114,7 @@ async def _launch(
         async with StatusPublisher(reporter, run_state, endless=mode == "serve") as publisher:
             publisher.tell("status.json", partial(_write_status, output, lease.holder))
             if project := config.metrics.wandb_project:
-                sizes = {label: (count or 0) * len(config.harnesses) for label, count in found.tasks.items()}
+                sizes = {label: (count or 0) * len(config.of(label).harnesses) for label, count in found.tasks.items()}
                 name = output.uri.rpartition("/")[2]
                 publisher.tell(
                     "W&B", WeightsAndBiases(project, name, manifest, run_state.summary(), sizes, reporter.say)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from rollout_farm.config.revisions import Revision
 from rollout_farm.farm.plan import Regrade
 from rollout_farm.proxy.control import Address
 from rollout_farm.rollout.review import GroupReview
@@ -21,6 +22,8 @@ class Order:
     proxy: Address
     slot_requested: bool = False
     """Whether the driver already counts it as waiting for a slot."""
+    revision: Revision | None = None
+    """The settings of its group, in a run whose settings can change."""
 
 
 @dataclass(slots=True)

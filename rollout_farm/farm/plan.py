@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 
 import xxhash
 
+from rollout_farm.config.revisions import Revision
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.store.events import Drop
 from rollout_farm.store.requests import AcceptedGroup
@@ -48,6 +49,8 @@ class Group:
     """Why an earlier run left it out of its steps, if that still holds. This run records the same."""
     step: int | None = None
     """The step that the trainer requested it for."""
+    revision: Revision | None = None
+    """The settings that all of its rollouts run under, in a run whose settings can change."""
 
     @property
     def rollout_ids(self) -> list[str]:

@@ -47,7 +47,8 @@ class Survey:
     first_tasks: dict[str, bytes] = field(default_factory=dict)
     needs: dict[Need, dict[tuple[str, str], None]] = field(default_factory=dict)
     """Each size of sandbox, with the tasks that ask for it, in order, as taskset and id."""
-    uses_sandboxes: bool = False
+    sandboxed: set[str] = field(default_factory=set)
+    """The tasksets that use sandboxes."""
     has_images: bool = False
     """Whether a prompt has any, or a tool says that it returns them."""
     fingerprint: dict[str, str] = field(default_factory=dict)
@@ -83,9 +84,9 @@ async def survey(config: Config, folder: Path, mode: Mode, installs: bool = True
     if not config.tasksets:
         raise ConfigError("the config has no [[tasksets]] section")
     Rules(config.rewrites, folder)
-    _check_mode(config, mode, found)
+    check_mode(config, mode, found)
     for taskset in (*config.tasksets, *(config.held_out if mode == "serve" else ())):
-        _survey_tasks(config, taskset, mode == "serve" and taskset in config.tasksets, mode, found)
+        _survey_tasks(config.of(taskset.label), taskset, mode == "serve" and taskset in config.tasksets, mode, found)
     if mode != "eval":
         refuse_overlap(config)
     if config.uses_model:
@@ -140,7 +141,7 @@ async def check_model(
         raise ConfigError(f"{where}: {error}") from error
 
 
-def _check_mode(config: Config, mode: Mode, found: Survey) -> None:
+def check_mode(config: Config, mode: Mode, found: Survey) -> None:
     if config.uses_model and config.model is None:
         raise ConfigError("the config has no [model] section")
     for model in (config.model, config.teacher) if config.teacher else ():
@@ -152,11 +153,15 @@ def _check_mode(config: Config, mode: Mode, found: Survey) -> None:
         raise ConfigError(f"`{mode}` needs tokens, which only the 'vllm' and 'local' engines give; use `eval` for text")
     if mode == "serve":
         _refuse_policy_as_judge(config)
-    if config.run.group_size == 1:
-        if config.serve.drop_equal_rewards:
-            raise ConfigError("serve.drop_equal_rewards would drop every group, as run.group_size is 1")
-        found.warnings.append("run.group_size is 1, so a rollout has nothing to be compared with")
-    found.warnings += config.sampling.warnings if config.sampling else ()
+    warnings: list[str] = []
+    for label, own in ((taskset.label, config.of(taskset.label)) for taskset in config.tasksets):
+        if own.run.group_size == 1:
+            size = "run.group_size" if config.run.group_size == 1 else f"the group_size of {label!r}"
+            if config.serve.drop_equal_rewards:
+                raise ConfigError(f"serve.drop_equal_rewards would drop every group, as {size} is 1")
+            warnings.append(f"{size} is 1, so a rollout has nothing to be compared with")
+        warnings += own.sampling.warnings if own.sampling else ()
+    found.warnings += dict.fromkeys(warnings)
 
 
 def _refuse_policy_as_judge(config: Config) -> None:
@@ -176,13 +181,14 @@ def _agents_of(config: Config, model: str | None) -> list[Agent]:
 
 
 def _harnesses_of(config: Config, model: str | None) -> list[Harness]:
-    agents = _agents_of(config, model)
-    return [harness for agent in agents for harness in ([agent.harness] if agent.harness else config.harnesses)]
+    agents, shared = _agents_of(config, model), config.harnesses_in_use
+    return [harness for agent in agents for harness in ([agent.harness] if agent.harness else shared)]
 
 
 def _gets_images(config: Config, model: str | None, found: Survey) -> bool:
     solver = config.program.agents.get("solver") if config.program else Agent()
-    solves = solver is not None and solver.model == model and any(h.uses_model for h in _solvers_harnesses(config))
+    harnesses = (harness for own in config.per_taskset.values() for harness in _solvers_harnesses(own))
+    solves = solver is not None and solver.model == model and any(harness.uses_model for harness in harnesses)
     return (solves and found.has_images) or any(harness.shows_images for harness in _harnesses_of(config, model))
 
 
@@ -196,7 +202,7 @@ def _tool_users(config: Config, model: str | None) -> str:
 
 def check_tasks(config: Config, taskset: Taskset, tasks: Sequence[Task]) -> Survey:
     """Tasks that a trainer asks for, checked as those of the config are."""
-    _survey_tasks(config, taskset, True, "serve", found := Survey(), tasks)
+    _survey_tasks(config.of(taskset.label), taskset, True, "serve", found := Survey(), tasks)
     return found
 
 
@@ -265,7 +271,7 @@ def _survey_tasks(
             alike = found.needs.setdefault(need_of(spec, config), {})
             if spec or not alike:  # One stands for all that need no sandbox, which may be millions.
                 alike[label, task.id] = None
-            found.uses_sandboxes |= spec is not None
+            found.sandboxed.update([label] if spec else [])
     if len(refused) == count and not given:
         raise none_usable(label, refused)
     found.tasks[label] = None if endless else count - len(refused)

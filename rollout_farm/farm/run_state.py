@@ -1,13 +1,16 @@
 """All that a run knows of its own past. A resumed run rebuilds it by reading the same commits again."""
 
 import asyncio
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import xxhash
 from msgspec.structs import replace
 
 from rollout_farm.config.config import Config
+from rollout_farm.config.revisions import Revisions
 from rollout_farm.farm.plan import Mode, has_new_task, split_group_id
 from rollout_farm.farm.report.spending import Fate, Spending
 from rollout_farm.farm.report.summary import Results, Tally
@@ -30,10 +33,13 @@ class RunState(JournalState):
 
     def __init__(self, config: Config, mode: Mode) -> None:
         super().__init__()
-        self._mode, self._run = mode, config.run
+        self._mode, self._config, self._run = mode, config, config.run
+        self.revisions = Revisions(config)
+        """The settings of each step."""
+        self.draining = False
         self._curriculum = mode == "serve" and config.serve.curriculum
         self.held_out_labels = {taskset.label for taskset in config.held_out}
-        self.tally = Tally(config.run.pass_reward, config.run.group_size)
+        self.tally = Tally(config.run.pass_reward, config.largest_group)
         self.spending = Spending()
         self.alarm = Alarm(config.run)
         self.set_aside: dict[tuple[str, str], str] = {}
@@ -60,6 +66,8 @@ class RunState(JournalState):
         self.closed_earlier: set[str] = set()
         self.open_earlier: dict[str, dict[str, Outcome]] = {}
         self.task_digests: dict[tuple[str, str], str] = {}
+        self.abandoned: set[str] = set()
+        """The groups that a rollback, or a restart with other settings, has put out of use."""
 
     def replay(self, folder: RunFolder, journal: Journal) -> None:
         """Fold the commits. If a likely bug struck rollouts that are in no step, commit a `RunAgain` for them."""
@@ -115,7 +123,7 @@ class RunState(JournalState):
             return
         if self._mode == "serve":
             self.tally.plan(identity.taskset, identity.harness, len(group))
-        self.tally.add(group)
+        self.tally.add(group, self.revisions.at(self.next_step).config.of(identity.taskset).run.group_size)
         if self._curriculum:
             pair, rewards = split_group_id(identity.group_id)[0], {outcome.reward for outcome in group} - {None}
             self.equal_streaks[pair] = 0 if len(rewards) > 1 else self.equal_streaks[pair] + len(rewards)
@@ -131,13 +139,30 @@ class RunState(JournalState):
 
     @property
     def steps_written(self) -> int:
-        return min(self.unwritten, default=len(self.steps))
+        return min(self.unwritten, default=self.next_step)
+
+    @property
+    def next_step(self) -> int:
+        """The first that has no plan."""
+        return self.first_step + len(self.steps)
+
+    def steps_from(self, step: int) -> list[dict[str, Any]]:
+        return self.steps[max(step - self.first_step, 0) :]
+
+    def unused_id(self, group_id: str) -> str:
+        """For a group that must run even if an earlier one of its id was abandoned."""
+        while group_id in self.abandoned:
+            group_id = re.sub(r"^\w+", lambda head: xxhash.xxh3_64_hexdigest(head[0].encode()), group_id)
+        return group_id
 
     def summary(self) -> dict[str, Any]:
         spent = dict(zip(("calls", "tokens"), self.meter.spent, strict=True))
         summary = self.tally.as_dict() | {"spent": spent, "budget_spent": self.budget_spent}
         if self._mode != "eval":
-            summary |= {"steps": self.steps[: self.steps_written], "spending": self.spending.as_rows()}
+            summary |= {
+                "steps": self.steps[: self.steps_written - self.first_step],
+                "spending": self.spending.as_rows(),
+            }
         if self._mode == "serve":
             summary["version"] = self.version
             summary["held_out"] = [
@@ -165,7 +190,8 @@ class RunState(JournalState):
             members = list(self.open_earlier[id].values())
             held_out = members[0].identity.taskset in self.held_out_labels
             done = sum(member.status != "failed" for member in members)
-            if (held_out or self._mode == "eval") and done == (1 if held_out else self._run.group_size):
+            size = 1 if held_out else self._config.of(members[0].identity.taskset).run.group_size
+            if (held_out or self._mode == "eval") and done == size:
                 self._close_earlier(id, None)
 
     def _scored_earlier(self) -> list[Outcome]:

@@ -42,12 +42,14 @@ class IteratorSource:
 
 def training_groups(config: Config, mode: Mode, run_state: RunState) -> Iterator[Group]:
     """Each taskset once, or for `serve` without end and mixed by weight. Advancing it runs users' code."""
-    streams = [(_passes(taskset, config, mode, run_state), taskset.weight) for taskset in config.tasksets]
+    streams = [
+        (_passes(taskset, config.of(taskset.label), mode, run_state), taskset.weight) for taskset in config.tasksets
+    ]
     return not_closed(mixed(streams), run_state)
 
 
 def held_out_groups(config: Config, version: int, run_state: RunState) -> Iterator[Group]:
-    streams = (_not_refused(taskset, config, 1, version, run_state) for taskset in config.held_out)
+    streams = (_not_refused(each, config.of(each.label), 1, version, run_state) for each in config.held_out)
     return not_closed(itertools.chain.from_iterable(streams), run_state)
 
 

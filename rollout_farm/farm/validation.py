@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
+from rollout_farm.config.taskset_run import without_own
 from rollout_farm.errors import RunError
 from rollout_farm.farm.launch import launch
 from rollout_farm.farm.report.progress import Reporter
@@ -43,7 +44,8 @@ async def validate(source: Source, reporter: Reporter) -> Validation:
     run = Config.load(source).run
     output = f"{run.output.rstrip('/')}-validate-{time.strftime('%Y%m%d-%H%M%S')}"
     values = {key: value for key, value in source.values.items() if key not in _LEFT_OUT}
-    values["tasksets"] = [*values.get("tasksets", ()), *source.values.get("held_out", ())]
+    tasksets = (*values.get("tasksets", ()), *source.values.get("held_out", ()))
+    values["tasksets"] = without_own(tasksets, ("harnesses", "group_size"))
     values["harnesses"] = [{"id": name} for name in _HARNESSES]
     values["run"] = values["run"] | {"output": output, "group_size": 1, "max_failed": 1}
     summary = await launch(Source(values, source.folder), "eval", reporter)

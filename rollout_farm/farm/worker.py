@@ -2,35 +2,25 @@
 
 import asyncio
 import pickle
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
-import aiohttp
 import msgspec
 
-from rollout_farm.config.config import Config
 from rollout_farm.errors import ConfigError, Failure, RunError, StorageError, describe
+from rollout_farm.farm.contexts import Contexts
 from rollout_farm.farm.messages import Assignment, Order, Report
 from rollout_farm.farm.plan import Regrade
 from rollout_farm.farm.slot import Slot
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.proxy.client import ProxyClient
-from rollout_farm.rollout.context import RolloutContext, sandbox_spec
-from rollout_farm.rollout.controls import Controls
+from rollout_farm.rollout.context import sandbox_spec
 from rollout_farm.rollout.outcomes import failed_outcome
 from rollout_farm.rollout.review import GroupReview, is_held, review
-from rollout_farm.rollout.running_tasks import RunningTasks
 from rollout_farm.rollout.team import play
-from rollout_farm.runtimes.base import Owner
-from rollout_farm.runtimes.isolated import IsolatedRuntime
-from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.scores import slim
 from rollout_farm.store.spool import Batching, ScoreSpool
-from rollout_farm.tasksets.hooks import Hooks
 from rollout_farm.trace.outcome import Identity, Outcome, every_agent
 
 # Rollouts that end within this many seconds of each other share one report.
@@ -39,48 +29,14 @@ _Outcomes = tuple[list[Outcome], bool]
 """Outcomes, and whether they are final."""
 
 
-@asynccontextmanager
-async def contexts(
-    config: Config, folder: Path, owner: Owner, http: aiohttp.ClientSession
-) -> AsyncIterator[dict[tuple[str, str], RolloutContext]]:
-    """A context for each taskset and harness, by their labels, with every harness installed on this node."""
-    mounts = {harness.label: await harness.install() for harness in config.harnesses}
-    shared = [mount for harness in config.agents_harnesses for mount in await harness.install()]
-    controls = Controls()
-    async with AsyncExitStack() as stack:
-        scorer = await stack.enter_async_context(Scorer(folder, config.limits.reward_timeout))
-        running_tasks = stack.enter_context(closing(RunningTasks(owner)))
-        yield {
-            (taskset.label, harness.label): RolloutContext(
-                taskset=taskset,
-                hooks=Hooks(taskset),
-                harness=harness,
-                mounts=tuple(dict.fromkeys((*mounts[harness.label], *shared))),
-                runtime=config.runtime,
-                scorer=scorer,
-                limits=config.limits,
-                http=http,
-                owner=owner,
-                running_tasks=running_tasks,
-                controls=controls,
-                pass_reward=config.run.pass_reward,
-                judges=config.judges_of(taskset.label),
-                program=config.program,
-            )
-            for taskset in (*config.tasksets, *config.held_out)
-            for harness in config.harnesses
-        }
-
-
 class Worker:
     def __init__(
         self,
-        contexts: dict[tuple[str, str], RolloutContext],
+        contexts: Contexts,
         output: RunFolder,
         batching: Batching | None = None,
     ) -> None:
         self._contexts, self._output = contexts, output
-        self._denied: set[str] = set()
         self._halted = False
         self._scores = ScoreSpool(output, self._on_stored, batching)
         self._jobs_in_spool: dict[str, str] = {}
@@ -111,12 +67,7 @@ class Worker:
 
     def deny(self, addresses: frozenset[str]) -> None:
         """Close `addresses` to the sandboxes opened from now on, whatever their tasks allow."""
-        new = sorted(addresses - self._denied)
-        self._denied |= addresses
-        for key, context in self._contexts.items() if new else ():
-            if isinstance(context.runtime, IsolatedRuntime) and not context.runtime.is_remote:
-                runtime = context.runtime.model_copy(update={"deny": (*context.runtime.deny, *new)})
-                self._contexts[key] = replace(context, runtime=runtime)
+        self._contexts.deny(addresses)
 
     def submit(self, assignment: Assignment) -> None:
         # Ray may deliver orders after the halt that followed them.
@@ -186,7 +137,8 @@ class Worker:
 
     async def _attempt_or_review(self, order: Order, work: Identity | GroupReview, proxy: ProxyClient) -> _Outcomes:
         identity = work.held[0].identity if isinstance(work, GroupReview) else work
-        task, context = pickle.loads(order.task), self._contexts[identity.taskset, identity.harness]
+        context = (await self._contexts.under(order.revision))[identity.taskset, identity.harness]
+        task = pickle.loads(order.task)
         if isinstance(work, GroupReview):
             return await review(work, task, order.seed, context, proxy, self._output)
         outcome = await play(identity, task, order.seed, context, proxy, self._slots[order.id].held)

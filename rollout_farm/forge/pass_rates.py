@@ -67,7 +67,7 @@ class PassRateStep(Step):
 
     async def count_passes(self, runner: Runner, name: str, **sections: Any) -> dict[tuple[str, str], PassCount]:
         """Run the tasks, and count by taskset and task. A stopped run gives only the tasks that it finished."""
-        size, config = self.group_size(runner), runner.config()
+        size, config = self.group_size(runner), runner.config(**sections)
         run = await runner.run(name, run={"group_size": size}, **sections)
         tried: defaultdict[tuple[str, str], list[Outcome]] = defaultdict(list)
         for outcome in run.outcomes():
@@ -80,5 +80,5 @@ class PassRateStep(Step):
                 next((each.error or "it has no reward" for each in outcomes if each.reward is None), None),
             )
             for task, outcomes in tried.items()
-            if len(outcomes) == size * len(config.harnesses)
+            if len(outcomes) == size * len(config.of(task[0]).harnesses)
         }

@@ -11,6 +11,7 @@ import xxhash
 
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
+from rollout_farm.config.taskset_run import without_own
 from rollout_farm.errors import ConfigError, RunError, counted
 from rollout_farm.farm.launch import adopt, launch, manifest_of
 from rollout_farm.farm.report.progress import Reporter
@@ -132,6 +133,8 @@ class Runner:
         values = self.source.values | dict.fromkeys(_TRAINING_SECTIONS) | dict(sections)
         if "judges" not in sections and values.get("judges"):
             values["judges"] = self.judges_of(*(taskset.label for taskset in self._full_config.tasksets))
+        if isinstance(values.get("tasksets"), list):
+            values["tasksets"] = without_own(values["tasksets"], {"advantages", *sections, *sections.get("run", {})})
         values["run"] = self.source.values.get("run", {}) | sections.get("run", {}) | {"output": str(folder)}
         return Source({key: value for key, value in values.items() if value is not None}, self.source.folder)
 

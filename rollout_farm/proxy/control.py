@@ -32,6 +32,8 @@ class Open(msgspec.Struct, frozen=True):
     """A consultation is free of the run's limits, sampling settings and rewrites."""
     sampling: dict[str, Any] | None = None
     """In place of `[sampling]`."""
+    limits: tuple[int, int | None] | None = None
+    """`max_turns` and `max_tokens`, in place of those of `[limits]`."""
     secrets: dict[str, str] = {}
     """Values to mask in whatever the agent sends, by name."""
     shares_key: bool = False

@@ -114,6 +114,8 @@ class Proxy:
         terms = replace(self._terms, shares_key=request.shares_key)
         if request.secrets:
             terms = replace(terms, secrets=Secrets(request.secrets))
+        if request.limits:
+            terms = replace(terms, max_turns=request.limits[0], max_tokens=request.limits[1])
         if request.model is not None:
             if request.model not in self._others:
                 raise FarmError(f"models.{request.model} was not started, as no `model_names` or `Agent` names it")

@@ -104,6 +104,7 @@ class LiveAttempt:
             await self._held_by_taskset.enter_async_context(context.taskset.attend(self))
             with self._in_tasks_code():
                 await context.hooks.setup(self)
+        sampling = agent.sampling or (context.sampling if agent.model is None else None)
         request = Open(
             self.identity,
             self.seed,
@@ -111,7 +112,8 @@ class LiveAttempt:
             gated=context.hooks.has_stops,
             model=agent.model,
             part="trained" if agent.trains else "untrained",
-            sampling=agent.sampling.model_dump() if agent.sampling else None,
+            sampling=sampling.model_dump() if sampling else None,
+            limits=(context.limits.max_turns, context.limits.max_tokens),
             secrets=dict(context.taskset.secrets()),
             shares_key=context.taskset.drives_model or context.harness.shares_key,
         )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import aiohttp
 
+from rollout_farm.engines.settings import Sampling
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.judges.base import Judge
 from rollout_farm.programs.base import Program
@@ -48,6 +49,8 @@ class RolloutContext:
     runtime: Runtime
     scorer: Scorer
     limits: Limits
+    sampling: Sampling | None
+    """Of the policy. None leaves it to the harness."""
     http: aiohttp.ClientSession
     owner: Owner
     running_tasks: RunningTasks

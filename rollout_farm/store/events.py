@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Drop = Literal["too_few", "equal_rewards", "stale"]
+Drop = Literal["too_few", "equal_rewards", "stale", "changed", "rolled_back"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +53,18 @@ class RequestAccepted:
 class RequestRefused:
     request: int
     reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class SettingsChanged:
+    step: int
+    """The first that the new settings hold for."""
+    settings: dict[str, Any]
+    """As in `config/patches.py`."""
+    edited: bool = False
+    """It was made by restarting with another config. Values that may be keys are masked."""
+    pinned: bool = False
+    """Its sender named the step, so a rollback does not move it."""
 
 
 Event = GroupsDropped | RunAgain | OfferAccepted | OfferRefused | RequestAccepted | RequestRefused

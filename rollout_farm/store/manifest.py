@@ -23,16 +23,33 @@ def require_manifest(folder: RunFolder) -> dict[str, Any]:
     return manifest
 
 
+def label_of(taskset: Mapping[str, Any]) -> str:
+    """What a run calls the taskset of a config section, without loading its code."""
+    if taskset.get("id") == "verifiers":
+        return str(taskset.get("name") or str(taskset.get("env")).rpartition("/")[2].partition("@")[0])
+    return str(taskset.get("name") or str(taskset.get("id")).rpartition(":")[2])
+
+
+def own_settings(config: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """By taskset: what a stored config's `[tasksets.run]` tables say for `key`."""
+    tables = ((label_of(section), section.get("run")) for section in config.get("tasksets", ()))
+    return {label: own[key] for label, own in tables if isinstance(own, dict) and own.get(key) is not None}
+
+
 def shard_metadata(manifest: Mapping[str, Any]) -> dict[str, str]:
-    """What each shard says of how its tokens and advantages were made."""
+    """What each shard says of how its tokens and advantages were made. It leaves out what may differ within a step."""
     config = manifest["config"]
-    return {
+    metadata = {
         **manifest.get("fingerprint", {}),
         "model": (config.get("model") or {}).get("name", ""),
         "logprobs": "processed",
         "sampling": json.dumps(config.get("sampling") or {"temperature": 1.0}, separators=(",", ":")),
         "advantage_estimator": config["advantages"]["estimator"].rpartition("/")[2],
     }
+    for key, section in (("sampling", "sampling"), ("advantage_estimator", "advantages")):
+        if own_settings(config, section) or section in manifest.get("changed", ()):
+            del metadata[key]
+    return metadata
 
 
 def write_summary(folder: RunFolder, content: Mapping[str, Any]) -> None:

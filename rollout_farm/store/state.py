@@ -38,7 +38,8 @@ class JournalState:
         self.planned_ranks: dict[int, int] = {}
         self.ranks: dict[int, int] = {}
         """By step: how many shards it will have, and the same for the steps whose shards are all there."""
-        self.pruned_before = 0
+        self.first_step = self.pruned_before = 0
+        self.paused = False
         self.run_again: set[str] = set()
         """Scored attempts that a bug struck, by the lead's trace id."""
         self.version = 0

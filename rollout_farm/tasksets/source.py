@@ -36,6 +36,8 @@ def load_taskset(values: Mapping[str, Any], folder: Path, where: str) -> Taskset
         raise ConfigError(f"{where}.id: {name!r} is not a subclass of rollout_farm.Taskset")
     if isabstract(cls):
         raise ConfigError(f"{where}.id: {name!r} must define {', '.join(sorted(cls.__abstractmethods__))}()")
+    if "run" not in cls.model_fields:  # `Config` reads `[tasksets.run]`.
+        values = {key: value for key, value in values.items() if key != "run"}
     try:
         return cls.parse(values, folder, where)
     except ConfigError:

@@ -25,10 +25,10 @@ from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source, apply_override, read_source
 from rollout_farm.dialects.base import Reply, Request
 from rollout_farm.errors import ApiError, ConfigError
+from rollout_farm.farm.contexts import contexts
 from rollout_farm.farm.models import local_proxy
 from rollout_farm.farm.plan import group_id, rollout_seed
 from rollout_farm.farm.preflight import survey
-from rollout_farm.farm.worker import contexts
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.proxy.answerers import http_session
 from rollout_farm.proxy.client import ProxyClient
@@ -128,7 +128,7 @@ async def _try(
         for refused in found.refused[taskset.label]:
             if refused.id == task.id:
                 raise ConfigError(f"the task {task.id!r} is refused: {refused.cause}")
-        if found.uses_sandboxes:
+        if found.sandboxed:
             await config.runtime.probe()
         for warning in found.warnings:
             printer.section(f"warning: {warning}")
@@ -217,16 +217,19 @@ def _narrowed(
     """The config with one harness, and one taskset; the chosen task; and its place among the tasks, from 1."""
     if not (tasksets := (*config.tasksets, *config.held_out)):
         raise ConfigError("the config has no [[tasksets]] section")
-    harnesses, seen = _named(config.harnesses, harness, "harness")[:1], list[str]()
-    for each in _named(tasksets, taskset, "taskset"):
+    _named(config.harnesses_in_use, harness, "harness")
+    seen: list[str] = []
+    named = _named(tasksets, taskset, "taskset")
+    runs_under = [each for each in named if harness in (None, *(h.label for h in config.of(each.label).harnesses))]
+    for each in runs_under or named:
+        harnesses = _named(config.of(each.label).harnesses, harness, "harness")[:1]
         tasks = islice(iter_listed(each, config.run.seed), _SEARCHED_OF_ENDLESS if each.endless else None)
         for place, task in enumerate(tasks, 1):
             if isinstance(task, Refused):
                 if task_id == task.id:
                     raise ConfigError(f"the task {task.id!r} is refused: {task.cause}")
             elif task_id in (None, task.id):
-                only = {"tasksets": (each,), "held_out": (), "harnesses": harnesses}
-                return config.model_copy(update=only), task, place
+                return config.alone(each).model_copy(update={"harnesses": harnesses}), task, place
             seen.append(task.id)
     similar = get_close_matches(task_id or "", seen[:10_000]) or seen[:3]
     raise ConfigError(f"no task has the id {task_id!r}; some that exist are {', '.join(map(repr, similar))}")

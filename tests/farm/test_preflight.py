@@ -170,12 +170,12 @@ async def test_under_serve_a_judge_must_name_its_model(check, model_folder):
 @pytest.mark.parametrize(("name", "refused"), [("Files", True), ("Idle", True), ("Replies", False), ("Tooled", False)])
 async def test_chat_is_refused_where_nothing_joins_the_model_to_the_sandbox(check, name, refused):
     tasksets = [{"id": f"tasks.py:{name}"}]
-    assert (await check("eval", tasksets=tasksets, harnesses=[{"id": "bash"}, {"id": "noop"}])).uses_sandboxes
+    assert (await check("eval", tasksets=tasksets, harnesses=[{"id": "bash"}, {"id": "noop"}])).sandboxed
     if refused:
         with pytest.raises(ConfigError, match="the harness 'chat' gives the model no way"):
             await check("eval", tasksets=tasksets)
     else:
-        assert (await check("eval", tasksets=tasksets)).uses_sandboxes
+        assert (await check("eval", tasksets=tasksets)).sandboxed
 
 
 async def test_chat_is_refused_on_harbor_and_swe(check, tmp_path, pytestconfig):

@@ -40,16 +40,17 @@ class _Actor:
 
 
 class SandboxActor(_Actor):
-    async def start(self, run_context: RunContext, name: str, uses_sandboxes: bool, probe: dict[str, bytes]) -> None:
-        from rollout_farm.farm.worker import Worker, contexts
+    async def start(self, run_context: RunContext, name: str, sandboxed: set[str], probe: dict[str, bytes]) -> None:
+        from rollout_farm.farm.contexts import contexts
+        from rollout_farm.farm.worker import Worker
         from rollout_farm.proxy.answerers import http_session
         from rollout_farm.runtimes.base import Owner
 
         config = await asyncio.to_thread(run_context.config)
         await asyncio.to_thread(run_context.check_shared, this_host())
-        if uses_sandboxes:
-            await _probe(config.runtime)
-            await config.runtime.reap(run_context.run_id)
+        for runtime in config.runtimes_of(sandboxed):
+            await _probe(runtime)
+            await runtime.reap(run_context.run_id)
         http = await self._stack.enter_async_context(http_session())
         installing = contexts(config, run_context.folder, Owner(run_context.run_id, name), http)
         try:
@@ -162,13 +163,14 @@ class WriterActor:
         self._write_shard(self._output, plan, rank, self._metadata, self._signals)
 
 
-def check_node(run_context: RunContext, reaps: bool) -> None:
+def check_node(run_context: RunContext, sandboxed: set[str]) -> None:
     run_context.check_shared(this_host())
-    if reaps:
+    if sandboxed:
         # A driver that was killed leaves sandboxes on nodes that this command may never use.
         with suppress(FarmError):
-            reap(run_context)
+            reap(run_context, sandboxed)
 
 
-def reap(run_context: RunContext) -> int:
-    return asyncio.run(run_context.config().runtime.reap(run_context.run_id))
+def reap(run_context: RunContext, sandboxed: set[str]) -> None:
+    for runtime in run_context.config().runtimes_of(sandboxed):
+        asyncio.run(runtime.reap(run_context.run_id))

@@ -88,7 +88,7 @@ class RayExecutor:
         return self._workers.used_nodes or (self._workers.sandbox_nodes.suitable if self._shards_due else [])
 
     async def _check_node(self, node: Node) -> None:
-        reaps = self._survey.uses_sandboxes and node.id in self._workers.sandbox_nodes.suitable
+        reaps = self._survey.sandboxed if node.id in self._workers.sandbox_nodes.suitable else set()
         call = ray.remote(actors.check_node).options(**cluster.on_node(str(node.id))).remote(self._run_context, reaps)
         try:
             await cluster.result(call, _NODE_CHECK_SECONDS)

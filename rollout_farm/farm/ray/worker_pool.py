@@ -45,6 +45,8 @@ class WorkerPool:
         self._outboxes: dict[Actor, asyncio.Queue[Assignment]] = {}
         self._nodes_to_reap: set[str] = set()
         """The nodes on which a sandbox actor has died."""
+        self._sandboxed = [(run_context, survey.sandboxed)] if survey.sandboxed else []
+        """The tasksets that may have left sandboxes, under each config that gave them a runtime."""
         self._failed_starts = 0
         self._probed = False
         self._unplaceable_since: float | None = None
@@ -56,6 +58,9 @@ class WorkerPool:
                 self._placement.remove(actor)
                 # A task that is cancelled before it has begun runs none of its clean-up.
                 asyncio.get_running_loop().call_soon(self._supervisors[actor].cancel)
+
+    def expect_sandboxes(self, run_context: RunContext, tasksets: set[str]) -> None:
+        self._sandboxed.append((run_context, tasksets))
 
     @property
     def used_nodes(self) -> list[str]:
@@ -149,7 +154,7 @@ class WorkerPool:
         actor.node = await result(handle.node.remote())
         self._listener.wake()
         probe = {} if self._probed else self._survey.first_tasks
-        start = handle.start.remote(self._run_context, actor.id, self._survey.uses_sandboxes, probe)
+        start = handle.start.remote(self._run_context, actor.id, self._survey.sandboxed, probe)
         await result(start, self._settings.pending_timeout)
         self._probed = True
         outbox = self._outboxes[actor] = asyncio.Queue()
@@ -231,15 +236,16 @@ class WorkerPool:
         ray.kill(handle)
         if death is not None:
             await self._report_death(actor, death)
-        if actor.kind == "worker" and actor.node and self._survey.uses_sandboxes and death:
+        if actor.kind == "worker" and actor.node and self._sandboxed and death:
             self._nodes_to_reap.add(actor.node)
             await asyncio.sleep(1)  # A sandbox is reaped only once its maker's process is gone.
             await self._reap(actor.node)
 
     async def _reap(self, node: str) -> None:
-        with suppress(RayError, TimeoutError, FarmError):
-            reaping = ray.remote(actors.reap).options(**on_node(node, soft=True))
-            await result(reaping.remote(self._run_context), _CLOSE_SECONDS)
+        for run_context, tasksets in list(self._sandboxed):
+            with suppress(RayError, TimeoutError, FarmError):
+                reaping = ray.remote(actors.reap).options(**on_node(node, soft=True))
+                await result(reaping.remote(run_context, tasksets), _CLOSE_SECONDS)
 
     async def _report_death(self, actor: Actor, death: str) -> None:
         self._listener.say(f"{actor.id} has died, and its rollouts will run again: {death}")

@@ -112,7 +112,7 @@ class Tally:
         self.mishaps = Mishaps()
         self.set_aside = SetAside()
         self.components: Counter[str] = Counter()
-        self._terms = (pass_reward, group_size)
+        self._pass_reward, self._group_size = pass_reward, group_size
         self._pairs: defaultdict[tuple[str, str], Results] = defaultdict(Results)
         self._roles: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._failed_tasks: dict[tuple[str, str], dict[str, Any]] = {}
@@ -121,11 +121,11 @@ class Tally:
         self.total.planned += rollouts
         self._pairs[taskset, harness].planned += rollouts
 
-    def add(self, group: Sequence[Outcome]) -> None:
-        """Take the last outcomes of one group's rollouts."""
+    def add(self, group: Sequence[Outcome], size: int | None = None) -> None:
+        """Take the last outcomes of one group's rollouts. `size` is that of its taskset's groups."""
         identity = group[0].identity
-        for results in (self.total, self._pairs[identity.taskset, identity.harness]):
-            results.add(group, *self._terms)
+        self.total.add(group, self._pass_reward, self._group_size)
+        self._pairs[identity.taskset, identity.harness].add(group, self._pass_reward, size or self._group_size)
         self.mishaps.add(group)
         self.set_aside.add(group)
         for outcome in every_agent(group):

@@ -34,13 +34,14 @@ class _Entry(NamedTuple):
 
 
 def code_of(config: Config, folder: Path) -> dict[str, Any]:
+    harnesses = config.harnesses_in_use
     parts: dict[str, Any] = {
         **{f"taskset {each.label}": each for each in (*config.tasksets, *config.held_out)},
-        **{f"harness {each.label}": each for each in config.harnesses},
+        **{f"harness {each.label}": [h for h in harnesses if h.label == each.label] for each in harnesses},
         **{f"judge {each.label}": each for each in config.judges},
         "program": config.program,
         "rewrites": config.rewrites,
-        "advantages": config.advantages,
+        "advantages": [each.advantages for each in (config, *config.per_taskset.values())],
         "tool formats": [model.tool_format for model in config.engines.values()],
     }
     entries = {name: list(_entries(part, folder.absolute(), "id")) for name, part in parts.items()}

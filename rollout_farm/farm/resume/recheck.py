@@ -65,7 +65,7 @@ async def why_scores_differ(
             return f"{change.files} has changed in a way that may alter {held}, which cannot be checked"
         else:
             say(f"{change.files} has changed, so the stored scores of {label!r} are checked against it")
-            async with Scorer(folder, config.limits.reward_timeout) as scorer:
+            async with Scorer(folder, config.of(label).limits.reward_timeout) as scorer:
                 if difference := await _Recheck(run, config, label, scorer).first_difference(affected):
                     return f"{change.files} has changed, and {difference}"
     return None

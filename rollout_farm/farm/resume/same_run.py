@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollout_farm.config.config import Config, upgraded
+from rollout_farm.config.patches import CHANGEABLE, by_label, difference, leaves
 from rollout_farm.errors import ConfigError, counted
 from rollout_farm.tasksets.source import iter_tasks
 
@@ -36,7 +37,8 @@ def check_same_run(stored: Mapping[str, Any], now: Mapping[str, Any], uri: str) 
     """Both are manifests. A key that the stored run lacks is from a later release, whose default changes nothing."""
     kinds = {manifest["command"].replace("generate", "eval") for manifest in (stored, now)}
     changes = [f"it was made by `{stored['command']}`"] if len(kinds) > 1 else []
-    changes = changes or list(_changes(upgraded(stored["config"]), now["config"], ()))
+    configs = upgraded(stored["config"]), now["config"]
+    changes = changes or list(_changes(*(_fixed_in_serve(*configs) if kinds == {"serve"} else configs), ()))
     for key, was in stored.get("fingerprint", {}).items():
         if not changes and key in ("tokenizer", "template") and now["fingerprint"].get(key, was) != was:
             changes.append(f"the model's {key} has changed")
@@ -62,17 +64,35 @@ def check_same_tasks(config: Config, digests: dict[tuple[str, str], str], uri: s
     digests.clear()
 
 
+def _fixed_in_serve(*configs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Each config without what `serve` may change from step to step, and with the tasksets that all have."""
+    shared = [
+        label for label in by_label(configs[-1])["tasksets"] if all(label in by_label(c)["tasksets"] for c in configs)
+    ]
+    for config in configs:
+        tasksets, held_out = by_label(config)["tasksets"], config.get("held_out", ())
+        yield {name: section for name, section in config.items() if (name,) not in CHANGEABLE} | {
+            "run": {key: value for key, value in config["run"].items() if ("run", key) not in CHANGEABLE},
+            "tasksets": [tasksets[label] | {"run": None, "name": label} for label in shared],
+            "held_out": [section | {"run": None} for section in held_out],
+        }
+
+
 def _changes(was: Any, now: Any, path: tuple[str, ...]) -> Iterator[str]:
     general = ["*" if at == 1 and path[0] in _LISTS else part for at, part in enumerate(path)]
     if was == now or ".".join(general) in _MAY_CHANGE:
         return
-    if isinstance(was, list) and isinstance(now, list) and len(path) == 1:
+    if general in (["tasksets", "*", "run"], ["held_out", "*", "run"]):
+        for key, value in leaves(difference({"limits": {}} | (was or {}), {"limits": {}} | (now or {}))):
+            if not {key[0], ".".join(key)} & _MAY_CHANGE:
+                yield f"{'.'.join((*path, *key))} has changed, and is now {value!r:.80}"
+    elif isinstance(was, list) and isinstance(now, list) and len(path) == 1:
         if len(was) != len(now):
             yield f"it has {counted(len(was), f'[[{path[0]}]] section')}, not {len(now)}"
         for at, (one, other) in enumerate(zip(was, now, strict=False)):
             yield from _changes(one, other, (*path, str(at)))
     elif isinstance(was, dict) and isinstance(now, dict) and not _TABLES.intersection(path[-1:]):
-        for key in (*was, *({"system_prompt"} & (now.keys() - was.keys()))):
+        for key in (*was, *({"system_prompt", "run"} & (now.keys() - was.keys()))):
             yield from _changes(was.get(key), now.get(key), (*path, key))
     else:
         yield f"{'.'.join(path)} was {was!r:.80} and is now {now!r:.80}"

@@ -224,7 +224,8 @@ class Dispatcher:
         else:
             self._enter(active, "waiting")
             self.admission.ask(active.claim)
-        return Order(active.claim.id, job.work, active.requirements.task, job.seed, proxy, active.stage == "waiting")
+        task, asks = active.requirements.task, active.stage == "waiting"
+        return Order(active.claim.id, job.work, task, job.seed, proxy, asks, job.group.revision)
 
     def _enter(self, active: ActiveJob, stage: Stage) -> None:
         self.stages[active.stage] -= 1

@@ -13,8 +13,7 @@ from rollout_farm.tasksets.hooks import Hooks
 class RequirementsFinder:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._tasksets = {taskset.label: (taskset, Hooks(taskset)) for taskset in (*config.tasksets, *config.held_out)}
-        self._harnesses = {harness.label: harness for harness in config.harnesses}
+        self._hooks: dict[str, Hooks] = {}
         self._last: tuple[Group, Requirements] | None = None
         """A group's jobs come one after another, but for retries."""
 
@@ -27,8 +26,11 @@ class RequirementsFinder:
         return Requirements(self._last[1].task) if needs_no_sandbox else self._last[1]
 
     def _of_group(self, group: Group) -> Requirements:
-        config, (taskset, hooks) = self._config, self._tasksets[group.taskset]
-        spec = sandbox_spec(group.task, hooks, self._harnesses[group.harness], config.runtime, config.program)
+        config = (group.revision.config if group.revision else self._config).of(group.taskset)
+        taskset = config.taskset(group.taskset)
+        hooks = self._hooks[group.taskset] = self._hooks.get(group.taskset) or Hooks(taskset)
+        harness = next(each for each in config.harnesses if each.label == group.harness)
+        spec = sandbox_spec(group.task, hooks, harness, config.runtime, config.program)
         image = spec.compose or spec.image or spec.build if spec and not config.runtime.is_remote else None
         sets_up = bool(spec or hooks.of("setup")) or type(taskset).attend is not Taskset.attend
         return Requirements(pickled(group.task), need_of(spec, config), str(image) if image else None, sets_up)

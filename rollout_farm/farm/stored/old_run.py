@@ -9,6 +9,7 @@ from rollout_farm.config.config import Config
 from rollout_farm.errors import ConfigError
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.manifest import own_settings
 from rollout_farm.store.reader import Run
 from rollout_farm.store.scores import read_outcomes
 from rollout_farm.store.state import History
@@ -33,13 +34,16 @@ class OldRun:
         members = self.history.groups()
         self.groups = {id: [outcome for outcome, _ in each] for id, each in members.items()}
         """Each rollout's last attempt, without text. The groups of the old steps come first, in their order."""
-        self.group_size = int(run.config["run"].get("group_size", 1))
+        self._group_size = int(run.config["run"].get("group_size", 1))
+        self._own_sizes = own_settings(run.config, "group_size")
+        self._stepped = self.history.step_of()
         self._score_files = {outcome.identity.trace_id: file for each in members.values() for outcome, file in each}
         self._read = lru_cache(4)(self._read_file)
 
     def is_whole(self, id: str) -> bool:
         """Only a whole group is trained on: the finished part of another is its quickest rollouts, a biased sample."""
-        return len(self.groups[id]) >= self.group_size
+        group = self.groups[id]
+        return id in self._stepped or len(group) >= self._own_sizes.get(group[0].identity.taskset, self._group_size)
 
     def plan_into(self, run_state: RunState) -> None:
         """Tell the new run's summary how many rollouts to expect, and which tasks never ran."""

@@ -6,7 +6,7 @@ failures are within `run.max_failed`. Otherwise the same command tries it again.
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -61,10 +61,12 @@ async def rescore(
     with _explaining_paths(source.folder):
         tasks = await asyncio.to_thread(old.tasks, config)
     # The driver counts jobs, and here a job is a whole group.
-    jobs = -(-(config.run.concurrency or _CONCURRENCY) // old.group_size)
+    jobs = -(-(config.run.concurrency or _CONCURRENCY) // config.largest_group)
     config = config.model_copy(update={"run": config.run.model_copy(update={"concurrency": jobs})})
-    async with Scorer(source.folder, config.limits.reward_timeout) as scorer:
-        rescorer = Rescorer(config, old, tasks, scorer)
+    async with AsyncExitStack() as stack:
+        timeouts = {each.limits.reward_timeout for each in (config, *config.per_taskset.values())}
+        scorers = {each: await stack.enter_async_context(Scorer(source.folder, each)) for each in timeouts}
+        rescorer = Rescorer(config, old, tasks, scorers)
         rescorer.check()
         await check_models(config)
         async with open_output(config, source, manifest, reporter) as output:

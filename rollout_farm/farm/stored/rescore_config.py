@@ -8,8 +8,10 @@ from typing import Any
 from rollout_farm.config.config import Config, upgraded
 from rollout_farm.config.masking import masks_in, without_masked_entries
 from rollout_farm.config.source import Source, apply_override, read_source
+from rollout_farm.config.taskset_run import without_own
 from rollout_farm.errors import ConfigError
 from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.manifest import label_of
 from rollout_farm.store.reader import Run
 
 # What a rescore may change: these sections, and these keys of others. The rest says how the traces were made.
@@ -21,6 +23,7 @@ _KEYS = {
     "workers": ("pending_timeout",),
     "model": ("base_url", "api_key_env", "replicas", "gpus", "labels", "timeout", "retries"),
 }
+_MADE_THE_TRACES = ("harnesses", "runtime", "sampling", "group_size")
 
 
 def source_for(run: Run, output: RunFolder, file: Path | None, overrides: Sequence[str]) -> Source:
@@ -48,6 +51,9 @@ def source_for(run: Run, output: RunFolder, file: Path | None, overrides: Sequen
             raise ConfigError(f"{override!r} cannot change how stored traces are scored; these can: {', '.join(keys)}")
         apply_override(values, override)
     values["run"] = values.get("run", {}) | {"output": output.uri}
+    for name in ("tasksets", "held_out"):
+        if isinstance(values.get(name), list):
+            values[name] = _with_stored(values[name], stored.get(name) or (), ("group_size",))
     return Source(values | {"harnesses": [{"id": "noop"}]}, given.folder)
 
 
@@ -67,4 +73,17 @@ def masked_keys(run: Run, source: Source) -> list[str]:
 
 def config_to_store(stored: dict[str, Any], config: Config, folder: Path) -> dict[str, Any]:
     resolved = config.resolved(folder)
+    for name in ("tasksets", "held_out"):
+        resolved[name] = _with_stored(resolved[name], stored.get(name) or (), _MADE_THE_TRACES)
     return upgraded(stored) | {name: resolved[name] for name in (*_SECTIONS, *_KEYS)}
+
+
+def _with_stored(sections: list[Any], stored: Sequence[dict[str, Any]], keys: Sequence[str]) -> list[Any]:
+    """Of what made the traces, each `[tasksets.run]` is left with just `keys`, as the old run had them."""
+    old, sections = {label_of(each): each.get("run") or {} for each in stored}, without_own(sections, _MADE_THE_TRACES)
+    for at, section in enumerate(sections):
+        if isinstance(section, dict) and isinstance(own := section.get("run", {}), dict):
+            was = old.get(label_of(section), {})
+            if kept := {key: was[key] for key in keys if isinstance(was, dict) and key in was}:
+                sections[at] = section | {"run": own | kept}
+    return sections

@@ -26,8 +26,11 @@ from rollout_farm.trace.trace import Trace
 
 
 class Rescorer:
-    def __init__(self, config: Config, old: OldRun, tasks: Mapping[tuple[str, str], Task], scorer: Scorer) -> None:
-        self._config, self._old, self._tasks, self._scorer = config, old, tasks, scorer
+    def __init__(
+        self, config: Config, old: OldRun, tasks: Mapping[tuple[str, str], Task], scorers: Mapping[float, Scorer]
+    ) -> None:
+        """`scorers` has one for each `reward_timeout`."""
+        self._config, self._old, self._tasks, self._scorers = config, old, tasks, scorers
         self._old_judges = stored_weights(old.run.config)
         self._has_program = bool(old.run.config.get("program"))
         self._pipelines: dict[str, Pipeline] = {}
@@ -40,11 +43,14 @@ class Rescorer:
 
     def _pipeline(self, label: str) -> Pipeline:
         if label not in self._pipelines:
-            config = self._config
+            config = self._config.of(label)
             tasksets = () if self._has_program else (*config.tasksets, *config.held_out)
             taskset = next((each for each in tasksets if each.label == label), None)
             self._pipelines[label] = Pipeline(
-                taskset, config.judges_of(label), self._scorer, config.limits.outage_timeout
+                taskset,
+                config.judges_of(label),
+                self._scorers[config.limits.reward_timeout],
+                config.limits.outage_timeout,
             )
         return self._pipelines[label]
 

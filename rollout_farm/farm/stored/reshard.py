@@ -22,7 +22,7 @@ from rollout_farm.store.events import GroupsDropped, RunAgain
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.held_out import held_out_tasksets
 from rollout_farm.store.labels import copy_labels
-from rollout_farm.store.manifest import read_manifest, write_manifest
+from rollout_farm.store.manifest import own_settings, read_manifest, write_manifest
 from rollout_farm.store.reader import Run
 from rollout_farm.store.signals import Signals
 from rollout_farm.store.steps import is_shardable
@@ -51,13 +51,19 @@ async def reshard(run: Run, folder: RunFolder, settings: SampleSettings, reporte
             "engine; `export` needs neither"
         )
 
+    own = {
+        label: Advantages.parse(settings.advantages.model_dump() | keys, Path.cwd(), f"the advantages of {label!r}")
+        for label, keys in own_settings(manifest["config"], "advantages").items()
+    }
     section = manifest["config"]["run"] | {"output": folder.uri}
     manifest["config"] |= settings.model_dump(mode="json") | {"run": section}
     manifest |= {"run_id": uuid.uuid4().hex[:16], "command": "reshard", "source": run.folder.uri}
     # The driver's config names no taskset and no model, so none of the user's code but the estimator is needed.
     section = {key: section[key] for key in ("output", "group_size", "pass_reward") if key in section}
     source = Source({"run": section, "harnesses": [{"id": "noop"}]}, Path.cwd())
-    config = Config.load(source).model_copy(update={"shards": settings.shards, "advantages": settings.advantages})
+    config = (
+        Config.load(source).model_copy(update={"shards": settings.shards}).with_advantages(settings.advantages, own)
+    )
     async with open_output(config, source, manifest, reporter) as output:
         await asyncio.to_thread(_copy, old, output.folder, trained)
         run_state, output.summary = RunState(config, "generate"), old_summary

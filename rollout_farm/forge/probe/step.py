@@ -49,7 +49,8 @@ class Probe(Step):
                 f"`forge probe` tests the reward of one taskset, and the config has {len(config.tasksets)}"
             )
         scoring = _scoring(config)
-        if not config.runtime.isolates and any(harness.needs_sandbox for harness in config.harnesses):
+        own = config.of(config.tasksets[0].label)
+        if not own.runtime.isolates and any(harness.needs_sandbox for harness in own.harnesses):
             runner.say('warning: an agent that is told to cheat will run on this machine; set runtime.id = "docker"')
         tasks = {task.id: task for task in islice(iter_tasks(config.tasksets[0], config.run.seed), self.tasks)}
         tries: list[Row] = []
