@@ -207,8 +207,11 @@ class Config(Settings):
 
     @property
     def ranked_tasksets(self) -> set[str]:
-        labels = (taskset.label for taskset in (*self.tasksets, *self.held_out))
-        return {label for label in labels if any(judge.ranks_groups for judge in self.judges_of(label))}
+        return {
+            taskset.label
+            for taskset in (*self.tasksets, *self.held_out)
+            if taskset.scores_groups or any(judge.ranks_groups for judge in self.judges_of(taskset.label))
+        }
 
     def judges_of(self, taskset: str) -> tuple[Judge, ...]:
         return tuple(judge for judge in self.judges if not judge.tasksets or taskset in judge.tasksets)

@@ -81,6 +81,9 @@ class Player(Protocol):
     def reward(self, name: str, value: float, *, weight: float = 1.0, verdict: Verdict | None = None) -> None:
         """Add to its reward."""
 
+    def metric(self, name: str, value: float) -> None:
+        """Store a number with its score."""
+
 
 class Team(Protocol):
     """One attempt, as its program sees it. Agents whose names differ only after a "#" have the same role."""
@@ -89,10 +92,19 @@ class Team(Protocol):
     lead: Player | None
     """Whose reward stands for the rollout in the summary. By default the first to join."""
 
-    async def solver(self, name: str, agent: Agent, *, keep_sandbox: bool = False) -> Player:
+    async def solver(
+        self,
+        name: str,
+        agent: Agent,
+        *,
+        keep_sandbox: bool = False,
+        task: Task | None = None,
+        sandbox: Player | None = None,
+    ) -> Player:
         """An agent with the task's sandbox, set-up, tools and rewards.
 
-        With `keep_sandbox`, a taskset that grades in another sandbox leaves this one open.
+        With `keep_sandbox`, a taskset that grades in another sandbox leaves this one open. `task` is one of the same
+        taskset that the program has made, in place of the rollout's. With `sandbox` it works in that of another agent.
         """
 
     async def join(self, name: str, agent: Agent, sandbox: SandboxSpec | Player | None = None) -> Player:

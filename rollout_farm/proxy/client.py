@@ -11,8 +11,22 @@ import msgspec
 
 from rollout_farm.errors import Failure
 from rollout_farm.process import rpc
-from rollout_farm.proxy.control import CODEC, Address, Open, Opened, Peek, Seal, Sealed, Sighting, Steer, Stored, Watch
+from rollout_farm.proxy.control import (
+    CODEC,
+    Address,
+    Keep,
+    Open,
+    Opened,
+    Peek,
+    Seal,
+    Sealed,
+    Sighting,
+    Steer,
+    Stored,
+    Watch,
+)
 from rollout_farm.trace.access import ModelAccess
+from rollout_farm.trace.outcome import Receipt
 from rollout_farm.trace.trace import Trace
 
 T = TypeVar("T")
@@ -42,6 +56,9 @@ class ProxyClient:
 
     async def seal(self, request: Seal) -> Sealed:
         return await self._call("seal", request, Sealed)
+
+    async def keep(self, request: Keep) -> Receipt:
+        return await self._call("keep", request, Receipt)
 
     async def stored(self, file: str) -> None:
         await self._call("stored", Stored(file), bool)

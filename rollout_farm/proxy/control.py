@@ -102,6 +102,13 @@ class Sealed(msgspec.Struct, frozen=True):
         return (Unexplained if self.unexplained else Failure)(*self.failure) if self.failure else None
 
 
+class Keep(msgspec.Struct, frozen=True):
+    """Store a trace of calls that were made elsewhere, as by an environment's own judge."""
+
+    identity: Identity
+    trace: Trace
+
+
 class Stored(msgspec.Struct, frozen=True):
     """Wait until a file of traces is durable."""
 

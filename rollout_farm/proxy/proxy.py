@@ -15,7 +15,20 @@ from rollout_farm.engines.settings import Sampling
 from rollout_farm.engines.wire import root_url
 from rollout_farm.errors import ApiError, Failure, FarmError, Unexplained
 from rollout_farm.process import rpc
-from rollout_farm.proxy.control import CODEC, Address, Open, Opened, Peek, Seal, Sealed, Sighting, Steer, Stored, Watch
+from rollout_farm.proxy.control import (
+    CODEC,
+    Address,
+    Keep,
+    Open,
+    Opened,
+    Peek,
+    Seal,
+    Sealed,
+    Sighting,
+    Steer,
+    Stored,
+    Watch,
+)
 from rollout_farm.proxy.controls import is_agents
 from rollout_farm.proxy.gate import Gate
 from rollout_farm.proxy.listening import listening
@@ -25,6 +38,7 @@ from rollout_farm.proxy.sampler import Sampler
 from rollout_farm.proxy.server import agent_routes, same_key
 from rollout_farm.proxy.turns import Answerer
 from rollout_farm.store.spool import TraceSpool
+from rollout_farm.trace.outcome import Receipt
 from rollout_farm.trace.secrets import Secrets
 from rollout_farm.trace.trace import Stop, Trace
 
@@ -67,6 +81,7 @@ class Proxy:
             "peek": (Peek, self._peek),
             "steer": (Steer, self._steer),
             "seal": (Seal, self._seal),
+            "keep": (Keep, self._keep),
             "stored": (Stored, self._stored),
         }
 
@@ -171,6 +186,9 @@ class Proxy:
             refusal=refusal.message if refusal else None,
             unexplained=isinstance(failure, Unexplained),
         )
+
+    async def _keep(self, request: Keep) -> Receipt:
+        return await self._spool.add(request.identity, request.trace)
 
     async def _stored(self, request: Stored) -> bool:
         await self._spool.stored(request.file)

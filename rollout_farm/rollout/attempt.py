@@ -275,11 +275,14 @@ class LiveAttempt:
         return self.context.limits.outage_timeout
 
     async def run_loop(self, loop: Work, *, timeout: float | None = None) -> Stop:
-        async with self._keeping_failure():
+        async with self._keeping_failure(), self.sandboxes.occupied(None):
             return await self._within_limits(loop, timeout)
 
     def consult(self, name: str, model: str | None = None) -> AbstractAsyncContextManager[ModelAccess]:
         return self.consultations.open(name, model)
+
+    async def record(self, name: str, trace: Trace) -> None:
+        await self.consultations.keep(name, trace)
 
     async def trace(self) -> Trace:
         return self.sealed.trace if self.sealed else await self.proxy.peek(self.identity.trace_id)

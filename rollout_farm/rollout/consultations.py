@@ -11,10 +11,10 @@ import msgspec
 import xxhash
 
 from rollout_farm.proxy.client import ProxyClient
-from rollout_farm.proxy.control import Open, Seal
+from rollout_farm.proxy.control import Keep, Open, Seal
 from rollout_farm.trace.access import ModelAccess
 from rollout_farm.trace.outcome import Identity, Outcome
-from rollout_farm.trace.trace import Stop
+from rollout_farm.trace.trace import Stop, Trace
 
 
 def another_agent(identity: Identity, seed: int, name: str) -> tuple[Identity, int]:
@@ -50,6 +50,14 @@ class Consultations:
             # The proxy knows the cause better than the client that it refused.
             if (failure := sealed.error) and not is_cancelled():
                 raise failure
+
+    async def keep(self, name: str, trace: Trace) -> None:
+        """Store calls that did not pass through the proxy."""
+        identity, _ = another_agent(self.identity, self.seed, name)
+        receipt = await self.proxy.keep(Keep(identity, msgspec.structs.replace(trace, id=identity.trace_id)))
+        timing = {"total": sum(call.seconds for call in trace.calls)}
+        outcome = Outcome(identity, "unscored", stop=trace.stop, timing=timing, receipt=receipt)
+        self.outcomes.append(msgspec.structs.replace(outcome, trainable=False, lead=False))
 
 
 def is_cancelled() -> bool:

@@ -10,6 +10,7 @@ from rollout_farm.errors import Failure
 from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.rollout.attempt import LiveAttempt
 from rollout_farm.rollout.context import RolloutContext
+from rollout_farm.rollout.group_rewards import with_group_rewards, without_note
 from rollout_farm.rollout.outcomes import blaming
 from rollout_farm.runtimes.base import Evidence
 from rollout_farm.scoring import blame
@@ -40,8 +41,8 @@ class GroupReview:
 
 def is_held(outcome: Outcome, context: RolloutContext) -> bool:
     """Whether it awaits a review before it is stored."""
-    ranked = outcome.status != "failed" and any(judge.ranks_groups for judge in context.judges)
-    return ranked or bool(blame.doubts_in(outcome))
+    by_group = context.taskset.scores_groups or any(judge.ranks_groups for judge in context.judges)
+    return (by_group and outcome.status != "failed") or bool(blame.doubts_in(outcome))
 
 
 class _SandboxedScorer(GroupScorer):
@@ -93,9 +94,12 @@ async def review(
         outcomes.append(outcome)
     if final := not any(map(blame.doubts_in, outcomes)):
         try:
+            if context.taskset.scores_groups:
+                outcomes = await with_group_rewards(outcomes, attempt)
             outcomes = await scorer.rank(outcomes)
         except Failure as failure:
             outcomes = [outcome if outcome.status == "failed" else _voided(outcome, failure) for outcome in outcomes]
+        outcomes = list(map(without_note, outcomes))
     first, spent = outcomes[0], attempt.timing
     timing = first.timing | {name: first.timing.get(name, 0) + seconds for name, seconds in spent.items()}
     outcomes[0] = replace(first, timing=timing, others=(*first.others, *attempt.consultations.outcomes))

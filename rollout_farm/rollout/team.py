@@ -14,7 +14,7 @@ from msgspec.structs import replace as replace_fields
 from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.harnesses.base import Assignment
 from rollout_farm.programs import base
-from rollout_farm.programs.base import Agent, FollowUp, Program
+from rollout_farm.programs.base import Agent, FollowUp, Program, program_of
 from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.rollout import outcomes
 from rollout_farm.rollout.attempt import HoldSlot, LiveAttempt
@@ -53,6 +53,8 @@ async def play(
     hold_slot: HoldSlot | None = None,
 ) -> Outcome:
     """One attempt, of a lone agent or of a team. Raises nothing but cancellation."""
+    if context.program is None and context.taskset.own_program:
+        context = replace(context, program=program_of(context.taskset))
     if context.program is None:
         return await LiveAttempt(identity, task, seed, context, proxy, hold_slot).run()
     return await Team(identity, task, seed, context, proxy, hold_slot).run(context.program)
@@ -98,8 +100,16 @@ class Team:
         lead, *others = (replace_fields(row, others=()) for row in rows)
         return replace_fields(lead, lead=True, others=tuple(others), timing=lead.timing | {"total": seconds})
 
-    async def solver(self, name: str, agent: Agent, *, keep_sandbox: bool = False) -> "Player":
-        player = await self._add(name, agent, self.task, self._context, None)
+    async def solver(
+        self,
+        name: str,
+        agent: Agent,
+        *,
+        keep_sandbox: bool = False,
+        task: Task | None = None,
+        sandbox: base.Player | None = None,
+    ) -> "Player":
+        player = await self._add(name, agent, task or self.task, self._context, cast(Player | None, sandbox))
         player.sandboxes.kept = keep_sandbox
         return player
 
@@ -138,6 +148,7 @@ class Player(LiveAttempt):
         self._outcome: Outcome | None = None
         self._failure: Failure | None = None
         self._rewards: list[tuple[str, float, float, Verdict | None]] = []
+        self._metrics: dict[str, float] = {}
 
     # What a program calls. `Player` in programs/base.py describes each.
 
@@ -176,6 +187,10 @@ class Player(LiveAttempt):
         if not math.isfinite(value * weight):
             raise ValueError(f"the reward {name!r} of {self._name!r} is {value * weight}")
         self._rewards.append((name, float(value), weight, verdict))
+
+    def metric(self, name: str, value: float) -> None:
+        if math.isfinite(value):
+            self._metrics[name] = float(value)
 
     # What its team calls.
 
@@ -217,7 +232,7 @@ class Player(LiveAttempt):
                 rewards=outcome.rewards | {name: outcome.rewards.get(name, 0.0) + value},
                 verdicts=(*outcome.verdicts, verdict) if verdict else outcome.verdicts,
             )
-        return outcome
+        return replace_fields(outcome, metrics=outcome.metrics | self._metrics)
 
     @contextmanager
     def _keeping_any_failure(self) -> Iterator[None]:
