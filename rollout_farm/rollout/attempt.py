@@ -16,6 +16,7 @@ from rollout_farm.programs.base import Agent
 from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.proxy.control import Open, Seal, Sealed
 from rollout_farm.rollout import outcomes
+from rollout_farm.rollout.artifacts import Artifacts
 from rollout_farm.rollout.consultations import Consultations
 from rollout_farm.rollout.context import RolloutContext, sandbox_spec
 from rollout_farm.rollout.grading import Grading
@@ -31,6 +32,7 @@ from rollout_farm.tasksets.thread import HookThread
 from rollout_farm.trace.access import ModelAccess
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.outcome import Identity, Mishap, Outcome
+from rollout_farm.trace.secrets import Secrets
 from rollout_farm.trace.trace import Stop, Trace
 
 _DEFAULT_TIMEOUT = 3600
@@ -57,6 +59,7 @@ class LiveAttempt:
         self.task = self.given_task = task  # `localize` makes `task` this node's copy.
         self.state: dict[str, Any] = {}
         self.logs: dict[str, str] = {}
+        self.artifacts = Artifacts()
         self.timing: dict[str, float] = {}
         self.mishaps: list[Mishap] = []
         self.tools_returned: set[str] = set()
@@ -286,6 +289,10 @@ class LiveAttempt:
 
     async def trace(self) -> Trace:
         return self.sealed.trace if self.sealed else await self.proxy.peek(self.identity.trace_id)
+
+    def keep(self, name: str, content: bytes) -> None:
+        self.artifacts.add(name, content, Secrets(self.context.taskset.secrets()))
+        self.logs["artifacts"] = self.artifacts.log
 
     def note(self, mishap: Mishap) -> None:
         outcomes.add_mishap(self.mishaps, mishap)

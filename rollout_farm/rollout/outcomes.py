@@ -37,6 +37,7 @@ def completed(attempt: "LiveAttempt", outcome: Outcome) -> Outcome:
         receipt=sealed.receipt if sealed else None,
         timing=attempt.timing | ({"engine": sealed.waited} if sealed else {}),
         logs={name: clip(mask(log), MAX_LOG_CHARACTERS) for name, log in attempt.logs.items() if log},
+        artifacts=attempt.artifacts.files,
         error=outcome.error and mask(outcome.error),
         blame=outcome.blame and replace(outcome.blame, evidence=mask(outcome.blame.evidence)),
         mishaps=tuple(replace(each, cause=mask(each.cause), traceback=mask(each.traceback)) for each in mishaps),

@@ -11,9 +11,9 @@ from rollout_farm.store.arrow_file import ArrowFile
 from rollout_farm.store.checkpoints import INDEX, Checkpoint, read_index
 from rollout_farm.store.commits import commit_path, read_checkpoint, read_outline, with_summaries
 from rollout_farm.store.folder import RunFolder
-from rollout_farm.store.schemas import SCORES
+from rollout_farm.store.schemas import BULKY, SCORES
 
-_COLUMNS = [name for name in SCORES.names if name != "logs"]
+_COLUMNS = [name for name in SCORES.names if name not in BULKY]
 
 
 def check_checkpoints(folder: RunFolder) -> Iterator[str]:

@@ -23,7 +23,7 @@ from rollout_farm.store.checkpoints import Checkpoint, read_index, write_index
 from rollout_farm.store.commits import commit_path, read_outline, with_summaries
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.format import CHECKED_FORMAT
-from rollout_farm.store.schemas import SCORES
+from rollout_farm.store.schemas import BULKY, SCORES
 from rollout_farm.store.scores import score_batches
 
 _FEWEST_FILES = 48
@@ -36,7 +36,7 @@ _POLL_SECONDS = 1.0
 _BUCKET_READERS = 16
 
 _COMMITS = pa.schema([("commit", pa.string()), ("rows", pa.list_(pa.int32()))], {"format": str(CHECKED_FORMAT)})
-_SCORES = SCORES.remove(SCORES.get_field_index("logs"))
+_SCORES = pa.schema([field for field in SCORES if field.name not in BULKY], SCORES.metadata)
 _log = logging.getLogger(__name__)
 
 

@@ -16,6 +16,7 @@ from rollout_farm.errors import StorageError
 from rollout_farm.store.arrow_file import ArrowFile
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.format import encode_checked, read_struct
+from rollout_farm.store.schemas import BULKY
 from rollout_farm.store.scores import gathered, score_batches, to_outcomes
 from rollout_farm.trace.outcome import Outcome
 
@@ -104,7 +105,7 @@ class ScoreReader:
     def _seek(self, file: ScoreFile) -> pa.RecordBatch | None:
         """The batch of a checkpoint that has the file's rows. None if the file itself must be read."""
         checkpoint = file.checkpoint
-        if checkpoint is None or not file.rows or "logs" in self._columns:
+        if checkpoint is None or not file.rows or not BULKY.isdisjoint(self._columns):
             return None
         if checkpoint.scores in self._folder.unreadable:
             return None

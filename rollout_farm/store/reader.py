@@ -94,9 +94,10 @@ class Run:
         scores = self._scores({*schema.names, "trace_id", "receipt"}, attempts)
         return merged((joined for batch in scores for joined in self._join(batch, schema)), _BATCH_BYTES)
 
-    def outcomes(self, attempts: Attempts = "last", logs: bool = False) -> Iterator[Outcome]:
+    def outcomes(self, attempts: Attempts = "last", logs: bool = False, artifacts: bool = False) -> Iterator[Outcome]:
         """The scores alone, in the order of their commits."""
-        for batch in self._scores(set(SCORES.names) - (set() if logs else {"logs"}), attempts):
+        unwanted = {name for name, wanted in (("logs", logs), ("artifacts", artifacts)) if not wanted}
+        for batch in self._scores(set(SCORES.names) - unwanted, attempts):
             yield from to_outcomes(batch)
 
     def rollouts(self, attempts: Attempts = "last", tokens: bool = True) -> Iterator[tuple[Outcome, Trace | None]]:

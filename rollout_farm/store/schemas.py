@@ -81,7 +81,10 @@ SCORES = _schema(
     floored=_FLAG,
     node=_TEXT,
     turn_rewards=_records(name=_TEXT, turn=_INT, value=_REAL, weight=_REAL),
+    artifacts=pa.map_(_TEXT, _BYTES),
 )
+BULKY = frozenset({"logs", "artifacts"})
+"""Most of a score file's bytes. They are read only when asked for, and no checkpoint copies them."""
 
 TRACES = _schema(
     "traces",

@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from rollout_farm.store.arrow_file import ArrowFile, write_file
 from rollout_farm.store.folder import RunFolder
-from rollout_farm.store.schemas import SCORES
+from rollout_farm.store.schemas import BULKY, SCORES
 from rollout_farm.store.text import escape, unescaped_rows
 from rollout_farm.trace.outcome import Identity, Outcome, every_agent
 
-SLIM_COLUMNS = frozenset(SCORES.names) - {"logs", "verdicts"}
+SLIM_COLUMNS = frozenset(SCORES.names) - BULKY - {"verdicts"}
 _NUMBERS = ("rewards", "metrics", "timing")
 _SINCE_FORMAT_2 = {"mishaps": (), "tools_returned": (), "node": "", "turn_rewards": ()}
 _BATCH_BYTES = 16 * 2**20
@@ -27,12 +27,12 @@ def size_of(outcome: Outcome) -> int:
     """About the bytes of its row."""
     texts = [outcome.error or "", *outcome.logs.values(), outcome.blame.evidence if outcome.blame else ""]
     texts += [verdict.reason for verdict in outcome.verdicts] + [mishap.traceback for mishap in outcome.mishaps]
-    return 2048 + sum(map(len, texts))
+    return 2048 + sum(map(len, texts)) + sum(map(len, outcome.artifacts.values()))
 
 
 def score_batches(folder: RunFolder, file: str, columns: Collection[str] | None) -> ArrowFile:
-    """Logs are most of a file's bytes, and are neither downloaded nor decompressed unless they are asked for."""
-    return ArrowFile(folder, file, columns, sparse=columns is not None and "logs" not in columns)
+    """The bulky columns are neither downloaded nor decompressed unless they are asked for."""
+    return ArrowFile(folder, file, columns, sparse=columns is not None and not BULKY.issubset(columns))
 
 
 def read_outcomes(folder: RunFolder, file: str, logs: bool = False) -> list[Outcome]:
@@ -54,14 +54,14 @@ def gathered(rows: Iterable[Outcome]) -> list[Outcome]:
 
 def slim(outcome: Outcome) -> Outcome:
     """Without its text, of which the driver needs none."""
-    return msgspec.structs.replace(outcome, logs={}, verdicts=(), others=tuple(map(slim, outcome.others)))
+    return msgspec.structs.replace(outcome, logs={}, artifacts={}, verdicts=(), others=tuple(map(slim, outcome.others)))
 
 
 def to_outcomes(batch: pa.RecordBatch) -> list[Outcome]:
     outcomes = []
     for row in unescaped_rows(batch):
         row["identity"] = {name: row[name] for name in Identity.__struct_fields__}
-        row.update({name: dict(row.get(name, ())) for name in (*_NUMBERS, "logs")})
+        row.update({name: dict(row.get(name) or ()) for name in (*_NUMBERS, *BULKY)})
         row.update({name: row.get(name) or empty for name, empty in _SINCE_FORMAT_2.items()})
         if receipt := row.get("receipt"):
             receipt["behaviour"] = dict(receipt.get("behaviour", ()))

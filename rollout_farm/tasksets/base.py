@@ -68,6 +68,9 @@ class Attempt(Protocol):
     async def trace(self) -> Trace:
         """The agent's trace so far, without tokens."""
 
+    def keep(self, name: str, content: bytes) -> None:
+        """Store a file with the score or the failure. One that does not fit is named in the log `artifacts`."""
+
     def halt(self) -> None:
         """End the agent's part, as when its environment says that the episode is over."""
 

@@ -156,6 +156,8 @@ class Outcome(msgspec.Struct, frozen=True):
     """The names of the taskset's tools that gave a result at least once."""
     turn_rewards: tuple[TurnReward, ...] = ()
     """They are no part of `reward`."""
+    artifacts: dict[str, bytes] = {}
+    """Files that the taskset kept, such as the agent's patch, by name."""
     others: tuple["Outcome", ...] = ()
     """Of a lead, inside the farm: the attempt's other agents. Stored, they are rows of their own."""
 

@@ -18,7 +18,7 @@ from rollout_farm.view.index import Index
 
 def outcome_of(index: Index, trace_id: str, logs: bool = False) -> Outcome:
     """With its judges' reasons, from the one file that has them."""
-    columns = set(SCORES.names) - (set() if logs else {"logs"})
+    columns = set(SCORES.names) - ({"artifacts"} if logs else {"logs", "artifacts"})
     batches = score_batches(index.run.folder, index.snapshot.score_file(trace_id), columns)
     rows = (
         batch.take([at]) for batch in batches for at, id in enumerate(batch["trace_id"].to_pylist()) if id == trace_id

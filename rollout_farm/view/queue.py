@@ -13,7 +13,7 @@ from rollout_farm.view.index import Index
 from rollout_farm.view.query import Query, page_of
 from rollout_farm.view.reading import read_some
 
-_COLUMNS = frozenset(SCORES.names) - {"logs", "timing"}
+_COLUMNS = frozenset(SCORES.names) - {"logs", "artifacts", "timing"}
 
 
 class Queue:

@@ -178,6 +178,4 @@ def _notes(task: HarborTask) -> str:
         notes.append(f"Overridden by the config: {task.overrides}.")
     if not all(stage.grading.separate or _is_watched(stage) for stage in plan.stages):
         notes.append("Its tests cannot all be watched, so an agent that is root may be able to rig their runner.")
-    if any(stage.grading.artifacts and not stage.grading.separate for stage in plan.stages):
-        notes.append("artifacts are not kept: they go only to a separate verifier.")
     return "\n".join(notes)

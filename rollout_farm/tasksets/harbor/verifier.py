@@ -100,14 +100,18 @@ class Verifier:
                 self.attempt.logs[self.log_name] = clip(self.variables.redact(text))
 
     async def _collect(self) -> dict[str, Path]:
-        """The artifacts for a separate verifier. They are fetched once, as the agent's sandbox then ends."""
-        sandbox, log = self.attempt.sandbox, self._collecting
+        """Keep the artifacts, and give those for a separate verifier. It is done once, as the sandbox may then end."""
+        sandbox, log, declared = self.attempt.sandbox, self._collecting, self.grading.artifacts
         log.clear()
         await artifacts.run_collect_hooks(sandbox, self.grading.collect, log)
+        step = self.log_name.partition("/")[2]
         if not self.grading.separate:
+            await artifacts.fetch_and_keep(self.attempt, declared, step, log)
             return {}
         self.scratch.mkdir(exist_ok=True)
-        return await artifacts.fetch(sandbox, self.grading.artifacts, Path(mkdtemp(dir=self.scratch)), log)
+        copies = await artifacts.fetch(sandbox, declared, Path(mkdtemp(dir=self.scratch)), log)
+        await artifacts.keep(self.attempt, declared, copies, step, log)
+        return copies
 
     async def _grade_apart(
         self, sandbox_plan: SandboxPlan, copies: dict[str, Path], log: list[str]
