@@ -20,6 +20,7 @@ from rollout_farm.engines.retrying import OUTAGE_STATUSES, Outage, Tries, Unavai
 from rollout_farm.engines.routing import Route, Router
 from rollout_farm.engines.settings import Model
 from rollout_farm.engines.throttle import HOLD_SECONDS, Throttle
+from rollout_farm.engines.truncation import Truncation
 from rollout_farm.engines.vllm.middleware.rollout_farm_middleware import ADAPTER_HEADER
 from rollout_farm.engines.weights import Policy
 from rollout_farm.errors import ApiError, Failure, describe
@@ -75,6 +76,7 @@ class TokenEngine:
         self._has_replicas = asyncio.Event()
         self._takes_seeds, self.takes_grammars = model.plugin.takes_seeds, model.plugin.takes_schemas
         self._in_flight: dict[str, set[asyncio.Timeout]] = {}
+        self.truncation = Truncation(self._ask, model.returns_masks)
 
     def set_replicas(self, urls: Sequence[str]) -> None:
         """Calls in flight on a replica that is left out are sent again. While there is none, calls wait."""
@@ -119,16 +121,19 @@ class TokenEngine:
         grammar: Grammar | None = None,
         experts_from: int | None = None,
         encoder: wire.RequestEncoder | None = None,
+        trains: bool = False,
     ) -> Generation:
         """`prompt` holds one placeholder for each image. `experts_from` counts positions with images expanded.
 
         A rollout that gives the same `encoder` with each call has its history encoded only once.
+        With `trains`, `sampling` must come from `truncation.fit`, and a truncated reply has its kept ids or a defect.
         """
         if grammar is not None:
             self.require_grammars()
         budget = min(sampling.max_tokens or _UNLIMITED, self._tokens_left_after(prompt))
         parts = _image_parts(images)
-        builder = GenerationBuilder(experts_from)
+        needs_kept_ids = trains and sampling.truncates
+        builder = GenerationBuilder(experts_from, needs_kept_ids)
 
         def remainder() -> wire.Request:
             done = builder.generation.ids
@@ -141,6 +146,7 @@ class TokenEngine:
                 seed=None if sampling.seed is None else (sampling.seed + len(done)) % 2**63,
                 stop=[text for text in stop if text],
                 stop_token_ids=sorted(stop_ids),
+                logprobs=self.truncation.listed(sampling) if needs_kept_ids else 0,
                 structured_outputs=grammar,
                 routed_experts_prompt_start=len(prompt) if builder.experts_from is None else builder.experts_from,
             )
@@ -172,16 +178,19 @@ class TokenEngine:
         parts = _image_parts(images)
         params = wire.Params(max_tokens=1, prompt_logprobs=0, routed_experts_prompt_start=len(ids))
         question = _request(ids, params, parts)
-        async with self._with_timeout(route) as call:
-            while True:
-                request, response, _ = await self._send(call, lambda: question)
-                if response.choices[0].finish_reason != "abort":
-                    break
-                await asyncio.sleep(_PAUSE_POLL)
         try:
-            return prompt_logprobs(request, response)
+            return prompt_logprobs(question, await self._ask(question, route))
         except ValueError as defect:
             raise Failure("engine", str(defect)) from None
+
+    async def _ask(self, request: wire.Request, route: Route | None = None) -> wire.Response:
+        """Sends it again for as long as the engine aborts it."""
+        async with self._with_timeout(route or Route("")) as call:
+            while True:
+                _, response, _ = await self._send(call, lambda: request)
+                if response.choices[0].finish_reason != "abort":
+                    return response
+                await asyncio.sleep(_PAUSE_POLL)
 
     def _tokens_left_after(self, prompt: TokenIds) -> int:
         window = self._model.context_window or _UNLIMITED

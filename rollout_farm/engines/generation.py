@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from rollout_farm.engines import wire
+from rollout_farm.engines.truncation import kept_in
 from rollout_farm.engines.weights import Policy
 from rollout_farm.trace.trace import RoutedExperts, TokenIds, VersionSpan
 
@@ -30,6 +31,9 @@ class Generation:
     """From position `experts_from` up to the last sampled token, which went through no expert."""
     experts_end: int | None = None
     """The first position after those."""
+    kept_ids: TokenIds = field(default_factory=lambda: array("i"))
+    kept_counts: TokenIds = field(default_factory=lambda: array("i"))
+    """As in `Tokens`; both are empty if the engine told none."""
 
     def join(self, forced: TokenIds, later: "Generation") -> None:
         """Add tokens that were not sampled, with the logprob 0 and no version, and what was sampled after them."""
@@ -40,6 +44,9 @@ class Generation:
         else:
             self.logprobs, self.defect = None, self.defect or later.defect
         self.add_versions(VersionSpan(span.version, start + span.start, start + span.end) for span in later.versions)
+        if later.kept_counts:
+            self.kept_ids += later.kept_ids
+            self.kept_counts += array("i", [0]) * (start - len(self.kept_counts)) + later.kept_counts
         if later.experts:
             self.add_experts(later.experts)
         self.finish, self.experts_end = later.finish, later.experts_end
@@ -61,8 +68,8 @@ class Generation:
 class GenerationBuilder:
     """Joins the responses of one call: there are several if the engine aborted it on the way."""
 
-    def __init__(self, experts_from: int | None) -> None:
-        self.generation = Generation()
+    def __init__(self, experts_from: int | None, needs_kept_ids: bool = False) -> None:
+        self.generation, self._needs_kept_ids = Generation(), needs_kept_ids
         self.experts_from = experts_from
         """The first position whose experts are still wanted."""
 
@@ -83,6 +90,7 @@ class GenerationBuilder:
             if whole.logprobs is not None:
                 whole.logprobs.extend(logprobs)
             self._add_experts(choice, len(seen))
+            self._add_kept_ids(request, choice)
         except ValueError as defect:
             whole.logprobs, whole.defect = None, whole.defect or str(defect)
 
@@ -108,6 +116,14 @@ class GenerationBuilder:
             if [before, *(span.end for span in added)] != [*(span.start for span in added), len(whole.ids)]:
                 raise ValueError("the engine did not give each sampled token one version of the weights")
         whole.add_versions(added)
+
+    def _add_kept_ids(self, request: wire.Request, choice: wire.Choice) -> None:
+        kept = kept_in(choice, listed=bool(request.sampling_params.logprobs))
+        if kept is None and self._needs_kept_ids:
+            raise ValueError("the engine did not say which ids top_p and top_k kept")
+        for ids in kept or ():
+            self.generation.kept_ids.extend(ids)
+            self.generation.kept_counts.append(len(ids))
 
     def _add_experts(self, choice: wire.Choice, prompt_length: int) -> None:
         if self.experts_from is None:

@@ -39,8 +39,12 @@ class Completion:
     """The logprobs of the prompt, from its second token on."""
     experts: Any = None
     """An array of shape (tokens, layers, top_k)."""
+    kept_ids: list[list[int]] = field(default_factory=list)
 
-    def append(self, token: int, logprob: float | None, label: str) -> None:
+    def append(self, token: int, logprob: float | None, label: str, kept: list[int] | None = None) -> None:
+        """`kept` are the ids that it was drawn among, under top_p or top_k."""
+        if kept:
+            self.kept_ids.append(kept)
         if not self.versions or self.versions[-1].version != label:
             self.versions.append(wire.LabelSpan(label, len(self.ids), len(self.ids)))
         self.versions[-1].end += 1
@@ -51,7 +55,7 @@ class Completion:
         logprobs = wire.Logprobs([wire.Logprob(*pair) for pair in zip(self.logprobs, self.ids, strict=True)])
         experts = None if self.experts is None else wire.encode_experts(self.experts)
         response = wire.Response(
-            [wire.Choice(self.ids, logprobs, self.finish, self.versions, experts)],
+            [wire.Choice(self.ids, logprobs, self.finish, self.versions, experts, self.kept_ids or None)],
             wire.Usage(len(self.prompt), len(self.ids), wire.PromptDetails(self.cached_tokens)),
         )
         if self.prompt_logprobs is not None:

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from rollout_farm.engines.base import SERVER_KEYS, TEMPLATE_KEYS, Engine
+from rollout_farm.engines.truncation import MASK_FLAG
 from rollout_farm.errors import ConfigError
 from rollout_farm.plugins import installed, load_class
 from rollout_farm.settings import ConfigPath, Settings, config_folder
@@ -139,6 +140,10 @@ class Model(Settings):
     def yields_tokens(self) -> bool:
         return self._engine.yields_tokens
 
+    @property
+    def returns_masks(self) -> bool:
+        return any(arg.replace("_", "-") == MASK_FLAG for arg in self.args)
+
     def flag(self, name: str) -> str | None:
         """The value that `args` gives a flag of vLLM's."""
         words = [word for arg in self.args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])]
@@ -159,9 +164,9 @@ class Sampling(Settings):
     temperature: float = Field(1.0, ge=0, le=2)
     """Stored logprobs are those of the distribution after the temperature is applied."""
     top_p: float = Field(1.0, gt=0, le=1)
-    """Below 1 it changes the logprobs, so `generate` warns."""
+    """Sample among only the likeliest tokens that have this much probability. Shards then hold the kept ids."""
     top_k: PositiveInt | None = None
-    """Sample among only this many likeliest tokens. Like `top_p`, it changes the logprobs."""
+    """Sample among only this many likeliest tokens. Shards then hold the kept ids."""
     max_tokens: PositiveInt | None = None
     """The most tokens in one reply. By default, what the harness asks for, or all the room left in the context."""
 
@@ -172,8 +177,8 @@ class Sampling(Settings):
             return ("sampling.temperature is 0, so the rollouts of a group will hardly differ",)
         if self.top_p < 1 or self.top_k:
             return (
-                "with sampling.top_p or top_k, logprobs describe the truncated distribution; "
-                "a trainer that does not truncate likewise gets biased importance ratios",
+                "with sampling.top_p or top_k, logprobs are among each token's `kept_ids`; a trainer of your own "
+                "must apply those, as rf.sampled_logprobs does, or its importance ratios are biased",
             )
         return ()
 

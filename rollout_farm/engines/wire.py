@@ -75,9 +75,10 @@ class RequestEncoder:
         return b"".join([head, bracket, self._text, rest])
 
 
-class Logprob(msgspec.Struct):
+class Logprob(msgspec.Struct, omit_defaults=True):
     logprob: float | None = None
-    token_id: int | None = None
+    token_id: Count | None = None
+    top_logprobs: "list[Logprob] | None" = None
 
 
 class Logprobs(msgspec.Struct):
@@ -96,6 +97,9 @@ class Choice(msgspec.Struct):
     finish_reason: str | None = None
     weight_versions: list[LabelSpan] | None = None
     routed_experts: str | None = None
+    kept_ids: list[list[Count]] | None = None
+    """From our own servers: the ids that each token was drawn among, under top_p or top_k. vLLM's are below."""
+    sampling_mask: list[list[Count]] | None = None
 
 
 class PromptDetails(msgspec.Struct):

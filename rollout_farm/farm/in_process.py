@@ -106,10 +106,11 @@ class InProcess:
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[tuple[Worker, ProxyHost]]:
         config, folder, output = self._config, self._run_context.folder, self._run_context.output
+        trains = self._run_context.trains
         await self._engines_known.wait()
         async with (
             http_session() as http,
-            hosted_proxy(config, folder, output, self._engines, "127.0.0.1", self._batching) as self._host,
+            hosted_proxy(config, folder, output, self._engines, "127.0.0.1", self._batching, trains) as self._host,
             contexts(config, folder, Owner(self._run_context.run_id, "worker-0"), http) as made,
         ):
             self._host.update(self._engines)

@@ -109,7 +109,7 @@ async def _launch(
                     taskset.label, harness.label, (found.tasks[taskset.label] or 0) * own.run.group_size
                 )
 
-        run_context = RunContext.issue(manifest["run_id"], source, output)
+        run_context = RunContext.issue(manifest["run_id"], source, output, mode != "eval")
         schedule = Schedule(config, mode, run_state)
         async with StatusPublisher(reporter, run_state, endless=mode == "serve") as publisher:
             publisher.tell("status.json", partial(_write_status, output, lease.holder))

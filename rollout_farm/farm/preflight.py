@@ -20,7 +20,7 @@ from rollout_farm.farm.scheduler.placement import UNDECLARED_CPUS, Need
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.harnesses.chat import Chat
 from rollout_farm.programs.base import Agent
-from rollout_farm.proxy.answerers import check_takes_images, http_session, renderer_for
+from rollout_farm.proxy.answerers import check_kept_ids, check_takes_images, http_session, renderer_for
 from rollout_farm.proxy.rewriting import Rules
 from rollout_farm.rollout.context import sandbox_spec
 from rollout_farm.runtimes.spec import SandboxSpec
@@ -94,6 +94,8 @@ async def survey(config: Config, folder: Path, mode: Mode, installs: bool = True
         resumes = mode == "serve" and bool(config.model.base_url and read_offer(RunFolder(config.run.output), 0))
         tool_users, images = _tool_users(config, None), _gets_images(config, None, found)
         await check_model(config.model, "model", installs, found, tool_users, images, resumes)
+        if mode != "eval":
+            found.warnings += await _check_truncation(config, config.model)
     policy = found.fingerprint
     for name, model in config.models.items():
         if f"models.{name}" in config.engines:
@@ -141,6 +143,14 @@ async def check_model(
         raise ConfigError(f"{where}: {error}") from error
 
 
+async def _check_truncation(config: Config, model: Model) -> list[str]:
+    samplings = [config.of(taskset.label).sampling for taskset in config.tasksets]
+    samplings += [agent.sampling for agent in _agents_of(config, None) if agent.trains]
+    async with http_session() as http:
+        found = [await check_kept_ids(model, sampling, http) for sampling in dict.fromkeys(samplings) if sampling]
+    return list(dict.fromkeys(itertools.chain(*found)))
+
+
 def check_mode(config: Config, mode: Mode, found: Survey) -> None:
     if config.uses_model and config.model is None:
         raise ConfigError("the config has no [model] section")
@@ -159,9 +169,21 @@ def check_mode(config: Config, mode: Mode, found: Survey) -> None:
             size = "run.group_size" if config.run.group_size == 1 else f"the group_size of {label!r}"
             if config.serve.drop_equal_rewards:
                 raise ConfigError(f"serve.drop_equal_rewards would drop every group, as {size} is 1")
-            warnings.append(f"{size} is 1, so a rollout has nothing to be compared with")
+            if own.advantages.estimator != "rae":
+                warnings.append(f"{size} is 1, so a rollout has nothing to be compared with")
         warnings += own.sampling.warnings if own.sampling else ()
     found.warnings += dict.fromkeys(warnings)
+    _check_named_reward(config)
+
+
+def _check_named_reward(config: Config) -> None:
+    # A program names its rewards only as it runs.
+    if isinstance(name := config.serve.drop_equal_rewards, str) and not config.program:
+        known = [hook.name for taskset in config.tasksets for hook in Hooks(taskset).of("reward")]
+        known += [judge.label for judge in config.judges if judge.weight]
+        if name not in known:
+            names = ", ".join(map(repr, dict.fromkeys(known))) or "there are none"
+            raise ConfigError(f"serve.drop_equal_rewards is {name!r}; give true, false or a reward's name ({names})")
 
 
 def _refuse_policy_as_judge(config: Config) -> None:

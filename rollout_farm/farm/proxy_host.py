@@ -52,16 +52,25 @@ class ProxyHost:
 
 @asynccontextmanager
 async def hosted_proxy(
-    config: Config, folder: Path, output: RunFolder, engines: Engines, host: str, batching: Batching | None = None
+    config: Config,
+    folder: Path,
+    output: RunFolder,
+    engines: Engines,
+    host: str,
+    batching: Batching | None = None,
+    trains: bool = True,
 ) -> AsyncIterator[ProxyHost]:
     """A proxy that stores its traces in `output`."""
-    async with TraceSpool(output, batching) as spool, serving_proxy(config, folder, spool, engines, host) as hosted:
+    async with (
+        TraceSpool(output, batching) as spool,
+        serving_proxy(config, folder, spool, engines, host, trains) as hosted,
+    ):
         yield hosted
 
 
 @asynccontextmanager
 async def serving_proxy(
-    config: Config, folder: Path, spool: TraceSpool, engines: Engines, host: str
+    config: Config, folder: Path, spool: TraceSpool, engines: Engines, host: str, trains: bool = False
 ) -> AsyncIterator[ProxyHost]:
     async with http_session() as http:
         answerers = {role: await _answerer(config.engine(role), access, http) for role, access in engines.items()}
@@ -74,6 +83,7 @@ async def serving_proxy(
             rules=Rules(config.rewrites, folder),
             max_turns=config.limits.max_turns,
             max_tokens=config.limits.max_tokens,
+            trains=trains,
         )
         others = {name: answerers[f"models.{name}"] for name in config.models if f"models.{name}" in answerers}
         dialects = {name: model.dialect for name, model in ((None, config.model), *config.models.items()) if model}

@@ -41,15 +41,17 @@ class RunContext:
     source: Source
     output: RunFolder
     nonce: str
+    trains: bool = True
+    """False for an `eval`, which makes no samples."""
 
     @classmethod
-    def issue(cls, run_id: str, source: Source, output: RunFolder) -> "RunContext":
+    def issue(cls, run_id: str, source: Source, output: RunFolder, trains: bool = True) -> "RunContext":
         nonce = uuid.uuid4().hex
         output.put(_NONCE_FILE, encode_record({"nonce": nonce}))
         # Every worker of a job starts in its own copy of the job's folder.
         if _JOB_FOLDER in source.folder.parts and source.folder.is_relative_to(Path.cwd()):
             source = Source(source.values, source.folder.relative_to(Path.cwd()))
-        return cls(run_id, source, output, nonce)
+        return cls(run_id, source, output, nonce, trains)
 
     @property
     def folder(self) -> Path:

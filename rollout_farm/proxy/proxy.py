@@ -126,7 +126,9 @@ class Proxy:
         return Opened(recording.key, terms.answerer.name, terms.answerer.context_window, max_tokens, dialect)
 
     def _terms_for(self, request: Open) -> Terms:
-        terms = replace(self._terms, shares_key=request.shares_key)
+        terms = replace(
+            self._terms, trains=self._terms.trains and request.part == "trained", shares_key=request.shares_key
+        )
         if request.secrets:
             terms = replace(terms, secrets=Secrets(request.secrets))
         if request.limits:

@@ -53,6 +53,8 @@ class Terms:
     """Values to mask in whatever the agent sends."""
     consults: bool = False
     """Whether the calls are those of a judge or the like, whose prompts may quote the agent."""
+    trains: bool = False
+    """Whether replies are sampled to be trained on, so that under top_p or top_k they need their kept ids."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -213,7 +215,17 @@ class Recording:
         position = self._graph.locate(messages, request.tools)
         send = send if self.relays(request) else None
         return Question(
-            request, headers, self.trace, position, sampling, self.route, self._encoder, edited, send, self._task_prompt
+            request,
+            headers,
+            self.trace,
+            position,
+            sampling,
+            self.route,
+            self._encoder,
+            edited,
+            send,
+            self._task_prompt,
+            terms.trains,
         )
 
     async def _admit(self, question: Question, kind: CallKind, tokens: int) -> None:

@@ -82,7 +82,7 @@ class Sampler:
         room = self._window - prompt.length
         if room < 1:
             raise ApiError("overflow", f"prompt is too long: {prompt.length} tokens > {self._window - 1} maximum")
-        asked = question.sampling
+        asked = await self.engine.truncation.fit(question.sampling, question.trains)
         if asked.seed is not None and not await self.engine.takes_seeds():
             asked = msgspec.structs.replace(asked, seed=None)
         temperature = 1.0 if asked.temperature is None else asked.temperature
@@ -110,6 +110,7 @@ class Sampler:
                 grammar=grammar,
                 experts_from=experts_from if self._experts else None,
                 encoder=question.encoder,
+                trains=question.trains,
             )
 
         stages, staged = count(), StagedReply(prompt.renderer, opener, generate, sampling.max_tokens or room, room)
@@ -137,6 +138,8 @@ class Sampler:
             forced=staged.forced,
             constrained=staged.constrained,
         )
+        if generation.kept_ids and not defect:
+            tokens.kept_ids, tokens.kept_counts = generation.kept_ids, generation.kept_counts
         usage = Usage(len(seen) + tokens.num_forced, len(staged.sampled), generation.cached_tokens)
         hosted = {"tools": json.dumps(request.hosted_tools)} if request.hosted_tools else {}
         return Turn(

@@ -126,6 +126,8 @@ class StagedReply:
         body.ids.pop()
         if body.logprobs:
             body.logprobs.pop()
+        if body.kept_counts:
+            del body.kept_ids[-body.kept_counts.pop() :]
         spans = (VersionSpan(span.version, span.start, min(span.end, len(body.ids))) for span in body.versions)
         body.versions = tuple(span for span in spans if span.end > span.start)
         self.sampled.pop()

@@ -34,6 +34,8 @@ class Question:
     """Takes a relayed stream's events as they arrive; None if the reply must be whole before any of it leaves."""
     task_prompt: Collection[bytes] = ()
     """The digests of the messages that were sent before the model's first reply, and so before any tool's result."""
+    trains: bool = False
+    """Whether the reply is sampled to be trained on."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -68,7 +68,7 @@ def read_struct(folder: RunFolder, path: str, kind: type[T]) -> T | None:
     """Keys that `kind` lacks are a later release's, and are passed over."""
     record = read_record(folder, path)
     try:
-        return None if record is None else msgspec.convert(record, kind)
+        return None if record is None else msgspec.convert(record, kind, str_keys=True)
     except msgspec.ValidationError as error:
         raise damaged(f"{folder.uri}/{path}", error) from None
 

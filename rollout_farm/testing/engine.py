@@ -156,6 +156,7 @@ class ScriptedEngine(Backend):
 
         self.prompt_tokens += len(completion.prompt)
         ids, completion.finish = self._tokens(say.reply, params, self.context_window - len(completion.prompt))
+        truncates = params.top_k > 0 or params.top_p < 1
         for token in ids:
             if say.token_delay:
                 await asyncio.sleep(say.token_delay)
@@ -163,7 +164,8 @@ class ScriptedEngine(Backend):
                 completion.finish = "abort"
                 break
             await self.resumed.wait()
-            completion.append(token, 0.0 if params.top_k == 1 else logprob_of(token), self.label)
+            kept = [token, token ^ 1][: params.top_k or None] if params.temperature and truncates else None
+            completion.append(token, 0.0 if params.top_k == 1 else logprob_of(token), self.label, kept)
             self.generation_tokens += 1
         self.steps += 1
 

@@ -19,6 +19,11 @@ class SamplingParams(msgspec.Struct, frozen=True):
     max_tokens: int | None = None
     seed: int | None = None
 
+    @property
+    def truncates(self) -> bool:
+        """Whether tokens are drawn among only the likeliest. A greedy one is not drawn."""
+        return self.temperature != 0 and bool(self.top_k or (self.top_p or 1) < 1)
+
 
 def overruled_settings(asked: SamplingParams, used: SamplingParams) -> dict[str, str]:
     """For `Call.overruled`. A `top_p` of 1 is the same as none."""

@@ -18,6 +18,12 @@ def client_of(url, model, http, api_key=None):
     return engine
 
 
+async def sample_to_train(engine, prompt, **sampling):
+    """The settings that were used, and the reply."""
+    used = await engine.truncation.fit(SamplingParams(**sampling), trains=True)
+    return used, await engine.generate(prompt, used, Route("group"), stop_ids=(), trains=True)
+
+
 def sample(engine, prompt, *, stop=(), stop_ids=(), images=(), experts_from=None, **sampling):
     options = {"stop": stop, "stop_ids": stop_ids, "images": images, "experts_from": experts_from}
     return engine.generate(prompt, SamplingParams(**sampling), Route("group"), **options)

@@ -173,8 +173,10 @@ def test_tokens_are_drawn_as_often_as_their_logprobs_say(settings, expected):
 
     logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log().repeat(1000, 1)
     drawn = sample(logits, [wire.Params(**settings)] * 1000, [n / 1000 for n in range(1000)])
-    assert [count / 1000 for count in Counter(drawn).values()] == pytest.approx(expected, abs=0.002)
-    assert [np.exp(logprob) for _, logprob in Counter(drawn)] == pytest.approx(expected, abs=1e-5)
+    counts = Counter((token, logprob) for token, logprob, _ in drawn)
+    assert [count / 1000 for count in counts.values()] == pytest.approx(expected, abs=0.002)
+    assert [np.exp(logprob) for _, logprob in counts] == pytest.approx(expected, abs=1e-5)
+    assert all(each.kept == (list(range(len(expected))) if settings else None) for each in drawn)
 
 
 async def test_granite_reports_the_experts_that_transformers_chooses(local_granite, granite, engine_http):

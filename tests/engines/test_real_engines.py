@@ -15,7 +15,7 @@ from rollout_farm.errors import ApiError, ConfigError
 from rollout_farm.trace.calls import SamplingParams
 from rollout_farm.trace.trace import VersionSpan
 from tests.engines import reference
-from tests.engines.calls import client_of, metric, sample, until
+from tests.engines.calls import client_of, metric, sample, sample_to_train, until
 from tests.engines.reference import chat, logprobs, mean_error
 
 pytestmark = pytest.mark.heavy
@@ -67,6 +67,25 @@ async def test_logprobs_are_those_of_the_distribution_that_was_sampled(engine, b
     assert (reply.defect, reply.finish, reply.versions) == (None, "length", (VersionSpan(0, 0, 32),))
     assert mean_error(reply.logprobs, logprobs(base, prompt, reply.ids, 0.6)) < tolerance
     assert mean_error(reply.logprobs, logprobs(base, prompt, reply.ids, 1.0)) > 0.15
+
+
+@pytest.mark.parametrize("truncation", [{"top_p": 0.9}, {"top_k": 5}])
+async def test_among_the_kept_ids_the_on_policy_ratio_is_1(engine, base, smollm, tolerance, truncation):
+    import torch
+
+    from rollout_farm import sampled_logprobs
+
+    prompt = chat(smollm, STORY)
+    _, reply = await sample_to_train(engine, prompt, temperature=1.2, max_tokens=24, seed=1, **truncation)
+    ids, at = [*prompt, *reply.ids], torch.arange(len(reply.ids)) + len(prompt)
+    whole = {"input_ids": torch.tensor([ids]), "temperatures": torch.full((1, len(ids)), 1.2)}
+    kept = {"kept_ids": [reply.kept_ids], "kept_counts": [[0] * len(prompt) + list(reply.kept_counts)]}
+    logits = base(whole["input_ids"], logits_to_keep=at - 1).logits[0]
+    among_kept = sampled_logprobs(logits, whole | {name: torch.tensor(each) for name, each in kept.items()}, at)
+    assert reply.defect is None
+    assert mean_error(reply.logprobs, among_kept.tolist()) < tolerance
+    assert (sampled_logprobs(logits, whole, at) <= among_kept).all()
+    assert (sampled_logprobs(logits, whole, at) - among_kept).mean() < -0.02
 
 
 async def test_score_matches_transformers(engine, base, smollm, tolerance):

@@ -145,8 +145,8 @@ class Batch:
             seq.completion.prompt_logprobs += rows.log_softmax(-1).gather(1, following[:, None])[:, 0].tolist()
         if sampling:
             drawn = sample(last, [seq.params for seq in sampling], [seq.random.random() for seq in sampling])
-            for seq, (token, logprob) in zip(sampling, drawn, strict=True):
-                seq.append(token, logprob, label)
+            for seq, (token, logprob, kept) in zip(sampling, drawn, strict=True):
+                seq.append(token, logprob, label, kept)
             self.generation_tokens += len(sampling)
 
     def _apply_adapters(self, segments: dict[ActiveSequence, Segment], hooks: ExitStack) -> None:

@@ -39,10 +39,10 @@ class ActiveSequence:
         self.tokens = list(self.completion.prompt)
         self.random = random.Random(self.params.seed)
 
-    def append(self, token: int, logprob: float, label: str) -> None:
+    def append(self, token: int, logprob: float, label: str, kept: list[int] | None) -> None:
         completion = self.completion
         self.tokens.append(token)
-        completion.append(token, logprob, label)
+        completion.append(token, logprob, label, kept)
         if token in self.stop_ids or self._ends_with_stop_string():
             completion.finish = "stop"
         elif len(completion.ids) >= self.limit:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from rollout_farm.engines.settings import Model
 
 _MAX_LORA_RANK = 64
+_MAX_LOGPROBS = 2**20
+"""Only a limit on requests, which list their kept ids so. With -1, vLLM would not shard its sampling."""
 _OUR_FLAGS = {
     **dict.fromkeys(["--host", "--port", "--api-key", "--served-model-name", "--logprobs-mode"], ""),
     **dict.fromkeys(["--tensor-parallel-size", "-tp"], "tensor_parallel"),
@@ -43,6 +45,7 @@ class VllmEngine(Engine):
         flags: dict[str, object] = {
             "--served-model-name": model.name,
             "--logprobs-mode": "processed_logprobs",
+            "--max-logprobs": _MAX_LOGPROBS,
             "--enable-scale-out": True,
             "--enable-prompt-tokens-details": True,
             "--disable-uvicorn-access-log": True,

@@ -95,7 +95,9 @@ class ProxyActor(_Actor):
         self._run_id = run_context.run_id
         batching = Batching(unwritten_bytes=int(config.workers.max_unwritten_mb * 2**20))
         # Its rollouts are on this same node, so it need not listen beyond it.
-        host = hosted_proxy(config, run_context.folder, run_context.output, engines, "127.0.0.1", batching)
+        host = hosted_proxy(
+            config, run_context.folder, run_context.output, engines, "127.0.0.1", batching, run_context.trains
+        )
         self._host = await self._stack.enter_async_context(host)
         return self._host.address
 

@@ -12,10 +12,11 @@ from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import own_settings
 from rollout_farm.store.reader import Run
 from rollout_farm.store.scores import read_outcomes
+from rollout_farm.store.steps import is_trainable
 from rollout_farm.store.state import History
 from rollout_farm.tasksets.source import iter_tasks
 from rollout_farm.tasksets.task import Task
-from rollout_farm.trace.outcome import Outcome
+from rollout_farm.trace.outcome import Outcome, every_agent
 from rollout_farm.trace.trace import Trace
 
 
@@ -39,11 +40,24 @@ class OldRun:
         self._stepped = self.history.step_of()
         self._score_files = {outcome.identity.trace_id: file for each in members.values() for outcome, file in each}
         self._read = lru_cache(4)(self._read_file)
+        self.without_kept_ids = self._without_kept_ids()
+        """The tasksets that an eval on vLLM sampled under top_p or top_k. Training on them would be biased."""
 
     def is_whole(self, id: str) -> bool:
         """Only a whole group is trained on: the finished part of another is its quickest rollouts, a biased sample."""
         group = self.groups[id]
         return id in self._stepped or len(group) >= self._own_sizes.get(group[0].identity.taskset, self._group_size)
+
+    def _without_kept_ids(self) -> set[str]:
+        """One rollout of each taskset shows how it was sampled. Format 1 never had them, and is taken as it is."""
+        outcomes = (each for group in self.groups.values() for each in every_agent(group) if is_trainable(each))
+        found = set()
+        for label, outcome in {each.identity.taskset: each for each in outcomes}.items():
+            if outcome.receipt and outcome.receipt.last_reply_cut is not None and (trace := self.run.trace(outcome)):
+                truncates = any(call.sampling.truncates for call in trace.calls)
+                if truncates and not any(node.tokens and node.tokens.kept_ids for node in trace.nodes):
+                    found.add(label)
+        return found
 
     def plan_into(self, run_state: RunState) -> None:
         """Tell the new run's summary how many rollouts to expect, and which tasks never ran."""

@@ -63,7 +63,9 @@ async def run_proxy(source: Source, port: int, reporter: Reporter) -> dict[str, 
         http = await stack.enter_async_context(http_session())
         answerer, replicas = await _start_model(config.model, stack, http)
         max_turns = config.limits.max_turns if "max_turns" in config.limits.model_fields_set else None
-        terms = Terms(answerer, config.proxy, config.sampling, rules, max_turns, config.limits.max_tokens, False)
+        terms = Terms(
+            answerer, config.proxy, config.sampling, rules, max_turns, config.limits.max_tokens, False, trains=True
+        )
         spool = await stack.enter_async_context(TraceSpool(output.folder))
         recorder = _Recorder(terms, key, spool, run_state.tally, output.log.say)
         stack.enter_context(on_signals(recorder.stop))

@@ -135,7 +135,7 @@ class _Rescore:
     def _group(self, outcomes: list[Outcome], regrade: bool = False) -> Group:
         """New rewards can make a group fit for a step that was not, but they do not make a stale one fresh."""
         id, held_out = outcomes[0].identity.group_id, {each.label for each in self._config.held_out}
-        trains = self._old.is_whole(id) and outcomes[0].identity.taskset not in held_out
+        trains = self._old.is_whole(id) and outcomes[0].identity.taskset not in held_out | self._old.without_kept_ids
         dropped: Drop | None = "stale" if self._old.history.dropped.get(id) == "stale" else None
         return stored_group(outcomes, partial(self._regrade, id) if regrade else None, trains, dropped)
 

@@ -45,6 +45,11 @@ async def reshard(run: Run, folder: RunFolder, settings: SampleSettings, reporte
     if (folder.local and folder.local.is_file()) or folder.list():
         raise ConfigError(f"--output {folder.uri} is not empty; name a new folder")
     old, held_out = await asyncio.to_thread(OldRun, run), held_out_tasksets(run)
+    for label in sorted(old.without_kept_ids - held_out):
+        raise ConfigError(
+            f"{label!r} was evaluated under top_p or top_k without the ids that they kept, so training on it would "
+            "be biased; run `generate` in place of `eval`, or use `export`, which needs no logprobs"
+        )
     if not (trained := _groups_to_shard(old, held_out, settings.shards.min_group_size)):
         raise ConfigError(
             f"{run.folder.uri} has no group to shard. That takes rewards, and tokens from the 'vllm' or 'local' "

@@ -36,7 +36,7 @@ class Old(rf.Taskset):
 
     @rf.reward(isolated=False)
     def by_state(self, state):
-        return rf.Score(state["seen"], {"detail": 7}, "a log")
+        return rf.Score(state["seen"], {"detail": 7}, "a log", turns={1: -1})
 
     @rf.reward(isolated=False)
     def by_text(self, task, trace):
@@ -154,6 +154,7 @@ async def test_a_reward_that_needs_the_rollout_keeps_its_value_or_is_refused(rig
     await made.play()
     (outcome,) = (await again(made.run, "tasksets.id=tasks.py:New")).outcomes(logs=True)
     assert (outcome.reward, outcome.rewards, outcome.metrics) == (31, {"by_state": 3, "by_text": 1}, {"detail": 7})
+    assert outcome.reward_by_turn == {1: -10}
     assert outcome.logs["by_state"] == "a log" and "by_state needs more than the task and the trace" in again.said[0]
     with pytest.raises(ConfigError, match="by_files has no stored value, and needs the rollout's sandbox"):
         await again(made.run, "tasksets.id=tasks.py:Needy", output="other")
