@@ -178,7 +178,8 @@ def check_mode(config: Config, mode: Mode, found: Survey) -> None:
 
 def _check_named_reward(config: Config) -> None:
     # A program names its rewards only as it runs.
-    if isinstance(name := config.serve.drop_equal_rewards, str) and not config.program:
+    has_program = config.program or any(taskset.own_program for taskset in config.tasksets)
+    if isinstance(name := config.serve.drop_equal_rewards, str) and not has_program:
         known = [hook.name for taskset in config.tasksets for hook in Hooks(taskset).of("reward")]
         known += [judge.label for judge in config.judges if judge.weight]
         if name not in known:

@@ -65,6 +65,7 @@ class RunState(JournalState):
         # Only a resumed run has these, and the first two shrink as it goes.
         self.closed_earlier: set[str] = set()
         self.open_earlier: dict[str, dict[str, Outcome]] = {}
+        self.baselines: dict[str, float] = {}
         self.task_digests: dict[tuple[str, str], str] = {}
         self.abandoned: set[str] = set()
         """The groups that a rollback, or a restart with other settings, has put out of use."""
@@ -84,6 +85,7 @@ class RunState(JournalState):
                         self._close_earlier(id, reason)
             for planned in commit.planned:
                 plans[planned.step], plan = planned, summary_of(folder, planned)
+                self.baselines = plan.baselines
                 self.steps.append(step_summary(plan, [self._close_earlier(id, "trained") for id in plan.group_ids]))
             self.committed(commit)
         self.unwritten = {step: read_plan(folder, plan) for step, plan in plans.items() if step not in self.ranks}

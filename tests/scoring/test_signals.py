@@ -4,11 +4,19 @@ import numpy as np
 import pytest
 
 import rollout_farm as rf
+from rollout_farm.config.sections import Serve
+from rollout_farm.farm.preflight import Survey, check_mode
+from rollout_farm.farm.report.progress import NewsOnly
+from rollout_farm.farm.stored.reshard import SampleSettings, reshard
+from rollout_farm.scoring.result import returned
 from rollout_farm.store.audit import audit
+from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.samples import write_shard
 from rollout_farm.store.signals import Signals
 from rollout_farm.store.steps import plan_step
+from rollout_farm.tasksets.hooks import Hooks
 from rollout_farm.testing.engine import Say
+from rollout_farm.trace.calls import SamplingParams
 from rollout_farm.trace.credit import Credit
 from rollout_farm.trace.trace import VersionSpan
 from rollout_farm.trainers.collation import Collation
@@ -79,9 +87,6 @@ async def test_a_reward_for_a_turn_that_never_came_is_reported_and_costs_nothing
 
 @pytest.mark.parametrize("turns", [{0: 1}, {"1": 1}, {1.5: 1}, [1]])
 def test_turns_are_whole_numbers_from_1(turns):
-    from rollout_farm.scoring.result import returned
-    from rollout_farm.tasksets.hooks import Hooks
-
     class Set(rf.Taskset):
         def tasks(self):
             return []
@@ -116,6 +121,30 @@ async def test_kept_ids_reach_the_batch_and_are_cut_with_their_tokens(play):
     for batch in batch_of(farm.run), batch_of(farm.run, length - 2, "truncate"):
         assert (batch["kept_counts"] == 2 * batch["loss_mask"]).all()
         assert batch["kept_ids"][::2].tolist() == batch["input_ids"][batch["loss_mask"]].tolist()
+
+
+async def test_running_baselines_go_on_from_the_last_step_in_a_new_driver(play):
+    farm = await play(advantages={"estimator": "rae", "decay": 0.5})
+    await farm.play()
+    advantages = [sorted(farm.run.samples(step)["advantage"].to_pylist()) for step in (0, 1)]
+    assert advantages == [[0.25, 0.5], [0.0625, 0.125]]
+
+
+async def test_equal_groups_are_dropped_by_a_reward_that_must_exist(play):
+    farm = await play({1: 1}, serve={"drop_equal_rewards": "tidy"})
+    assert farm.run.steps == []
+    check_mode(farm.config, "generate", Survey())
+    misspelt = farm.config.model_copy(update={"serve": Serve(drop_equal_rewards="tidi")})
+    with pytest.raises(rf.ConfigError, match=r"a reward's name \('tidy'\)"):
+        check_mode(misspelt, "generate", Survey())
+
+
+async def test_what_an_eval_truncated_without_kept_ids_is_not_made_into_samples(run_folder, tmp_path):
+    trace = one_turn()
+    trace.calls[0].sampling = SamplingParams(1.0, top_p=0.9)
+    run, _ = stored(run_folder, [trace], [1.0])
+    with pytest.raises(rf.ConfigError, match="without the ids that they kept"):
+        await reshard(run, RunFolder(tmp_path / "new"), SampleSettings(), NewsOnly(print))
 
 
 def stored(folder, traces, credits):

@@ -166,6 +166,11 @@ class ServePolicy(_TrainerPolicy):
 
 
 def policy_for(config: Config, mode: Mode, run_state: RunState) -> RunPolicy:
+    policy: RunPolicy
     if mode == "serve":
-        return (RequestPolicy if config.serve.tasks == "requested" else ServePolicy)(config, run_state)
-    return RunPolicy(config, StepPlanner(config, len(run_state.steps)) if mode == "generate" else None)
+        policy = (RequestPolicy if config.serve.tasks == "requested" else ServePolicy)(config, run_state)
+    else:
+        policy = RunPolicy(config, StepPlanner(config, len(run_state.steps)) if mode == "generate" else None)
+    if policy.planner:
+        policy.planner.baselines.update(run_state.baselines)
+    return policy

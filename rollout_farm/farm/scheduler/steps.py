@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from rollout_farm.config.config import Config
 from rollout_farm.farm.plan import Group
@@ -37,6 +38,8 @@ class StepPlanner:
         self.waiting: list[_Waiting] = []
         self.open_versions: Counter[int] = Counter()
         """How many groups under way began under each version."""
+        self.baselines: dict[str, float] = {}
+        """The estimator's running means."""
 
     def expect(self, groups: Sequence[Group]) -> None:
         """Take groups that are yet to begin."""
@@ -44,7 +47,7 @@ class StepPlanner:
     def add(self, outcomes: list[Outcome]) -> Drop | None:
         if not is_shardable(outcomes, self._shards.min_group_size):
             return "too_few"
-        if self._serve.drop_equal_rewards and has_equal_rewards(outcomes):
+        if self._serve.drop_equal_rewards and has_equal_rewards(outcomes, self._serve.drop_equal_rewards):
             return "equal_rewards"
         self.waiting.append(_Waiting(outcomes, oldest_version(outcomes) or 0))
         return None
@@ -65,8 +68,9 @@ class StepPlanner:
         return False
 
     def _plan(self, groups: list[list[Outcome]]) -> tuple[StepPlan, list[list[Outcome]]]:
-        scored = [with_advantages(group, self._advantages.compute) for group in groups]
-        plan = plan_step(self.next_step, scored, self._shards.ranks)
+        compute = partial(self._advantages.compute, baselines=self.baselines)
+        scored = [with_advantages(group, compute) for group in groups]
+        plan = plan_step(self.next_step, scored, self._shards.ranks, self.baselines)
         self.next_step += 1
         return plan, groups
 

@@ -12,8 +12,8 @@ from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import own_settings
 from rollout_farm.store.reader import Run
 from rollout_farm.store.scores import read_outcomes
-from rollout_farm.store.steps import is_trainable
 from rollout_farm.store.state import History
+from rollout_farm.store.steps import is_trainable
 from rollout_farm.tasksets.source import iter_tasks
 from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.outcome import Outcome, every_agent
