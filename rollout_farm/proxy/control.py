@@ -84,6 +84,8 @@ class Seal(msgspec.Struct, frozen=True):
     stop: Stop
     conversation: list[Message] = []
     """From a harness that uses no model."""
+    wrecked: bool = False
+    """Whether the agent went down with its sandbox. Then a call that it left waiting did not end it."""
 
 
 class Sealed(msgspec.Struct, frozen=True):

@@ -168,7 +168,7 @@ class Proxy:
         entry = self._entry(request.trace_id)
         del self._open_traces[request.trace_id]
         recording, refusal = entry.recording, entry.recording.refusal
-        if cause := _cause_of_end(recording, request.stop):
+        if not request.wrecked and (cause := _cause_of_end(recording, request.stop)):
             recording.fail(cause)
         recording.end("context_full" if recording.overflowed and request.stop in ("done", "crashed") else request.stop)
         entry.gate.decide(True)

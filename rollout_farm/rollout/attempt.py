@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any
 
-from rollout_farm.errors import Component, Failure
+from rollout_farm.errors import Component, Failure, Unexplained
 from rollout_farm.harnesses.base import Assignment
 from rollout_farm.programs.base import Agent
 from rollout_farm.proxy.client import ProxyClient
@@ -187,7 +187,8 @@ class LiveAttempt:
 
     async def seal(self, stop: Stop) -> Trace:
         """Close the trace. Raises Failure if it is not fit to be scored."""
-        self.sealed = await self.proxy.seal(Seal(self.identity.trace_id, stop, self._said_without_model))
+        wrecked = isinstance(self._agent_failure, Unexplained) and self._agent_failure.component == "sandbox"
+        self.sealed = await self.proxy.seal(Seal(self.identity.trace_id, stop, self._said_without_model, wrecked))
         if failure := self.sealed.error or outcomes.never_called_model(self, self.sealed, stop):
             raise failure
         return self.sealed.trace

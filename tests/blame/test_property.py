@@ -97,13 +97,14 @@ class World:
     """The model, the judge's model and a package mirror. Every first turn is a new draw, even a second attempt's."""
 
     def __init__(self, folder, seed, has_sandboxes):
-        self.folder, self.chance, self.has_sandboxes = folder, random.Random(seed), has_sandboxes
-        self.draws, self._decks = [], defaultdict(list)
+        self.folder, self.seed, self.has_sandboxes = folder, seed, has_sandboxes
+        self.draws, self._decks, self._chances = [], defaultdict(list), {}
 
     def deal(self, deck, cards):
-        """At random, but every card before any comes twice."""
+        """At random, but every card before any comes twice. No deck's order depends on which rollout is quickest."""
         if not self._decks[deck]:
-            self._decks[deck] = self.chance.sample(cards, len(cards))
+            chance = self._chances.setdefault(deck, random.Random(f"{self.seed} {deck}"))
+            self._decks[deck] = chance.sample(cards, len(cards))
         return self._decks[deck].pop()
 
     def find(self, text):
@@ -192,6 +193,8 @@ def check(project, world):
     assert project.summary["scored"] == project.summary["planned"] == len(truths)
     for draw in world.draws:
         lost = draw.fault in LOSES_THE_WORK and draw.struck
+        if lost and draw.deed == "fills its disk":
+            continue  # The fault raced with our ending of the sandbox, and whichever came first stands.
         assert any(draw is each for each in kept.values()) != bool(lost), f"{draw}: only lost work is sampled again"
 
     groups = defaultdict(lambda: defaultdict(list))

@@ -1,5 +1,6 @@
 """Whose doing it is when grading fails, from real attempts through their reviews."""
 
+import asyncio
 import itertools
 import re
 import textwrap
@@ -9,6 +10,7 @@ import pytest
 
 from rollout_farm.errors import ApiError
 from rollout_farm.testing.endpoint import ScriptedEndpoint
+from rollout_farm.testing.engine import Say
 from rollout_farm.trace.messages import Message
 from tests.conversations import call
 from tests.judges.court import fair, models
@@ -317,3 +319,37 @@ async def test_with_no_solution_and_no_peer_an_idle_agent_is_the_control_for_a_w
     hog = "head -c 9M /dev/zero >big"
     outcomes = await play(methods, {"a": [hog]}, "bash", runtime={"id": "bubblewrap", "disk_mb": 4})
     assert verdicts(outcomes["a"]) == {hog: (0, "agent")}
+
+
+@pytest.mark.heavy
+async def test_an_outage_does_not_excuse_an_agent_that_wrecks_its_sandbox_while_it_waits(
+    rig, tmp_path, bubblewrap_runtime
+):
+    (tmp_path / "mine.py").write_text(
+        TASKSET + textwrap.indent(IN_A_SANDBOX[IN_A_SANDBOX.index("@rf.reward") :], "    ")
+    )
+    turned_away = asyncio.Event()
+
+    async def script(prompt):
+        if "Busy" in prompt.text:
+            turned_away.set()
+            return Say(status=503)
+        await turned_away.wait()
+        return "Fill it."
+
+    agent = """
+    ask() {
+        exec curl -s "$OPENAI_BASE_URL/chat/completions" -H "Authorization: Bearer $OPENAI_API_KEY" \\
+            --json '{"model": "'$ROLLOUT_FARM_MODEL'", "messages": [{"role": "user", "content": "'$1'"}]}'
+    }
+    ask Busy & (ask Next); head -c 9M /dev/zero >big; kill $!; sleep 0.5; exit 1
+    """
+    farm = await rig(
+        script,
+        tasksets=[{"id": "mine.py:Mine", "ids": ["a"]}],
+        harnesses=[{"id": "command", "command": ["sh", "-c", agent]}],
+        runtime={"id": "bubblewrap", "disk_mb": 4},
+        model={"retries": 1},
+    )
+    [(outcome, _)] = await farm.play()
+    assert (outcome.reward, outcome.component, outcome.blame.on) == (0, "sandbox", "agent"), outcome.blame
