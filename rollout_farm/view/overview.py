@@ -1,10 +1,12 @@
 """A run at a glance. It is worked out from the scores, as a live or killed run has no up-to-date summary."""
 
 from collections import Counter, defaultdict
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from rollout_farm.errors import StorageError
 from rollout_farm.farm.report.summary import Results
 from rollout_farm.store.held_out import held_out_tasksets
 from rollout_farm.trace.outcome import Identity, Outcome
@@ -18,8 +20,11 @@ _SHOWN_RESULTS = ("scored", "failed", "unscored", "mean_reward", "interval", "pa
 def overview(index: Index) -> dict[str, Any]:
     snapshot = index.snapshot
     held_out = held_out_tasksets(index.run)
+    results, summary = _results(snapshot, index.config.get("run", {}), held_out), _summary(index)
+    counted = {row["taskset"]: row for row in (*summary.get("results", ()), *summary.get("held_out", ()))}
     return {
-        "results": _results(snapshot, index.config.get("run", {}), held_out),
+        "results": [row | _task_counts(counted.get(row["taskset"], {})) for row in results],
+        "set_aside": summary.get("set_aside", []),
         "steps": snapshot.steps,
         "failures": _failures(snapshot),
         "attempts": int(snapshot.flags("lead").sum()),
@@ -27,6 +32,17 @@ def overview(index: Index) -> dict[str, Any]:
         **_tokens(snapshot, held_out),
         "config": index.config,
     }
+
+
+def _summary(index: Index) -> dict[str, Any]:
+    """Only it knows of refused tasks, which have no scores."""
+    with suppress(StorageError):
+        return index.run.summary or {}
+    return {}
+
+
+def _task_counts(row: dict[str, Any]) -> dict[str, int | None]:
+    return {"tasks": row.get("tasks"), "set_aside": row.get("refused_tasks", 0) + row.get("broken_tasks", 0)}
 
 
 def _results(snapshot: Snapshot, run: dict[str, Any], held_out: set[str]) -> list[dict[str, Any]]:

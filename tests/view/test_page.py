@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from rollout_farm.store.labels import read_labels
+from rollout_farm.store.manifest import write_summary
 from tests.view.runs import MARKUP, Writer, hostile_run, rollout, served
 
 pytestmark = pytest.mark.heavy
@@ -56,6 +57,20 @@ def test_hostile_text_stays_text_on_every_page(web_browser, tmp_path, model_fold
         visit(page, "compare", ".swing")
         page.locator("td a").last.click()
         expect(page.locator(".reward")).to_have_text(["0.00", "0.00", "–"])  # noqa: RUF001
+
+
+def test_the_overview_shows_the_tasks_set_aside_beside_the_score(web_browser, tmp_path):
+    (writer := Writer(tmp_path)).commit([pair := rollout(1, 0, 1.0)])
+    taskset = pair[0].identity.taskset
+    counts = {"taskset": taskset, "tasks": 89, "refused_tasks": 8, "broken_tasks": 1}
+    odd = {"taskset": taskset, "task_id": "odd", "evidence": MARKUP, "refused": True}
+    write_summary(writer.folder, {"state": "finished", "results": [counts], "set_aside": [odd]})
+    with opened(web_browser, writer) as page:
+        visit(page, "overview", ".stats")
+        expect(page.locator(".stat").first).to_contain_text("of 1 scored, 9 tasks set aside")
+        expect(page.locator("tr.opens").first).to_contain_text("80 of 89")
+        page.get_by_text("List 1 task").click()
+        expect(page.locator("details[open] td")).to_have_text([taskset, "odd", "refused", MARKUP])
 
 
 def test_a_trace_shows_its_branches_rewrites_judges_and_tokens(web_browser, tmp_path, model_folder):

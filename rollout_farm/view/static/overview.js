@@ -25,6 +25,7 @@ export async function overview() {
   return [
     totals(data),
     card("Scores", "last attempts; a failure is in no mean", scores(data.results)),
+    data.set_aside.length > 0 && card("Tasks set aside", "they are in no mean", setAside(data.set_aside)),
     h(
       "div.columns",
       steps.length > 0 && card("Reward by step", "of the traces in each step", rewardByStep(steps)),
@@ -41,9 +42,11 @@ function totals({ results, attempts, steps, agents }) {
   const [scored, failed] = [sum(own, (each) => each.scored), sum(results, (each) => each.failed)];
   const rollouts = sum(results, (each) => each.scored + each.failed + each.unscored);
   const mean = scored ? sum(own, (each) => each.scored * each.mean_reward) / scored : null;
+  const aside = sum([...new Map(own.map((each) => [each.taskset, each])).values()], (each) => each.set_aside);
+  const without = aside ? `, ${plural(aside, "task")} set aside` : "";
   return h(
     "div.stats",
-    stat("Mean reward", fixed(mean, 3), `of ${count(scored)} scored`),
+    stat("Mean reward", fixed(mean, 3), `of ${count(scored)} scored${without}`),
     stat("Rollouts", count(rollouts), `in ${plural(attempts, "attempt")}`),
     stat("Failed", count(failed), `${percent(failed / rollouts)} of rollouts`),
     stat(
@@ -69,6 +72,7 @@ function scores(results) {
   );
   const known = [...new Set(results.flatMap((each) => Object.keys(each.pass_at_k)))].sort((a, b) => a - b);
   const ks = known.filter((_, at) => at === 0 || at === known.length - 1);
+  const anyAside = results.some((each) => each.set_aside > 0);
   const line = ({ taskset, harness, version, mean_reward, interval, ...rest }) =>
     row(
       cut(taskset, [
@@ -76,6 +80,7 @@ function scores(results) {
         version != null && chip(`held out, version ${version}`),
       ]),
       cut(harness),
+      anyAside && num(tasksScored(rest)),
       num(count(rest.scored)),
       num(count(rest.failed)),
       num(h("b", fixed(mean_reward, 3))),
@@ -83,8 +88,20 @@ function scores(results) {
       h("td.plot", whisker(mean_reward, interval, range)),
       ks.map((k) => num(fixed(rest.pass_at_k[k], 3))),
     );
-  const headings = ["Taskset", "Harness", ">Scored", ">Failed", ">Mean reward", ">95% interval", ""];
+  const names = ["Taskset", "Harness", ...(anyAside ? [">Tasks"] : [])];
+  const headings = [...names, ">Scored", ">Failed", ">Mean reward", ">95% interval", ""];
   return table([...headings, ...ks.map((k) => `>pass@${k}`)], results.map(line));
+}
+
+function tasksScored({ tasks, set_aside }) {
+  if (tasks == null) return set_aside ? `all but ${count(set_aside)}` : "all";
+  return `${count(tasks - set_aside)} of ${count(tasks)}`;
+}
+
+function setAside(tasks) {
+  const line = ({ taskset, task_id, refused, evidence }) =>
+    h("tr", cut(taskset), cut(task_id), h("td", refused ? "refused" : "broken"), cut(evidence));
+  return folded(`List ${plural(tasks.length, "task")}`, table(["Taskset", "Task", "Kind", "Cause"], tasks.map(line)));
 }
 
 function phases({ seconds, attempts }) {
