@@ -35,6 +35,7 @@ class Network(Settings):
 
 
 Phase = Literal["setup", "agent", "grading"]
+Need = Literal["ENTRYPOINT", "mknod", "setcap"]
 
 
 class SandboxSpec(Settings):
@@ -47,6 +48,8 @@ class SandboxSpec(Settings):
     """What fills `${NAME}` in the compose file, besides `env`. Like `entrypoint`, it is not in a task's digest."""
     entrypoint: bool = Field(False, exclude=True)
     """Whether the image's entrypoint runs, with an endless sleep as its command."""
+    needs: dict[Need, Path] = Field(default_factory=dict, exclude=True)
+    """What the task uses that not every runtime has, each with the file that shows it. Not in a task's digest."""
     build_timeout: PositiveFloat = 600
     build_policy: Network | None = None
     """What a build may reach, if not what set-up may. Either way, `runtime.network.setup` is the most."""

@@ -51,7 +51,7 @@ def oci_image(layers, settings):
         "schemaVersion": 2,
         "mediaType": MANIFEST,
         "config": add(json.dumps(config).encode(), "application/vnd.oci.image.config.v1+json"),
-        "layers": [add(gzip.compress(tar, 1), "application/vnd.oci.image.layer.v1.tar+gzip") for tar in tars],
+        "layers": [add(gzip.compress(tar, 1, mtime=0), "application/vnd.oci.image.layer.v1.tar+gzip") for tar in tars],
     }
     return add(json.dumps(manifest).encode(), MANIFEST), blobs
 

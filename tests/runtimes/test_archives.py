@@ -1,5 +1,7 @@
 """Archives from a sandbox, and the layers of an image, stay inside their folder."""
 
+import random
+
 import pytest
 
 from rollout_farm.runtimes.archives import unpack
@@ -43,3 +45,17 @@ def test_layers_apply_in_order_and_their_links_lead_into_the_root(tmp_path):
     new = ["changed", "folder/new", f"{tmp_path}/one".lstrip("/"), "two", "three"]
     assert files(tmp_path / "node/root") == {"kept": b"1"} | dict.fromkeys(new, b"2")
     assert [path.name for path in tmp_path.iterdir()] == ["node"]
+
+
+def test_images_share_the_files_of_a_large_layer_and_neither_changes_the_other_s(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollout_farm.runtimes.bubblewrap.layers.LARGE_LAYER", 10_000)
+    base = {"usr/large": random.randbytes(20_000), "usr/changed": b"0", "usr/gone": b"0", "etc/crontab": b"0"}
+    (bases := tmp_path / "bases").mkdir()
+    for name, layer in {"a": {"usr/changed": b"a"}, "b": {"usr/.wh.gone": b""}, "c": {"new": b"c"}}.items():
+        (tmp_path / name).mkdir()
+        write_oci_archive(tmp_path / "image.tar", [base, layer], {})
+        unpack_image(tmp_path / "image.tar", tmp_path / name / "root", bases)
+    assert files(tmp_path / "a/root") == base | {"usr/changed": b"a"}
+    assert files(tmp_path / "b/root").keys() == base.keys() - {"usr/gone"}
+    assert files(tmp_path / "c/root") == base | {"new": b"c"}
+    assert [(tmp_path / "c/root" / name).stat().st_nlink for name in ("usr/large", "etc/crontab")] == [4, 1]

@@ -43,7 +43,8 @@ def daemonless(tmp_path, monkeypatch):
         ({"image": "dir:/"}, "only the config may name"),
     ],
 )
-def test_what_it_cannot_honour_is_refused_by_name(spec, message):
+def test_what_it_cannot_honour_is_refused_by_name(spec, message, monkeypatch):
+    monkeypatch.setattr("rollout_farm.runtimes.bubblewrap.cgroups.find_parents", dict)
     with pytest.raises(ConfigError, match=message):
         Bubblewrap(image="debian").resolve(SandboxSpec(**spec))
 
@@ -242,3 +243,22 @@ async def test_a_build_reaches_only_what_the_set_up_policy_allows(bubblewrap_run
             async with opened(runtime, build=tmp_path, network={"setup": {"mode": mode}}) as sandbox:
                 assert (await sandbox.exec("cat /got")).stdout == got
     assert len(requests) == 1
+
+
+@pytest.mark.heavy
+async def test_an_image_s_setuid_programs_work_and_gain_only_what_root_has(bubblewrap_runtime, base_image, tmp_path):
+    (mounted := tmp_path / "mounted").mkdir()
+    shutil.copy(TOOLS / "base/usr/bin/id", mounted)
+    (mounted / "id").chmod(0o4755)
+    (tmp_path / "Dockerfile").write_text(f"FROM {base_image}\nRUN cp /usr/bin/id /bin/grep / && chmod u+s /id /grep")
+    async with opened(bubblewrap_runtime, build=tmp_path, user="nobody", mounts=[mounted]) as sandbox:
+        assert (await sandbox.exec(f"id -u; /id -u; {mounted}/id -u")).stdout.split() == ["65534", "0", "65534"]
+        powers = "-E 'CapEff|Seccomp:' /proc/self/status"
+        assert (await sandbox.exec(f"/grep {powers}")).stdout == (await sandbox.exec(f"grep {powers}", user="0")).stdout
+
+
+async def test_with_no_image_setuid_programs_gain_nothing_and_any_user_may_use_a_low_port(bubblewrap_runtime):
+    async with opened(Bubblewrap()) as sandbox:
+        assert (await sandbox.exec("grep NoNewPrivs /proc/self/status")).stdout.split() == ["NoNewPrivs:", "1"]
+    async with opened(bubblewrap_runtime, user="nobody") as sandbox:
+        assert (await sandbox.exec(["python3", "-c", "import socket; socket.socket().bind(('', 80))"])).exit_code == 0

@@ -1,13 +1,18 @@
 """A build is under the set-up policy. The engines have loopback alone, so only the gateway leads out."""
 
+import hashlib
+import re
 import uuid
 
 import pytest
 
-from rollout_farm.errors import Failure
+from rollout_farm.errors import ConfigError, Failure
+from rollout_farm.runtimes.bubblewrap import Bubblewrap
+from rollout_farm.runtimes.docker import Docker
+from rollout_farm.runtimes.docker.buildkit import architecture
 from rollout_farm.runtimes.docker.dockerfile import Dockerfile, may_download
 from rollout_farm.runtimes.docker.images import Build
-from rollout_farm.runtimes.spec import Network
+from rollout_farm.runtimes.spec import Network, SandboxSpec
 from tests.runtimes.sandboxing import containers, engine, opened, server
 
 heavy = pytest.mark.heavy
@@ -100,6 +105,60 @@ async def test_here_documents_build_as_under_buildkit(docker_runtime, tiny_image
     async with opened(docker_runtime, build=recipe(tmp_path, f"FROM {tiny_image}", HEREDOCS)) as sandbox:
         result = await sandbox.exec("cd /out; cat filled raw script shebang two; stat -c %a filled raw")
     assert result.stdout == '"plum" $FRUIT\n$FRUIT \\n\nplum\nawk\nFROM plum\n$FRUIT\n644\n750\n'
+
+
+@heavy
+@pytest.mark.parametrize("network", [None, "host"])
+async def test_modes_and_platforms_build_as_under_buildkit(docker_runtime, tiny_image, tmp_path, network):
+    (tmp_path / "bin").mkdir()
+    for name in ("bin/run", "bin/secret", "key"):
+        (tmp_path / name).write_text(name)
+    (tmp_path / "Dockerfile.dockerignore").write_text("bin/secret")
+    recipe(
+        tmp_path,
+        f"# syntax=docker/dockerfile:1.7\nFROM --platform=$BUILDPLATFORM {tiny_image}\nARG TARGETARCH\nWORKDIR /out",
+        "COPY --chmod=0751 --link bin/ ./\nCOPY --chown=1:1 --chmod=400 k* ./",
+        "RUN --network=default <<END\ntouch $TARGETARCH\nEND\nHEALTHCHECK --start-interval=1s CMD true",
+    )
+    async with opened(docker_runtime.model_copy(update={"build_network": network}), build=tmp_path) as sandbox:
+        result = await sandbox.exec("stat -c %n:%a:%u *")
+    assert result.stdout.split() == [f"{architecture()}:644:0", "key:400:1", "run:751:0"]
+
+
+@heavy
+async def test_a_download_s_checksum_and_mode_hold(docker_runtime, tiny_image, tmp_path):
+    async with server("127.0.0.2") as (port, _):
+        runtime = docker_runtime.model_copy(update={"reachable": (f"127.0.0.2:{port}",)})
+        right = hashlib.sha256(b"hello").hexdigest()
+        text = f"FROM {tiny_image}\nADD --chmod=755 --checksum=sha256:{right} http://127.0.0.2:{port}/a /a"
+        async with opened(runtime, build=recipe(tmp_path, text)) as sandbox:
+            assert (await sandbox.exec("stat -c %a /a")).stdout == "755\n"
+        with pytest.raises(Failure, match=f"its checksum is sha256:{right}"):
+            async with opened(runtime, build=recipe(tmp_path, text.replace(right, "0" * 64))):
+                pass
+
+
+@pytest.mark.parametrize("runtime", [Docker(), Docker(build_network="host"), Bubblewrap()])
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("# syntax=someone/else", "# syntax=someone/else"),
+        ("RUN --mount=type=secret,id=a \\\n true", "RUN --mount=type=secret,id=a"),
+        ("RUN --mount=type=cache,target=/a --mount=target=/b true", "RUN --mount=target=/b"),
+        ("run --network=none true", "RUN --network=none"),
+        ("RUN --security=insecure true", "RUN --security=insecure"),
+        ("COPY --parents a/b /c", "COPY --parents"),
+        ("COPY --exclude=*.md . /c", "COPY --exclude=*.md"),
+        ("COPY --chmod=u+x a /c", "COPY --chmod=u+x"),
+        ("COPY --from=a --chmod=755 b /c", "COPY --chmod with --from"),
+        ("ADD --chmod=755 a.tar /c", "ADD --chmod=755 a.tar"),
+        ("ADD https://a.test/b.git#v1 /c", "ADD of the repository https://a.test/b.git#v1"),
+        ("ENV A='${B%x}' C=${D#v}", "ENV with ${D#v}"),
+    ],
+)
+def test_what_takes_buildkit_itself_is_refused_by_name_before_any_build(tmp_path, runtime, line, named):
+    with pytest.raises(ConfigError, match=re.escape(f"uses '{named}', which takes BuildKit")):
+        runtime.resolve(SandboxSpec(build=recipe(tmp_path, line, "FROM base")))
 
 
 def test_a_variable_that_may_be_the_base_images_is_not_guessed(tmp_path):

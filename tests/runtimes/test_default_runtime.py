@@ -128,7 +128,8 @@ async def test_a_command_whose_path_is_the_config_s_folder_is_refused_before_the
         await Worker(farm.contexts, farm.output).probe({"arithmetic": first})
 
 
-def test_a_task_s_limits_are_ignored_unless_the_config_insists():
+def test_with_no_cgroups_a_task_s_limits_are_ignored_unless_the_config_insists(monkeypatch):
+    monkeypatch.setattr("rollout_farm.runtimes.bubblewrap.cgroups.find_parents", dict)
     assert Bubblewrap().resolve(SandboxSpec(cpus=2)).cpus == 2
     for runtime in (Bubblewrap(limits="refuse"), Bubblewrap(cpus=1)):
         with pytest.raises(ConfigError, match="cannot enforce 'cpus'"):

@@ -8,7 +8,7 @@ import socket
 import subprocess
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout_farm.errors import Failure, describe
 from rollout_farm.runtimes.bubblewrap.layout import Layout
@@ -19,6 +19,13 @@ TIMEOUT = 120
 
 Request = tuple[Any, ...]
 _shared: dict[asyncio.AbstractEventLoop, "ForkServer"] = {}
+
+
+class Confinement(NamedTuple):
+    cgroups: list[str]
+    """The files through which a command joins them."""
+    setuid: bool
+    """Whether the setuid programs of its root file system work, as in a container. It takes root on the node."""
 
 
 class _Refused(OSError):
@@ -96,10 +103,10 @@ class ForkServer:
                 await self._send(("launch", scratch, list(argv)), info, [far_end.fileno(), *theirs])
             return Bwrap(lifeline.detach(), *ours)
 
-    async def run(self, process: int, user: str, argv: Sequence[str]) -> ForkedProcess:
+    async def run(self, process: int, user: str, argv: Sequence[str], confinement: Confinement) -> ForkedProcess:
         """Start a command in a sandbox. Raises OSError."""
         with pipes(we_write=(False, True, False, False)) as (ours, theirs):
-            await self._send(("run", user, list(argv), RULES), process, theirs)
+            await self._send(("run", user, list(argv), RULES, *confinement), process, theirs)
         return ForkedProcess(*ours)
 
     async def prepare(self, process: int, workdir: str, parents: Sequence[str]) -> None:

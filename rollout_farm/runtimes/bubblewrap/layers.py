@@ -1,22 +1,29 @@
 """Unpacks an image archive, of `docker save` or in the OCI layout, into a root folder.
 
 `tarfile.extractall` has no mode for this: an image's absolute links must work, and must lead into the root.
+Images that begin with the same large layers share their files, as hard links.
 """
 
+import hashlib
 import json
 import os
-import platform
 import shutil
+import subprocess
 import tarfile
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+from rollout_farm.runtimes.docker.buildkit import architecture
+
+LARGE_LAYER = 32 << 20
+_NOT_LINKED = ("etc", "var")
+"""cron and mail servers distrust a file of theirs that has a second name."""
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 
 
-def unpack_image(archive: Path, root: Path) -> dict[str, Any]:
-    """Returns the image's settings: user, workdir and environment."""
+def unpack_image(archive: Path, root: Path, bases: Path | None = None) -> dict[str, Any]:
+    """Returns the image's settings: user, workdir and environment. `bases` keeps the root after each large layer."""
     with tarfile.open(archive) as tar:
 
         def member(name: str) -> IO[bytes]:
@@ -33,14 +40,39 @@ def unpack_image(archive: Path, root: Path) -> dict[str, Any]:
             manifest = json.load(member("index.json"))
             while "manifests" in manifest:
                 manifest = json.load(member(_blob(next(filter(_suits_node, manifest["manifests"]), {}))))
-            config, layers = _blob(manifest["config"]), map(_blob, manifest["layers"])
+            config, layers = _blob(manifest["config"]), list(map(_blob, manifest["layers"]))
         else:
             raise ValueError("it has neither manifest.json nor index.json")
         root.mkdir(0o755)
-        for layer in layers:
+        chain, kept = hashlib.sha256(), {}  # Of the content, since an image's own digests may lie.
+        for count, layer in enumerate(layers, 1) if bases else ():
+            chain.update(hashlib.file_digest(member(layer), "sha256").digest())  # type: ignore[call-overload]
+            if bases and member(layer).seek(0, os.SEEK_END) >= LARGE_LAYER:
+                kept[count] = bases / chain.hexdigest()
+        if done := max((count for count, base in kept.items() if base.is_dir()), default=0):
+            _clone(kept[done], root)
+        for count, layer in enumerate(layers[done:], done + 1):
             with tarfile.open(fileobj=member(layer)) as content:
                 _apply(content, root)
+            if count in kept:
+                (copy := root.with_name(f"base-{count}")).mkdir()
+                _clone(root, copy)
+                with suppress(OSError):  # Another worker was first.
+                    copy.rename(kept[count])
+                shutil.rmtree(copy, ignore_errors=True)
         return json.load(member(config)).get("config") or {}
+
+
+def _clone(source: Path, target: Path) -> None:
+    """A later layer replaces a file and never writes into it, so `source` stays as it is."""
+    for path in source.absolute().iterdir():
+        for options in ("-a",) if path.name in _NOT_LINKED else ("-al", "-a"):  # A file can have only so many links.
+            done = subprocess.run(["cp", options, path, target.absolute()], capture_output=True, errors="replace")
+            if not done.returncode:
+                break
+            _remove(target / path.name)
+        else:
+            raise OSError(done.stderr.strip()[-500:])
 
 
 def _blob(descriptor: dict[str, Any]) -> str:
@@ -48,8 +80,7 @@ def _blob(descriptor: dict[str, Any]) -> str:
 
 
 def _suits_node(descriptor: dict[str, Any]) -> bool:
-    ours = _ARCHITECTURES.get(platform.machine(), platform.machine())
-    return bool(descriptor.get("platform", {}).get("architecture", ours) == ours)
+    return bool(descriptor.get("platform", {}).get("architecture", architecture()) == architecture())
 
 
 def _apply(layer: tarfile.TarFile, root: Path) -> None:
@@ -83,8 +114,8 @@ def _write(layer: tarfile.TarFile, entry: tarfile.TarInfo, root: Path) -> None:
     if os.geteuid() == 0:
         os.lchown(path, entry.uid, entry.gid)
     if not entry.issym():
-        # Without setuid bits, which a sandbox ignores and the node should not have lying about.
-        path.chmod(entry.mode & 0o1777 | (0o700 if entry.isdir() else 0))
+        # Setuid bits only where a sandbox honours them. The folder around the root is closed to the node's users.
+        path.chmod(entry.mode & (0o1777 if os.geteuid() else 0o7777) | (0o700 if entry.isdir() else 0))
     os.utime(path, (entry.mtime, entry.mtime), follow_symlinks=False)
 
 

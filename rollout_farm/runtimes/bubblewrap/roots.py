@@ -21,7 +21,7 @@ from rollout_farm.runtimes.once import once
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.settings import cache_folder
 
-FORMAT = 1
+FORMAT = 2
 
 Fetch = Callable[[Path], Path]
 """Given a scratch folder, returns the path of the image's archive."""
@@ -78,7 +78,8 @@ async def _unpacked(name: str, key: str, run: str, fetch: Fetch) -> tuple[Path, 
         try:
             (partial_folder / "scratch").mkdir(parents=True)
             partial_folder.chmod(0o700)
-            config = unpack_image(fetch(partial_folder / "scratch"), partial_folder / "root")
+            (bases := cache_folder("bases")).chmod(0o700)
+            config = unpack_image(fetch(partial_folder / "scratch"), partial_folder / "root", bases)
             (partial_folder / "image.json").write_text(json.dumps({"format": FORMAT, "config": config}))
             shutil.rmtree(partial_folder / "scratch")
             partial_folder.rename(folder)

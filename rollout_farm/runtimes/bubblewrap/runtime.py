@@ -15,6 +15,7 @@ from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.settings import Settings, beside_config, config_folder
 
 FOLDER, ARCHIVE = "dir:", "archive:"
+_LIMITS = ("cpus", "memory_mb", "pids")
 _NO_PROGRAM = "the bubblewrap runtime needs the program bwrap on PATH"
 _UNISOLATED = 'or set runtime.id = "subprocess" to run commands as you, with your files and keys in their reach'
 
@@ -24,7 +25,7 @@ class Bubblewrap(IsolatedRuntime):
     image: str | None = None
     """The image of tasks that name none. By default they get the node's system folders."""
     limits: Literal["refuse", "ignore"] | None = None
-    """About CPU, memory and pid limits, which bubblewrap cannot enforce. By default, refused if there is an image."""
+    """To ignore CPU, memory and pid limits, or to refuse those that the node cannot enforce even with no image."""
 
     _config_folder: Path = PrivateAttr()
     _hidden: tuple[Settings, ...] = PrivateAttr(())
@@ -51,7 +52,7 @@ class Bubblewrap(IsolatedRuntime):
     def resolve(self, spec: SandboxSpec) -> SandboxSpec:
         if spec.compose:
             raise ConfigError("the bubblewrap runtime cannot honour the task's 'compose'; set runtime.id to 'docker'")
-        if has_image := bool(spec.image or spec.build or self.image):
+        if spec.image or spec.build or self.image:
             spec = super().resolve(spec)
         else:
             self._check_mounts(spec)
@@ -61,11 +62,15 @@ class Bubblewrap(IsolatedRuntime):
             raise ConfigError(
                 f"the task's image {spec.image!r} is a path of the node's, which only the config may name"
             )
-        for key in ("cpus", "memory_mb", "pids"):
-            if getattr(spec, key) and (self.limits == "refuse" if self.limits else has_image or getattr(self, key)):
-                raise ConfigError(
-                    f"the bubblewrap runtime cannot enforce {key!r}; set runtime.limits to 'ignore' to go without"
-                )
+        for command in ("mknod", "setcap"):
+            if path := spec.needs.get(command):
+                raise ConfigError(f"the bubblewrap runtime allows no {command}, which {path} uses; choose 'docker'")
+        if spec.build and not spec.image:
+            from rollout_farm.runtimes.docker.dockerfile import check_dockerfile
+            from rollout_farm.runtimes.docker.images import Build
+
+            check_dockerfile(Build(spec.build), under_policy=not self.build_network)
+        self._check_limits(spec)
         return spec
 
     async def probe(self) -> None:
@@ -91,6 +96,12 @@ class Bubblewrap(IsolatedRuntime):
         if (program := shutil.which("bwrap")) is None:
             raise Failure("sandbox", _NO_PROGRAM)
         try:
+            self._check_limits(spec)  # This may be another node than the one that resolved it.
+        except ConfigError as error:
+            raise Failure("sandbox", str(error)) from error
+        if self.limits == "ignore":
+            spec = spec.model_copy(update=dict.fromkeys(_LIMITS))
+        try:
             layout = Layout(spec.disk_mb)
         except OSError as error:
             raise Failure("sandbox", f"cannot use the cache folder: {describe(error)}") from error
@@ -105,7 +116,22 @@ class Bubblewrap(IsolatedRuntime):
             yield sandbox
 
     async def reap(self, run: str | None = None) -> int:
-        return 0  # The kernel ends a sandbox with its maker, and its files are in memory: nothing can be left.
+        from rollout_farm.runtimes.bubblewrap.cgroups import remove_orphans
+
+        remove_orphans()
+        return 0  # The kernel ends a sandbox with its maker, and its files are in memory.
+
+    def _check_limits(self, spec: SandboxSpec) -> None:
+        for key in _LIMITS:
+            insists = self.limits == "refuse" if self.limits else spec.image or spec.build or getattr(self, key)
+            if insists and getattr(spec, key):
+                from rollout_farm.runtimes.bubblewrap import cgroups
+
+                if key not in cgroups.find_parents():
+                    raise ConfigError(
+                        f"the bubblewrap runtime cannot enforce {key!r} on this node, where it may make no cgroup. Run "
+                        "as root or under `systemd-run --user --scope`, or set runtime.limits to 'ignore' to go without"
+                    )
 
     def _check_mounts(self, spec: SandboxSpec) -> None:
         for mount in spec.mounts:

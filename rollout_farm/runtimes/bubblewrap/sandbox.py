@@ -13,7 +13,8 @@ from pathlib import Path
 from rollout_farm.errors import Failure, describe
 from rollout_farm.runtimes import leases
 from rollout_farm.runtimes.base import Evidence, Owner, Sandbox
-from rollout_farm.runtimes.bubblewrap.fork_server import Bwrap, ForkedProcess, ForkServer
+from rollout_farm.runtimes.bubblewrap.cgroups import limited
+from rollout_farm.runtimes.bubblewrap.fork_server import Bwrap, Confinement, ForkedProcess, ForkServer
 from rollout_farm.runtimes.bubblewrap.layout import Layout
 from rollout_farm.runtimes.channels import Channel
 from rollout_farm.runtimes.container import HOSTNAME, ROOT, ROOT_NAMES, Container, mounts_parents
@@ -47,6 +48,9 @@ async def open_sandbox(
     stack = AsyncExitStack()
     try:
         fork_server = await stack.enter_async_context(ForkServer.shared())
+        confinement = Confinement(
+            await stack.enter_async_context(limited(spec, layout.size_mb)), setuid=bool(spec.image or spec.build)
+        )
         bwrap, init, process = await _launch(
             fork_server, layout, [program, *_OPTIONS, *layout.options, *INIT, label], stack
         )
@@ -56,7 +60,8 @@ async def open_sandbox(
         inherited = {name: value for name, value in image.env.items() if VARIABLE_NAME.fullmatch(name)}
         env = {"PATH": PATH, **inherited, **spec.env, **await gateway.start([HOSTNAME])}
         workdir = posixpath.join(image.workdir, spec.workdir or image.workdir)
-        sandbox = _Sandbox(workdir, env, spec.user or image.user or ROOT, init, gateway, fork_server, bwrap, process)
+        user = spec.user or image.user or ROOT
+        sandbox = _Sandbox(workdir, env, user, init, gateway, fork_server, bwrap, process, confinement)
         stack.push_async_callback(sandbox.close)
         gateway.hosts = stack.enter_context(Hosts.opened(sandbox, Path(f"/proc/self/fd/{process}")))
         await sandbox.prepare(spec)
@@ -77,11 +82,13 @@ class _Sandbox(Container):
         fork_server: ForkServer,
         bwrap: Bwrap,
         process: int,
+        confinement: Confinement,
     ) -> None:
         super().__init__(workdir, env, user, init, gateway)
         self._fork_server = fork_server
         self._bwrap = bwrap
         self._process: int | None = process
+        self._confinement = confinement
         self._children: set[ForkedProcess] = set()
 
     async def prepare(self, spec: SandboxSpec) -> None:
@@ -120,7 +127,7 @@ class _Sandbox(Container):
         if self._process is None:
             raise Failure("sandbox", "the sandbox is closed")
         try:
-            child = await self._fork_server.run(self._process, user or self._user, argv)
+            child = await self._fork_server.run(self._process, user or self._user, argv, self._confinement)
         except OSError as error:
             raise Failure("sandbox", f"a command could not start: {describe(error)}") from error
         self._children.add(child)

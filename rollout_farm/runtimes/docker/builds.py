@@ -4,6 +4,7 @@ A build's commands join the network of an idle container, which has loopback and
 """
 
 import asyncio
+import hashlib
 import io
 import json
 import re
@@ -18,6 +19,7 @@ from typing import IO, Any
 
 from rollout_farm.errors import Failure, describe
 from rollout_farm.runtimes.base import Owner
+from rollout_farm.runtimes.docker.buildkit import platform_arguments
 from rollout_farm.runtimes.docker.dockerfile import Dockerfile, Fetch, may_download
 from rollout_farm.runtimes.docker.engine import CALL_TIMEOUT, Client, Engine
 from rollout_farm.runtimes.docker.images import Build, Image, follow, inspect, name_of, pull
@@ -43,10 +45,8 @@ async def obtain(engine: Engine, source: str | Build, run: str, runtime: Isolate
             if isinstance(source, str):
                 pull(client, name)
                 return
-        if runtime.build_network:
-            _build(engine, source, name, spec.build_timeout, runtime.build_network)
-        else:  # A loop of its own, since the build goes on for others when the rollout that began it is cancelled.
-            asyncio.run(_build_under_policy(Project(engine, Owner(run, "build")), source, name, runtime, spec))
+        # A loop of its own, since the build goes on for others when the rollout that began it is cancelled.
+        asyncio.run(_prepare_and_build(Project(engine, Owner(run, "build")), source, name, runtime, spec))
 
     image = await engine.call(lambda client: inspect(client, name))
     if image is None:
@@ -57,30 +57,42 @@ async def obtain(engine: Engine, source: str | Build, run: str, runtime: Isolate
     return image
 
 
-async def _build_under_policy(
+async def _prepare_and_build(
     project: Project, build: Build, name: str, runtime: IsolatedRuntime, spec: SandboxSpec
 ) -> None:
-    engine = project.engine
-    policy = runtime.tighten("setup", spec.build_policy or spec.network.get("setup") or Network(mode="open"))
-    dockerfile = Dockerfile(build)
-    await asyncio.to_thread(_check_bases, engine, dockerfile.bases)
+    engine, dockerfile = project.engine, Dockerfile(build, under_policy=not runtime.build_network)
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(project.remove)
-        await engine.call(_ensure_shell_image)
-        await project.start_main(SHELL_IMAGE, {}, stack)
-        gateway = Gateway(project.sockets, runtime.firewall, policy)
-        stack.push_async_callback(gateway.close)
-        proxy = await gateway.start([])
+        proxy: Mapping[str, str] = {}
+        network: tuple[str | None, dict[str, str]] = (runtime.build_network, {})
+        if not runtime.build_network:
+            await asyncio.to_thread(_check_bases, engine, dockerfile.bases)
+            proxy = await _start_gateway(project, runtime, spec, stack)
+            network = await engine.call(partial(_network_of, project.containers["main"]))
         for fetch in dockerfile.fetches:
             await _fetch(project, fetch, proxy["http_proxy"], spec.build_timeout)
             stack.push_async_callback(engine.call, partial(_untag, fetch.image))
         for inline in dockerfile.inlines:
             await engine.call(partial(_import_file, io.BytesIO(inline.content), inline.name, inline.mode, inline.image))
             stack.push_async_callback(engine.call, partial(_untag, inline.image))
+        for mode, image in dockerfile.contexts.items():
+            await engine.call(partial(_import_context, build, mode, image))
+            stack.push_async_callback(engine.call, partial(_untag, image))
         # Engines take the proxy variables as arguments that no Dockerfile declares, and keep them out of the image.
-        build = replace(build, args={**build.args, **proxy}, text=dockerfile.text)
-        network = await engine.call(partial(_network_of, project.containers["main"]))
+        build = replace(build, args={**platform_arguments(), **build.args, **proxy}, text=dockerfile.text)
         await asyncio.to_thread(_build, engine, build, name, spec.build_timeout, *network)
+
+
+async def _start_gateway(
+    project: Project, runtime: IsolatedRuntime, spec: SandboxSpec, stack: AsyncExitStack
+) -> Mapping[str, str]:
+    """Start the idle container. Returns the proxy's variables."""
+    policy = runtime.tighten("setup", spec.build_policy or spec.network.get("setup") or Network(mode="open"))
+    stack.push_async_callback(project.remove)
+    await project.engine.call(_ensure_shell_image)
+    await project.start_main(SHELL_IMAGE, {}, stack)
+    gateway = Gateway(project.sockets, runtime.firewall, policy)
+    stack.push_async_callback(gateway.close)
+    return await gateway.start([])
 
 
 def _build(
@@ -116,7 +128,8 @@ def _context(build: Build) -> Any:
     """A tar file. The SDK adds a rewritten Dockerfile to `.dockerignore`, which keeps it out of `COPY .`."""
     from docker.utils import tar
 
-    ignore = build.context / ".dockerignore"
+    ignore = build.context / f"{build.dockerfile}.dockerignore"
+    ignore = ignore if ignore.exists() else build.context / ".dockerignore"
     lines = map(str.strip, read_text(ignore).splitlines() if ignore.exists() else ())
     dockerfile = (build.dockerfile, None) if build.text is None else (_REWRITTEN, build.text)
     return tar(str(build.context), [line for line in lines if line and line[0] != "#"], dockerfile)
@@ -168,7 +181,20 @@ async def _fetch(project: Project, fetch: Fetch, proxy: str, timeout: float) -> 
         except (aiohttp.ClientError, OSError) as error:
             is_refused = getattr(error, "status", None) == 403
             raise Failure("image", f"cannot ADD {fetch.url}: {describe(error)}", not is_refused) from error
-        await project.engine.call(partial(_import_file, content, fetch.name, 0o600, fetch.image))
+        content.seek(0)
+        if fetch.sha256 and (found := hashlib.file_digest(content, "sha256").hexdigest()) != fetch.sha256:
+            raise Failure("image", f"cannot ADD {fetch.url}: its checksum is sha256:{found}", retry=False)
+        await project.engine.call(partial(_import_file, content, fetch.name, fetch.mode, fetch.image))
+
+
+def _import_context(build: Build, mode: int, image: str, client: Client) -> None:
+    with _context(build) as context, tempfile.TemporaryFile() as archive:
+        with tarfile.open(fileobj=context) as files, tarfile.open(fileobj=archive, mode="w") as tar:
+            for entry in files:
+                entry.mode, entry.uid, entry.gid, entry.uname, entry.gname = mode, 0, 0, "", ""
+                entry.pax_headers = {}
+                tar.addfile(entry, files.extractfile(entry) if entry.isreg() else None)
+        _import(archive, image, client)
 
 
 def _import_file(content: IO[bytes], name: str, mode: int, image: str, client: Client) -> None:

@@ -2,7 +2,7 @@
 
 The engine itself fetches the URL of an `ADD`, from the node's network. So we fetch it, and the line becomes a `COPY`.
 Every other source gets `./` before it, which keeps it a path whatever the engine makes of its variables and quotes.
-Only the classic builder can join our network, so here-documents and BuildKit's hints about caching are rewritten too.
+Only the classic builder can join our network, so what is BuildKit's is rewritten too, or refused.
 """
 
 import json
@@ -15,7 +15,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from rollout_farm.errors import Failure
+from rollout_farm.errors import ConfigError, Failure
+from rollout_farm.runtimes.docker.buildkit import feature_in, foreign_syntax, platform_arguments
 from rollout_farm.runtimes.docker.heredocs import Heredoc, as_one_line, take_heredocs
 from rollout_farm.runtimes.docker.images import Build
 from rollout_farm.text_files import read_text
@@ -23,7 +24,8 @@ from rollout_farm.text_files import read_text
 _INSTRUCTION = re.compile(r"\s*(ONBUILD\s+(?:--\S*\s+)*)?(\w+)\s+(.*)", re.IGNORECASE | re.DOTALL)
 _FLAGS = re.compile(r"""((?:--[\w-]+(?:=(?:[^\s"'\\]*|"[^\s"\\]*"))?\s+)*)(.*)""", re.DOTALL)
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::([-+])([^{}]*))?\})")
-_CACHING = re.compile(r"(--mount=(\S*,)?type=cache(,\S*)?|--link(=\w+)?)\s+")
+_HINTS = re.compile(r"--(mount|network|security|link|start-interval)(=\S*)?\s+")
+"""Flags that make no difference to an image's files, of those that `feature_in` lets through."""
 _CONTINUED = re.compile(r"(?<!\\)\\[ \t]*\r*$")
 
 
@@ -33,6 +35,8 @@ class Fetch:
     name: str
     image: str
     """The image that must hold the download, as `/name`."""
+    mode: int
+    sha256: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,18 +50,27 @@ class Inline:
 
 
 class Dockerfile:
-    def __init__(self, build: Build) -> None:
+    def __init__(self, build: Build, under_policy: bool = True) -> None:
+        """Under no policy, the engine may download what it likes."""
         self.fetches: list[Fetch] = []
         self.inlines: list[Inline] = []
+        self.contexts: dict[int, str] = {}
+        """For each mode of a `COPY --chmod`, the image that must hold the build's context with that mode."""
         self.bases: dict[str, str | None] = {}
         """The images in `FROM` lines, each with its platform."""
         self._build, self._path = build, build.context / build.dockerfile
-        self._variables: dict[str, str] = {}
+        self._under_policy = under_policy
+        self._variables = platform_arguments()
         self._globals = self._variables
         self._stages = {"scratch"}
         written = read_text(self._path)
         if re.search(r"(?im)^\s*#\s*escape\s*=\s*`", written):
-            raise self._refusal("its escape character is not the backslash")
+            if under_policy:
+                raise self._refusal("its escape character is not the backslash")
+            self.text = None
+            return
+        if syntax := foreign_syntax(written):
+            raise self._needs_buildkit(syntax)
         text = "".join(self._rewrite(line, heredocs) or lines for lines, line, heredocs in _instructions(written))
         self.text = text if text != written + "\n" else None
         """The rewritten Dockerfile, or None if nothing had to change."""
@@ -66,18 +79,21 @@ class Dockerfile:
         if not (match := _INSTRUCTION.fullmatch(line)):
             return None
         trigger, word, rest = match[1] or "", match[2].upper(), match[3].strip()
-        if word in ("RUN", "COPY", "ADD"):
-            flags = _split(rest)[0]
-            kept, arguments = _CACHING.sub("", flags), rest.removeprefix(flags)
+        flags, words = _split(rest)
+        if feature := feature_in(word, flags, words):
+            raise self._needs_buildkit(feature)
+        if word in ("RUN", "COPY", "ADD", "HEALTHCHECK"):
+            kept, arguments = _HINTS.sub("", flags), rest.removeprefix(flags)
             if heredocs and word == "RUN":
                 return f"RUN {kept}{as_one_line(arguments, heredocs)}\n"
             if heredocs:
-                return "".join(f"{step}\n" for step in self._copy(word, kept, arguments.split(), heredocs))
-            if kept != flags and word != "ADD":
+                return "".join(f"{step}\n" for step in self._copy(word, kept, words, heredocs))
+            if word == "ADD":
+                return "".join(f"{trigger}{step}\n" for step in self._add(kept + arguments, may_fetch=not trigger))
+            if trigger and "--chmod=" in kept:
+                raise self._needs_buildkit("ONBUILD COPY --chmod")
+            if (kept := self._from_context(kept)) != flags:
                 return f"{trigger}{word} {kept}{arguments}\n"
-            rest = kept + arguments
-        if word == "ADD":
-            return "".join(f"{trigger}{step}\n" for step in self._add(rest, may_fetch=not trigger))
         if word == "FROM" and not trigger:
             return self._from(rest)
         if word in ("ARG", "ENV") and not trigger:
@@ -99,37 +115,53 @@ class Dockerfile:
         self._variables = self._globals
         name = self._expand(words[0])
         if not re.fullmatch(r"\w[\w.:/@-]*", name):
+            if not self._under_policy:
+                return None
             raise self._refusal(f"we cannot tell the image of 'FROM {rest}'")
         platform = self._expand(flags).partition("--platform=")[2].strip()
         if name.lower() not in self._stages:
             self.bases[name] = platform or None
         self._stages.update(stage.lower() for stage in words[2:])
         self._variables = {}
-        return None if name == words[0] else f"FROM {flags}{' '.join([name, *words[1:]])}\n"
+        flags = f"--platform={platform} " if platform else ""
+        return None if name == words[0] and "$" not in rest else f"FROM {flags}{' '.join([name, *words[1:]])}\n"
 
     def _add(self, rest: str, may_fetch: bool) -> Iterator[str]:
         flags, words = _split(rest)
         if len(words) < 2:
             raise self._refusal(f"'ADD {rest}' lacks a source or a destination")
+        plain, mode = _take_flag(flags, "chmod")
+        plain, checksum = _take_flag(plain, "checksum")
+        if not self._under_policy and plain == flags:
+            yield f"ADD {rest}"
+            return
         for source in words[:-1]:
-            if may_fetch and re.match("https?://", url := self._expand(source)):
+            if self._under_policy and may_fetch and re.match("https?://", url := self._expand(source)):
                 name = posixpath.basename(unquote(re.split("[?#]", url)[0])).strip(".") or "download"
-                self.fetches.append(fetch := Fetch(url, name, _new_image()))
-                yield f"COPY --from={fetch.image} {flags}{json.dumps(['/*', words[-1]])}"
+                sha256 = checksum and checksum.removeprefix("sha256:")
+                self.fetches.append(fetch := Fetch(url, name, _new_image(), int(mode or "600", 8), sha256))
+                yield f"COPY --from={fetch.image} {plain}{json.dumps(['/*', words[-1]])}"
+            elif plain != flags:
+                raise self._needs_buildkit(f"ADD {flags}{source}")
             else:
                 yield f"ADD {flags}{json.dumps([f'./{source}', words[-1]])}"
 
+    def _from_context(self, flags: str) -> str:
+        """The flags of a `COPY`, with an image to copy from in place of `--chmod`."""
+        flags, mode = _take_flag(flags, "chmod")
+        return f"--from={self.contexts.setdefault(int(mode, 8), _new_image())} {flags}" if mode else flags
+
     def _copy(self, word: str, flags: str, words: list[str], heredocs: list[Heredoc]) -> Iterator[str]:
-        chmod, by_opening = re.search(r"--chmod=([0-7]+)\s+", flags), {each.opening: each for each in heredocs}
+        (plain, mode), by_opening = _take_flag(flags, "chmod"), {each.opening: each for each in heredocs}
         for source in words[:-1]:
             if heredoc := by_opening.get(source):
-                content, mode = self._content(heredoc).encode(), int(chmod[1], 8) if chmod else 0o644
-                self.inlines.append(Inline(content, mode, heredoc.name, image := _new_image()))
-                yield f"COPY --from={image} {flags.replace(chmod[0], '') if chmod else flags}/* {words[-1]}"
+                content = self._content(heredoc).encode()
+                self.inlines.append(Inline(content, int(mode or "644", 8), heredoc.name, image := _new_image()))
+                yield f"COPY --from={image} {plain}/* {words[-1]}"
             elif word == "ADD":
                 yield from self._add(f"{flags}{source} {words[-1]}", may_fetch=True)
             else:
-                yield f"COPY {flags}{source} {words[-1]}"
+                yield f"COPY {self._from_context(flags)}{source} {words[-1]}"
 
     def _content(self, heredoc: Heredoc) -> str:
         def fill(match: re.Match[str]) -> str:
@@ -154,6 +186,19 @@ class Dockerfile:
         remedy = "Change that, or set runtime.build_network to build it under no policy"
         return Failure("image", f"{self._path} cannot be held to a network policy: {problem}. {remedy}", retry=False)
 
+    def _needs_buildkit(self, feature: str) -> Failure:
+        remedy = "Change that, or build the image yourself and name it in the task"
+        return Failure("image", f"{self._path} uses '{feature}', which takes BuildKit. {remedy}", retry=False)
+
+
+def check_dockerfile(build: Build, under_policy: bool) -> None:
+    """Raise ConfigError for one that we know we cannot build. One that is missing may be on other nodes."""
+    try:
+        if (build.context / build.dockerfile).is_file():
+            Dockerfile(build, under_policy)
+    except Failure as failure:
+        raise ConfigError(failure.message) from None
+
 
 def may_download(trigger: str) -> bool:
     """Whether an image's `ONBUILD` instruction is an `ADD` of what may not be a plain path."""
@@ -162,6 +207,12 @@ def may_download(trigger: str) -> bool:
     if not match or match[2].upper() != "ADD":
         return not match
     return not all(re.fullmatch(r"[\w./*-]+", source) for source in _split(match[3].strip())[1][:-1])
+
+
+def _take_flag(flags: str, name: str) -> tuple[str, str | None]:
+    """The other flags, and this one's value."""
+    match = re.search(rf"--{name}=(\S+)\s+", flags)
+    return (flags.replace(match[0], ""), match[1].strip('"')) if match else (flags, None)
 
 
 def _new_image() -> str:

@@ -15,6 +15,7 @@ from rollout_farm.runtimes.container import HOSTNAME, ROOT
 from rollout_farm.runtimes.docker import storage
 from rollout_farm.runtimes.docker.builds import obtain
 from rollout_farm.runtimes.docker.compose import Service, read_compose
+from rollout_farm.runtimes.docker.dockerfile import check_dockerfile
 from rollout_farm.runtimes.docker.engine import MAKER_LABEL, RUN_LABEL, Engine
 from rollout_farm.runtimes.docker.images import Build, Image
 from rollout_farm.runtimes.docker.project import (
@@ -46,7 +47,9 @@ class Docker(IsolatedRuntime):
 
     def resolve(self, spec: SandboxSpec) -> SandboxSpec:
         resolved = super().resolve(spec)
-        self._sources(resolved, _services(resolved))
+        for source in self._sources(resolved, _services(resolved)).values():
+            if isinstance(source, Build):
+                check_dockerfile(source, under_policy=not self.build_network)
         return resolved
 
     async def probe(self) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import importlib
 import posixpath
-import re
 import time
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
@@ -26,7 +25,6 @@ from rollout_farm.runtimes.remote.sandbox import RemoteEgress, RemoteSandbox
 from rollout_farm.runtimes.remote.service import Machine, SandboxRequest, Service, names_and_ranges
 from rollout_farm.runtimes.shielding import finish
 from rollout_farm.runtimes.spec import Network, Phase, SandboxSpec
-from rollout_farm.text_files import read_text
 
 RUN_LABEL, NODE_LABEL, MAKER_LABEL = "rollout-farm.run", "rollout-farm.node", "rollout-farm.maker"
 PROBE_TIMEOUT = 30
@@ -91,8 +89,8 @@ class Remote(IsolatedRuntime):
     def resolve(self, spec: SandboxSpec) -> SandboxSpec:
         if spec.compose:
             raise ConfigError(f"the {self.id} runtime runs no compose file, and the task has {spec.compose}")
-        if spec.entrypoint and spec.build and not spec.image and _has_entrypoint(spec.build / "Dockerfile"):
-            raise ConfigError(f"the {self.id} runtime runs no ENTRYPOINT, and {spec.build / 'Dockerfile'} has one")
+        if dockerfile := spec.needs.get("ENTRYPOINT"):
+            raise ConfigError(f"the {self.id} runtime runs no ENTRYPOINT, and {dockerfile} has one")
         if spec.pids:
             raise ConfigError(f"the {self.id} runtime cannot enforce the task's 'pids'")
         for phase in get_args(Phase):
@@ -219,8 +217,3 @@ class Remote(IsolatedRuntime):
             await asyncio.to_thread(importlib.import_module, self.sdk)
         except ImportError as error:
             raise ConfigError(f"the {self.id} runtime needs its SDK ({error}): {install_command(self.extra)}") from None
-
-
-def _has_entrypoint(dockerfile: Path) -> bool:
-    entrypoints = re.findall(r"(?im)^\s*ENTRYPOINT\s+(.*)", read_text(dockerfile))
-    return bool(entrypoints and entrypoints[-1].strip('[]" \r'))

@@ -22,11 +22,12 @@ SECCOMP_MODE_FILTER = 2
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 RECURSIVE_SLAVE = 16384 | 1 << 19  # MS_REC, MS_SLAVE
 REMOUNT_READ_ONLY = 32 | 4096 | 2 | 1  # MS_REMOUNT, MS_BIND, MS_NOSUID, MS_RDONLY
+REMOUNT_WITH_SETUID = 32 | 4096 | 4  # MS_REMOUNT, MS_BIND, MS_NODEV
 SIGPIPE, SIGXFSZ = 13, 25
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE, NET_RAW, SYS_CHROOT and
 # AUDIT_WRITE. Docker adds MKNOD and SETFCAP, made safe by a device cgroup and by forbidding user namespaces.
 CAPABILITIES = (0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 29)
-# The limit on processes stays, as do the priority and the OOM score: with no cgroup, they are what protects the node.
+# The limit on processes stays, as do the priority and the OOM score: with no limits set, they protect the node.
 SOFT_LIMITS = {
     **dict.fromkeys((resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE), -1),
     resource.RLIMIT_CORE: 0,
@@ -177,6 +178,11 @@ def enter(process: int, kinds: list[str]) -> None:
 def send_sockets(process: int, lifeline: int) -> None:
     """Send new sockets, which stay in the sandbox's network whoever holds them."""
     enter(process, ["net"])
+    # As under Docker, every user may listen on every port.
+    try:  # noqa: SIM105
+        write_quietly(b"0", os.open("/proc/sys/net/ipv4/ip_unprivileged_port_start", os.O_WRONLY))
+    except OSError:
+        pass
     sockets = [_socket.socket() for _ in range(SOCKETS)]
     descriptors = b"".join(made.fileno().to_bytes(4, sys.byteorder) for made in sockets)
     _socket.socket(fileno=lifeline).sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)])
@@ -196,18 +202,29 @@ def prepare(process: int, lifeline: int, workdir: str, parents: list[str]) -> No
     os.write(lifeline, b".")
 
 
-def run(process: int, lifeline: int, user: str, argv: list[str], rules: bytes) -> None:
+def run(
+    process: int, lifeline: int, user: str, argv: list[str], rules: bytes, cgroups: list[str], setuid: bool
+) -> None:
     root = os.geteuid() == 0
+    memberships = [os.open(path, os.O_WRONLY) for path in cgroups]
     enter(process, ["net", "ipc", "uts", "pid", "mnt"])
     if os.fork():
         os.closerange(0, 3)
         os.wait()
         return
+    for membership in memberships:
+        os.write(membership, b"0")
+        os.close(membership)
     os.close(lifeline)
     os.setsid()
-    drop_capabilities()
+    # A setuid program gains no more than the sandbox's root has. What is mounted from the node stays nosuid.
+    if root and setuid:
+        check(libc.mount(None, b"/", None, REMOUNT_WITH_SETUID, None), "cannot allow setuid programs")
+    else:
+        check(libc.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
     program = (ctypes.c_size_t * 2)(len(rules) // 8, ctypes.cast(rules, ctypes.c_void_p).value or 0)  # type: ignore[arg-type]
     check(libc.prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, program, 0, 0), "cannot filter system calls")
+    drop_capabilities()
     uid, gid, groups, home = look_up_user(user)
     if root:
         os.setgroups(groups)
@@ -228,7 +245,6 @@ def drop_capabilities() -> None:
     check(libc.capget(header, held))
     mask = held[1] & sum(1 << capability for capability in CAPABILITIES)  # A worker in a container may lack some.
     check(libc.capset(header, (ctypes.c_uint32 * 6)(mask, mask, 0, 0, 0, 0)))
-    check(libc.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
 
 
 def look_up_user(user: str) -> tuple[int, int, list[int], str]:

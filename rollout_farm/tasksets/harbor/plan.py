@@ -7,6 +7,7 @@ from rollout_farm.errors import ConfigError
 from rollout_farm.runtimes.spec import Network, SandboxSpec
 from rollout_farm.tasksets.harbor.files import as_unix, read_instruction, selected
 from rollout_farm.tasksets.harbor.manifest import Artifact, Collect, Environment, Healthcheck, Manifest, Step
+from rollout_farm.tasksets.harbor.needs import find_needs
 from rollout_farm.tasksets.harbor.pass_check import PassCheck, find_pass_check
 from rollout_farm.tasksets.harbor.script import with_private_reward
 from rollout_farm.tasksets.harbor.variables import HostVariables
@@ -77,7 +78,9 @@ def make_plan(folder: Path, manifest: Manifest, overrides: Overrides, variables:
         raise ConfigError("trajectory.json (an earlier conversation) cannot be given to an agent")
     stages = tuple(_stage(folder, manifest, step, overrides) for step in manifest.steps or [None])
     environment = manifest.environment
-    sandbox_plan = _sandbox_plan(folder / "environment", environment, _image(folder, manifest, overrides), overrides)
+    image, scripts = _image(folder, manifest, overrides), [stage.solution / "solve.sh" for stage in stages]
+    scripts += [tests / "test.sh" for stage in stages if not stage.grading.separate for tests in stage.grading.tests]
+    sandbox_plan = _sandbox_plan(folder / "environment", environment, image, overrides, scripts)
     network = {"setup": environment.baseline, "agent": stages[0].network, "grading": environment.baseline}
     if not stages[0].grading.separate:
         network["grading"] = stages[0].grading.network
@@ -103,7 +106,9 @@ def _image(folder: Path, manifest: Manifest, overrides: Overrides) -> str | None
     return overrides.image or (None if build else manifest.environment.docker_image)
 
 
-def _sandbox_plan(folder: Path, environment: Environment, image: str | None, overrides: Overrides) -> SandboxPlan:
+def _sandbox_plan(
+    folder: Path, environment: Environment, image: str | None, overrides: Overrides, scripts: list[Path]
+) -> SandboxPlan:
     dockerfile, compose = (folder / "Dockerfile").is_file(), (folder / "docker-compose.yaml").is_file()
     if not compose and (other := next(folder.glob("*compose.y*ml"), None)):
         raise ConfigError(f"{other} would not be read; call it docker-compose.yaml")
@@ -115,6 +120,7 @@ def _sandbox_plan(folder: Path, environment: Environment, image: str | None, ove
         compose=folder / "docker-compose.yaml" if compose else None,
         compose_variables=_compose_variables(environment, image) if compose else {},
         entrypoint=True,
+        needs=find_needs(None if image and image == overrides.image else folder / "Dockerfile", scripts),
         build_timeout=environment.build_timeout_sec * overrides.timeout_multiplier,
         build_policy=Network(mode="open"),  # A task's `network_mode` is about its running sandbox.
         cpus=environment.cpus,
@@ -174,7 +180,9 @@ def _grading(root: Path, folder: Path, manifest: Manifest, step: Step, overrides
             if prebuilt or (candidate / "Dockerfile").is_file() or (candidate / "docker-compose.yaml").is_file():
                 source, image, tests = candidate, prebuilt, ()
                 break
-        sandbox_plan = _sandbox_plan(source, environment, image, overrides)
+        sandbox_plan = _sandbox_plan(
+            source, environment, image, overrides, [each / "test.sh" for each in tests or [source]]
+        )
         spec = sandbox_plan.spec.model_copy(update={"network": dict.fromkeys(("setup", "agent", "grading"), network)})
         separate = SandboxPlan(spec, sandbox_plan.files if tests else None, sandbox_plan.healthcheck)
 

@@ -1,4 +1,4 @@
-"""Finds task folders: on disk, in a git repository, or through a registry."""
+"""Finds task folders: on disk, in a git repository, through a registry, or on Harbor's hub."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from rollout_farm.errors import ConfigError, describe
 from rollout_farm.settings import Settings, cache_folder
+from rollout_farm.tasksets.harbor import hub
 from rollout_farm.tasksets.harbor.files import read_text
 
 PUBLIC_REGISTRY = "https://raw.githubusercontent.com/laude-institute/harbor/main/registry.json"
@@ -24,13 +25,16 @@ _MAX_REGISTRY = 256 << 20
 
 
 class Origin(Settings):
-    """Where any node finds a task: `path` in a commit, or else under the taskset's own folder."""
+    """Where any node finds a task: a package of the hub, `path` in a commit, or else under the taskset's own folder."""
 
     path: str
     git: str | None = None
     commit: str | None = None
+    package: str | None = None
 
     def folder(self, base: Path) -> Path:
+        if self.package:
+            return hub.download(self.package)
         if self.git is None:
             return base / self.path
         root = checkout(self.git, self.commit or "HEAD")
@@ -42,7 +46,13 @@ class Origin(Settings):
 @dataclass(frozen=True, slots=True)
 class Entry:
     name: str
-    origin: Origin
+    origin: Origin | None
+    """None for a task of the hub that we may not see."""
+
+
+def hub_entries(dataset: str) -> Iterator[Entry]:
+    for name, package in hub.list_dataset(dataset).items():
+        yield Entry(name, Origin(path=".", package=package) if package else None)
 
 
 def folder_entries(origin: Origin, base: Path) -> Iterator[Entry]:
@@ -75,8 +85,6 @@ def registry_entries(dataset: str, registry: str, home: Origin | None) -> Iterat
     try:
         listed = json.loads(read_text(Path(registry)) if home else _download(registry))
         versions = {str(item["version"]): item["tasks"] for item in listed if item["name"] == name}
-        if not versions and "/" in name:
-            raise ConfigError(f"{name!r} looks like a hosted package; download it with Harbor, and set `path`")
         if not versions or (version and version not in versions):
             offered = [f"{name}@{v}" for v in versions] or sorted({item["name"] for item in listed})
             raise ConfigError(f"{registry} has no dataset {dataset!r}; it has {', '.join(offered):.500}")

@@ -14,6 +14,7 @@ from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.settings import ConfigPath, beside_config
 from rollout_farm.tasksets.base import Attempt, Taskset
 from rollout_farm.tasksets.harbor.files import content_digest, scratch_folder
+from rollout_farm.tasksets.harbor.hub import PRIVATE
 from rollout_farm.tasksets.harbor.manifest import read_manifest
 from rollout_farm.tasksets.harbor.plan import Overrides, make_plan
 from rollout_farm.tasksets.harbor.sources import (
@@ -22,6 +23,7 @@ from rollout_farm.tasksets.harbor.sources import (
     Origin,
     checkout,
     folder_entries,
+    hub_entries,
     registry_entries,
 )
 from rollout_farm.tasksets.harbor.stages import Progress, StageRunner
@@ -43,7 +45,7 @@ class Harbor(Taskset):
     subfolder: str = "."
     """Where the tasks are, within it."""
     dataset: str | None = None
-    """A registry's entry, as "name" or "name@version"."""
+    """A registry's entry, as "name" or "name@version", or "org/name" or "org/name@ref" on Harbor's hub."""
     registry: str | None = None
     """The path or URL of a registry.json. By default the one in `git`, or else Harbor's own."""
     include: tuple[str, ...] = ()
@@ -101,6 +103,8 @@ class Harbor(Taskset):
             home = Origin(path=self.subfolder, git=self.git, commit=checkout(self.git, self.ref).name)
         if not self.dataset:
             return folder_entries(home, self._base)
+        if "/" in self.dataset and not (self.git or self.registry):
+            return hub_entries(self.dataset)
         registry = str(home.folder(self._base) / "registry.json") if self.git else self.registry or PUBLIC_REGISTRY
         return registry_entries(self.dataset, registry, None if "://" in registry else home)
 
@@ -113,7 +117,8 @@ class Harbor(Taskset):
         return HostVariables(self.host_env)
 
     def _load(self, entry: Entry) -> HarborTask:
-        origin = entry.origin
+        if (origin := entry.origin) is None:
+            raise ConfigError(f"Harbor's hub does not show this task; {PRIVATE}")
         try:
             if origin.git:
                 origin = origin.model_copy(update={"commit": checkout(origin.git, origin.commit or "HEAD").name})

@@ -1,8 +1,12 @@
 """A task finds its sandbox as it would under Harbor, in either runtime."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from rollout_farm.errors import ConfigError
+from rollout_farm.runtimes.bubblewrap import Bubblewrap
+from rollout_farm.runtimes.docker import Docker
 from rollout_farm.runtimes.remote.modal import Modal
 from tests.tasksets.harbor.folders import passes_if, rewards, tasks_in, write_task
 
@@ -42,11 +46,28 @@ async def test_the_entrypoint_runs_before_the_agent_and_one_that_fails_gives_no_
     assert "ended with status 3: no disk" in outcomes["fails"].error
 
 
-def test_a_runtime_that_runs_no_entrypoint_refuses_the_task(tmp_path):
-    write_task(tmp_path, files={"environment/Dockerfile": 'FROM a\nENTRYPOINT ["/boot"]'})
+@pytest.mark.parametrize("toml", ["", "environment.docker_image = 'prebuilt'"])
+def test_a_runtime_that_runs_no_entrypoint_refuses_the_task(tmp_path, toml):
+    write_task(tmp_path, toml, files={"environment/Dockerfile": 'FROM a\nENTRYPOINT ["/boot"]'})
     [task] = tasks_in(tmp_path, path=".")
     with pytest.raises(ConfigError, match="modal runtime runs no ENTRYPOINT"):
         Modal().resolve(task.sandbox)
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"solve": "cd /dev && sudo mknod -m 666 fuse c 10 229"}, "mknod, which .*solve.sh"),
+        ({"test": "/sbin/setcap cap_net_raw+p /bin/ping"}, "setcap, which .*test.sh"),
+        ({"files": {"environment/Dockerfile": "FROM a\nRUN setcap cap_net_raw+p /a"}}, "setcap, which .*Dockerfile"),
+        ({"solve": "mknod pipe p\n# or; setcap a b\necho no setcap here"}, None),
+    ],
+)
+def test_bubblewrap_refuses_a_task_that_uses_a_capability_that_it_lacks(tmp_path, keys, named):
+    [task] = tasks_in(write_task(tmp_path, **keys), path=".")
+    Docker().resolve(task.sandbox)
+    with pytest.raises(ConfigError, match=f"allows no {named}") if named else nullcontext():
+        Bubblewrap().resolve(task.sandbox)
 
 
 @pytest.mark.heavy
