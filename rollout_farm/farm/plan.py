@@ -29,7 +29,7 @@ Regrade = Callable[["ProxyClient"], Awaitable[list[Outcome]]]
 # Tasks are shuffled this many at a time, so that a lazy taskset stays lazy.
 _WINDOW = 1024
 _NEW = "new"
-_REQUESTED = re.compile(rf"\.({_NEW})?\d+-(\d+)$")
+_REQUESTED = re.compile(rf"\.(?P<new>{_NEW})?(?P<position>\d+)-(?P<step>\d+)$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,12 +80,16 @@ def requested_group_id(group: AcceptedGroup, step: int, is_new: bool) -> str:
 
 def requested_step(id: str) -> int | None:
     """None for a group that the farm chose."""
-    return int(found[2]) if (found := _REQUESTED.search(id)) else None
+    return int(found["step"]) if (found := _REQUESTED.search(id)) else None
 
 
 def has_new_task(id: str) -> bool:
     """Whether the group's task came with a request, so that no taskset lists it."""
-    return bool((found := _REQUESTED.search(id)) and found[1])
+    return bool((found := _REQUESTED.search(id)) and found["new"])
+
+
+def requested_position(id: str) -> int | None:
+    return int(found["position"]) if (found := _REQUESTED.search(id)) else None
 
 
 def groups_of(

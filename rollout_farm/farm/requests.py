@@ -5,7 +5,6 @@ import heapq
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 
 from rollout_farm.config.config import Config
@@ -42,15 +41,21 @@ class RequestSource:
 
     def __init__(self, config: Config, folder: Path, output: RunFolder, run_state: RunState) -> None:
         self._config, self._folder, self._output, self._run_state = config, folder, output, run_state
-        self._due = sorted(step for step in run_state.requests if step >= len(run_state.steps))
+        self._due = sorted(step for step in run_state.requests if step >= run_state.next_step)
         """A heap of the accepted steps whose groups have not been given out."""
         self._indexes: dict[str, TaskIndex] = {}
         self._finding, self._stopping = threading.Lock(), threading.Event()
-        self._loaded = False
+        self._loaded: Config | None = None
+        """The settings whose tasksets were last read ahead."""
+        self._held_out: tuple[Config, HeldOutTasks] | None = None
 
     async def take(self, count: int) -> list[Group]:
         """All the groups of the earliest step that the weights are new enough for."""
-        if not (self._loaded and self._due) or self._due[0] > self._run_state.version + self._config.serve.steps_ahead:
+        if (
+            self._loaded is None
+            or not self._due
+            or self._due[0] > self._run_state.version + self._config.serve.steps_ahead
+        ):
             return []
         return await asyncio.to_thread(self._groups_of, self._run_state.requests[heapq.heappop(self._due)])
 
@@ -58,8 +63,9 @@ class RequestSource:
         """Answer each request as it comes."""
         run_state, poll = self._run_state, 0.05 if self._output.local else 0.5
         try:
-            await asyncio.to_thread(self._load)
             while True:
+                if (config := run_state.revisions.at(run_state.next_step).config) is not self._loaded:
+                    await asyncio.to_thread(self._load, config)
                 number = run_state.requests_answered
                 if (request := await asyncio.to_thread(read_request, self._output, number)) is None:
                     await asyncio.sleep(poll)
@@ -76,11 +82,13 @@ class RequestSource:
             self._stopping.set()
             await asyncio.to_thread(self._close)
 
-    def _load(self) -> None:
-        with self._finding:
-            for taskset in self._config.tasksets:
+    def _load(self, config: Config) -> None:
+        for taskset in config.tasksets:
+            with self._finding:
                 self._index(taskset).load()
-        self._loaded = True
+        if config.held_out:
+            self._held_out_of(config)
+        self._loaded = config
 
     def _close(self) -> None:
         with self._finding:
@@ -94,11 +102,11 @@ class RequestSource:
         try:
             if earlier:
                 raise ConfigError(DIFFERENT_REQUEST)
-            if step < len(self._run_state.steps):
-                raise ConfigError(f"it is made already; the next step is {len(self._run_state.steps)}")
+            if step < self._run_state.next_step:
+                raise ConfigError(f"it is made already; the next step is {self._run_state.next_step}")
             if last is not None and step >= last:
                 raise ConfigError(f"serve.steps is {last}, so the last step is {last - 1}")
-            groups = self._plan(request, self._config)
+            groups = self._plan(request, self._run_state.revisions.at(step).config)
         except ConfigError as error:
             return RequestRefused(number, str(error))
         except Exception as error:  # Of a user's code. The request stays, so it would end every later command too.
@@ -110,14 +118,15 @@ class RequestSource:
             found = [self._find(asked, config) for asked in request.tasks]
         groups = []
         for position, (taskset, task) in enumerate(found):
-            size, digest = request.group_size or config.run.group_size, task.digest()
+            own = config.of(taskset.label)
+            size, digest = request.group_size or own.run.group_size, task.digest()
             if size == 1 and taskset.label in config.ranked_tasksets:
-                raise ConfigError(f"a judge of {taskset.label!r} compares the rollouts of a group, so 1 is too few")
-            if self._held_out and (same := self._held_out.match(task)):
+                raise ConfigError(f"the rollouts of a group of {taskset.label!r} are scored together, so 1 is too few")
+            if config.held_out and (same := self._held_out_of(config).match(task)):
                 raise ConfigError(f"the task {task.id!r} is the same as the held-out task {same}")
             groups += [
                 AcceptedGroup(position, taskset.label, harness.label, task.id, digest, size)
-                for harness in config.harnesses
+                for harness in own.harnesses
             ]
         if (rollouts := sum(group.size for group in groups)) > _MOST_ROLLOUTS:
             raise ConfigError(f"it is for {rollouts:,} rollouts, and a step holds {_MOST_ROLLOUTS:,} at most")
@@ -134,9 +143,10 @@ class RequestSource:
         for refused in survey.refused[taskset.label]:
             raise _cannot_run(taskset, refused)
 
-    @cached_property
-    def _held_out(self) -> HeldOutTasks | None:
-        return HeldOutTasks(self._config) if self._config.held_out else None
+    def _held_out_of(self, config: Config) -> HeldOutTasks:
+        if self._held_out is None or self._held_out[0] is not config:
+            self._held_out = config, HeldOutTasks(config)
+        return self._held_out[1]
 
     def _find(self, asked: RequestedTask, config: Config) -> tuple[Taskset, Task]:
         tasksets = [each for each in config.tasksets if asked.taskset in (None, each.label)]
@@ -163,19 +173,20 @@ class RequestSource:
             raise ConfigError(f"{names} each have a task {asked.id!r}; name its taskset")
         if isinstance(task := found[0][1], Refused):
             raise _cannot_run(found[0][0], task)
-        return next(each for each in tasksets if each.label == found[0][0].label), task
+        return found[0][0], task
 
     def _index(self, taskset: Taskset) -> TaskIndex:
-        index = self._indexes.get(taskset.label)
-        if index and index.taskset is not taskset and _listing(index.taskset) != _listing(taskset):
-            self._indexes.pop(taskset.label).close()
+        if (index := self._indexes.get(taskset.label)) and index.taskset is not taskset:
+            if _listing(index.taskset) != _listing(taskset):
+                self._indexes.pop(taskset.label).close()
+            index.taskset = taskset
         if taskset.label not in self._indexes:
             self._indexes[taskset.label] = TaskIndex(taskset, self._config.run.seed, self._stopping)
         return self._indexes[taskset.label]
 
     def _groups_of(self, accepted: RequestAccepted) -> list[Group]:
-        step, config, groups = accepted.step, self._config, []
-        request = accepted_request(self._output, accepted)
+        step, request, groups = accepted.step, accepted_request(self._output, accepted), []
+        config = (revision := self._run_state.revisions.at(step)).config
         for each in read_groups(self._output, accepted):
             asked = request.tasks[each.position]
             try:
@@ -183,18 +194,19 @@ class RequestSource:
                     _, task = self._find(RequestedTask(asked.id, each.taskset, asked.fields, asked.class_name), config)
                 if asked.fields is None and task.digest() != each.task_digest:
                     raise ConfigError(f"the task {task.id!r} of {each.taskset!r} has changed")
-                if each.harness not in (harness.label for harness in config.harnesses):
+                if each.harness not in (harness.label for harness in config.of(each.taskset).harnesses):
                     raise ConfigError(f"the harness {each.harness!r} is gone")
             except ConfigError as error:
                 raise RunError(f"step {step} cannot be made as it was requested: {error}. Undo that change") from None
-            id = requested_group_id(each, step, is_new=asked.fields is not None)
-            groups.append(Group(id, each.taskset, each.harness, task, task.digest(), each.size, step=step))
+            id = self._run_state.unused_id(requested_group_id(each, step, is_new=asked.fields is not None))
+            digest = task.digest()
+            groups.append(Group(id, each.taskset, each.harness, task, digest, each.size, step=step, revision=revision))
         return groups
 
 
 def _listing(taskset: Taskset) -> dict[str, object]:
     """The settings that may bear on its tasks."""
-    return taskset.model_dump(exclude={"weight", "run"}, warnings=False)
+    return taskset.model_dump(exclude={"weight"}, warnings=False)
 
 
 def _cannot_run(taskset: Taskset, refused: Refused) -> ConfigError:

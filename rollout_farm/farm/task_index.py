@@ -3,15 +3,23 @@
 import pickle
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from rollout_farm.errors import ConfigError
+from rollout_farm.farm.plan import has_new_task, requested_position, requested_step
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.format import record_numbers
+from rollout_farm.store.requests import read_request
 from rollout_farm.tasksets.as_json import task_from
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.source import iter_listed
 from rollout_farm.tasksets.task import Refused, Task
+from rollout_farm.trace.outcome import Identity
 
 _SEARCHED_OF_ENDLESS = 100_000
 """Beyond the furthest task that has been found."""
@@ -77,6 +85,31 @@ class TaskIndex:
         except Exception as error:
             data = pickle.dumps(Refused(task.id, f"it cannot be sent to a worker: {error}"))
         self._table.execute("INSERT OR REPLACE INTO tasks VALUES (?, ?, ?)", [_key(task.id), self._read, data])
+
+
+def task_key(who: Identity) -> str:
+    """What tells a rollout's task from the others of its taskset. A trainer may give many new tasks the same id."""
+    return who.group_id if has_new_task(who.group_id) else who.task_id
+
+
+def new_tasks(folder: RunFolder, taskset: Taskset, seed: int, of: Iterable[Identity]) -> dict[str, Task]:
+    """By `task_key`: the tasks of those rollouts that came with a request, if they can be made again."""
+    wanted: defaultdict[int | None, dict[str, Identity]] = defaultdict(dict)
+    for who in of:
+        if has_new_task(who.group_id):
+            wanted[requested_step(who.group_id)][who.group_id] = who
+    found: dict[str, Task] = {}
+    with closing(TaskIndex(taskset, seed, threading.Event())) as index:
+        for number in record_numbers(folder, "requests") if wanted else ():
+            if (request := read_request(folder, number)) is None:
+                continue
+            for id, who in wanted[request.step].items():
+                asked = next(islice(request.tasks, requested_position(id), None), None)
+                if asked and asked.fields is not None and asked.id == who.task_id:
+                    with suppress(ConfigError):  # The request may be one that was refused, or rolled back.
+                        task = index.make(asked.fields, asked.class_name, Path())
+                        found |= {id: task} if task.digest() == who.task_digest else {}
+    return found
 
 
 def _key(id: str) -> bytes:

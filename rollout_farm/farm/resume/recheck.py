@@ -9,13 +9,14 @@ from typing import Any, cast
 
 from rollout_farm.config.config import Config
 from rollout_farm.errors import Failure, counted
+from rollout_farm.farm.task_index import new_tasks, task_key
 from rollout_farm.judges.base import Case, Consult
 from rollout_farm.scoring.pipeline import Pipeline
 from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.store.reader import Run
 from rollout_farm.tasksets.source import iter_tasks
 from rollout_farm.tasksets.task import Task
-from rollout_farm.trace.outcome import Outcome
+from rollout_farm.trace.outcome import Identity, Outcome
 
 _AT_ONCE = 32
 _NO_JUDGES = cast(Consult, None)
@@ -92,10 +93,12 @@ class _Recheck:
 
     async def first_difference(self, outcomes: Sequence[Outcome]) -> str | None:
         graded = list(filter(self._depends_on_hooks, outcomes))
-        tasks = await asyncio.to_thread(self._tasks, {each.identity.task_id for each in graded})
+        tasks = await asyncio.to_thread(self._tasks, [each.identity for each in graded])
         for start in range(0, len(graded), _AT_ONCE):
             batch = graded[start : start + _AT_ONCE]
-            found = await asyncio.gather(*(self._difference(each, tasks.get(each.identity.task_id)) for each in batch))
+            found = await asyncio.gather(
+                *(self._difference(each, tasks.get(task_key(each.identity))) for each in batch)
+            )
             for outcome, difference in zip(batch, found, strict=True):
                 if difference:
                     return f"on the task {outcome.identity.task_id!r} {difference}"
@@ -106,8 +109,9 @@ class _Recheck:
             return any(hook.title in mishap.cause for hook in self._hooks for mishap in outcome.mishaps)
         return any(hook.name in outcome.rewards or hook.name in outcome.metrics for hook in self._hooks)
 
-    def _tasks(self, wanted: set[str]) -> dict[str, Task]:
-        taskset, found = self._taskset, {}
+    def _tasks(self, of: Sequence[Identity]) -> dict[str, Task]:
+        taskset, wanted = self._taskset, set(map(task_key, of))
+        found = new_tasks(self._run.folder, taskset, self._config.run.seed, of)
         reach = 2 * len(wanted) + 100_000 if taskset.endless else None
         for at, task in enumerate(iter_tasks(taskset, self._config.run.seed) if wanted else ()):
             if task.id in wanted:

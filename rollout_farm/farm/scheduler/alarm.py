@@ -96,6 +96,14 @@ class Alarm:
         self._windows: defaultdict[Pair, _Window] = defaultdict(lambda: _Window(self._size))
         self._working_tools: defaultdict[str, set[str]] = defaultdict(set)
 
+    def allow_for(self, group_size: int) -> None:
+        """A taskset, a change or a request may bring larger groups than `run.group_size`."""
+        if _TASKS * group_size > self._size:
+            self._size = _TASKS * group_size
+            self._errors = deque(self._errors, maxlen=self._size)
+            for window in self._windows.values():
+                window.size = self._size
+
     def observe(self, outcome: Outcome) -> None:
         """Take a rollout's last outcome. Raises RunError if it alone stops the run."""
         identity, failed = outcome.identity, outcome.status == "failed"

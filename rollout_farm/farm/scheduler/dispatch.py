@@ -55,7 +55,7 @@ class ActiveJob:
 
 class Dispatcher:
     def __init__(self, config: Config) -> None:
-        self._most, self._group_size = config.run.concurrency, config.run.group_size
+        self._most, self._group_size = config.run.concurrency, config.largest_group
         self.placement = Placement(config.workers, config.proxy.rollouts, self._most)
         self.admission = Admission(self._most or FIXED_SLOTS)
         self.stages: Counter[Stage] = Counter()
@@ -70,6 +70,12 @@ class Dispatcher:
         self._setup_seconds, self._setups = 0.0, 0
         self._resize_at = -math.inf
         self._standby: Need | None = None
+
+    def reconfigure(self, config: Config) -> None:
+        """Rollouts under way go on, even if they are more than may now begin."""
+        self._most, self._group_size = config.run.concurrency, config.largest_group
+        self.placement.set_concurrency(self._most)
+        self.admission.set_fixed(self._most or FIXED_SLOTS)
 
     def stand_by(self) -> None:
         """Keep one worker and its proxy while there is no work, so that a request never waits for them to start."""

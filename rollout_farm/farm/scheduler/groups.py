@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from rollout_farm.config.revisions import Revision
 from rollout_farm.errors import Failure
 from rollout_farm.farm.plan import Group, rollout_seed
 from rollout_farm.farm.scheduler.jobs import AttemptJob, Job, RegradeJob, ReviewJob
@@ -44,6 +45,8 @@ class OpenGroups:
         self.ready: deque[Job] = deque()
         self.open: dict[str, OpenGroup] = {}
         self._attempts, self._seed, self._ranked = attempts, seed, ranked
+        self._revision: Revision | None = None
+        """That of the latest group, which may have brought further tasksets."""
         self._unsettled: dict[str, AttemptJob] = {}
         self._final: list[Outcome] = []
         self._backing_off: list[tuple[float, str, AttemptJob]] = []
@@ -64,6 +67,8 @@ class OpenGroups:
         """Owe a group's rollouts, but for those that `earlier` commands finished. Gives the group if none is left."""
         state = self.open[group.id] = OpenGroup(group)
         last = {outcome.identity.rollout_id: outcome for outcome in earlier}
+        if group.revision and group.revision is not self._revision:
+            self._revision, self._ranked = group.revision, {*self._ranked, *group.revision.config.ranked_tasksets}
         if group.stored:
             self._admit_stored(state, last)
             return self._if_whole(state)

@@ -99,12 +99,16 @@ class Placement:
         """Of the nodes that can take sandboxes, or that the autoscaler could add."""
         self.gaps: list[Need] = []
         """What nobody had reserved on each of the live ones, at the last look."""
-        self._settings, self._per_proxy, self._concurrency = settings, rollouts_per_proxy, concurrency or 1 << 30
+        self._settings, self._per_proxy = settings, rollouts_per_proxy
+        self.set_concurrency(concurrency)
         self._numbers, self._ages = itertools.count(), itertools.count()
         self._hosts: dict[str | None, _Host] = {}
         self._with_room: dict[Need, list[tuple[int, _Host]]] = {}
         """For each shape, a heap of the nodes that have not been found full since they last gained room."""
         self._images: OrderedDict[str, dict[str, None]] = OrderedDict()
+
+    def set_concurrency(self, concurrency: int | None) -> None:
+        self._concurrency = concurrency or 1 << 30
 
     def ready(self, actor: Actor, now: float) -> None:
         assert actor.node is not None

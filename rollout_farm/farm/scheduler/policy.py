@@ -8,7 +8,7 @@ from rollout_farm.config.config import Config
 from rollout_farm.errors import RunError
 from rollout_farm.farm.plan import Group, Mode
 from rollout_farm.farm.run_state import RunState
-from rollout_farm.farm.scheduler.steps import RequestPlanner, ServePlanner, StepPlanner
+from rollout_farm.farm.scheduler.steps import ConfigAt, RequestPlanner, ServePlanner, StepPlanner
 from rollout_farm.store.events import Drop
 from rollout_farm.store.steps import oldest_version
 from rollout_farm.trace.outcome import Outcome
@@ -82,14 +82,17 @@ class _TrainerPolicy(RunPolicy):
 
     @property
     def wants_steps(self) -> bool:
-        return self._serve.steps is None or len(self._run_state.steps) < self._serve.steps
+        return self._serve.steps is None or self._run_state.next_step < self._serve.steps
 
     def ended(self, drained: bool) -> bool:
         return not self.wants_steps
 
-    def _has_too_much_unread(self) -> bool:
-        unread = sum(step["tokens"] for step in self._run_state.steps[self._run_state.version :]) * BYTES_PER_TOKEN
-        return bool(unread > self._serve.max_unread_mb * 2**20)
+    def holding_for(self) -> str | None:
+        run_state = self._run_state
+        if run_state.draining or run_state.paused:
+            return "the groups under way, as it is draining" if run_state.draining else "`resume`, as it is paused"
+        unread = sum(step["tokens"] for step in run_state.steps_from(run_state.version)) * BYTES_PER_TOKEN
+        return self._new_weights if unread > self._serve.max_unread_mb * 2**20 else None
 
     @property
     def _new_weights(self) -> str:
@@ -102,16 +105,13 @@ class RequestPolicy(_TrainerPolicy):
     takes_requests = True
 
     def __init__(self, config: Config, run_state: RunState) -> None:
-        super().__init__(config, run_state, RequestPlanner(config, len(run_state.steps)))
+        super().__init__(config, run_state, RequestPlanner(_config_at(run_state), run_state.next_step))
 
     def to_fetch(self, upcoming: int) -> int:
-        return 0 if upcoming else 1
-
-    def holding_for(self) -> str | None:
-        return self._new_weights if self._has_too_much_unread() else None
+        return 0 if upcoming or self.holding_for() else 1
 
     def idle_for(self) -> str | None:
-        step = len(self._run_state.steps)
+        step = self._run_state.next_step
         return self._new_weights if step in self._run_state.requests else f"the trainer's request for step {step}"
 
     def resumed(self, group: Group, earlier: Iterable[Outcome]) -> list[Outcome]:
@@ -131,19 +131,21 @@ class ServePolicy(_TrainerPolicy):
     planner: ServePlanner
 
     def __init__(self, config: Config, run_state: RunState) -> None:
-        super().__init__(config, run_state, ServePlanner(config, len(run_state.steps)))
+        super().__init__(config, run_state, ServePlanner(_config_at(run_state), run_state.next_step))
         self._drops_in_a_row = 0
 
     def to_fetch(self, upcoming: int) -> int:
         """It looks only a little ahead, so that the curriculum acts on recent rewards."""
-        return 0 if upcoming else self._step_size
+        return 0 if upcoming or self.holding_for() else self.planner.size
 
     def holding_for(self) -> str | None:
-        full = self._has_too_much_unread() or not self.planner.has_room(self._run_state.version)
-        return self._new_weights if full else None
+        return super().holding_for() or (None if self.planner.has_room(self._run_state.version) else self._new_weights)
 
     def skips(self, group: Group) -> bool:
-        return (group.taskset, group.task.id) in self._run_state.set_aside
+        """So too one that was drawn under settings which have changed since."""
+        run_state = self._run_state
+        outdated = group.revision and group.revision is not run_state.revisions.at(run_state.next_step)
+        return outdated or (group.taskset, group.task.id) in run_state.set_aside
 
     def observe(self, group: list[Outcome]) -> None:
         for outcome in group:
@@ -158,11 +160,15 @@ class ServePolicy(_TrainerPolicy):
         return True
 
     def check(self) -> None:
-        if self._drops_in_a_row >= max(_STEPS_OF_DROPS * self._step_size, 100):
+        if self._drops_in_a_row >= max(_STEPS_OF_DROPS * self.planner.size, 100):
             raise RunError(
                 f"the last {self._drops_in_a_row} groups were all dropped, so there is nothing to train on; "
                 "`spending` in summary.json says why"
             )
+
+
+def _config_at(run_state: RunState) -> ConfigAt:
+    return lambda step: run_state.revisions.at(step).config
 
 
 def policy_for(config: Config, mode: Mode, run_state: RunState) -> RunPolicy:
@@ -170,7 +176,7 @@ def policy_for(config: Config, mode: Mode, run_state: RunState) -> RunPolicy:
     if mode == "serve":
         policy = (RequestPolicy if config.serve.tasks == "requested" else ServePolicy)(config, run_state)
     else:
-        policy = RunPolicy(config, StepPlanner(config, len(run_state.steps)) if mode == "generate" else None)
+        policy = RunPolicy(config, StepPlanner(lambda _: config, run_state.next_step) if mode == "generate" else None)
     if policy.planner:
         policy.planner.baselines.update(run_state.baselines)
     return policy

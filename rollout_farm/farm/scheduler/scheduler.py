@@ -59,6 +59,12 @@ class Schedule:
 
     @property
     def done(self) -> bool:
+        if self._run_state.draining:  # The groups that wait for a step stay for the next command.
+            return not (self.open_groups.open or self.decision_due or self._run_state.unwritten) or self._finished
+        return self._finished
+
+    @property
+    def _finished(self) -> bool:
         if self._run_state.unwritten or self._dropped or not self._ended or self._alarm.triggered(at_end=True):
             return False
         return not (self.policy.wants_steps and (self._unplanned or (self._planner and self._planner.waiting)))
@@ -125,7 +131,7 @@ class Schedule:
         """The longest of each step's worth go first. Sorting more would change what the steps hold."""
         if self._planner:
             self._planner.expect(groups)
-        size = self._config.shards.groups_per_step if self._planner else 1
+        size = self._planner.size if self._planner else 1
         for first in range(0, len(groups), size):
             self._upcoming += self._forecast.longest_first(groups[first : first + size])
 
@@ -146,6 +152,7 @@ class Schedule:
             group = self._upcoming.popleft()
             if self.policy.skips(group):
                 continue
+            self._alarm.allow_for(group.size)
             earlier = self.policy.resumed(group, self._run_state.open_earlier.pop(group.id, {}).values())
             began = oldest_version(earlier)
             version = self._run_state.version if began is None else began

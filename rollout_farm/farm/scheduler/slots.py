@@ -81,6 +81,10 @@ class Admission:
     def has_choice(self) -> bool:
         return len(self._replicas) > 1
 
+    def set_fixed(self, fixed: int) -> None:
+        self._fixed = fixed
+        self.set_replicas(list(self._replicas))
+
     def set_replicas(self, urls: Sequence[str]) -> None:
         """The agents of one that is left out keep their slots, and are given another."""
         for url in sorted(self._replicas.keys() - set(urls)):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,6 +19,12 @@ from rollout_farm.store.steps import (
 )
 from rollout_farm.trace.outcome import Outcome
 
+ConfigAt = Callable[[int], Config]
+"""Gives the settings of a step."""
+
+_ALLOWANCE_KEPT = 0.99
+"""From one step to the next."""
+
 
 @dataclass(frozen=True, slots=True)
 class _Waiting:
@@ -26,26 +32,35 @@ class _Waiting:
 
     outcomes: list[Outcome]
     version: int
-    """Of the oldest weights that sampled it, where that decides its turn."""
+    """Of the oldest weights that sampled it."""
 
 
 class StepPlanner:
     """Steps take the groups in the order in which they became whole."""
 
-    def __init__(self, config: Config, next_step: int) -> None:
-        self.next_step, self._size = next_step, config.shards.groups_per_step
-        self._shards, self._advantages, self._serve = config.shards, config.advantages, config.serve
+    def __init__(self, config_at: ConfigAt, next_step: int) -> None:
+        self.next_step, self._config_at, self._serve = next_step, config_at, config_at(next_step).serve
+        self._last_with = dict.fromkeys((each.label for each in self._config.tasksets), self._config)
+        """By taskset: the latest settings that had it, as its last groups may end after it has been removed."""
         self.waiting: list[_Waiting] = []
         self.open_versions: Counter[int] = Counter()
         """How many groups under way began under each version."""
         self.baselines: dict[str, float] = {}
         """The estimator's running means."""
 
+    @property
+    def _config(self) -> Config:
+        return self._config_at(self.next_step)
+
+    @property
+    def size(self) -> int:
+        return self._config.shards.groups_per_step
+
     def expect(self, groups: Sequence[Group]) -> None:
         """Take groups that are yet to begin."""
 
     def add(self, outcomes: list[Outcome]) -> Drop | None:
-        if not is_shardable(outcomes, self._shards.min_group_size):
+        if not is_shardable(outcomes, self._config.shards.min_group_size):
             return "too_few"
         if self._serve.drop_equal_rewards and has_equal_rewards(outcomes, self._serve.drop_equal_rewards):
             return "equal_rewards"
@@ -58,9 +73,9 @@ class StepPlanner:
 
     def cut(self, now: float, last: bool) -> tuple[StepPlan, list[list[Outcome]]] | None:
         """The next step and its groups, if it is due. Call `expired` first. With `last`, it need not be full."""
-        if len(self.waiting) < (1 if last else self._size):
+        if len(self.waiting) < (1 if last else self.size):
             return None
-        taken, self.waiting = self.waiting[: self._size], self.waiting[self._size :]
+        taken, self.waiting = self.waiting[: self.size], self.waiting[self.size :]
         return self._plan([each.outcomes for each in taken])
 
     def allow_spares(self, version: int, now: float) -> bool:
@@ -68,9 +83,13 @@ class StepPlanner:
         return False
 
     def _plan(self, groups: list[list[Outcome]]) -> tuple[StepPlan, list[list[Outcome]]]:
-        compute = partial(self._advantages.compute, baselines=self.baselines)
-        scored = [with_advantages(group, compute) for group in groups]
-        plan = plan_step(self.next_step, scored, self._shards.ranks, self.baselines)
+        config, scored = self._config, []
+        self._last_with |= dict.fromkeys((each.label for each in config.tasksets), config)
+        for group in groups:
+            label = group[0].identity.taskset
+            advantages = self._last_with.get(label, config).of(label).advantages
+            scored.append(with_advantages(group, partial(advantages.compute, baselines=self.baselines)))
+        plan = plan_step(self.next_step, scored, config.shards.ranks, self.baselines)
         self.next_step += 1
         return plan, groups
 
@@ -78,8 +97,8 @@ class StepPlanner:
 class RequestPlanner(StepPlanner):
     """A step holds the groups that were requested for it, in their order, whenever and however they end."""
 
-    def __init__(self, config: Config, next_step: int) -> None:
-        super().__init__(config, next_step)
+    def __init__(self, config_at: ConfigAt, next_step: int) -> None:
+        super().__init__(config_at, next_step)
         self._steps: dict[int, list[str]] = {}
         self._whole: dict[str, list[Outcome]] = {}
 
@@ -109,12 +128,17 @@ class ServePlanner(StepPlanner):
     bounded that wait: then spare groups are begun, and the first to end are taken.
     """
 
-    def __init__(self, config: Config, next_step: int) -> None:
-        super().__init__(config, next_step)
+    def __init__(self, config_at: ConfigAt, next_step: int) -> None:
+        super().__init__(config_at, next_step)
         self._full_since = self._awaited_since = self._overdue_at = math.inf
         self._spares = 0
         self._versions: Counter[int] = Counter()
         """Of those that wait."""
+        self._allowance = 0.0
+        """For slow groups, on top of the steps ahead: about the most that have lately been under way at once.
+
+        If it fell as soon as they ended, none would begin for a while, and the next slow ones would leave a gap.
+        """
 
     @property
     def _patience(self) -> float:
@@ -124,11 +148,13 @@ class ServePlanner(StepPlanner):
         """Whether one more group, begun now, is expected in a step that the run has and that is not too far ahead."""
 
         def step_after(under_way: int) -> int:
-            return self.next_step + (len(self.waiting) + under_way - self._spares) // self._size
+            return self.next_step + (len(self.waiting) + under_way - self._spares) // self.size
 
-        if step_after(self._recent()) > version + self._serve.steps_ahead:
+        usable = self._usable()
+        self._allowance = max(self._allowance, usable - self._recent())
+        if step_after(usable - round(self._allowance)) > version + self._serve.steps_ahead:
             return False
-        return step_after(self._usable()) < (self._serve.steps or math.inf)
+        return step_after(usable) < (self._serve.steps or math.inf)
 
     def add(self, outcomes: list[Outcome]) -> Drop | None:
         if not (drop := super().add(outcomes)):
@@ -146,24 +172,24 @@ class ServePlanner(StepPlanner):
         return stale
 
     def cut(self, now: float, last: bool) -> tuple[StepPlan, list[list[Outcome]]] | None:
-        if len(self.waiting) < (1 if last else self._size):
+        if len(self.waiting) < (1 if last else self.size):
             self._full_since = math.inf
             return None
         self._full_since = min(self._full_since, now)
         if not self._spares and now - self._full_since < self._patience and self._would_expire_some():
             return None
         self._full_since = self._awaited_since = self._overdue_at = math.inf
-        self._spares = 0
+        self._spares, self._allowance = 0, self._allowance * _ALLOWANCE_KEPT
         self.waiting.sort(key=lambda each: each.version)
-        self._versions = Counter(each.version for each in self.waiting[self._size :])
+        self._versions = Counter(each.version for each in self.waiting[self.size :])
         return super().cut(now, last)
 
     def allow_spares(self, version: int, now: float) -> bool:
         """That is when the trainer has waited for the last few groups as long as for the others."""
         if version < self.next_step or self._spares or self._serve.straggler_seconds is None:
             return False
-        missing, self._awaited_since = self._size - len(self.waiting), min(self._awaited_since, now)
-        if not 0 < missing <= min(max(self._size // 4, 1), self._size - 1) or self._usable() != missing:
+        missing, self._awaited_since = self.size - len(self.waiting), min(self._awaited_since, now)
+        if not 0 < missing <= min(max(self.size // 4, 1), self.size - 1) or self._usable() != missing:
             self._overdue_at = math.inf
         elif self._overdue_at == math.inf:
             self._overdue_at = now + max(self._patience, now - self._awaited_since)
@@ -184,7 +210,7 @@ class ServePlanner(StepPlanner):
         """Whether closing this step would leave more groups than the steps up to their deadlines can hold."""
         if (bound := self._serve.max_staleness) is None:
             return False
-        size, whole, under_way = self._size, 0, 0
+        size, whole, under_way = self.size, 0, 0
         for version in sorted({*self._versions, *self.open_versions}):
             if (steps_left := version + bound - self.next_step) >= 0:
                 whole += self._versions[version]

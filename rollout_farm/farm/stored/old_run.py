@@ -8,6 +8,7 @@ from itertools import islice
 from rollout_farm.config.config import Config
 from rollout_farm.errors import ConfigError
 from rollout_farm.farm.run_state import RunState
+from rollout_farm.farm.task_index import new_tasks, task_key
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import own_settings
 from rollout_farm.store.reader import Run
@@ -75,12 +76,12 @@ class OldRun:
         return {outcome.identity.trace_id: outcome for outcome in read_outcomes(self.run.folder, file, logs=True)}
 
     def tasks(self, config: Config) -> dict[tuple[str, str], Task]:
-        """The tasks of its rollouts, by taskset and id. An answer or info may have changed, but no prompt."""
+        """The tasks of its rollouts, by taskset and `task_key`. An answer or info may have changed, but no prompt."""
         wanted: defaultdict[str, dict[str, Outcome]] = defaultdict(dict)
         for outcome in (outcome for group in self.groups.values() for outcome in group if outcome.receipt):
             known = wanted[outcome.identity.taskset]
-            if outcome.identity.task_id not in known or known[outcome.identity.task_id].status == "failed":
-                known[outcome.identity.task_id] = outcome
+            if (key := task_key(outcome.identity)) not in known or known[key].status == "failed":
+                known[key] = outcome
         tasksets = {taskset.label: taskset for taskset in (*config.tasksets, *config.held_out)}
         found = {}
         for label, outcomes in wanted.items():
@@ -88,6 +89,10 @@ class OldRun:
                 continue  # What `rollout-farm proxy` recorded came from no task.
             if label not in tasksets:
                 raise ConfigError(f"the run has rollouts of the taskset {label!r}; keep it, or give it that `name`")
+            identities = [outcome.identity for outcome in outcomes.values()]
+            for key, task in new_tasks(self.run.folder, tasksets[label], config.run.seed, identities).items():
+                found[label, key] = task
+                del outcomes[key]
             reach = 2 * len(outcomes) + 100_000 if tasksets[label].endless else None
             for task in islice(iter_tasks(tasksets[label], config.run.seed), reach):
                 if task.id in outcomes:
@@ -95,7 +100,7 @@ class OldRun:
                     found[label, task.id] = task
                 if not outcomes:
                     break
-            for id in outcomes:
+            for id in (outcome.identity.task_id for outcome in outcomes.values()):
                 raise ConfigError(f"the run has rollouts of the task {id!r}, which the taskset {label!r} now lacks")
         return found
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from rollout_farm.config.config import Config
 from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.farm.stored.old_run import OldRun, task_of
+from rollout_farm.farm.task_index import task_key
 from rollout_farm.judges.base import Case, stored_weights
 from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.rollout.consultations import Consultations
@@ -76,12 +77,12 @@ class Rescorer:
             hooks = self._pipeline(label).hooks
             for name in {judge.label for judge in self._config.judges_of(label)} & {hook.name for hook in hooks}:
                 raise ConfigError(f"the judge {name!r} has the name of a reward of {label!r}; give it another")
-        for (label, id), task in self._tasks.items():
+        for (label, _), task in self._tasks.items():
             try:
                 for judge in self._config.judges_of(label):
                     judge.check(task)
             except ConfigError as error:
-                raise ConfigError(f"taskset {label!r}, task {id!r}: {error}") from error
+                raise ConfigError(f"taskset {label!r}, task {task.id!r}: {error}") from error
 
     def _gets_new_score(self, outcome: Outcome) -> bool:
         """The lead does. Under a program, every agent does that ran the task."""
@@ -124,7 +125,7 @@ class Rescorer:
         group, cases = self._old.in_full(id), {}
         for outcome in filter(self._gets_new_score, every_agent(group)):
             who, trace = outcome.identity, self._read_trace(outcome)
-            cases[who.trace_id] = Case(self._tasks.get((who.taskset, who.task_id)) or task_of(outcome, trace), trace)
+            cases[who.trace_id] = Case(self._tasks.get((who.taskset, task_key(who))) or task_of(outcome, trace), trace)
         return group, cases
 
     def _read_trace(self, outcome: Outcome) -> Trace:
