@@ -17,19 +17,21 @@ class Result:
     steps_per_hour: float
     idle: float
     """The share of the engines' time in which they compute nothing, pauses for new weights included."""
+    bias: float
 
 
-def simulate(setup, quick):
-    warm_up, steps = (0, 1) if quick else (_WARM_UP, _STEPS)
+def simulate(setup, quick, warm_up=_WARM_UP, steps=_STEPS):
+    warm_up, steps = (0, 1) if quick else (warm_up, steps)
     farm = Farm(setup).run(warm_up + steps)
     marks = [(0, 0, 0, 0), *farm.trained_at]
     seconds, busy, read, sampled = (end - start for start, end in zip(marks[warm_up], marks[-1], strict=True))
-    result = Result(setup, 3600 * steps / seconds, 1 - busy / seconds / len(farm.engines))
+    result = Result(setup, 3600 * steps / seconds, 1 - busy / seconds / len(farm.engines), farm.bias())
     dropped = sum(row["rollouts"] for row in farm.run_state.spending.as_rows() if row["fate"] == "stale")
     print(
         f"  cache {setup.hardware.cache_tokens:,}, {setup.routing}, concurrency {setup.concurrency}, staleness "
-        f"{setup.max_staleness}: {result.steps_per_hour:.2f} steps/h, idle {result.idle:.1%}, {sampled / seconds:,.0f} "
-        f"tokens/s, {read / sampled:.1f} read for each sampled, {farm.moves} moves, {dropped} dropped as stale",
+        f"{setup.max_staleness}: {result.steps_per_hour:.2f} steps/h, long rollouts trained {result.bias:.2f} times as "
+        f"often, idle {result.idle:.1%}, {sampled / seconds:,.0f} tokens/s, "
+        f"{read / sampled:.1f} read for each sampled, {farm.moves} moves, {dropped} dropped as stale",
         file=sys.stderr,
         flush=True,
     )
@@ -60,8 +62,21 @@ def driver_ms(nodes, quick):
 def _against(name, ours, theirs, reach=None):
     setup = theirs.setup
     note = f"theirs: {setup.routing}, concurrency {setup.concurrency}, engines idle {theirs.idle:.1%}"
+    note += f"; long rollouts are trained {ours.bias:.2f} times as often as others, and {theirs.bias:.2f} in theirs"
     pair = ours.steps_per_hour, theirs.steps_per_hour
     return Figure(f"Simulated: {name}", "steps per hour", *pair, "baseline", better="higher", reach=reach, note=note)
+
+
+def _long_rollouts(quick):
+    """Under the default `max_staleness`. The first long ones take some steps to end, so this runs for longer."""
+    usual = Setup(max_staleness=None, long_share=workload.LONG_SHARE)
+    hurried = replace(usual, max_staleness=4, straggler_seconds=120)
+    ours, without, dropping = (simulate(each, quick, 20, 40) for each in (usual, replace(usual, long_share=0), hurried))
+    note = f"dropping those over 4 steps old: {dropping.bias:.2f}, at {dropping.steps_per_hour:.2f} steps per hour"
+    name = "Simulated: the chance that a long rollout is trained on"
+    yield Figure(name, "times", ours.bias, 1, "a short one", better="higher", within=True, reach=1.1, note=note)
+    pair, name = (ours.steps_per_hour, without.steps_per_hour), "Simulated: with 4% of long rollouts"
+    yield Figure(name, "steps per hour", *pair, "with none", better="higher", within=True, reach=1.1)
 
 
 def figures(bench):
@@ -84,6 +99,8 @@ def figures(bench):
     yield _against("against hash routing at its best concurrency, tight cache", ours[tight], best, 1.2)
     best = best_fixed(replace(roomy, routing="hash by rollout"), 640, 128, quick)
     yield _against("against hash routing at its best concurrency, whole cache", ours[roomy], best)
+
+    yield from _long_rollouts(quick)
 
     small, large = (driver_ms(nodes, quick) for nodes in (workload.NODES, 8 if quick else 512))
     name = "Simulated: the scheduler's CPU for each rollout at 512 nodes"

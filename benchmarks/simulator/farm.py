@@ -6,6 +6,8 @@ What is modelled is all that lies beyond them: actors, sandboxes, agents, engine
 import heapq
 import itertools
 import math
+import random
+import statistics
 import time
 from collections import deque
 from dataclasses import dataclass, replace
@@ -40,7 +42,9 @@ class Setup:
     routing: Routing = "admission"
     """All but the first are baselines. Their engines' load is not read, so a rollout holds its place from set-up on."""
     concurrency: int | None = None
-    max_staleness: int = workload.MAX_STALENESS
+    max_staleness: int | None = workload.MAX_STALENESS
+    straggler_seconds: float | None = None
+    long_share: float = 0
     nodes: int = workload.NODES
     seed: int = 0
 
@@ -73,8 +77,7 @@ class Farm:
             "serve": {"max_staleness": setup.max_staleness, "max_unread_mb": 16_384 * replicas},
             "workers": {"overcommit": workload.OVERCOMMIT},
         }
-        if setup.routing != "admission" and not setup.max_staleness:
-            sections["serve"]["straggler_seconds"] = 1e9  # A synchronous batch waits for all of its rollouts.
+        sections["serve"]["straggler_seconds"] = setup.straggler_seconds
         config = Config.load(Source(sections, Path()))
         self.run_state = RunState(config, "serve")
         self.schedule, self.dispatcher = Schedule(config, "serve", self.run_state), Dispatcher(config)
@@ -84,6 +87,7 @@ class Farm:
         self.now = self.driver_seconds = self.finished = self.moves = 0
         self.trained_at = []
         """When each step's weights were serving; and by then, the engines' busy seconds, prefill and sampled tokens."""
+        self._lengths, self._is_trained = [], {}
         self._events, self._numbers, self._turns = [], itertools.count(), itertools.count()
         self._source = InstantSource(map(self._group, itertools.count()))
         self._rollouts, self._images, self._news, self._outcomes = {}, {}, [], []
@@ -99,6 +103,15 @@ class Farm:
             self.now, _, happen, arguments = heapq.heappop(events)
             happen(*arguments)
         return self
+
+    def bias(self):
+        """How likely one of the longest rollouts is to be trained on, as a multiple of the others. 1 is no bias.
+
+        It counts the groups that have been put in a step or dropped.
+        """
+        fates = [self._is_trained[id] for _, id in sorted(self._lengths, reverse=True) if id in self._is_trained]
+        longest = max(round(workload.LONG_SHARE * len(fates)), 1)
+        return statistics.mean(fates[:longest]) / statistics.mean(fates[longest:])
 
     def _after(self, seconds, happen, *arguments):
         heapq.heappush(self._events, (self.now + seconds, next(self._numbers), happen, arguments))
@@ -126,12 +139,14 @@ class Farm:
             hear(*arguments, now)
         schedule.check(schedule.settle(self._outcomes, now))
         self._news, self._outcomes, self._turn_due = [], [], False
-        for plan in schedule.decide(now).plans:
+        for plan in (decisions := schedule.decide(now)).plans:
             self.run_state.committed(Commit(0, steps=(plan.step,)))
         assignments = start_jobs(schedule, dispatcher, self._source, now, self._requirements)
         changes = dispatcher.resize(now)
         self.driver_seconds += time.thread_time() - started
 
+        self._is_trained |= dict.fromkeys(decisions.dropped, False)
+        self._is_trained |= {id: True for plan in decisions.plans for id in plan.group_ids}
         if changes:
             self._resize(changes)
         for worker, assignment in assignments.items():
@@ -186,6 +201,9 @@ class Farm:
     def _set_up(self, job, node, asked):
         task, member = int(job.group.task.id), int(job.identity.rollout_id.rpartition("-")[2])
         script = self._script(task, member)
+        if self.setup.long_share and random.Random(job.seed).random() < self.setup.long_share:
+            (reply, result, seconds), *rest = script.turns
+            script = replace(script, turns=[(reply, result, seconds + workload.LONG_SECONDS), *rest])
         rollout = self._rollouts[job.identity.attempt_id] = _Rollout(
             job.identity.attempt_id, job, script, self.now, asked, tokens=script.prompt_tokens
         )
@@ -254,6 +272,7 @@ class Farm:
         timing = {"total": self.now - rollout.began, "slot": rollout.waited}
         self._outcomes.append(Outcome(identity, "scored", len(turns) % 2, timing=timing, receipt=receipt))
         self._report(self.dispatcher.settle, self._rollouts.pop(rollout.id).id)
+        self._lengths.append((timing["total"] - timing["slot"], identity.group_id))
         self.finished += 1
 
 

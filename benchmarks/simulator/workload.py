@@ -35,6 +35,9 @@ SANDBOX_NODE = (64, 458_752)
 SANDBOX = (2, 4096)
 OVERCOMMIT = 4
 MAX_TURNS = 100
+LONG_SHARE = 0.04
+LONG_SECONDS = 15 * (TRAINING_SECONDS + UPDATE_SECONDS)
+"""In the case of long rollouts, that share of them on any task wait for a tool as long as 15 of the trainer's steps."""
 
 # The model has 46 layers, 96 heads and 8 key heads of width 128, and 12 billion active weights of 106 billion. A token
 # takes 188,416 bytes of cache in bfloat16. A node reads 27 TB/s, which is 70% of its peak.

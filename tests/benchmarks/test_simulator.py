@@ -62,5 +62,5 @@ def test_a_full_cache_preempts_and_new_weights_empty_it_but_every_token_is_sampl
 def test_the_measure_runs_the_scheduler_and_every_baseline(tmp_path):
     assert main(["simulated", "--quick", "--no-peer", "--out", str(tmp_path)]) == 0
     figures = json.loads((tmp_path / "simulated.json").read_text())["figures"]
-    assert len(figures) == 7
+    assert len(figures) == 9
     assert all(figure["name"].startswith("Simulated") and figure["ratio"] > 0 for figure in figures)

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import random
 from collections import Counter
 from pathlib import Path
 
@@ -147,6 +148,55 @@ def test_a_straggler_holds_a_step_only_so_long_and_the_open_groups_shows_who_was
     assert run.fates()["stale"] == 4
     assert not slow & {outcome.identity.group_id for _, outcome, _ in run.trained()}
     assert max(step - outcome.receipt.policy_start for step, outcome, _ in run.trained()) <= 2
+
+
+def with_long_rollouts(share, group_size, **serve):
+    """That share of the rollouts, on any task, take as long as 15 of the trainer's steps."""
+
+    def seconds(job):
+        return 30 if random.Random(job.seed).random() < share else 1
+
+    run = {"group_size": group_size, "concurrency": 1024, "seed": 17}
+    return Simulation("serve", seconds=seconds, train=2, serve=serve, run=run)
+
+
+def shares_trained(run, jobs):
+    """Of the long ones, and of the short."""
+    trained = {outcome.identity for _, outcome, _ in run.trained()}
+    kinds = ([job.identity in trained for job in jobs if run.seconds(job) == seconds] for seconds in (30, 1))
+    return [sum(kind) / len(kind) for kind in kinds]
+
+
+@pytest.mark.parametrize("group_size", [4, 16])
+def test_by_default_long_rollouts_are_trained_as_often_as_short_ones_at_nearly_the_same_pace(group_size):
+    steps = []
+    for share in (0, 0.04):
+        run = with_long_rollouts(share, group_size).run(until=100)
+        begun, first = list(run.started), run.run_state.version
+        steps.append(run.run(until=300).run_state.version - first)
+    assert shares_trained(run, begun) == [1, 1]
+    assert steps[1] > 0.95 * steps[0] == 0.95 * 100
+    ages = [step - outcome.receipt.policy_start for step, outcome, _ in run.trained()]
+    assert 15 <= max(ages) <= 25
+
+
+@pytest.mark.parametrize("max_staleness", [None, 4, 0])
+def test_a_run_with_a_last_step_trains_every_long_rollout_that_it_began(max_staleness):
+    run = with_long_rollouts(0.04, 4, steps=40, max_staleness=max_staleness).run()
+    assert (len(run.plans), shares_trained(run, run.started)) == (40, [1, 1])
+    if max_staleness is not None:
+        assert max(step - outcome.receipt.policy_start for step, outcome, _ in run.trained()) == max_staleness
+
+
+def test_only_a_bound_on_the_wait_brings_the_bias():
+    run = with_long_rollouts(0.04, 4, steps=40, max_staleness=4, straggler_seconds=2).run()
+    long, short = shares_trained(run, run.started)
+    assert long < 0.2 < 0.8 < short
+
+
+def test_a_farm_that_gets_no_weights_stops_four_steps_ahead_by_default():
+    run = Simulation("serve", train=math.inf).run(until=100)
+    assert (len(run.plans), run.running) == (5, [])
 
 
 def one_slow_group(seconds, others=1):
