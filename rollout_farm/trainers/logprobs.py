@@ -1,20 +1,23 @@
 """Logprobs under the distribution that the engine sampled from, so that with the same weights their ratio is 1."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def sampled_logprobs(logits: torch.Tensor, batch: Mapping[str, Any], at: torch.Tensor) -> torch.Tensor:
+def sampled_logprobs(logits: "Tensor", batch: Mapping[str, Any], at: "Tensor") -> "Tensor":
     """Of the tokens at the positions `at` of a micro-batch, after their temperature and among their kept ids.
 
     `logits` has a row for each position in `at`: the model's output at the position before it.
     """
+    import torch  # Not before, or `from rollout_farm import *` would need it.
+
     if logits.ndim != 2 or logits.shape[:1] != at.shape:
         raise ValueError(f"logits must have a row for each of the {len(at)} positions, not the shape {logits.shape}")
 
-    def column(name: str) -> torch.Tensor:
+    def column(name: str) -> "Tensor":
         return batch[name][0].to(logits.device)
 
     at = at.to(logits.device)
@@ -27,8 +30,10 @@ def sampled_logprobs(logits: torch.Tensor, batch: Mapping[str, Any], at: torch.T
     return -torch.nn.functional.cross_entropy(logits, column("input_ids")[at], reduction="none")
 
 
-def kept_logits(logits: torch.Tensor, kept_ids: torch.Tensor, kept_counts: torch.Tensor) -> torch.Tensor:
+def kept_logits(logits: "Tensor", kept_ids: "Tensor", kept_counts: "Tensor") -> "Tensor":
     """`logits`, with minus infinity outside each row's kept ids. A row whose count is 0 is left whole."""
+    import torch
+
     dropped = (kept_counts > 0)[:, None].repeat(1, logits.shape[1])
     dropped[torch.repeat_interleave(kept_counts.long()), kept_ids.long()] = False
     return logits.masked_fill(dropped, -torch.inf)

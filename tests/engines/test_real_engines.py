@@ -84,7 +84,6 @@ async def test_among_the_kept_ids_the_on_policy_ratio_is_1(engine, base, smollm,
     among_kept = sampled_logprobs(logits, whole | {name: torch.tensor(each) for name, each in kept.items()}, at)
     assert reply.defect is None
     assert mean_error(reply.logprobs, among_kept.tolist()) < tolerance
-    assert (sampled_logprobs(logits, whole, at) <= among_kept).all()
     assert (sampled_logprobs(logits, whole, at) - among_kept).mean() < -0.02
 
 

@@ -181,6 +181,17 @@ async def test_a_budget_ends_the_reasoning_and_not_the_reply(rig, thinker, thoug
     assert (await sealed(farm, agent))[0].nodes[-1].tokens.num_forced == forced
 
 
+async def test_tokens_that_we_wrote_between_sampled_ones_have_no_kept_ids(rig, thinker):
+    replies = iter(["~" * 50, "^^"])
+    farm = await rig(lambda prompt: next(replies), model=thinker, sampling={"top_k": 5})
+    agent = await farm.agent()
+    await post(agent, [user("Go.")], "/v1/messages", thinking={"type": "enabled", "budget_tokens": 8})
+    trace = await agent.seal()
+    [sample] = farm.run.samples().to_pylist()
+    assert trace.nodes[-1].tokens.forced and farm.audit().problems == []
+    assert sample["kept_counts"] == [2 * sampled for sampled in sample["sampled_mask"]]
+
+
 @pytest.mark.parametrize(
     ("route", "marks", "fields"),
     [

@@ -30,10 +30,17 @@ def test_every_stored_value_is_read_as_it_was(run):
 
 def test_it_opens_whole(run):
     report = audit(run)
-    assert (report.problems, report.samples, run.steps, run.ranks(0)) == ([], 5, [0], 2)
+    assert (report.problems, report.samples, run.steps, run.ranks(0)) == ([], 10, [0, 1], 2)
     assert [outcome.blame.on for outcome, _ in run.rollouts() if outcome.blame] == ["agent", "farm"]
     assert (read_offer(run.folder, 0), read_released(run.folder, 1)) == (Offer(1, path="/weights/1"), 1)
     assert read_labels(run.folder)["g-0.1.main"].grade == "good"
+
+
+def test_its_second_step_has_what_a_trainer_weighs_tokens_by(run):
+    sample = run.samples(1).sort_by("sample_id").to_pylist()[0]
+    assert [value for value, loss in zip(sample["advantages"], sample["loss_mask"], strict=True) if loss] == [1, 1, 0.5]
+    assert (sample["kept_ids"], sum(sample["kept_counts"])) == ([20, 7, 21, 7, 40, 7], 6)
+    assert run.samples(0)["advantages"].null_count == 5
 
 
 def test_its_lease_proves_a_lost_end(run):
