@@ -6,9 +6,9 @@ import rollout_farm
 
 def test_the_public_names_are_these_and_all_load():
     names = (
-        "Agent Assignment Attempt Block Case ConfigError Engine Exit Failure FarmError Feed Harness Image Judge "
-        "Message Program Refused Ruling Runtime Sandbox SandboxSpec Score Task Taskset Team Text Tool ToolCall "
-        "ToolFormat Trace Verdict metric open_run reward run stop tool try_rollout"
+        "Agent Assignment Attempt Block Case ConfigError Credit Engine Exit Failure FarmError Feed Harness Image "
+        "Judge Message Program Refused Ruling Runtime Sandbox SandboxSpec Score Task Taskset Team Text Tool "
+        "ToolCall ToolFormat Trace Verdict metric open_run reward run sampled_logprobs stop tool try_rollout"
     )
     assert sorted(rollout_farm.__all__) == names.split()
     assert [getattr(rollout_farm, name).__name__ for name in names.split()] == names.split()

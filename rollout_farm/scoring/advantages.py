@@ -98,7 +98,7 @@ class Advantages(Settings):
         peers: dict[str, list[int]] = {}
         for at, member in enumerate(members):
             peers.setdefault(member.identity.rollout_id if apart else "", []).append(at)
-        rewards, credits = self._penalised(members), {}
+        rewards, credits = self._penalised(members), dict[int, Credit]()
         for places in peers.values():
             estimated = self._estimate([rewards[at] for at in places], [members[at] for at in places], baselines)
             credits.update(zip(places, estimated, strict=True))

@@ -99,7 +99,7 @@ def _kept(placed: Placed, length: int) -> dict[str, Any]:
         return {}
     counts = np.zeros(length, np.int32)
     for start, tokens in replies:
-        counts[start + tokens.body_start : start + tokens.body_end] = tokens.kept_counts
+        counts[start + tokens.body_start : start + tokens.body_end] = np.asarray(tokens.kept_counts)
     return {"kept_ids": np.concatenate([np.asarray(tokens.kept_ids) for _, tokens in replies]), "kept_counts": counts}
 
 

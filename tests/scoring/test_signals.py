@@ -21,7 +21,7 @@ from rollout_farm.trace.credit import Credit
 from rollout_farm.trace.trace import VersionSpan
 from rollout_farm.trainers.collation import Collation
 from rollout_farm.trainers.packing import Packing
-from rollout_farm.trainers.sample import Sample, final_branch, final_credit
+from rollout_farm.trainers.sample import Sample
 from tests.store.runs import RunBuilder, identity, one_turn, three_branches
 
 TASKSET = """
@@ -161,8 +161,7 @@ def test_credit_follows_each_token_into_the_branch_where_it_takes_loss(run_folde
     assert [each.advantages()[each.array("loss_mask")].tolist() for each in rollout] == [[1, 1, 2], [3], [4]]
     assert [each.is_uniform() for each in (*rollout, plain)] == [False, False, False, True]
     assert plain["advantages"] == [0, 0, 0, 0, -1, -1]
-    mask = final_branch(rollout)[1]
-    assert [values[mask].tolist() for values in final_credit(rollout)] == [[1, 1, 4], [0, 0, 0.5]]
+    assert rollout[0].rl_weights()[rollout[0].array("loss_mask")].tolist() == [0, 0, 0.5]
     assert audit(run).problems == []
 
 
