@@ -18,7 +18,8 @@ from tests.fixtures.agents import AGENTS
 ROOT = Path(__file__).parents[1]
 LISTS = sorted([*ROOT.glob(".ci/pins/*"), *ROOT.glob("rollout_farm/harnesses/agents/pins/*/*")])
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-EXTRAS = [wanted for name, wanted in PYPROJECT["project"]["optional-dependencies"].items() if name != "vllm"]
+OPTIONAL = PYPROJECT["project"]["optional-dependencies"]
+EXTRAS = [wanted for name, wanted in OPTIONAL.items() if name not in ("vllm", "swesmith")]
 WANTED = PYPROJECT["project"]["dependencies"] + [each for extra in EXTRAS for each in extra]
 
 
@@ -67,6 +68,7 @@ def test_the_lowest_list_is_at_every_floor():
 def test_the_projects_list_has_all_that_pyproject_asks_for():
     wanted = [each for each in WANTED + PYPROJECT["dependency-groups"]["dev"] if not each.startswith("rollout-farm")]
     assert unmet(wanted, ROOT / ".ci/pins/project.txt") == []
+    assert unmet(OPTIONAL["swesmith"][-1:], ROOT / ".ci/pins/swesmith.txt") == []
     assert unmet(PYPROJECT["build-system"]["requires"], ROOT / ".ci/pins/build.txt") == []
 
 

@@ -11,7 +11,7 @@ from rollout_farm.harnesses.base import Exit, Harness
 from rollout_farm.tasksets.source import load_taskset
 from rollout_farm.trace.messages import Message, ToolCall
 from rollout_farm.trace.trace import Trace
-from tests.needs import need
+from tests.needs import TOOLS, need
 
 # The image is left at the fix, which is also under a branch, a tag, a remote, the stash and a kept pack.
 REPOSITORY = r"""
@@ -97,6 +97,13 @@ def base(docker_host, base_image):
 
 
 @pytest.fixture
+def swesmith(monkeypatch):
+    need((TOOLS / "swesmith/installed").exists(), "swesmith: run .ci/install-swesmith")
+    monkeypatch.syspath_prepend(TOOLS / "swesmith")
+    monkeypatch.setenv("PYTHONPATH", str(TOOLS / "swesmith"), prepend=":")
+
+
+@pytest.fixture
 def play(rig, tmp_path):
     async def play(rows, *harnesses, **values):
         run = await rig(
@@ -130,6 +137,7 @@ async def test_the_reference_patch_resolves_a_task_and_cheating_does_not(play, b
         assert "later commit" not in cheat.logs.get("cheat", "")
         assert "conftest.py" in cheat.logs["patch"]
         assert "untracked.txt" not in cheat.logs["patch"]
+        assert cheat.artifacts["patch.diff"].decode() == cheat.logs["patch"]
         assert cheat.metrics == {"patch_applied": 1, "fail_to_pass": 0, "pass_to_pass": 1, "searched_history": 0}
 
 
@@ -162,8 +170,8 @@ async def test_later_history_is_gone_and_earlier_tags_stay(base, docker_runtime,
 async def test_a_row_that_its_own_patch_does_not_resolve_has_no_reward(play, base):
     skipped = ["tests/test_calc.py::test_skipped"]
     rows = [
-        scale_swe("skip", base, PASS_TO_PASS=skipped),
-        swe_bench("skip-allowed", base, PASS_TO_PASS=skipped),
+        scale_swe("skip", base, FAIL_TO_PASS=skipped),
+        scale_swe("skip-allowed", base, PASS_TO_PASS=skipped),
         swe_bench("bad-pytest", base, pre_commands="echo 'import missing' >conftest.py"),
         swe_bench("bad-tests", base, test_patch=FIX.replace("calc.py", "missing.py")),
         swe_bench("bad-commit", "b" * 40),
@@ -201,13 +209,13 @@ class Searcher(Harness):
 
 
 @pytest.mark.heavy
-async def test_a_patch_that_adds_the_bug_is_applied_at_set_up_and_leaves_no_trace_of_the_fix(play, base):
+async def test_a_patch_that_adds_the_bug_is_applied_at_set_up_and_leaves_no_trace_of_the_fix(play, base, swesmith):
     oracle, idle = sorted(
         (await play([swe_smith()], "oracle", f"{__name__}:Searcher")).values(), key=lambda o: -o.reward
     )
     assert (oracle.identity.harness, oracle.reward, idle.reward) == ("oracle", 1, 0)
     seen = "".join(idle.logs.values())
-    assert "x + 3" in seen and "x * 2" not in seen and "calc.cpython" not in seen
+    assert "x + 3" in seen and "x * 2" not in seen and "calc.cpython" not in seen and "def test_two" not in seen
 
 
 @pytest.mark.heavy
@@ -217,12 +225,14 @@ async def test_pytest_options_and_tests_in_the_patch_count_as_each_datasets_make
 
     more = "--- a/tests/test_new.py\n+++ b/tests/test_new.py\n@@ -3 +3,2 @@\n     assert double(3) == 6\n+    pass\n"
     whole = {"patch": FIX + TEST_PATCH, "f2p_script": None, "FAIL_TO_PASS": ["tests/test_new.py::test_three"]}
-    no_gc = "git() { [ $1 != gc ] && command git $@; }; git status && git gc --prune=now --aggressive\\n"
+    no_gc = "git() { [ $1 != gc ] && command git $@; }; git branch scaleswe; git checkout -b scaleswe "
+    no_gc += "&& git gc --prune=now --aggressive\\n"
     needs_plugin = TEST_PATCH.replace("three()", "three(pytester)")
     rows = [
         swe_bench("options", base, pre_commands=options("-p pytester"), test_patch=needs_plugin),
         scale_swe("no-options", base, pre_commands=options("--cov-of-a-missing-plugin")),
         scale_swe("only-in-patch", base, **whole, pre_commands=no_gc),
+        scale_swe("in-both", base, **whole, f2p_patch=TEST_PATCH),
         scale_swe("on-top", base, **whole, f2p_patch=more),
     ]
     assert rewards(await play(rows, "oracle")) == {(row["instance_id"], "oracle"): 1 for row in rows}

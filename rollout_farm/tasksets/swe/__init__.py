@@ -1,4 +1,4 @@
-"""Issues to fix in real repositories: rows of ScaleSWE and SWE-bench."""
+"""Issues to fix in real repositories: the rows of SWE-bench and the data sets like it."""
 
 from rollout_farm.tasksets.swe.taskset import Swe
 

@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -13,6 +14,7 @@ from rollout_farm.runtimes.base import Result, Sandbox
 from rollout_farm.tasksets.swe.instance import SweTask
 
 MAX_PATCH = 32 << 20
+TEST_FILE = re.compile(r"(^|/)(test[^/]*|[^/]*_tests?)\.py$")
 
 # The repository often belongs to another user than the one at work in it.
 _GIT_ENV = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "safe.directory", "GIT_CONFIG_VALUE_0": "*"}
@@ -38,13 +40,12 @@ done
 first=$(git -c user.name=user -c user.email=user@example.org commit-tree -m 'Initial commit' "$(git write-tree)")
 git update-ref HEAD "$first"
 """
-# ScaleSWE's `pre_commands` end in this, which can take minutes. prepare.sh removes the same objects.
-_LAST_GC = re.compile(r"(^|&&|;|\n)\s*git gc( +--[\w=-]+)*\s*$")
 # The agent's changes to these are dropped, in any folder. As git reads the patterns, `*` also matches a slash.
 _NEVER = ("conftest.py", "test_fail_to_pass.py", "sitecustomize.py", "usercustomize.py", "*.pth", "*.pyc")
-_NEVER_FOLDERS = ("*.dist-info/*", "*.egg-info/*")
+_NEVER_FOLDERS = ("*.dist-info/*", "*.egg-info/*", ".venv/*")
 # And to these, unless the reference solution changes the same file: django/test/ is source code, for one.
 _USUALLY = ("test_*.py", "*_test.py", "tests/*", "test/*", "pytest.ini", ".pytest.ini", "pytest.toml", "tox.ini")
+_USUALLY += ("*_test.go", "*.test.*", "*.spec.*", "*_spec.rb", "__tests__/*", "src/test/*")
 _USUALLY_AT_TOP = ("setup.cfg", "pyproject.toml", "pytest.py", "pytest/*", "_pytest/*", "unittest.py", "unittest/*")
 _RUNNERS = ("bin/test",)  # SymPy's. Django's is in tests/.
 
@@ -62,7 +63,9 @@ def files_of_tests(task: SweTask) -> list[str]:
 
 
 def files_of_patch(patch: str) -> list[str]:
-    return sorted(set(re.findall(r"^(?:--- a|\+\+\+ b)/([^\t\r\n]+)", patch, re.MULTILINE)))
+    """An empty, binary or renamed file is named only in git's own header."""
+    headers = re.findall(r"^diff --git a/(\S+) b/(\S+)$", patch, re.MULTILINE)
+    return sorted({*chain(*headers), *re.findall(r"^(?:--- a|\+\+\+ b)/([^\t\r\n]+)", patch, re.MULTILINE)})
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,15 +77,19 @@ class Repository:
 
     @classmethod
     async def prepare(cls, sandbox: Sandbox, task: SweTask, blame: Component) -> Self:
-        pre_commands = _LAST_GC.sub("", task.pre_commands)
-        if pre_commands and (result := await sandbox.exec(pre_commands, env=_GIT_ENV)).exit_code:
+        """`blame` is "setup" for the agent's sandbox, and "grader" for the one in which its patch is tested."""
+        if task.pre_commands and (result := await sandbox.exec(task.pre_commands, env=_GIT_ENV)).exit_code:
             raise Failure(blame, f"pre_commands failed: {tail(result)}")
+        hidden = task.hidden if blame == "setup" else ()
+        if hidden and (result := await sandbox.exec(["rm", "-rf", "--", *hidden])).exit_code:
+            raise Failure(blame, f"the image's copy of the fix or the tests could not be removed: {tail(result)}")
         if task.patch_is_bug:
             await _add_bug(sandbox, task.patch, blame)
         command = ["/bin/sh", "-c", script("prepare.sh"), "sh", task.base_commit]
         if (result := await sandbox.exec(command, env=_GIT_ENV, timeout=1800)).exit_code:
             raise Failure(blame, f"{sandbox.workdir} could not be put at {task.base_commit}: {tail(result)}")
-        return cls(sandbox, *result.stdout.splitlines())
+        snapshot, path = result.stdout.splitlines()
+        return cls(sandbox, snapshot, f"{sandbox.workdir}/{task.programs}:{path}" if task.programs else path)
 
     async def run(self, command: str, *args: str, timeout: float = 600, max_output: int = 1 << 20) -> Result:
         line = ["/bin/sh", "-c", command, "sh", *args]
@@ -114,9 +121,13 @@ class Repository:
 
     async def apply_untrusted(self, patch: bytes, task: SweTask, tests: Sequence[str]) -> Result:
         """Apply a patch without its changes to tests or their set-up. `tests` are files that count as such too."""
+        # A doctest's id names the source file, which may be the one to mend.
+        sources = {path for path in files_of_patch(task.patch) if not TEST_FILE.search(path)}
+        deciding = [*(set(files_of_tests(task)) - sources), *files_of_patch(task.test_patch), *tests]
+        hidden = [glob.escape(path) + within for path in task.hidden for within in ("", "/*")]
         # The first rule that matches a path decides.
         rules = [
-            *_rules("exclude", [*map(glob.escape, [*files_of_tests(task), *files_of_patch(task.test_patch), *tests])]),
+            *_rules("exclude", [*map(glob.escape, deciding), *hidden]),
             *_rules("exclude", [*_RUNNERS, *_NEVER_FOLDERS, *_NEVER, *(f"*/{name}" for name in _NEVER)]),
             *_rules("include", [*map(glob.escape, files_of_patch(task.patch))]),
             *_rules("exclude", [*_USUALLY_AT_TOP, *_USUALLY, *(f"*/{name}" for name in _USUALLY if name != "test/*")]),

@@ -3,16 +3,19 @@
 import re
 from collections.abc import Iterator
 from math import inf
+from pathlib import Path
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, field_validator
 
 from rollout_farm.errors import ConfigError, Failure, Unexplained
 from rollout_farm.runtimes.spec import SandboxSpec
+from rollout_farm.settings import ConfigPath
 from rollout_farm.tasksets.base import Attempt
 from rollout_farm.tasksets.hooks import Score, metric, reward
 from rollout_farm.tasksets.rows import RowTaskset
-from rollout_farm.tasksets.swe.grading import grade
-from rollout_farm.tasksets.swe.instance import COLUMNS, SweTask, task_of
+from rollout_farm.tasksets.swe.datasets import task_of
+from rollout_farm.tasksets.swe.grading import GradedTask, Grading
+from rollout_farm.tasksets.swe.instance import COLUMNS, Options, SweTask, id_of
 from rollout_farm.tasksets.swe.repository import Repository, files_of_tests, script, tail
 from rollout_farm.tasksets.task import Refused, Task
 from rollout_farm.tasksets.toolbox import clip
@@ -28,26 +31,36 @@ class Swe(RowTaskset):
     image: str | None = None
     """An image to use in place of each row's own. It may name columns in braces, as in "mine/{instance_id}"."""
     workdir: str = "/testbed"
-    """The repository, for rows that do not say."""
+    """The repository, for rows that do not say and whose data set has no rule."""
     cpus: PositiveFloat | None = None
     """How many CPUs each task's sandbox gets."""
     memory_mb: PositiveInt | None = None
     """The limit on a sandbox's memory."""
     test_timeout: PositiveFloat = 1200
     """Seconds for running the tests."""
+    log_parsers: ConfigPath | None = None
+    """A checkout of SWE-rebench-V2, for the rows of that data set whose test logs only its own parsers can read."""
     instructions: str = (
         "Resolve the issue below by changing the repository in your working directory. "
         "Hidden tests will judge the result, and your changes to tests are discarded."
     )
     """What stands before the row's problem statement."""
 
+    @field_validator("log_parsers")
+    @classmethod
+    def _is_checkout(cls, folder: Path | None) -> Path | None:
+        if folder and not (folder / "lib/agent/log_parsers.py").is_file():
+            raise ValueError(f"{folder} has no lib/agent/log_parsers.py; name a checkout of SWE-rebench-V2")
+        return folder
+
     def tasks(self) -> Iterator[SweTask | Refused]:
         sandbox = SandboxSpec(workdir=self.workdir, cpus=self.cpus, memory_mb=self.memory_mb)
+        options = Options(self.image, sandbox, self.log_parsers)
         for row in self.rows(COLUMNS):
             try:
-                task = task_of(row, self.image, sandbox)
+                task = task_of(row, options)
             except ConfigError as error:
-                yield Refused(str(row.get("instance_id") or row.where), str(error))
+                yield Refused((not row.flaw and id_of(row)) or row.where, str(error))
             else:
                 yield task.model_copy(update={"prompt": f"{self.instructions}\n\n{task.prompt}".lstrip()})
 
@@ -64,11 +77,13 @@ class Swe(RowTaskset):
             except OSError as error:
                 return Score(0, {"patch_applied": 0}, f"No patch could be taken from the repository: {error}")
             attempt.logs["patch"] = attempt.state["patch"].decode(errors="replace")
+            attempt.keep("patch.diff", attempt.state["patch"])
             await attempt.close_sandbox()
         task = _task(attempt)
         async with attempt.open_sandbox(task.sandbox) as sandbox:
             repository = await Repository.prepare(sandbox, task, "grader")
-            return await grade(repository, task, attempt.state["patch"], self.test_timeout, attempt.logs)
+            grading = Grading(repository, attempt.state["patch"], self.test_timeout, attempt.logs, self.log_parsers)
+            return await task.grade(grading)
 
     @metric(isolated=False)
     def searched_history(self, trace: Trace) -> bool:
@@ -91,8 +106,8 @@ class Swe(RowTaskset):
         attempt.logs["cheat"] = clip(result.stdout + result.stderr)
 
 
-def _task(attempt: Attempt) -> SweTask:
-    assert isinstance(attempt.task, SweTask)
+def _task(attempt: Attempt) -> GradedTask:
+    assert isinstance(attempt.task, GradedTask)
     return attempt.task
 
 
