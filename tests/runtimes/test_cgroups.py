@@ -108,7 +108,8 @@ def test_in_version_2_groups_go_beside_the_workers_unless_that_would_escape_its_
             (process / path).write_text(text)
         return {key: str(group.folder.relative_to(process)) for key, group in find_parents(process).items()}
 
-    assert found("free", {"slice/job/memory.max": "max\n"}) == {"cpus": ".", "memory_mb": "slice", "pids": "slice"}
+    assert found("free", {"slice/job/memory.max": "max\n"}) == {"cpus": ".", "memory_mb": ".", "pids": "."}
+    assert found("capped", {"slice/cpu.max": "50000 100000\n"}) == {"memory_mb": "slice", "pids": "slice"}
     assert found("held", {"slice/job/memory.max": "1073741824\n"}) == {}
 
 

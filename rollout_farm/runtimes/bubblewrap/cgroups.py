@@ -53,7 +53,9 @@ def find_parents(process: Path = Path("/proc/self")) -> dict[str, Group]:
                     parent = folder if kind == "cgroup" else _nearest_parent(folder, Path(mount), controller)
                     if parent and os.access(parent, os.W_OK):
                         parents[key] = Group(parent, 1 if kind == "cgroup" else 2)
-    return parents
+    # In version 2 a process has one group. The highest parent has all the controllers that those below it have.
+    unified = sorted((group for group in parents.values() if group.version == 2), key=lambda group: group.folder)
+    return {key: unified[0] if group.version == 2 else group for key, group in parents.items()}
 
 
 def _nearest_parent(own: Path, mount: Path, controller: str) -> Path | None:
