@@ -301,7 +301,8 @@ def test_the_other_clusters_have_the_labels_that_the_config_asks_for():
         assert worker == config.model.labels | config.workers.labels
 
 
-def test_slurms_overrides_let_bubblewrap_take_the_configs_tasks():
+def test_slurms_overrides_let_bubblewrap_take_the_configs_tasks(monkeypatch):
+    monkeypatch.setattr("rollout_farm.runtimes.bubblewrap.cgroups.find_parents", dict)  # A job's user may make none.
     overrides = re.search(r'^rollout-farm "\$1" "\$2" (.*) "', text("slurm.sh"), re.MULTILINE)[1].split()
     spec = SandboxSpec(image="task", cpus=farm().tasksets[0].cpus)
     assert farm(*overrides).runtime.id == "bubblewrap"
