@@ -15,12 +15,14 @@ from typing import Literal
 from msgspec.structs import replace
 
 from rollout_farm.engines import wire
-from rollout_farm.errors import ApiError
+from rollout_farm.errors import ApiError, Failure
 from rollout_farm.trace.calls import SamplingParams
 
 MASK_FLAG = "--return-sampling-mask"
 MASKED_TOP_K, LISTED_TOP_K = 512, 64
 """The top_k of a call that has none, where vLLM needs one. A listed id costs far more than one in a mask."""
+MOST_LISTED = 1024
+"""vLLM does not check a count of logprobs against its vocabulary, and each costs it time."""
 _LEAST_MASS = 0.98
 
 
@@ -41,7 +43,10 @@ class Truncation:
         """The settings to sample with. What will be trained on is not truncated unless its kept ids can be had."""
         needs_ids = trains and sampling.truncates
         if needs_ids and self._way is None:
-            choice = await self._probe(0)
+            try:
+                choice = await self._probe(0)
+            except ApiError as refusal:
+                raise Failure("engine", f"it refused a request of ours: {refusal}") from refusal
             self._way = "ours" if choice.kept_ids else "mask" if choice.sampling_mask else "list"
         if self._way == "mask":
             if sampling.temperature == 0:
@@ -50,9 +55,11 @@ class Truncation:
         if not needs_ids or self._way == "ours":
             return sampling
         top_k = sampling.top_k or LISTED_TOP_K
-        if top_k not in self._can_list:
+        if top_k not in self._can_list and listed_for(top_k) <= MOST_LISTED:
             self._can_list[top_k] = await self._lists(listed_for(top_k))
-        return replace(sampling, top_k=top_k) if self._can_list[top_k] else replace(sampling, top_p=None, top_k=None)
+        if self._can_list.get(top_k):
+            return replace(sampling, top_k=top_k)
+        return replace(sampling, top_p=None, top_k=None)
 
     def listed(self, sampling: SamplingParams) -> int:
         """How many logprobs of each token give the kept ids, under settings that `fit` gave."""

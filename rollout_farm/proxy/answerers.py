@@ -8,15 +8,14 @@ import aiohttp
 from rollout_farm.engines.client import TokenEngine
 from rollout_farm.engines.endpoint.client import Endpoint
 from rollout_farm.engines.settings import Model, Sampling
-from rollout_farm.engines.truncation import LISTED_TOP_K, MASK_FLAG, MASKED_TOP_K, listed_for
-from rollout_farm.errors import ApiError, ConfigError, Failure
+from rollout_farm.engines.truncation import LISTED_TOP_K, MASK_FLAG, MASKED_TOP_K, MOST_LISTED, listed_for
+from rollout_farm.errors import ConfigError, Failure
 from rollout_farm.proxy.controls import refusal_of_images
 from rollout_farm.proxy.relay import Relay
 from rollout_farm.proxy.sampler import Sampler
 from rollout_farm.tokens.base import Renderer
 from rollout_farm.trace.calls import SamplingParams
 
-_BOUNDED = "vLLM tells the ids that top_p keeps only under a top_k, so the run samples with top_k = {}"
 _NO_IMAGES = re.compile(r"""--language.model.only|--limit.mm.per.prompt(\.| .*)image["']?[ =:]+0\b""")
 
 
@@ -62,25 +61,32 @@ async def check_takes_images(model: Model, api_key: str | None, http: aiohttp.Cl
 
 
 async def check_kept_ids(model: Model, sampling: Sampling, http: aiohttp.ClientSession) -> list[str]:
-    """Raises ConfigError if a running server cannot tell the ids that `sampling` keeps. It gives warnings."""
-    asked, warnings = sampling.over(SamplingParams()), []
-    for url in model.base_url if asked.truncates else ():
+    """Raises ConfigError if a server cannot tell the ids that `sampling` keeps. It gives warnings."""
+    if not (asked := sampling.over(SamplingParams())).truncates:
+        return []
+    used, listed = asked, listed_for(asked.top_k or LISTED_TOP_K)
+    remedy = f"--max-logprobs {listed} or {MASK_FLAG}" if listed <= MOST_LISTED else MASK_FLAG
+    refusal = (
+        "cannot tell which ids sampling.top_p and top_k keep, without which training is biased; "
+        f"start vLLM with {remedy}, or unset both keys"
+    )
+    for url in model.base_url:
         engine = TokenEngine(model.model_copy(update={"retries": 0, "timeout": 300}), model.api_key(), http)
         engine.set_replicas([url])
         try:
             used = await engine.truncation.fit(asked, trains=True)
-        except (ApiError, Failure) as error:
+        except Failure as error:
             raise ConfigError(f"{url} failed a test request: {error}") from None
         if not used.truncates:
-            raise ConfigError(
-                f"{url} cannot tell which ids sampling.top_p and top_k keep, without which training is biased; start "
-                f"vLLM with --max-logprobs {listed_for(asked.top_k or LISTED_TOP_K)} or {MASK_FLAG}, or unset both keys"
-            )
-        if used.top_k != asked.top_k:
-            warnings = [_BOUNDED.format(used.top_k)]
-    if asked.truncates and not asked.top_k and model.engine == "vllm" and not model.base_url:
-        warnings = [_BOUNDED.format(MASKED_TOP_K if model.returns_masks else LISTED_TOP_K)]
-    return warnings
+            raise ConfigError(f"{url} {refusal}")
+    top_k = used.top_k
+    if model.engine == "vllm" and not model.base_url:
+        limit = model.flag("--max-logprobs") or ""
+        if not model.returns_masks and listed > min(int(limit) if limit.isdecimal() else MOST_LISTED, MOST_LISTED):
+            raise ConfigError(f"with these model.args, {model.name} {refusal}")
+        top_k = top_k or (MASKED_TOP_K if model.returns_masks else LISTED_TOP_K)
+    warning = f"vLLM tells the ids that top_p keeps only under a top_k, so the run samples with top_k = {top_k}"
+    return [] if top_k == asked.top_k else [warning]
 
 
 def http_session() -> aiohttp.ClientSession:

@@ -68,6 +68,24 @@ async def test_a_server_that_cannot_tell_them_is_refused_and_failing_that_does_n
     assert not (used.truncates or server.requests[0].sampling.truncates or reply.kept_ids or reply.defect)
 
 
+async def test_replicas_that_the_farm_starts_are_checked_by_their_flags(engine_http):
+    def check(*args, **sampling):
+        return check_kept_ids(Model(name="m", engine="vllm", args=args), Sampling(**sampling), engine_http)
+
+    assert "top_k = 64" in (await check(top_p=0.9))[0]
+    assert await check(top_k=600) == await check("--return-sampling-mask", top_k=5000) == []
+    with pytest.raises(ConfigError, match="start vLLM with --return-sampling-mask"):
+        await check(top_k=5000)
+    with pytest.raises(ConfigError, match="--max-logprobs 38"):
+        await check("--max-logprobs=20", top_k=20)
+
+
+async def test_no_request_asks_for_more_logprobs_than_a_vocabulary_has(server, engine):
+    server.max_logprobs = 10**9
+    used, _ = await sample_to_train(engine, PROMPT, top_k=10**6)
+    assert (used.truncates, server.asked) == (False, 2)
+
+
 async def test_a_list_that_lacks_much_of_the_probability_is_a_defect(server, engine):
     server.listed_mass = 0.9
     _, reply = await sample_to_train(engine, PROMPT, top_k=5)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rollout_farm.engines.base import Engine, Stage
+from rollout_farm.engines.truncation import MOST_LISTED
 from rollout_farm.engines.vllm import middleware
 from rollout_farm.errors import ConfigError, install_command
 
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
     from rollout_farm.engines.settings import Model
 
 _MAX_LORA_RANK = 64
-_MAX_LOGPROBS = 2**20
-"""Only a limit on requests, which list their kept ids so. With -1, vLLM would not shard its sampling."""
 _OUR_FLAGS = {
     **dict.fromkeys(["--host", "--port", "--api-key", "--served-model-name", "--logprobs-mode"], ""),
     **dict.fromkeys(["--tensor-parallel-size", "-tp"], "tensor_parallel"),
@@ -45,7 +44,7 @@ class VllmEngine(Engine):
         flags: dict[str, object] = {
             "--served-model-name": model.name,
             "--logprobs-mode": "processed_logprobs",
-            "--max-logprobs": _MAX_LOGPROBS,
+            "--max-logprobs": MOST_LISTED,
             "--enable-scale-out": True,
             "--enable-prompt-tokens-details": True,
             "--disable-uvicorn-access-log": True,
