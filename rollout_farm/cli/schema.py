@@ -45,7 +45,7 @@ def config_schema() -> dict[str, Any]:
     def definition(model: type[Settings]) -> dict[str, Any]:
         return dict(definitions[references[model, "validation"]["$ref"].rpartition("/")[2]])
 
-    for model in (Taskset, *known["tasksets"].values()):
+    for model in (model for model in models if issubclass(model, Taskset)):
         definition(model)["properties"]["run"] = references[TasksetRun, "validation"]
     for group, models_by_id in known.items():
         # A class of the user's own has keys that we cannot know, so only the installed ids are held to theirs.

@@ -115,7 +115,8 @@ class Config(Settings):
     def _check_consistent(self) -> None:
         tasksets = (*self.tasksets, *self.held_out)
         harnesses = (("harnesses", each.harnesses) for each in (self, *self.per_taskset.values()))
-        for kind, parts in (("tasksets", tasksets), *harnesses, ("judges", self.judges)):
+        kinds: list[tuple[str, Iterable[Taskset | Harness | Judge]]] = [("tasksets", tasksets), *harnesses]
+        for kind, parts in (*kinds, ("judges", self.judges)):
             for label, count in Counter(part.label for part in parts).items():
                 if count > 1:
                     raise ValueError(f"{count} {kind} are called {label!r}; give each its own name = '...'")

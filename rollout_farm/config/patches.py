@@ -59,7 +59,7 @@ def by_label(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _difference(was: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    patch = {}
+    patch: dict[str, Any] = {}
     for name in {**was, **now}:
         old, new = was.get(name), now.get(name)
         if isinstance(old, dict) and isinstance(new, dict):

@@ -14,10 +14,8 @@ from rollout_farm.config.config import Config
 from rollout_farm.config.patches import Key, leaves, patched
 from rollout_farm.config.source import Source
 from rollout_farm.store.events import SettingsChanged
-from rollout_farm.store.manifest import label_of
 
 _ROLLOUT_SECTIONS = ("harnesses", "runtime", "sampling", "limits")
-_KEPT = 64
 
 
 @dataclass(eq=False)
@@ -39,16 +37,16 @@ class Revision:
     def source(self) -> Source:
         return Source(self.values, self.folder)
 
-    def digest(self, taskset: str) -> str | None:
-        """Of all that decides how the taskset's groups are run. None if it is not in this revision."""
+    def digest(self, taskset: str) -> str:
+        """Of all that decides how the taskset's groups are run. Empty if it is not in this revision."""
         if not self._digests:
             stored = self.config.resolved(self.folder)
             shared = {name: stored[name] for name in _ROLLOUT_SECTIONS} | {"group_size": self.config.run.group_size}
-            for section in (*stored["tasksets"], *stored["held_out"]):
+            for label, section in zip(self.config.per_taskset, (*stored["tasksets"], *stored["held_out"]), strict=True):
                 own = {key: value for key, value in (section.get("run") or {}).items() if key != "advantages"}
                 text = json.dumps([shared, own], sort_keys=True)
-                self._digests[label_of(section)] = xxhash.xxh3_64_hexdigest(text.encode())
-        return self._digests.get(taskset)
+                self._digests[label] = xxhash.xxh3_64_hexdigest(text.encode())
+        return self._digests.get(taskset, "")
 
 
 class Revisions:
@@ -63,28 +61,37 @@ class Revisions:
         self._loaded: dict[int, Revision] = {}
         """By how many of the changes they have."""
         self._first: Revision | None = None
-        self._first = self.at(first)
+        self.first = self._first = self.at(first)
 
     def at(self, step: int) -> Revision:
         """Raises ConfigError if the changes up to `step` do not make a valid config."""
         count = bisect_right(self._steps, step)
         if count not in self._loaded:
-            if len(self._loaded) >= _KEPT:
-                del self._loaded[min(self._loaded)]
-            self._loaded[count] = self._load(self.changes[:count])
+            self._loaded.setdefault(count, self._load(self.changes[:count]))
         return self._loaded[count]
 
     def since(self, step: int) -> list[Revision]:
         """That of `step`, and those that are to come."""
         return [self.at(each) for each in dict.fromkeys([step, *(later for later in self._steps if later > step)])]
 
-    def plus(self, change: SettingsChanged) -> "Revisions":
-        """The revisions before its step stay the same objects."""
-        more, at = copy(self), bisect_right(self._steps, change.step)
-        more.changes = [*self.changes[:at], change, *self.changes[at:]]
-        more._steps = [each.step for each in more.changes]
-        more._loaded = {count: revision for count, revision in dict(self._loaded).items() if count <= at}
+    def plus(self, change: SettingsChanged, now: int) -> "Revisions":
+        """The revisions from the step `now` to that of `change` stay the same objects."""
+        at = bisect_right(self._steps, change.step)
+        more = self.with_changes([*self.changes[:at], change, *self.changes[at:]])
+        kept = range(bisect_right(self._steps, now), at + 1)
+        more._loaded = {count: revision for count, revision in dict(self._loaded).items() if count in kept}
         return more
+
+    def with_changes(self, changes: Sequence[SettingsChanged]) -> "Revisions":
+        other = copy(self)
+        other.changes, other._steps, other._loaded = list(changes), [each.step for each in changes], {}
+        return other
+
+    @property
+    def changed_sections(self) -> list[str]:
+        """Those that a change has touched, for the run or for one of its tasksets."""
+        keys = (key for change in self.changes for key, _ in leaves(change.settings))
+        return sorted({key[3] if key[0] == "tasksets" and key[2:3] == ("run",) and key[3:] else key[0] for key in keys})
 
     def _load(self, changes: Sequence[SettingsChanged]) -> Revision:
         given, settings = self.given, _live_settings(changes)

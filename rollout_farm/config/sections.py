@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from rollout_farm.settings import Settings, beside_config
+from rollout_farm.settings import ConfigPath, Settings, beside_config
 
 _STEPS_AHEAD = 4
 
@@ -44,6 +44,10 @@ class Shards(Settings):
 class Serve(Settings):
     steps: PositiveInt | None = None
     """End after this many steps. By default, never."""
+    first_step: int = Field(0, ge=0)
+    """A new run begins at this step, and its weights have this version."""
+    checkpoint: ConfigPath | None = None
+    """The weights that a new run begins with: a checkpoint or a LoRA adapter. By default, the folder `model.name`."""
     tasks: Literal["farm", "requested"] = "farm"
     """Who chooses the tasks of each step: the farm, or the trainer with `feed.request`."""
     max_staleness: int | None = Field(None, ge=0)
@@ -70,6 +74,12 @@ class Serve(Settings):
         for key in ("drop_equal_rewards", "curriculum") if self.tasks == "requested" else ():
             if getattr(self, key):
                 raise ValueError(f'with tasks = "requested" a step holds just what was asked for, so remove {key}')
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_step(self) -> Self:
+        if self.steps is not None and self.steps <= self.first_step:
+            raise ValueError(f"steps counts from step 0, so it must be above first_step ({self.first_step})")
         return self
 
     @property

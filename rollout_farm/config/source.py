@@ -46,13 +46,21 @@ def read_source(path: Path, overrides: Sequence[str] = ()) -> Source:
     return Source(values, path.absolute().parent)
 
 
-def apply_override(values: dict[str, Any], override: str) -> None:
+def parse_override(override: str) -> tuple[list[str], Any]:
     key, equals, text = override.partition("=")
     parts = re.sub(r"\[(\d+)\]", r".\1", key.strip()).split(".")
     if not equals or not all(parts):
         raise ConfigError(f"{override!r} should look like KEY=VALUE, such as run.group_size=8")
     try:
-        _set(values, parts, _value_of(text), key)
+        return parts, _value_of(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"cannot set {key!r:.80}: {error}") from None
+
+
+def apply_override(values: dict[str, Any], override: str) -> None:
+    key, (parts, value) = override.partition("=")[0], parse_override(override)
+    try:
+        _set(values, parts, value, key)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"cannot set {key!r:.80}: {error}") from None
     if flaw := flaw_in(values):

@@ -2,11 +2,13 @@
 
 import asyncio
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rollout_farm.farm.run_state import RunState
+from rollout_farm.farm.scheduler.groups import OpenGroup
 from rollout_farm.store.commits import Journal
+from rollout_farm.store.events import RanUnder
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.scores import write_outcomes
 from rollout_farm.trace.outcome import Outcome, every_agent
@@ -30,7 +32,7 @@ class Committer:
             self._run_state.committed(await asyncio.to_thread(self._journal.append, **fields))
         self._committed()
 
-    async def commit_results(self) -> list[Outcome]:
+    async def commit_results(self, open_groups: Mapping[str, OpenGroup]) -> list[Outcome]:
         """Gives the outcomes that are now committed."""
         if unstored := self.unstored:
             self.unstored, file = [], f"scores/driver-{uuid.uuid4().hex}.arrow"
@@ -40,5 +42,7 @@ class Committer:
         outcomes = [outcome for _, batch in stored for outcome in batch]
         if stored:
             traces = sorted({outcome.receipt.file for outcome in every_agent(outcomes) if outcome.receipt})
-            await self.commit(scores=tuple(file for file, _ in stored), traces=tuple(traces))
+            groups = (open_groups[id].group for id in dict.fromkeys(each.identity.group_id for each in outcomes))
+            ran_under = RanUnder({each.id: each.revision.digest(each.taskset) for each in groups if each.revision})
+            await self.commit(scores=tuple(file for file, _ in stored), traces=tuple(traces), events=[ran_under])
         return outcomes

@@ -14,6 +14,7 @@ import aiohttp
 from rollout_farm.config.config import Config
 from rollout_farm.engines.weights import Weights
 from rollout_farm.errors import Failure, RunError, StorageError, first_of
+from rollout_farm.farm.changes import ChangeWatcher
 from rollout_farm.farm.commits import Committer
 from rollout_farm.farm.executor import Executor
 from rollout_farm.farm.messages import Report
@@ -55,6 +56,7 @@ class Driver:
         self._source, self._executor, self._reporter = source, executor, reporter
         self._committer = Committer(output, journal, run_state, self.wake)
         self._dispatcher, self._requirements = Dispatcher(config), RequirementsFinder(config)
+        self._revision = run_state.revision
         self._weight_watcher: WeightWatcher | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._news = asyncio.Event()
@@ -69,7 +71,8 @@ class Driver:
                 await self._start(http)
                 while not (self._error or self._stopping or self._finished):
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._news.wait(), _TICK)
+                        async with asyncio.timeout(_TICK):  # `wait_for` can swallow a cancellation.
+                            await self._news.wait()
                     self._news.clear()
                     if not (self._error or self._stopping):
                         await self._turn()
@@ -79,7 +82,7 @@ class Driver:
                 await self._shut_down()
         if self._error:
             raise self._error
-        return self._finished
+        return self._finished and not self._run_state.draining
 
     def stop(self) -> None:
         self._stopping = True
@@ -122,7 +125,8 @@ class Driver:
 
     @property
     def _finished(self) -> bool:
-        return self._schedule.done and (self._weight_watcher is None or self._weight_watcher.done)
+        watcher = self._weight_watcher
+        return self._schedule.done and (watcher is None or watcher.done or self._run_state.draining)
 
     async def _start(self, http: aiohttp.ClientSession) -> None:
         executor, schedule = self._executor, self._schedule
@@ -137,6 +141,7 @@ class Driver:
                 self._config, self._output, self._run_state, schedule, self._update, self._committer.commit, self.say
             )
             self._spawn(self._weight_watcher.run())
+            self._spawn(ChangeWatcher(self._output, self._run_state, executor, self._committer.commit, self.say).run())
         if isinstance(self._source, RequestSource):
             self._dispatcher.stand_by()
             self._spawn(self._source.run(self._committer.commit, self.say))
@@ -147,16 +152,21 @@ class Driver:
     async def _turn(self) -> None:
         """It comes after every piece of news, so all but `_show` must cost the same in a cluster of any size."""
         schedule, dispatcher = self._schedule, self._dispatcher
-        schedule.check(schedule.settle(await self._committer.commit_results(), time.monotonic()))
+        schedule.check(
+            schedule.settle(await self._committer.commit_results(schedule.open_groups.open), time.monotonic())
+        )
         self._read_loads()
         await self._commit_decisions()
+        if self._revision is not self._run_state.revision:
+            self._revision = self._run_state.revision
+            dispatcher.reconfigure(self._revision.config)
         now, unsettled = time.monotonic(), len(dispatcher.jobs) + self._committer.uncommitted
         for job in await schedule.next_jobs(self._source, dispatcher.room(now), now, dispatcher.under_way, unsettled):
             dispatcher.take(job, self._requirements.of(job))
         self._committer.unstored += schedule.open_groups.take_final()
         if self._committer.unstored or schedule.decision_due:
             self.wake()
-        if self._run_state.budget_spent:
+        if self._run_state.budget_spent or self._run_state.rollback is not None:
             self.stop()
         now = time.monotonic()
         for worker, assignment in dispatcher.dispatch(now).items() if self._models.serving else ():
@@ -177,7 +187,7 @@ class Driver:
     async def _commit_decisions(self) -> None:
         decisions = self._schedule.decide(time.monotonic())
         if slow := ", ".join(map(repr, decisions.stragglers)):
-            self.say(f"step {len(self._run_state.steps)} waits only for {slow:.300}, so spare groups are begun")
+            self.say(f"step {self._run_state.next_step} waits only for {slow:.300}, so spare groups are begun")
         if decisions.plans or decisions.dropped:
             await self._committer.commit(planned=tuple(decisions.plans), events=[GroupsDropped(decisions.dropped)])
         for plan in decisions.plans:
@@ -243,7 +253,8 @@ class Driver:
             await self._executor.halt()
             # After a storage fault this fails again, and the next command runs those rollouts anew.
             with suppress(*(RunError,) if self._error else ()):
-                self._schedule.settle(await self._committer.commit_results(), time.monotonic())
+                outcomes = await self._committer.commit_results(self._schedule.open_groups.open)
+                self._schedule.settle(outcomes, time.monotonic())
         except StorageError as error:
             self.fail(error)
         finally:

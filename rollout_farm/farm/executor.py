@@ -1,7 +1,7 @@
 """Where a driver's work runs. `RayExecutor` is the executor of every run, and `InProcess` needs no Ray."""
 
 from collections.abc import Collection, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from rollout_farm.engines.settings import Model
 from rollout_farm.farm.messages import Assignment, Report
@@ -51,6 +51,12 @@ class Executor(Protocol):
 
     def expect_steps(self, expected: bool) -> None:
         """Say whether it is worth having a shard writer ready."""
+
+    def expect_sandboxes(self, values: dict[str, Any], tasksets: set[str]) -> None:
+        """These tasksets will use sandboxes under a changed config, so its runtimes may have some to remove."""
+
+    def set_manifest(self, manifest: Mapping[str, Any]) -> None:
+        """What the shards written from now on say of their run."""
 
     async def write_shard(self, plan: StepPlan, rank: int) -> None: ...
 

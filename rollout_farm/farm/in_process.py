@@ -75,6 +75,12 @@ class InProcess:
     def expect_steps(self, expected: bool) -> None:
         pass
 
+    def expect_sandboxes(self, values: dict[str, Any], tasksets: set[str]) -> None:
+        pass
+
+    def set_manifest(self, manifest: Mapping[str, Any]) -> None:
+        self._manifest = manifest
+
     async def write_shard(self, plan: StepPlan, rank: int) -> None:
         metadata, signals = shard_metadata(self._manifest), Signals(**self._manifest["config"].get("signals", {}))
         await asyncio.to_thread(write_shard, self._run_context.output, plan, rank, metadata, signals)

@@ -5,17 +5,20 @@ import signal
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from rollout_farm.config.config import Config
+from rollout_farm.config.revisions import Revisions
 from rollout_farm.config.source import Source
-from rollout_farm.errors import ConfigError, StorageError, counted
+from rollout_farm.errors import StorageError
 from rollout_farm.farm.plan import Mode
-from rollout_farm.farm.preflight import Survey, survey
+from rollout_farm.farm.preflight import Survey
 from rollout_farm.farm.ray.session import kept_up, with_ray
+from rollout_farm.farm.readiness import check_ready, set_refused_aside
 from rollout_farm.farm.report.logs import CommandLog, Log, secrets_of
 from rollout_farm.farm.report.progress import Reporter
 from rollout_farm.farm.report.status import StatusPublisher, StatusUpdate
@@ -25,10 +28,10 @@ from rollout_farm.farm.resume.fingerprint import code_of
 from rollout_farm.farm.resume.fresh import MOVING_TO, set_aside
 from rollout_farm.farm.resume.recheck import changes_between
 from rollout_farm.farm.resume.same_run import check_same_run, check_same_tasks
+from rollout_farm.farm.resume.serving import roll_back, stored_revisions, take_up
 from rollout_farm.farm.run_context import RunContext, check_output, on_cluster
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.farm.scheduler.scheduler import Schedule
-from rollout_farm.farm.sizes import refuse_too_large
 from rollout_farm.farm.task_source import IteratorSource, TaskSource, training_groups
 from rollout_farm.store.checkpointer import Checkpointer
 from rollout_farm.store.commits import Journal
@@ -65,93 +68,116 @@ async def _launch(
     fresh: bool,
     keep_scores: bool,
 ) -> dict[str, Any]:
-    config = Config.load(source)
-    output = RunFolder(config.run.output)
+    output = RunFolder((given := Config.load(source)).run.output)
     check_output(output)
-    if config.metrics.wandb_project:
+    fresh = fresh or MOVING_TO in (read_manifest(output) or {})
+    start = await _prepare(given, source, mode, reporter, fresh)
+    manifest = start.manifest
+    if not (fresh or keep_scores) and (
+        reason := await why_begin_again(start.config, source.folder, manifest, reporter.say)
+    ):
+        reporter.say(f"the stored run cannot go on, so it begins again: {reason}")
+        fresh = True
+        start = await _prepare(given, source, mode, reporter, fresh) if start.revisions.changes else start
+    if fresh and (place := await set_aside(output.uri, source.folder)):
+        reporter.say(f"the earlier run is now at {place}")
+    adopt(output, start.manifest)  # A refusal should leave the folder untouched, so this comes before the lease too.
+    async with Lease(output) as lease, Checkpointer(output):
+        with (
+            CommandLog(reporter, output, secrets_of(given, source.values)) as log,
+            kept_up() if mode == "serve" else nullcontext(),
+        ):
+            log.own.write("\n".join(f"warning: {warning}" for warning in start.found.warnings))
+            while (summary := await _run(start, mode, output, lease.holder, log, on_failure)) is None:
+                code = (read_manifest(output) or {})["code"]  # This process keeps what it has imported.
+                start = await _prepare(given, source, mode, log, fresh=False)
+                start.manifest["code"] |= code
+            for change in changes_between(start.manifest, {"code": code_of(start.config, source.folder)}):
+                log.say(f"warning: {change.files} changed during the run, so some rollouts may have had the new code")
+    return summary
+
+
+@dataclass(frozen=True, slots=True)
+class _Start:
+    """What a command has made sure of before it takes the run folder."""
+
+    revisions: Revisions
+    config: Config
+    found: Survey
+    manifest: dict[str, Any]
+
+
+async def _prepare(given: Config, source: Source, mode: Mode, reporter: Reporter, fresh: bool) -> _Start:
+    if given.metrics.wandb_project:
         load_wandb()
-    found = await survey(config, source.folder, mode, installs=not on_cluster())
-    for runtime in () if on_cluster() else config.runtimes_of(found.sandboxed):
-        await runtime.probe()
-    refuse_too_large(config, found)
-    for label, refused in found.refused.items():
-        if refused:
-            tasks = counted(len(refused), "refused task")
-            found.warnings.append(f"{label} runs without {tasks}, which `rollout-farm check` lists")
+    revisions = Revisions(given, source)
+    if mode == "serve" and not fresh:
+        revisions = await asyncio.to_thread(stored_revisions, RunFolder(given.run.output), given, source)
+    config = revisions.first.config
+    found = await check_ready(config, source.folder, mode)
     if config.metrics.port and on_cluster():
         found.warnings.append("metrics.port is not used on a cluster, where the metrics go to Ray's own endpoint")
     for warning in found.warnings:
         reporter.say(f"warning: {warning}")
-
-    manifest = manifest_of(config, source, mode, found.fingerprint)
-    fresh = fresh or MOVING_TO in (read_manifest(output) or {})
-    if not (fresh or keep_scores) and (reason := await why_begin_again(config, source.folder, manifest, reporter.say)):
-        reporter.say(f"the stored run cannot go on, so it begins again: {reason}")
-        fresh = True
-    if fresh and (place := await set_aside(output.uri, source.folder)):
-        reporter.say(f"the earlier run is now at {place}")
-    adopt(output, manifest)  # A refusal should leave the folder untouched, so this comes before the lease too.
-    async with Lease(output) as lease, Checkpointer(output), AsyncExitStack() as stack:
-        manifest = adopt(output, manifest)
-        reporter = log = stack.enter_context(CommandLog(reporter, output, secrets_of(config, source.values)))
-        log.own.write("\n".join(f"warning: {warning}" for warning in found.warnings))
-        run_state, journal = RunState(config, mode), Journal(output)
-        await asyncio.to_thread(run_state.replay, output, journal)
-        _set_refused_aside(config, mode, found, run_state)
-        if run_state.task_digests:
-            reporter.say(f"resuming {output.uri}")
-            check_same_tasks(config, run_state.task_digests, output.uri)
-        write_manifest(output, manifest)
-        for taskset in config.tasksets if mode != "serve" else ():
-            own = config.of(taskset.label)
-            for harness in own.harnesses:
-                run_state.tally.plan(
-                    taskset.label, harness.label, (found.tasks[taskset.label] or 0) * own.run.group_size
-                )
-
-        run_context = RunContext.issue(manifest["run_id"], source, output, mode != "eval")
-        schedule = Schedule(config, mode, run_state)
-        async with StatusPublisher(reporter, run_state, endless=mode == "serve") as publisher:
-            publisher.tell("status.json", partial(_write_status, output, lease.holder))
-            if project := config.metrics.wandb_project:
-                sizes = {label: (count or 0) * len(config.of(label).harnesses) for label, count in found.tasks.items()}
-                name = output.uri.rpartition("/")[2]
-                publisher.tell(
-                    "W&B", WeightsAndBiases(project, name, manifest, run_state.summary(), sizes, reporter.say)
-                )
-            publisher.wait_for("Ray to start")
-            try:
-                finished = await _drive(
-                    config, mode, run_context, found, run_state, schedule, journal, publisher, log.workers
-                )
-                publisher.state = "finished" if finished else "stopped"
-            finally:
-                for group in (
-                    *schedule.open_groups.unfinished(),
-                    *(list(g.values()) for g in run_state.open_earlier.values()),
-                ):
-                    run_state.count_group(group)
-                summary = run_state.summary() | {"state": publisher.state}
-                with suppress(*(StorageError,) if publisher.state == "failed" else ()):
-                    write_summary(output, summary)
-                if on_failure and publisher.state == "failed" and (summary["scored"] or summary["failed"]):
-                    on_failure(summary)
-        for change in changes_between(manifest, {"code": code_of(config, source.folder)}):
-            reporter.say(f"warning: {change.files} changed during the run, so some rollouts may have had the new code")
-    return summary
+    return _Start(revisions, config, found, manifest_of(config, source, mode, found.fingerprint))
 
 
-def _set_refused_aside(config: Config, mode: Mode, found: Survey, run_state: RunState) -> None:
-    for label, refusals in found.refused.items():
-        count, grows = found.tasks[label], mode == "serve" and config.taskset(label).grows
-        run_state.tally.set_aside.totals[label] = None if count is None or grows else count + len(refusals)
-        for refused in refusals:
-            if (label, refused.id) in run_state.task_digests:
-                raise ConfigError(
-                    f"cannot resume {config.run.output}: it has results for the task {refused.id!r} of {label!r}, "
-                    f"which is now refused: {refused.cause}. Mend that, add --fresh, or give the run a new run.output"
-                )
-            run_state.refuse(label, refused)
+async def _run(
+    start: _Start,
+    mode: Mode,
+    output: RunFolder,
+    holder: str,
+    log: CommandLog,
+    on_failure: Callable[[dict[str, Any]], None] | None,
+) -> dict[str, Any] | None:
+    """Gives the summary, or None if the run has been rolled back and is to be taken up again."""
+    config, found, manifest = start.config, start.found, adopt(output, start.manifest)
+    run_state, journal = RunState(config, mode), Journal(output)
+    await asyncio.to_thread(run_state.replay, output, journal)
+    if mode == "serve":
+        run_state.revisions = start.revisions
+    set_refused_aside(config, mode, found, run_state)
+    if run_state.task_digests:
+        log.say(f"resuming {output.uri}")
+        check_same_tasks(config, run_state.task_digests, output.uri)
+    if mode == "serve":
+        manifest |= await asyncio.to_thread(take_up, output, journal, run_state, log.say)
+    write_manifest(output, manifest)
+    for taskset in config.tasksets if mode != "serve" else ():
+        own = config.of(taskset.label)
+        for harness in own.harnesses:
+            run_state.tally.plan(taskset.label, harness.label, (found.tasks[taskset.label] or 0) * own.run.group_size)
+
+    run_context = RunContext.issue(manifest["run_id"], start.revisions.first.source, output, mode != "eval")
+    schedule = Schedule(config, mode, run_state)
+    async with StatusPublisher(log, run_state, endless=mode == "serve") as publisher:
+        publisher.tell("status.json", partial(_write_status, output, holder))
+        if project := config.metrics.wandb_project:
+            sizes = {label: (count or 0) * len(config.of(label).harnesses) for label, count in found.tasks.items()}
+            name = output.uri.rpartition("/")[2]
+            publisher.tell("W&B", WeightsAndBiases(project, name, manifest, run_state.summary(), sizes, log.say))
+        publisher.wait_for("Ray to start")
+        try:
+            finished = await _drive(
+                config, mode, run_context, found, run_state, schedule, journal, publisher, log.workers
+            )
+            publisher.state = "finished" if finished else "stopped"
+        finally:
+            for group in (
+                *schedule.open_groups.unfinished(),
+                *(list(g.values()) for g in run_state.open_earlier.values()),
+            ):
+                run_state.count_group(group)
+            summary = run_state.summary() | {"state": publisher.state}
+            with suppress(*(StorageError,) if publisher.state == "failed" else ()):
+                write_summary(output, summary)
+            if on_failure and publisher.state == "failed" and (summary["scored"] or summary["failed"]):
+                on_failure(summary)
+    if run_state.rollback is None or run_state.interrupted:
+        return summary
+    step = await asyncio.to_thread(roll_back, output, journal, run_state, run_state.rollback)
+    log.say(f"rolled back to step {step}")
+    return None
 
 
 def _write_status(output: RunFolder, holder: str, update: StatusUpdate) -> None:
@@ -203,7 +229,12 @@ async def _drive(
     if schedule.policy.takes_requests:
         source = RequestSource(config, run_context.folder, run_context.output, run_state)
     driver = Driver(config, run_context.output, journal, run_state, schedule, source, executor, publisher)
-    with on_signals(driver.stop), _cluster(config, run_context, publisher, workers_log):
+
+    def interrupt() -> None:
+        run_state.interrupted = True
+        driver.stop()
+
+    with on_signals(interrupt), _cluster(config, run_context, publisher, workers_log):
         publisher.wait_for("the nodes to be checked")
         return await driver.run()
 

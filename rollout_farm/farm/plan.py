@@ -109,7 +109,7 @@ def groups_of(
                 on_refused(task)
                 continue
             digest = task.digest()
-            for harness in harnesses:
+            for harness in tuple(harnesses):
                 id = group_id(taskset.label, harness.label, task.id, round)
                 yield Group(id, taskset.label, harness.label, task, digest, size)
 

@@ -95,7 +95,7 @@ async def survey(config: Config, folder: Path, mode: Mode, installs: bool = True
         tool_users, images = _tool_users(config, None), _gets_images(config, None, found)
         await check_model(config.model, "model", installs, found, tool_users, images, resumes)
         if mode != "eval":
-            found.warnings += await _check_truncation(config, config.model)
+            found.warnings += await check_truncation(config, config.model)
     policy = found.fingerprint
     for name, model in config.models.items():
         if f"models.{name}" in config.engines:
@@ -143,7 +143,7 @@ async def check_model(
         raise ConfigError(f"{where}: {error}") from error
 
 
-async def _check_truncation(config: Config, model: Model) -> list[str]:
+async def check_truncation(config: Config, model: Model) -> list[str]:
     samplings = [config.of(taskset.label).sampling for taskset in config.tasksets]
     samplings += [agent.sampling for agent in _agents_of(config, None) if agent.trains]
     async with http_session() as http:

@@ -10,8 +10,8 @@ import xxhash
 from msgspec.structs import replace
 
 from rollout_farm.config.config import Config
-from rollout_farm.config.revisions import Revisions
-from rollout_farm.farm.plan import Mode, has_new_task, split_group_id
+from rollout_farm.config.revisions import Revision, Revisions
+from rollout_farm.farm.plan import Mode, has_new_task, requested_step, split_group_id
 from rollout_farm.farm.report.spending import Fate, Spending
 from rollout_farm.farm.report.summary import Results, Tally
 from rollout_farm.farm.scheduler.alarm import Alarm, symptoms
@@ -19,7 +19,7 @@ from rollout_farm.farm.scheduler.budget import BudgetMeter
 from rollout_farm.scoring.blame import is_graded
 from rollout_farm.store.checkpoints import ScoreReader
 from rollout_farm.store.commits import Commit, Journal, Outline, PlanFile, read_plan, summary_of
-from rollout_farm.store.events import GroupsDropped, RunAgain
+from rollout_farm.store.events import Drop, GroupsDropped, RanUnder, RolledBack, RunAgain
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.scores import SLIM_COLUMNS
 from rollout_farm.store.state import JournalState
@@ -36,7 +36,9 @@ class RunState(JournalState):
         self._mode, self._config, self._run = mode, config, config.run
         self.revisions = Revisions(config)
         """The settings of each step."""
-        self.draining = False
+        self.draining = self.interrupted = False
+        self.rollback: int | None = None
+        """The offer to roll back to. The driver then stops, and the run is taken up again from its journal."""
         self._curriculum = mode == "serve" and config.serve.curriculum
         self.held_out_labels = {taskset.label for taskset in config.held_out}
         self.tally = Tally(config.run.pass_reward, config.largest_group)
@@ -69,6 +71,12 @@ class RunState(JournalState):
         self.task_digests: dict[tuple[str, str], str] = {}
         self.abandoned: set[str] = set()
         """The groups that a rollback, or a restart with other settings, has put out of use."""
+        self._ran_under: dict[str, str] = {}
+        """For the open ones: the digest of their settings."""
+        self._evaluated: defaultdict[int, list[str]] = defaultdict(list)
+        """The held-out groups of each version."""
+        self._rolled_back: set[str] = set()
+        """Abandoned, but not yet dropped in a commit."""
 
     def replay(self, folder: RunFolder, journal: Journal) -> None:
         """Fold the commits. If a likely bug struck rollouts that are in no step, commit a `RunAgain` for them."""
@@ -83,6 +91,12 @@ class RunState(JournalState):
                 elif isinstance(event, GroupsDropped):
                     for id, reason in event.reasons.items():
                         self._close_earlier(id, reason)
+                        self._rolled_back.discard(id)
+                elif isinstance(event, RanUnder):
+                    self._ran_under |= {id: each for id, each in event.digests.items() if id in self.open_earlier}
+                elif isinstance(event, RolledBack):
+                    abandoned = [plans.pop(step) for step in list(plans) if step >= event.step]
+                    self._abandon(event.step, (id for each in abandoned for id in summary_of(folder, each).group_ids))
             for planned in commit.planned:
                 plans[planned.step], plan = planned, summary_of(folder, planned)
                 self.baselines = plan.baselines
@@ -96,6 +110,19 @@ class RunState(JournalState):
         self.alarm.failed_earlier = {
             id for id, group in self.open_earlier.items() if any(each.status == "failed" for each in group.values())
         }
+
+    def drop_outdated(self, edited: bool) -> GroupsDropped:
+        """After `replay`: the groups that a rollback abandoned, and the open ones that cannot end as they began."""
+        reasons: dict[str, Drop] = dict.fromkeys(sorted(self._rolled_back), "rolled_back")
+        for id, group in list(self.open_earlier.items()):
+            taskset, step = next(iter(group.values())).identity.taskset, requested_step(id)
+            digest = self.revisions.at(self.next_step if step is None else step).digest(taskset)
+            # An earlier release recorded no settings.
+            is_same = self._ran_under[id] == digest if id in self._ran_under else not edited
+            if not is_same and taskset not in self.held_out_labels:
+                reasons[id] = "changed"
+                self._close_earlier(id, "changed")
+        return GroupsDropped(reasons)
 
     def refuse(self, taskset: str, refused: Refused) -> None:
         if (taskset, refused.id) not in self.refused:
@@ -125,7 +152,7 @@ class RunState(JournalState):
             return
         if self._mode == "serve":
             self.tally.plan(identity.taskset, identity.harness, len(group))
-        self.tally.add(group, self.revisions.at(self.next_step).config.of(identity.taskset).run.group_size)
+        self.tally.add(group, self.revision.config.of(identity.taskset).run.group_size)
         if self._curriculum:
             pair, rewards = split_group_id(identity.group_id)[0], {outcome.reward for outcome in group} - {None}
             self.equal_streaks[pair] = 0 if len(rewards) > 1 else self.equal_streaks[pair] + len(rewards)
@@ -147,6 +174,11 @@ class RunState(JournalState):
     def next_step(self) -> int:
         """The first that has no plan."""
         return self.first_step + len(self.steps)
+
+    @property
+    def revision(self) -> Revision:
+        """The settings of the next step."""
+        return self.revisions.at(self.next_step)
 
     def steps_from(self, step: int) -> list[dict[str, Any]]:
         return self.steps[max(step - self.first_step, 0) :]
@@ -195,6 +227,20 @@ class RunState(JournalState):
             size = 1 if held_out else self._config.of(members[0].identity.taskset).run.group_size
             if (held_out or self._mode == "eval") and done == size:
                 self._close_earlier(id, None)
+                if held_out and self._mode == "serve":
+                    self._evaluated[split_group_id(id)[1]].append(id)
+
+    def _abandon(self, step: int, in_steps: Iterable[str]) -> None:
+        ids = {*in_steps, *self.open_earlier}
+        for id in list(self.open_earlier):
+            self._close_earlier(id, "rolled_back")
+        for version in [each for each in self._evaluated if each >= step]:
+            ids.update(self._evaluated.pop(version))
+        for key in [key for key in self.held_out if key[0] >= step]:
+            del self.held_out[key]
+        self.steps = [each for each in self.steps if each["step"] < step]
+        self.abandoned |= ids
+        self._rolled_back |= ids
 
     def _scored_earlier(self) -> list[Outcome]:
         return [each for group in self.open_earlier.values() for each in group.values() if each.status != "failed"]
@@ -209,6 +255,9 @@ class RunState(JournalState):
 
     def _close_earlier(self, id: str, fate: Fate | None) -> list[Outcome]:
         self.closed_earlier.add(id)
+        self._ran_under.pop(id, None)
+        if fate == "changed":
+            self.abandoned.add(id)
         group = list(self.open_earlier.pop(id, {}).values())
         if group:
             self.count_group(group)

@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -13,6 +15,7 @@ from rollout_farm.errors import RunError
 from rollout_farm.farm.overlap import HeldOutTasks
 from rollout_farm.farm.plan import Group, Mode, groups_of, mixed, split_group_id
 from rollout_farm.farm.run_state import RunState
+from rollout_farm.harnesses.base import Harness
 from rollout_farm.tasksets.base import Taskset
 
 # Even a task that never varies is tried now and then: the model changes.
@@ -42,38 +45,81 @@ class IteratorSource:
 
 def training_groups(config: Config, mode: Mode, run_state: RunState) -> Iterator[Group]:
     """Each taskset once, or for `serve` without end and mixed by weight. Advancing it runs users' code."""
-    streams = [
-        (_passes(taskset, config.of(taskset.label), mode, run_state), taskset.weight) for taskset in config.tasksets
-    ]
+    if mode == "serve":
+        return _served(run_state)
+    streams = []
+    for taskset in config.tasksets:
+        own = config.of(taskset.label)
+        groups = _not_refused(taskset, own.harnesses, own.run.group_size, 0, config, run_state)
+        streams.append((_not_set_aside(groups, run_state), taskset.weight))
     return not_closed(mixed(streams), run_state)
 
 
-def held_out_groups(config: Config, version: int, run_state: RunState) -> Iterator[Group]:
-    streams = (_not_refused(each, config.of(each.label), 1, version, run_state) for each in config.held_out)
-    return not_closed(itertools.chain.from_iterable(streams), run_state)
+def held_out_groups(version: int, run_state: RunState) -> Iterator[Group]:
+    revision = run_state.revision
+    config = revision.config
+    streams = (
+        _not_refused(each, config.of(each.label).harnesses, 1, version, config, run_state) for each in config.held_out
+    )
+    groups = (replace(group, id=run_state.unused_id(group.id), revision=revision) for each in streams for group in each)
+    return not_closed(groups, run_state)
 
 
-def _passes(taskset: Taskset, config: Config, mode: Mode, run_state: RunState) -> Iterator[Group]:
-    run = config.run
-    joined = _rounds_joined(taskset, config, run_state) if taskset.grows and mode == "serve" else {}
+def _served(run_state: RunState) -> Iterator[Group]:
+    """Each group is drawn under the settings of that moment. A taskset keeps its place through every change."""
+    streams: dict[str, Iterator[Group]] = {}
+    harnesses: defaultdict[str, list[Harness]] = defaultdict(list)
+    credit: defaultdict[str, float] = defaultdict(float)
+    while True:
+        revision = run_state.revision
+        tasksets = revision.config.tasksets
+        total = sum(each.weight for each in tasksets)
+        for each in tasksets:
+            credit[each.label] += each.weight / total
+        taskset = max(tasksets, key=lambda each: credit[each.label])
+        label, own = taskset.label, revision.config.of(taskset.label)
+        credit[label] -= 1
+        harnesses[label][:] = own.harnesses  # Its stream reads this list again for each task.
+        if label not in streams:
+            streams[label] = not_closed(_passes(taskset, harnesses[label], own, run_state), run_state)
+        group = next(each for each in streams[label] if any(each.harness == h.label for h in own.harnesses))
+        yield replace(group, size=own.run.group_size, revision=revision)
+
+
+def _passes(taskset: Taskset, harnesses: Sequence[Harness], config: Config, run_state: RunState) -> Iterator[Group]:
+    joined = _rounds_joined(taskset, config, run_state) if taskset.grows else {}
     # The check before the run cannot see the tasks that are yet to come.
-    unchecked = mode == "serve" and (taskset.endless or any(each.grows for each in (taskset, *config.held_out)))
-    for round in itertools.count() if mode == "serve" else [0]:
+    unchecked = taskset.endless or any(each.grows for each in (taskset, *config.held_out))
+    have_begun: set[str] = set()
+    for round in itertools.count():
         held_out = HeldOutTasks(config) if unchecked and config.held_out else None
-        for group in _not_set_aside(_not_refused(taskset, config, run.group_size, round, run_state), run_state):
-            pair = split_group_id(group.id)[0]
-            if round < joined.get(pair, 0) or (held_out and held_out.match(group.task)):
-                continue
-            begun = group.id in run_state.open_earlier or group.id in run_state.closed_earlier
-            chance = max(0.5 ** run_state.equal_streaks[pair], _LEAST_CHANCE)
-            if begun or chance == 1 or xxhash.xxh3_64_intdigest(group.id.encode(), run.seed) / 2**64 < chance:
-                yield group
+        groups = _not_set_aside(_not_refused(taskset, harnesses, 1, round, config, run_state), run_state)
+        for _, of_task in itertools.groupby(groups, lambda group: group.task.id):
+            drawn = [
+                (each, each.id in run_state.open_earlier or each.id in run_state.closed_earlier) for each in of_task
+            ]
+            have_begun.update(group.harness for group, begun in drawn if begun)
+            for group, begun in drawn:
+                pair = split_group_id(group.id)[0]
+                # A harness that joined later is not owed what the others had done by then.
+                is_late = group.harness not in have_begun and any(other for _, other in drawn)
+                if is_late or round < joined.get(pair, 0) or (held_out and held_out.match(group.task)):
+                    continue
+                chance = max(0.5 ** run_state.equal_streaks[pair], _LEAST_CHANCE)
+                if (
+                    begun
+                    or chance == 1
+                    or xxhash.xxh3_64_intdigest(group.id.encode(), config.run.seed) / 2**64 < chance
+                ):
+                    yield group
 
 
-def _not_refused(taskset: Taskset, config: Config, size: int, round: int, run_state: RunState) -> Iterator[Group]:
+def _not_refused(
+    taskset: Taskset, harnesses: Sequence[Harness], size: int, round: int, config: Config, run_state: RunState
+) -> Iterator[Group]:
     """A taskset that grows, or has no end, may refuse tasks that the check before the run did not see."""
     on_refused = partial(run_state.refuse, taskset.label)
-    groups = groups_of(taskset, config.harnesses, size, config.run.seed, round, on_refused)
+    groups = groups_of(taskset, harnesses, size, config.run.seed, round, on_refused)
     return (group for group in groups if (group.taskset, group.task.id) not in run_state.refused)
 
 

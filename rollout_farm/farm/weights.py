@@ -5,11 +5,9 @@ import time
 from collections.abc import Awaitable, Callable
 from math import inf
 
-import msgspec
-
 from rollout_farm.config.config import Config
 from rollout_farm.engines.weights import Weights, check_weights
-from rollout_farm.errors import ConfigError, RunError
+from rollout_farm.errors import ConfigError, RunError, counted
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.farm.scheduler.scheduler import Schedule
 from rollout_farm.farm.task_source import held_out_groups
@@ -48,12 +46,16 @@ class WeightWatcher:
         self._needs_checkpoint = False
         """Whether the run resumed on weights that came by NCCL, and has had no checkpoint since."""
         self._idle_since = time.monotonic()
+        self._may_roll_back = True
+        """Until the offers that waited at the start are answered, and while a rollback is."""
         self.busy = True
         """Whether it is updating or evaluating, so that the trainer is not what the run waits for."""
 
     @property
     def done(self) -> bool:
         """A run with a last step and held-out tasksets ends with the evaluation of that step's weights."""
+        if self._may_roll_back:
+            return False
         return not self._config.held_out or (self._evaluated >= (self._config.serve.steps or 0) and not self.busy)
 
     async def run(self) -> None:
@@ -70,13 +72,14 @@ class WeightWatcher:
     def check_trainer(self, now: float, awaits_checkpoint: bool) -> None:
         """Raise RunError if the run has waited for the trainer alone, and for too long."""
         run_state, patience = self._run_state, self._config.serve.trainer_timeout
-        if (self.busy or self._schedule.open_groups.owed or run_state.unwritten) and not awaits_checkpoint:
+        at_work = self.busy or self._schedule.open_groups.owed or run_state.unwritten
+        if run_state.paused or (at_work and not awaits_checkpoint):
             self._idle_since = now
         elif now - self._idle_since > patience:
             version = f"version {run_state.version}"
-            lack = f"step {len(run_state.steps) - 1} is written, but no weights after {version} have"
-            if self._schedule.policy.takes_requests and len(run_state.steps) not in run_state.requests:
-                lack = f"no request for step {len(run_state.steps)} has" if self._schedule.policy.wants_steps else lack
+            lack = f"step {run_state.next_step - 1} is written, but no weights after {version} have"
+            if self._schedule.policy.takes_requests and run_state.next_step not in run_state.requests:
+                lack = f"no request for step {run_state.next_step} has" if self._schedule.policy.wants_steps else lack
             if awaits_checkpoint:
                 wanted = version if self._schedule.evaluating else f"{version} or later"
                 lack = f"no replica has the weights sent by NCCL, and no checkpoint of {wanted} has"
@@ -86,11 +89,31 @@ class WeightWatcher:
         """Answer the next offer, if there is one and its version is at most `newest`."""
         number = self._run_state.offers_answered
         offer = await asyncio.to_thread(read_offer, self._output, number)
-        if offer is None or offer.version > newest:
+        self._may_roll_back = offer is not None and (self._may_roll_back or offer.rolls_back)
+        if offer is None or self._run_state.rollback is not None or (offer.version > newest and not offer.rolls_back):
             return False
         self.busy = True
-        await self._commit(events=[await self._answer(number, offer)])
+        if not offer.rolls_back:
+            await self._commit(events=[await self._answer(number, offer)])
+        elif refusal := await self._load_earlier(offer):
+            self._say(f"the rollback to step {offer.version} is refused: {refusal}")
+            await self._commit(events=[OfferRefused(number, refusal)])
+        else:
+            self._run_state.rollback = number
         return True
+
+    async def _load_earlier(self, offer: Offer) -> str | None:
+        """Nothing is abandoned until a replica has shown that it can load the weights to go on from."""
+        if not 0 <= offer.version <= (written := self._run_state.steps_written):
+            return f"{counted(written, 'step is', 'steps are')} written, so it can go on from step {written} at most"
+        if offer.kind == "nccl":
+            return "it needs weights on disk: a checkpoint, or a LoRA adapter"
+        try:
+            assert self._config.model is not None
+            await asyncio.to_thread(check_weights, _weights(offer), self._config.model)
+            return await self._update(_weights(offer))
+        except ConfigError as error:
+            return str(error)
 
     async def _answer(self, number: int, offer: Offer) -> OfferAccepted | OfferRefused:
         run_state = self._run_state
@@ -100,9 +123,9 @@ class WeightWatcher:
             # A trainer that has restarted from an earlier step is catching up. Versions only increase.
             return OfferAccepted(number, run_state.version)
         try:
-            if not 0 < offer.version <= len(run_state.steps):
+            if not 0 < offer.version <= run_state.next_step:
                 raise ConfigError(
-                    f"a version counts the steps trained on, so it is from 1 to {len(run_state.steps)} now"
+                    f"a version counts the steps trained on, so it is from 1 to {run_state.next_step} now"
                 )
             assert self._config.model is not None
             await asyncio.to_thread(check_weights, _weights(offer), self._config.model)
@@ -125,7 +148,7 @@ class WeightWatcher:
         passed_a_mark = version // config.serve.eval_every > self._evaluated // config.serve.eval_every
         if not config.held_out or version == self._evaluated or not (passed_a_mark or version == config.serve.steps):
             return
-        groups = await asyncio.to_thread(lambda: list(held_out_groups(config, version, self._run_state)))
+        groups = await asyncio.to_thread(lambda: list(held_out_groups(version, self._run_state)))
         # No replica can run them yet, and the trainer may never save this version.
         while groups and self._needs_checkpoint:
             if not await self._answer_next_offer():
@@ -146,7 +169,9 @@ class WeightWatcher:
         run_state = self._run_state
         if not self._config.serve.prune or run_state.pruned_before >= run_state.steps_written:
             return
-        released = await asyncio.to_thread(read_released, self._output, self._config.shards.ranks)
+        # Ranks may have come or gone. Those that count had a shard of the last step that rank 0 has released.
+        latest = min(await asyncio.to_thread(read_released, self._output, 1), run_state.steps_written) - 1
+        released = await asyncio.to_thread(read_released, self._output, run_state.ranks.get(latest, 1))
         if (before := min(released, run_state.steps_written)) > (first := run_state.pruned_before):
             await self._commit(pruned_before=before)
             for step in range(first, before):
@@ -154,4 +179,4 @@ class WeightWatcher:
 
 
 def _weights(offer: Offer) -> Weights:
-    return Weights(**msgspec.structs.asdict(offer))
+    return Weights(offer.version, offer.kind, offer.path, offer.transfer)

@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from rollout_farm.errors import FarmError, counted
 from rollout_farm.store.arrow_file import ArrowFile
 from rollout_farm.store.audit_checkpoints import check_checkpoints
+from rollout_farm.store.audit_lineage import Lineage
 from rollout_farm.store.audit_signals import SIGNAL_COLUMNS, check_kept_ids, check_signals
 from rollout_farm.store.commits import Journal
-from rollout_farm.store.exchange import read_offer
+from rollout_farm.store.exchange import read_change, read_offer
 from rollout_farm.store.format import record_numbers
 from rollout_farm.store.labels import read_labels
 from rollout_farm.store.reader import Run
@@ -86,6 +87,8 @@ class _Auditor:
         yield from _fault(partial(read_labels, folder))
         for number in record_numbers(folder, "weights"):
             yield from _fault(partial(read_offer, folder, number))
+        for number in record_numbers(folder, "changes"):
+            yield from _fault(partial(read_change, folder, number))
         for file in dict.fromkeys(file for each in Journal(folder).read() for file in (*each.scores, *each.traces)):
             yield from _fault(partial(ArrowFile, folder, file))
 
@@ -94,11 +97,16 @@ class _Auditor:
         readable = set(self.run.steps)
         newest = max(readable, default=self.run.pruned_before - 1)
         seen: set[int] = set()
-        for file in (file for commit in Journal(self.run.folder).read() for file in commit.scores):
-            for outcome in (row for batch in score_batches(self.run.folder, file, None) for row in to_outcomes(batch)):
-                self.collect(f"trace {outcome.identity.trace_id}", self._check_outcome(outcome))
-        for commit in Journal(self.run.folder).read():
-            for plan in commit.planned:
+        folder, lineage = self.run.folder, Lineage()
+        for commit in Journal(folder).read():
+            lineage.add_commit(commit)
+            for batch in (batch for file in commit.scores for batch in score_batches(folder, file, None)):
+                for outcome in to_outcomes(batch):
+                    lineage.add_outcome(commit, outcome)
+                    self.collect(f"trace {outcome.identity.trace_id}", self._check_outcome(outcome))
+        for commit in Journal(folder).read():
+            for plan in (plan for plan in commit.planned if not lineage.is_abandoned(commit, plan)):
+                self.collect(f"step {plan.step}", lineage.check(commit, plan))
                 if plan.step in seen:
                     yield f"step {plan.step} was planned twice"
                 elif plan.step <= newest:

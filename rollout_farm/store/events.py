@@ -1,10 +1,11 @@
 """What a commit can record besides files and steps. On disk, its events are the keys of its `note`."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 Drop = Literal["too_few", "equal_rewards", "stale", "changed", "rolled_back"]
+Action = Literal["pause", "resume", "drain"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +68,45 @@ class SettingsChanged:
     """Its sender named the step, so a rollback does not move it."""
 
 
-Event = GroupsDropped | RunAgain | OfferAccepted | OfferRefused | RequestAccepted | RequestRefused
+@dataclass(frozen=True, slots=True)
+class ChangeAnswered:
+    change: int
+    step: int
+    """The first that it holds for."""
+    action: Action | None = None
+    refusal: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RanUnder:
+    """The settings that the scores of this commit were made under."""
+
+    digests: Mapping[str, str]
+    """By group id."""
+
+
+@dataclass(frozen=True, slots=True)
+class RolledBack:
+    """The steps from this one on are abandoned, and so is every group that has a score and is in no earlier step.
+
+    A run that begins at a later step than 0 begins with this. The same commit accepts the step's weights.
+    """
+
+    step: int
+
+
+Event = (
+    GroupsDropped
+    | RunAgain
+    | OfferAccepted
+    | OfferRefused
+    | RequestAccepted
+    | RequestRefused
+    | SettingsChanged
+    | ChangeAnswered
+    | RanUnder
+    | RolledBack
+)
 
 
 def to_note(events: Iterable[Event]) -> dict[str, Any]:
@@ -88,11 +127,27 @@ def to_note(events: Iterable[Event]) -> dict[str, Any]:
                 note["request"] = {"number": request, "step": step, "digest": digest, "groups": groups}
             case RequestRefused(request, reason):
                 note["request"] = {"number": request, "refused": reason}
+            case SettingsChanged():
+                note["changed"] = asdict(event)
+            case ChangeAnswered():
+                note["change"] = asdict(event)
+            case RanUnder(digests) if digests:
+                note["ran_under"] = dict(digests)
+            case RolledBack(step):
+                note["rolled_back"] = step
     return note
 
 
 def from_note(note: Mapping[str, Any]) -> Iterator[Event]:
     """Other keys are another release's, and are passed over."""
+    if "rolled_back" in note:
+        yield RolledBack(note["rolled_back"])
+    if "ran_under" in note:
+        yield RanUnder(note["ran_under"])
+    if changed := note.get("changed"):
+        yield SettingsChanged(changed["step"], changed["settings"], changed["edited"], changed["pinned"])
+    if change := note.get("change"):
+        yield ChangeAnswered(change["change"], change["step"], change["action"], change["refusal"])
     if "dropped" in note:
         yield GroupsDropped(note["dropped"])
     if "run_again" in note:

@@ -1,14 +1,15 @@
-"""What a trainer writes into a run folder: offers of new weights, and the steps that it no longer needs.
+"""What a trainer writes into a run folder: offers of new weights, changes, and the steps that it no longer needs.
 
-The driver answers each offer in a commit, with an `OfferAccepted` or an `OfferRefused`.
+The driver answers each offer and each change in a commit.
 """
 
 from typing import Any, Literal
 
 import msgspec
 
+from rollout_farm.store.events import Action
 from rollout_farm.store.folder import RunFolder
-from rollout_farm.store.format import encode_checked, read_record, read_struct
+from rollout_farm.store.format import encode_checked, read_record, read_struct, record_numbers
 
 
 class Offer(msgspec.Struct, frozen=True):
@@ -17,18 +18,33 @@ class Offer(msgspec.Struct, frozen=True):
     kind: Literal["checkpoint", "lora", "nccl"] = "checkpoint"
     path: str = ""
     transfer: dict[str, Any] = {}
+    rolls_back: bool = False
+    """Training goes on from these weights, so all that came after them is abandoned."""
+
+
+class Change(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Either other settings, as in `config/patches.py`, or an action."""
+
+    settings: dict[str, Any] = {}
+    step: int | None = None
+    """By default, the first that can still change."""
+    action: Action | None = None
 
 
 def write_offer(folder: RunFolder, offer: Offer) -> int:
-    """Offers are numbered from 0, without gaps. Gives this one's number."""
-    number = len(folder.list("weights"))
-    while not folder.create(_offer_path(number), encode_checked(msgspec.to_builtins(offer))):
-        number += 1
-    return number
+    return _append(folder, "weights", offer)
+
+
+def write_change(folder: RunFolder, change: Change) -> int:
+    return _append(folder, "changes", change)
+
+
+def read_change(folder: RunFolder, number: int) -> Change | None:
+    return read_struct(folder, _path("changes", number), Change)
 
 
 def read_offer(folder: RunFolder, number: int) -> Offer | None:
-    return read_struct(folder, _offer_path(number), Offer)
+    return read_struct(folder, _path("weights", number), Offer)
 
 
 def write_release(folder: RunFolder, rank: int, before: int) -> None:
@@ -41,8 +57,23 @@ def read_released(folder: RunFolder, ranks: int) -> int:
     return min(int((read_record(folder, _release_path(rank)) or {}).get("before", 0)) for rank in range(ranks))
 
 
-def _offer_path(number: int) -> str:
-    return f"weights/{number:09}.json"
+def take_back_releases(folder: RunFolder, step: int) -> None:
+    """The steps from `step` on are to be made anew, and no rank has read those."""
+    for path in folder.list("released"):
+        if path.endswith(".json") and (read_record(folder, path) or {}).get("before", 0) > step:
+            folder.put(path, encode_checked({"before": step}))
+
+
+def _append(folder: RunFolder, box: str, message: msgspec.Struct) -> int:
+    """A box's messages are numbered from 0, without gaps. Gives this one's number."""
+    number = max(record_numbers(folder, box), default=-1) + 1
+    while not folder.create(_path(box, number), encode_checked(msgspec.to_builtins(message))):
+        number += 1
+    return number
+
+
+def _path(box: str, number: int) -> str:
+    return f"{box}/{number:09}.json"
 
 
 def _release_path(rank: int) -> str:

@@ -74,6 +74,8 @@ class Run:
     def ranks(self, step: int) -> int:
         """How many shards a step has."""
         steps, first = self.steps, self.history.pruned_before
+        if 0 <= step < self.history.first_step:
+            raise ConfigError(f"{self.folder.uri} begins at step {self.history.first_step}, so it has no step {step}")
         if 0 <= step < first:
             raise ConfigError(f"step {step} of {self.folder.uri} was pruned; the first kept is {first}")
         if step not in steps:

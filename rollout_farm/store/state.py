@@ -1,7 +1,9 @@
 """What a run's commits add up to. Whoever needs the state of a run folds its journal with the classes here."""
 
 import threading
+from bisect import bisect_right, insort
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -13,13 +15,16 @@ from rollout_farm.store.arrow_file import merged
 from rollout_farm.store.checkpoints import ScoreFile, ScoreReader
 from rollout_farm.store.commits import Commit, Journal, Outline, PlanFile, summary_of
 from rollout_farm.store.events import (
+    ChangeAnswered,
     Drop,
     GroupsDropped,
     OfferAccepted,
     OfferRefused,
     RequestAccepted,
     RequestRefused,
+    RolledBack,
     RunAgain,
+    SettingsChanged,
 )
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.schemas import SCORES
@@ -39,13 +44,16 @@ class JournalState:
         self.ranks: dict[int, int] = {}
         """By step: how many shards it will have, and the same for the steps whose shards are all there."""
         self.first_step = self.pruned_before = 0
-        self.paused = False
+        self.changes: list[SettingsChanged] = []
+        """In the order of their steps."""
+        self.changes_answered, self.paused = 0, False
         self.run_again: set[str] = set()
         """Scored attempts that a bug struck, by the lead's trace id."""
         self.version = 0
         self.offers_answered = 0
         self.accepted_offers: list[int] = []
         """The offers whose weights were loaded, but for adapters that the next has replaced."""
+        self._accepted_versions: list[int] = []
         self._serves_adapter = False
         self.requests: dict[int, RequestAccepted] = {}
         """By step."""
@@ -74,9 +82,30 @@ class JournalState:
                     self.offers_answered = offer + 1
                     if version > self.version or restored:
                         if adapter and self._serves_adapter:
-                            self.accepted_offers.pop()
+                            del self.accepted_offers[-1], self._accepted_versions[-1]
                         self.accepted_offers.append(offer)
+                        self._accepted_versions.append(version)
                         self.version, self._serves_adapter = version, adapter
+                case SettingsChanged():
+                    insort(self.changes, event, key=lambda change: change.step)
+                case ChangeAnswered(change, _, action):
+                    self.changes_answered = change + 1
+                    self.paused = action == "pause" or (self.paused and action != "resume")
+                case RolledBack(step):
+                    self._roll_back(step)
+
+    def _roll_back(self, step: int) -> None:
+        for by_step in (self.planned_ranks, self.ranks, self.requests):
+            for later in [each for each in by_step if each >= step]:
+                del by_step[later]
+        self.pruned_before = min(self.pruned_before, step)
+        if not self.planned_ranks:
+            self.first_step = self.pruned_before = step
+        kept = bisect_right(self._accepted_versions, step)
+        del self.accepted_offers[kept:], self._accepted_versions[kept:]
+        self._serves_adapter = False
+        moved = (each if each.pinned else replace(each, step=min(each.step, step)) for each in self.changes)
+        self.changes = sorted(moved, key=lambda change: change.step)
 
 
 class History(JournalState):
@@ -94,6 +123,7 @@ class History(JournalState):
         """By the number of the offer."""
         self.refused_requests: dict[int, str] = {}
         """By the number of the request: why."""
+        self.change_answers: dict[int, ChangeAnswered] = {}
         self._journal = Journal(folder)
         self._refreshing = threading.Lock()
         self._summaries: dict[int, PlanSummary] = {}
@@ -118,6 +148,11 @@ class History(JournalState):
                 self.answers[event.offer] = event
             elif isinstance(event, RequestRefused):
                 self.refused_requests[event.request] = event.reason
+            elif isinstance(event, ChangeAnswered):
+                self.change_answers[event.change] = event
+            elif isinstance(event, RolledBack):
+                self.plans = {step: plan for step, plan in self.plans.items() if step < event.step}
+                self._summaries = {}
 
     def plan(self, step: int) -> PlanSummary:
         if step not in self._summaries:

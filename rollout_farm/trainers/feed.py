@@ -19,11 +19,12 @@ import msgspec
 
 from rollout_farm.errors import ConfigError, RunError
 from rollout_farm.store.events import OfferRefused
-from rollout_farm.store.exchange import Offer, write_offer, write_release
+from rollout_farm.store.exchange import Change, Offer, write_change, write_offer, write_release
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import read_manifest
 from rollout_farm.store.reader import Run
 from rollout_farm.store.requests import DIFFERENT_REQUEST, write_request
+from rollout_farm.trainers.changes import change_of
 from rollout_farm.trainers.heartbeat import Heartbeat
 from rollout_farm.trainers.requests import request_of
 from rollout_farm.trainers.step import Step
@@ -69,8 +70,11 @@ class Feed:
         """`shards.ranks`, which should be the trainer's number of data-parallel ranks."""
         return int(self.run.config["shards"]["ranks"])
 
-    def steps(self, start: int = 0) -> Iterator[Step]:
-        """Each step from `start` on, as it is committed, until the run has no more."""
+    def steps(self, start: int | None = None) -> Iterator[Step]:
+        """Each step from `start` on, or from the run's first, as it is committed, until the run has no more."""
+        if start is None:
+            self.run.history.refresh()
+            start = self.run.history.first_step
         for number in itertools.count(start):
             if (step := self._step(number)) is None:
                 return
@@ -127,19 +131,40 @@ class Feed:
 
         Raises ConfigError if the farm refuses them: at once, or with `wait=False` from a later call.
         """
-        if (command := self._manifest().get("command", "serve")) != "serve":
-            raise ConfigError(f"{self._folder.uri} was made by `{command}`, and only `serve` takes weights")
-        where = "" if path is None else str(Path(path).absolute())
-        try:
-            fields = {"version": version, "kind": kind, "path": where, "transfer": dict(transfer or {})}
-            # An offer that the farm cannot parse would end the run.
-            offer = msgspec.convert(msgspec.to_builtins(fields), Offer)
-        except (TypeError, msgspec.ValidationError) as error:
-            raise ConfigError(f"cannot publish version {version!r}: {error}") from None
-        self._read_answers()
-        self._unanswered[write_offer(self._folder, offer)] = version
+        self._offer(version, path, kind=kind, transfer=dict(transfer or {}))
         if wait:
             self.wait_for_weights()
+
+    def roll_back(
+        self, step: int, path: str | os.PathLike[str], *, kind: Literal["checkpoint", "lora"] = "checkpoint"
+    ) -> None:
+        """Go on from the weights that were trained on `step` steps. One rank calls this, before any reads on.
+
+        The steps from `step` on are made anew, and nothing that was sampled before this call is in them.
+        """
+        number = self._offer(step, path, kind=kind, rolls_back=True)
+        if not self._wait_for(f"the rollback to step {step}", lambda: number not in self._unanswered):
+            raise RunError(f"{self._folder.uri} has finished; start `serve` again, and it rolls back to step {step}")
+
+    def change(self, settings: Mapping[str, Any], step: int | None = None) -> int:
+        """Change the run's settings from `step` on, or as soon as can be. Gives the first step that they hold for.
+
+            feed.change({"sampling.temperature": 0.8, "tasksets.hard": {"id": "arithmetic", "digits": 3}})
+
+        Raises ConfigError if the farm refuses the change. With a `step`, it may be repeated at any time.
+        """
+        return self._send(change_of(settings, step))
+
+    def pause(self) -> None:
+        """No group begins until `resume`, even if the farm restarts. Those under way go on."""
+        self._send(Change(action="pause"))
+
+    def resume(self) -> None:
+        self._send(Change(action="resume"))
+
+    def drain(self) -> None:
+        """The farm finishes the groups under way, writes the steps that they fill, and exits."""
+        self._send(Change(action="drain"))
 
     def wait_for_weights(self) -> None:
         """Return once the farm has taken all that was published, or has finished and needs none of it."""
@@ -155,12 +180,42 @@ class Feed:
         for rank in range(self.ranks) if self.rank is None else [self.rank]:
             write_release(self.run.folder, rank, before)
 
+    def _offer(self, version: int, path: str | os.PathLike[str] | None, **fields: Any) -> int:
+        self._require_serve("weights")
+        try:
+            fields |= {"version": version, "path": "" if path is None else str(Path(path).absolute())}
+            # An offer that the farm cannot parse would end the run.
+            offer = msgspec.convert(msgspec.to_builtins(fields), Offer)
+        except (TypeError, msgspec.ValidationError) as error:
+            raise ConfigError(f"cannot publish version {version!r}: {error}") from None
+        self._read_answers()
+        self._unanswered[number := write_offer(self._folder, offer)] = version
+        return number
+
+    def _send(self, change: Change) -> int:
+        self._require_serve("changes")
+        number, history = write_change(self.run.folder, change), self.run.history
+
+        def answered() -> bool:
+            history.refresh()
+            return number in history.change_answers
+
+        if not self._wait_for("an answer to a change", answered):
+            raise ConfigError(f"{self._folder.uri} has finished, so it takes no change")
+        if refusal := history.change_answers[number].refusal:
+            raise ConfigError(f"the farm refused the change: {refusal}")
+        return history.change_answers[number].step
+
+    def _require_serve(self, what: str) -> None:
+        if (command := self._manifest().get("command", "serve")) != "serve":
+            raise ConfigError(f"{self._folder.uri} was made by `{command}`, and only `serve` takes {what}")
+
     def _step(self, number: int) -> Step | None:
         if type(number) is not int or number < 0:
             raise ConfigError(f"a step is a whole number from 0, not {number!r}")
-        if self.rank is not None and self.rank >= self.ranks:
-            raise ConfigError(f"{self._folder.uri} has shards.ranks = {self.ranks}, so it has no rank {self.rank}")
         manifest = self._manifest()
+        if self.rank is not None and self.rank >= self.ranks and "shards" not in manifest.get("changed", ()):
+            raise ConfigError(f"{self._folder.uri} has shards.ranks = {self.ranks}, so it has no rank {self.rank}")
         if manifest.get("command") == "proxy":
             raise ConfigError(f"{self._folder.uri} was made by `proxy`, so it has no steps; `export` reads it")
 
@@ -172,6 +227,8 @@ class Feed:
         if last is not None and number >= last and not committed():
             return None
         if self._wait_for(f"step {number}", committed):
+            if self.rank is not None and self.rank >= (ranks := self.run.ranks(number)):
+                raise ConfigError(f"step {number} was made with shards.ranks = {ranks}, so it has no rank {self.rank}")
             return Step(self.run, number, self.rank)
         if number == 0:
             raise ConfigError(f"{self._folder.uri} has no steps; `generate`, `serve` and `reshard` make them")

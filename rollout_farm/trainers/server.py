@@ -25,7 +25,7 @@ from rollout_farm.trainers.feed import Feed
 from rollout_farm.trainers.step import Step
 
 KEY_VARIABLE = "ROLLOUT_FARM_FEED_KEY"
-_METHODS = ("request", "publish", "release")
+_METHODS = ("request", "publish", "release", "change", "pause", "resume", "drain", "roll_back")
 """Those of `Feed` that a POST calls, with its body as their arguments."""
 _WAIT_SECONDS = 300
 _MOST_CALLS = 1024

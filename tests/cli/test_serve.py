@@ -21,6 +21,10 @@ def checkpoint(folder):
     return folder
 
 
+def temperature(row):
+    return next(span["temperature"] for span in row["spans"] if span["temperature"])
+
+
 def versions(project, step):
     return set(project.opened().samples(step)["policy_start"].to_pylist())
 
@@ -78,3 +82,25 @@ def test_a_trainer_that_never_answers_ends_the_run_with_what_was_awaited(project
     said = project.run("serve", status=1)
     assert "step 1 is written, but no weights after version 0 have come in 2 s" in said
     assert project.opened().steps == [0, 1]
+
+
+def test_a_run_gains_a_taskset_and_a_rank_goes_back_and_drains(project):
+    project.config["serve"] = {"max_staleness": 0}
+    weights, farm = checkpoint(project.folder / "weights"), project.start("serve")
+    feed = Feed(project.output, None, timeout=400)
+    feed.step(0)
+    own = {"runtime": "subprocess", "harnesses": ["bash"], "group_size": 2, "sampling": {"temperature": 0.5}}
+    feed.change({"tasksets.more": {"id": "tasks.py:Endless", "run": own}, "shards": {"ranks": 3, "groups_per_step": 2}})
+    feed.publish(1, weights)
+    abandoned = feed.step(1).samples.to_pylist()
+    feed.roll_back(1, weights)
+    again = feed.step(1).samples.to_pylist()
+    feed.drain()
+    project.finish(farm)
+
+    for rows in (abandoned, again):
+        ran = [(row["taskset"], row["harness"], temperature(row), row["policy_start"]) for row in rows]
+        assert sorted(ran) == [("Addition", "chat", 1, 1)] * 4 + [("more", "bash", 0.5, 1)] * 2
+        assert {row["rank"] for row in rows} == {0, 1, 2}
+    assert not {row["trace_id"] for row in abandoned} & {row["trace_id"] for row in again}
+    assert (project.summary["state"], audit(project.opened()).problems) == ("stopped", [])

@@ -151,18 +151,18 @@ class InferenceActor(_Actor):
 
 
 class WriterActor:
-    def __init__(self, run_context: RunContext, metadata: Mapping[str, str]) -> None:
+    def __init__(self, run_context: RunContext) -> None:
         import pyarrow as pa
 
         from rollout_farm.store.samples import write_shard
         from rollout_farm.store.signals import Signals
 
         pa.array([0])  # Its first array makes pyarrow import pandas, if that is installed.
-        self._write_shard, self._output, self._metadata = write_shard, run_context.output, metadata
+        self._write_shard, self._output = write_shard, run_context.output
         self._signals = Signals(**run_context.source.values.get("signals", {}))
 
-    def write(self, plan: "StepPlan", rank: int) -> None:
-        self._write_shard(self._output, plan, rank, self._metadata, self._signals)
+    def write(self, plan: "StepPlan", rank: int, metadata: Mapping[str, str]) -> None:
+        self._write_shard(self._output, plan, rank, metadata, self._signals)
 
 
 def check_node(run_context: RunContext, sandboxed: set[str]) -> None:

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from rollout_farm.config.config import Config
+from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError
 from rollout_farm.farm.executor import Listener
 from rollout_farm.farm.messages import Assignment
@@ -32,7 +34,7 @@ class RayExecutor:
     def __init__(self, config: Config, run_context: RunContext, manifest: Mapping[str, Any], survey: Survey) -> None:
         self.models = config.engines
         self._config, self._run_context, self._survey = config, run_context, survey
-        self._writers = WriterPool(run_context, shard_metadata(manifest), self._nodes_for_writers, config.shards.ranks)
+        self._writers, self._metadata = WriterPool(run_context, self._nodes_for_writers), shard_metadata(manifest)
         self._launchers: dict[str, Launcher] = {}
         self._watching: asyncio.Task[None] | None = None
         self._shards_due = 0
@@ -68,10 +70,17 @@ class RayExecutor:
     def expect_steps(self, expected: bool) -> None:
         self._writers.resize(expected)
 
+    def expect_sandboxes(self, values: dict[str, Any], tasksets: set[str]) -> None:
+        source = Source(values, self._run_context.source.folder)
+        self._workers.expect_sandboxes(replace(self._run_context, source=source), tasksets)
+
+    def set_manifest(self, manifest: Mapping[str, Any]) -> None:
+        self._metadata = shard_metadata(manifest)
+
     async def write_shard(self, plan: StepPlan, rank: int) -> None:
         self._shards_due += 1
         try:
-            await self._writers.write(plan, rank)
+            await self._writers.write(plan, rank, self._metadata)
         finally:
             self._shards_due -= 1
 

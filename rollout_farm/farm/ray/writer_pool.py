@@ -31,11 +31,9 @@ class _Writer:
 
 
 class WriterPool:
-    def __init__(
-        self, run_context: RunContext, metadata: Mapping[str, str], nodes: Callable[[], Sequence[str]], most: int
-    ) -> None:
+    def __init__(self, run_context: RunContext, nodes: Callable[[], Sequence[str]]) -> None:
         """`nodes` gives the nodes that a writer may be on, best first."""
-        self._run_context, self._metadata, self._nodes, self._most = run_context, metadata, nodes, most
+        self._run_context, self._nodes = run_context, nodes
         self._writers: list[_Writer] = []
         self._freed = asyncio.Condition()
 
@@ -48,11 +46,11 @@ class WriterPool:
         if expects_steps and nodes and not self._writers:
             self._start()
 
-    async def write(self, plan: StepPlan, rank: int) -> None:
+    async def write(self, plan: StepPlan, rank: int, metadata: Mapping[str, str]) -> None:
         for tries_left in reversed(range(_TRIES)):
-            writer = await self._take()
+            writer = await self._take(plan.ranks)
             try:
-                await result(writer.handle.write.remote(plan, rank), _SHARD_SECONDS)
+                await result(writer.handle.write.remote(plan, rank, metadata), _SHARD_SECONDS)
                 writer.has_written = True
                 return
             except (RayError, TimeoutError) as error:
@@ -69,12 +67,12 @@ class WriterPool:
         for writer in list(self._writers):
             self._end(writer)
 
-    async def _take(self) -> _Writer:
+    async def _take(self, most: int) -> _Writer:
         since = time.monotonic()
         async with self._freed:
             while not (writer := next((each for each in self._writers if not each.busy), None)):
                 late = time.monotonic() - since >= _QUEUE_SECONDS and all(each.has_written for each in self._writers)
-                if not self._writers or (late and len(self._writers) < self._most):
+                if not self._writers or (late and len(self._writers) < most):
                     self._start()
                     continue
                 with suppress(TimeoutError):
@@ -86,7 +84,7 @@ class WriterPool:
     def _start(self) -> None:
         node = min(self._nodes(), key=lambda node: sum(each.node == node for each in self._writers), default=None)
         place = on_node(node) if node else {"num_cpus": 0}
-        handle = ray.remote(WriterActor).options(**place).remote(self._run_context, self._metadata)
+        handle = ray.remote(WriterActor).options(**place).remote(self._run_context)
         self._writers.append(_Writer(handle, node))
 
     def _end(self, writer: _Writer) -> None:

@@ -117,6 +117,10 @@ class Tally:
         self._roles: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._failed_tasks: dict[tuple[str, str], dict[str, Any]] = {}
 
+    @property
+    def tasksets(self) -> set[str]:
+        return {taskset for taskset, _ in self._pairs}
+
     def plan(self, taskset: str, harness: str, rollouts: int) -> None:
         self.total.planned += rollouts
         self._pairs[taskset, harness].planned += rollouts
@@ -147,7 +151,7 @@ class Tally:
     def as_dict(self) -> dict[str, Any]:
         return {
             **self.total.as_dict(),
-            **self.set_aside.counts(*{taskset for taskset, _ in self._pairs}),
+            **self.set_aside.counts(*self.tasksets),
             "results": [
                 {"taskset": taskset, "harness": harness, **results.as_dict(), **self.set_aside.counts(taskset)}
                 for (taskset, harness), results in self._pairs.items()

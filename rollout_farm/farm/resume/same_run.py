@@ -37,8 +37,13 @@ def check_same_run(stored: Mapping[str, Any], now: Mapping[str, Any], uri: str) 
     """Both are manifests. A key that the stored run lacks is from a later release, whose default changes nothing."""
     kinds = {manifest["command"].replace("generate", "eval") for manifest in (stored, now)}
     changes = [f"it was made by `{stored['command']}`"] if len(kinds) > 1 else []
-    configs = upgraded(stored["config"]), now["config"]
-    changes = changes or list(_changes(*(_fixed_in_serve(*configs) if kinds == {"serve"} else configs), ()))
+    old, new = upgraded(stored["config"]), now["config"]
+    if kinds == {"serve"}:
+        old, new = _fixed_in_serve(old, new)
+    changes = changes or list(_changes(old, new, ()))
+    for key in ("first_step", "checkpoint") if kinds == {"serve"} else ():
+        if (value := now["config"]["serve"].get(key)) and value != stored["config"].get("serve", {}).get(key):
+            changes.append(f"serve.{key} is for a new run, and this one goes back with `rollout-farm roll-back`")
     for key, was in stored.get("fingerprint", {}).items():
         if not changes and key in ("tokenizer", "template") and now["fingerprint"].get(key, was) != was:
             changes.append(f"the model's {key} has changed")
@@ -83,9 +88,9 @@ def _changes(was: Any, now: Any, path: tuple[str, ...]) -> Iterator[str]:
     if was == now or ".".join(general) in _MAY_CHANGE:
         return
     if general in (["tasksets", "*", "run"], ["held_out", "*", "run"]):
-        for key, value in leaves(difference({"limits": {}} | (was or {}), {"limits": {}} | (now or {}))):
-            if not {key[0], ".".join(key)} & _MAY_CHANGE:
-                yield f"{'.'.join((*path, *key))} has changed, and is now {value!r:.80}"
+        for own, value in leaves(difference({"limits": {}} | (was or {}), {"limits": {}} | (now or {}))):
+            if not {own[0], ".".join(own)} & _MAY_CHANGE:
+                yield f"{'.'.join((*path, *own))} has changed, and is now {value!r:.80}"
     elif isinstance(was, list) and isinstance(now, list) and len(path) == 1:
         if len(was) != len(now):
             yield f"it has {counted(len(was), f'[[{path[0]}]] section')}, not {len(now)}"

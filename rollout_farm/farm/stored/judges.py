@@ -89,4 +89,4 @@ class JudgesMeter(BudgetMeter):
 
     def room(self, under_way: int, unpaid: Iterable[Outcome] = ()) -> int | None:
         rollouts = super().room(0) if self._enforced else None
-        return None if rollouts is None else max(-(-rollouts // self._old.group_size) - under_way, 0)
+        return None if rollouts is None else max(-(-rollouts // self._old.largest_group) - under_way, 0)

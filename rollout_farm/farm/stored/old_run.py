@@ -38,6 +38,7 @@ class OldRun:
         """Each rollout's last attempt, without text. The groups of the old steps come first, in their order."""
         self._group_size = int(run.config["run"].get("group_size", 1))
         self._own_sizes = own_settings(run.config, "group_size")
+        self.largest_group = max([self._group_size, *self._own_sizes.values()])
         self._stepped = self.history.step_of()
         self._score_files = {outcome.identity.trace_id: file for each in members.values() for outcome, file in each}
         self._read = lru_cache(4)(self._read_file)

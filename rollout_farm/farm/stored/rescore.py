@@ -30,7 +30,6 @@ from rollout_farm.farm.task_source import IteratorSource, not_closed
 from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.store.arrow_file import copy_file
-from rollout_farm.store.events import Drop
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.labels import copy_labels
 from rollout_farm.store.manifest import read_manifest, read_summary, write_manifest
@@ -133,10 +132,11 @@ class _Rescore:
         return finished
 
     def _group(self, outcomes: list[Outcome], regrade: bool = False) -> Group:
-        """New rewards can make a group fit for a step that was not, but they do not make a stale one fresh."""
+        """New rewards can make a group fit for a step that was not, but bring back no stale or abandoned one."""
         id, held_out = outcomes[0].identity.group_id, {each.label for each in self._config.held_out}
         trains = self._old.is_whole(id) and outcomes[0].identity.taskset not in held_out | self._old.without_kept_ids
-        dropped: Drop | None = "stale" if self._old.history.dropped.get(id) == "stale" else None
+        dropped = self._old.history.dropped.get(id)
+        dropped = dropped if dropped in ("stale", "changed", "rolled_back") else None
         return stored_group(outcomes, partial(self._regrade, id) if regrade else None, trains, dropped)
 
     async def _regrade(self, id: str, proxy: ProxyClient) -> list[Outcome]:
