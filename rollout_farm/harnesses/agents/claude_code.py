@@ -18,6 +18,7 @@ class ClaudeCode(PackagedAgent):
     background_tasks: bool = False
     """Offer `run_in_background`. Claude Code waits for such tasks at its end, then kills them, servers included."""
 
+    lowest = "2.1.300"
     needs = ("bash",)
 
     @property
@@ -74,7 +75,7 @@ class ClaudeCode(PackagedAgent):
             # A subagent that is asked to use another model is still the policy.
             **{f"ANTHROPIC_DEFAULT_{alias}_MODEL": model.name for alias in ("HAIKU", "SONNET", "OPUS", "FABLE")},
             "CLAUDE_CODE_MAX_CONTEXT_TOKENS": model.context_window,
-            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": _reply_budget(inputs),
+            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": inputs.reply_budget,
             "IS_SANDBOX": 1,  # Or it refuses to skip permissions as root.
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": 1,
             "DISABLE_TELEMETRY": 1,
@@ -96,9 +97,3 @@ class ClaudeCode(PackagedAgent):
             "MCP_TOOL_TIMEOUT": self.idle_ms,
         }
         return {name: str(value) for name, value in variables.items() if value is not None}
-
-
-def _reply_budget(inputs: AgentInputs) -> int | None:
-    """Claude Code keeps this much of the window free, so a small window needs a small one."""
-    window, limit = inputs.model.context_window, inputs.model.max_tokens
-    return min(limit or 32_000, window // 4) if window else limit

@@ -1,5 +1,6 @@
 """OpenAI's Codex CLI, which speaks Responses."""
 
+import json
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -23,13 +24,20 @@ _SWITCHES: dict[str, dict[str, Any]] = {
 
 # Codex kills its running commands as it exits, a server that the task asked for among them. So a hook holds it at the
 # end of its turn, and ends the shell that waits for it instead.
-_HOLD = 'cd "$CODEX_HOME" && read waiter <waiter && : >held && kill -KILL "$waiter" && sleep 86400'
+# Older releases run it for a subagent too, whose transcript is any but the first.
+_HOLD = """
+cd "$CODEX_HOME" && event=$(cat) && set -- sessions/*/*/*/* && shift || exit
+for later; do case $event in *"${later##*/}"*) exit;; esac; done
+read waiter <waiter && : >held && kill -KILL "$waiter" && sleep 86400
+"""
 _WAIT = """
 exec 3>&2 2>/dev/null
 sh -c 'echo $$ >"$CODEX_HOME/waiter"; "$@" 2>&3 3>&-; exit' sh "$@"
 status=$?
 [ -e "$CODEX_HOME/held" ] || exit $status
 """
+_DISTRUSTS_HOOKS, _CAN_BE_TOLD_TO_TRUST = "0.129.0", "0.131.0"
+_HAS_EVERY_SWITCH = "0.167.2"
 
 
 class Codex(PackagedAgent):
@@ -39,12 +47,24 @@ class Codex(PackagedAgent):
     keep_commands: bool = True
     """Commands that are still running when Codex has finished live on, for grading."""
 
+    lowest = "0.116.0"
+
     @property
     def packages(self) -> Packages:
         return Packages(name="codex", version=self.version, npm="@openai/codex")
 
     def check(self, runtime: Runtime, has_tools: bool) -> None:
         super().check(runtime, has_tools)
+        if self.keep_commands and not self.is_before(_DISTRUSTS_HOOKS) and self.is_before(_CAN_BE_TOLD_TO_TRUST):
+            raise ConfigError(
+                f"harness {self.label!r}: version {self.version} cannot keep its commands running: "
+                f"use {_CAN_BE_TOLD_TO_TRUST} or later, or set keep_commands = false"
+            )
+        if self.disabled_tools and self.is_before(_HAS_EVERY_SWITCH):
+            raise ConfigError(
+                f"harness {self.label!r}: disabled_tools needs version {_HAS_EVERY_SWITCH} or later: "
+                f"give {self.version} its own settings in `config`"
+            )
         for name in self.disabled_tools:
             if name not in _SWITCHES:
                 raise ConfigError(f"harness {self.label!r} cannot disable {name!r}, only {', '.join(_SWITCHES)}")
@@ -87,15 +107,20 @@ class Codex(PackagedAgent):
             "mcp_servers": {server.name: self._server(server) for server in inputs.mcp_servers},
         }
         command = [self._program(), "exec", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"]
+        files = {"system.md": inputs.system_prompt} if replaces else {}
         if self.keep_commands:
-            hold = {"type": "command", "command": f"CODEX_HOME={shlex.quote(inputs.home)}; {_HOLD}", "timeout": 86400}
-            config["hooks"] = {"Stop": [{"hooks": [hold]}]}
-            command = ["sh", "-c", _WAIT, "sh", *command, "--dangerously-bypass-hook-trust"]
+            hold = {"type": "command", "command": f"CODEX_HOME={shlex.quote(inputs.home)}{_HOLD}", "timeout": 86400}
+            files["hooks.json"] = json.dumps({"hooks": {"Stop": [{"hooks": [hold]}]}})
+            command = ["sh", "-c", _WAIT, "sh", *command]
+            if self.is_before(_DISTRUSTS_HOOKS):
+                config["features"]["codex_hooks"] = True
+            else:
+                command.append("--dangerously-bypass-hook-trust")
         for settings in (*(_SWITCHES[name] for name in self.disabled_tools), self.config):
             config = merged_config(config, settings)
         return Launch(
             [*command, "--json", "-"],
-            files={"config.toml": tomli_w.dumps(config)} | ({"system.md": inputs.system_prompt} if replaces else {}),
+            files={"config.toml": tomli_w.dumps(config), **files},
             env={"CODEX_HOME": inputs.home},
             stdin=inputs.prompt,
         )

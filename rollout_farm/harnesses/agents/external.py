@@ -63,6 +63,12 @@ class AgentInputs:
             raise Failure("harness", problem, retry=False)
         return "\n\n".join(message.text for message in self.messages)
 
+    @property
+    def reply_budget(self) -> int | None:
+        """For an agent that keeps a reply's worth of the window free, so that a small window needs a small one."""
+        window, limit = self.model.context_window, self.model.max_tokens
+        return min(limit or 32_000, window // 4) if window else limit
+
 
 @dataclass(frozen=True, slots=True)
 class Launch:
@@ -134,7 +140,7 @@ class ExternalAgent(Harness):
                 servers += (McpServer(name=TOOLS_SERVER, transport="streamable-http", url=url),)
             inputs = await self._prepare(assignment, sandbox, servers)
             launch = self.launch(inputs)
-            write = 'cat > "$1"'
+            write = '{ [ -d "${1%/*}" ] || mkdir -p "${1%/*}"; } && cat > "$1"'
             await asyncio.gather(
                 *(
                     _shell(sandbox, user, write, f"{inputs.home}/{name}", stdin=text)

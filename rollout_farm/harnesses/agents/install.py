@@ -16,7 +16,6 @@ from rollout_farm.harnesses.agents.packages import (
     CONDA_LIST,
     PYPI_LIST,
     STEP_TIMEOUT,
-    WHEELS,
     Packages,
     digest,
     run,
@@ -73,14 +72,19 @@ def add_packages(folder: Path, packages: Packages, resolve: bool) -> None:
     if resolve:
         packages.resolve(folder)
     if packages.npm:
-        run_npm(folder, "ci")
-        if not has_interpreter:
+        # `ci` refuses a new list that lacks a build for some other platform, as a mirror may.
+        run_npm(folder, "install" if resolve else "ci")
+        for pattern in packages.programs:
+            for program in (folder / "node_modules" / packages.npm).glob(pattern):
+                program.chmod(0o755)
+        if not has_interpreter and any(spec.startswith("nodejs") for spec in packages.conda):
             _add_node(folder, packages.pinned("nodejs"))
     if packages.pypi:
         if not has_interpreter:
             _add_python(folder, packages.pinned("python"))
         # Sandboxes cannot write bytecode, so it is made here.
-        options = ["--break-system-packages", "--compile-bytecode", "--link-mode=hardlink", *WHEELS]
+        options = ["--break-system-packages", "--compile-bytecode", "--link-mode=hardlink", "--no-deps"]
+        options += packages.wheels
         run(folder, find_uv_bin(), "pip", "install", "--python", str(folder / "bin/python3"), *options, "-r", PYPI_LIST)
 
 

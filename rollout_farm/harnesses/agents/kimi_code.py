@@ -1,41 +1,25 @@
 """Moonshot AI's Kimi Code, here speaking Chat Completions."""
 
 import json
-from collections.abc import Sequence
 
 from rollout_farm.harnesses.agents.external import AgentInputs, Launch, mcp_json
 from rollout_farm.harnesses.agents.mcp_checks import SECONDS_TO_START
-from rollout_farm.harnesses.agents.packaged import PackagedAgent, Version, merged_config
-from rollout_farm.harnesses.agents.packages import Packages
+from rollout_farm.harnesses.agents.node_agent import NodeAgent
+from rollout_farm.harnesses.agents.packaged import Version, merged_config
 
 _UNKNOWN_WINDOW = 262_144
 """Kimi Code insists on a window. This is that of its makers' models."""
 _BACKGROUND_TOOLS = ("TaskList", "TaskOutput", "TaskStop", "WaitFor")
 
-# Kimi Code takes its task only as an argument, and Linux limits one of those to 128 kB.
-_LAUNCHER = """
-import { readFileSync } from "node:fs";
-import { pathToFileURL } from "node:url";
-process.argv.splice(1, 1);
-process.argv.push(`--prompt=${readFileSync(0, "utf8")}`);
-await import(pathToFileURL(process.argv[1]));
-"""
 
-
-class KimiCode(PackagedAgent):
+class KimiCode(NodeAgent):
     version: Version = "2.1.0"
     background_tasks: bool = False
     """Offer `run_in_background`. Kimi Code does not finish while such a task runs, as a server does for ever."""
 
-    needs = ("bash",)
-
-    @property
-    def packages(self) -> Packages:
-        return Packages(name="kimi-code", version=self.version, npm="@moonshot-ai/kimi-code", conda=("nodejs=26",))
-
-    def self_test(self) -> Sequence[str]:
-        self._script()
-        return [self._node(), "--version"]
+    lowest = "0.40.0"
+    package = "@moonshot-ai/kimi-code"
+    script = "dist/main.mjs"
 
     def launch(self, inputs: AgentInputs) -> Launch:
         import tomli_w
@@ -55,7 +39,6 @@ class KimiCode(PackagedAgent):
             "telemetry": False,
         }
         files = {
-            "launch.mjs": _LAUNCHER,
             "config.toml": tomli_w.dumps(merged_config(config, self.config)),
             "mcp.json": json.dumps(mcp_json(inputs.mcp_servers, "transport")),
         }
@@ -63,15 +46,5 @@ class KimiCode(PackagedAgent):
             # The file is a template with no escape, but a variable that is always empty breaks up each "${".
             text = inputs.system_prompt.replace("${", "$${role_additional}{")
             files["SYSTEM.md"] = text if self.system_prompt_mode == "replace" else f"${{base_prompt}}\n\n{text}"
-        return Launch(
-            [self._node(), f"{inputs.home}/launch.mjs", self._script(), "--output-format=stream-json"],
-            files=files,
-            env={"KIMI_CODE_HOME": inputs.home, "KIMI_DISABLE_TELEMETRY": "1", "KIMI_CODE_NO_AUTO_UPDATE": "1"},
-            stdin=inputs.prompt,
-        )
-
-    def _node(self) -> str:
-        return self.find("bin/node", "node_modules/node*/bin/node")
-
-    def _script(self) -> str:
-        return self.find("node_modules/@moonshot-ai/kimi-code/dist/main.mjs")
+        env = {"KIMI_CODE_HOME": inputs.home, "KIMI_DISABLE_TELEMETRY": "1", "KIMI_CODE_NO_AUTO_UPDATE": "1"}
+        return self.launch_script(inputs, ["--output-format=stream-json", f"--prompt={inputs.prompt}"], files, env)

@@ -1,6 +1,7 @@
 """A program that we install from its makers' package."""
 
 import asyncio
+import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -34,8 +35,10 @@ class PackagedAgent(ExternalAgent):
     config: dict[str, Any] = Field(default_factory=dict)
     """The agent's own settings, laid over ours."""
 
+    lowest: ClassVar[str] = "0.0.0"
+    """The oldest release that has been seen to honour all that `launch` asks of it."""
     needs: ClassVar[tuple[str, ...]] = ()
-    """Programs that the image must have."""
+    """Programs that the image must have, unless they are installed beside the agent."""
 
     @property
     @abstractmethod
@@ -49,6 +52,10 @@ class PackagedAgent(ExternalAgent):
     def folder(self) -> Path:
         return self.path.resolve() if self.path else folder_of(self.packages)
 
+    def is_before(self, version: str) -> bool:
+        """A pre-release, such as 1.2.0-alpha.1, comes before its release."""
+        return _order(self.version) < _order(version)
+
     def find(self, *patterns: str) -> str:
         """The first file of the installed folder that one of `patterns` matches."""
         for pattern in patterns:
@@ -58,6 +65,11 @@ class PackagedAgent(ExternalAgent):
         raise ConfigError(f"harness {self.label!r}: {self.folder} holds none of {', '.join(patterns)}")
 
     def check(self, runtime: Runtime, has_tools: bool) -> None:
+        if self.is_before(self.lowest):
+            raise ConfigError(
+                f"harness {self.label!r}: version {self.version} is too old for the settings that we give it: "
+                f"use {self.lowest} or later, or run it your own way with the `command` harness"
+            )
         for key in self._refused:
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ConfigError(f"harness {self.label!r} does not support {key}: remove that key")
@@ -80,17 +92,20 @@ class PackagedAgent(ExternalAgent):
                 raise ConfigError(f"{refusal}: it is built for glibc, and the image has musl (as Alpine does)")
             output = (result.stderr or result.stdout).strip()[-500:]
             raise ConfigError(f"{refusal}: {self.self_test()[0]} exited with status {result.exit_code}: {output}")
-        if missing := await self.missing(sandbox, *self.needs):
-            raise ConfigError(f"{refusal}: it needs {' and '.join(missing)}; add that to the image")
-
-    async def missing(self, sandbox: Sandbox, *programs: str) -> list[str]:
         script = 'for name; do command -v "$name" >/dev/null || echo "$name"; done'
-        return (await sandbox.exec(["sh", "-c", script, "sh", *programs], timeout=120)).stdout.split()
+        wanted = [name for name in self.needs if not (self.folder / "bin" / name).exists()]
+        if missing := (await sandbox.exec(["sh", "-c", script, "sh", *wanted], timeout=120)).stdout.split():
+            raise ConfigError(f"{refusal}: it needs {' and '.join(missing)}; add that to the image")
 
     @property
     def idle_ms(self) -> int:
         # JavaScript's timers fire at once when set beyond this.
         return min(int(self.idle_timeout * 1000), 2**31 - 1)
+
+
+def _order(version: str) -> tuple[int, ...]:
+    *numbers, rest = re.split(r"^(\d+)\.(\d+)\.(\d+)", version)[1:]
+    return (*map(int, numbers), not rest or rest.startswith(("+", ".post")))
 
 
 def merged_config(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 from rollout_farm.errors import ConfigError, Failure
 
@@ -16,9 +17,9 @@ STEP_TIMEOUT = 900
 PYPI_LIST, NPM_LIST, CONDA_LIST = "requirements.txt", "package-lock.json", "conda.txt"
 CONDA_FORGE = ("--override-channels", "--channel", "conda-forge")
 # Wheels for this node's own glibc may be too new for an image, and what is built from source differs between nodes.
-WHEELS = ["--only-binary=:all:"]
+_WHEELS = ["--only-binary=:all:"]
 if sys.platform == "linux":
-    WHEELS.append(f"--python-platform={platform.machine()}-manylinux_2_28")
+    _WHEELS.append(f"--python-platform={platform.machine()}-manylinux_2_28")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,13 +30,24 @@ class Packages:
     version: str
     npm: str | None = None
     """The agent's name there."""
+    programs: tuple[str, ...] = ()
+    """Patterns of files in its npm package that it would make executable as it runs, which a mount forbids."""
     pypi: tuple[str, ...] = ()
+    from_source: tuple[str, ...] = ()
+    """PyPI packages that have no wheel, and hold nothing but Python."""
+    unused: tuple[str, ...] = ()
+    """Large PyPI dependencies of parts that we never run, which are left out."""
     conda: tuple[str, ...] = ()
     """Its interpreter, and programs that an image may lack."""
 
     @property
     def pins(self) -> Path:
         return Path(__file__).with_name("pins") / self.name
+
+    @property
+    def wheels(self) -> list[str]:
+        """The options that tell uv which builds to take."""
+        return [*_WHEELS, *(f"--no-binary={name}" for name in self.from_source)]
 
     def pinned(self, conda_package: str) -> str:
         """The listed version of a conda package."""
@@ -51,8 +63,11 @@ class Packages:
             options = ["--package-lock-only", "--omit-lockfile-registry-resolved", "--save-exact"]
             run_npm(lists, "install", *options, f"{self.npm}@{self.version}")
         if self.pypi:
-            options = ["--no-header", "--no-annotate", f"--python-version={self.pinned('python')}", *WHEELS]
-            run(lists, find_uv_bin(), "pip", "compile", *options, "-o", PYPI_LIST, "-", stdin="\n".join(self.pypi))
+            options = ["--no-header", "--no-annotate", f"--python-version={self.pinned('python')}", *self.wheels]
+            with NamedTemporaryFile("w", suffix=".txt") as unused:
+                print(*(f"{name}; python_version < '0'" for name in self.unused), sep="\n", file=unused, flush=True)
+                options += [f"--overrides={unused.name}", "-o", PYPI_LIST]
+                run(lists, find_uv_bin(), "pip", "compile", *options, "-", stdin="\n".join(self.pypi))
 
 
 @cache

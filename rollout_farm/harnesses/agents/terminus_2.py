@@ -5,22 +5,19 @@ from dataclasses import replace
 from rollout_farm.harnesses.agents.external import AgentInputs, Launch
 from rollout_farm.harnesses.agents.packaged import Version, merged_config
 from rollout_farm.harnesses.agents.python_agent import PythonAgent
-from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.trace.messages import Message
 
 
 class Terminus2(PythonAgent):
     version: Version = "0.26.0"
 
+    lowest = "0.26.0"
     package = "harbor"
     driver = "terminus_2.py"
     brings = ("tmux",)
     needs = ("bash", "tmux")
     _refused = ("disabled_tools", "system_prompt_mode")
     declares_tools = False
-
-    async def missing(self, sandbox: Sandbox, *programs: str) -> list[str]:
-        return [name for name in await super().missing(sandbox, *programs) if not (self.folder / "bin" / name).exists()]
 
     def launch(self, inputs: AgentInputs) -> Launch:
         if inputs.system_prompt:  # Terminus 2 sends no system message.

@@ -1,4 +1,4 @@
-"""What holds for all five agents. The programs, the containers and the proxy are real; the model is a script."""
+"""What holds for all the agents. The programs, the containers and the proxy are real; the model is a script."""
 
 import re
 import sys
@@ -70,8 +70,10 @@ async def test_it_works_in_a_bare_image_and_keeps_itself_out_of_the_shell(agent,
     (tmp_path / "image").mkdir()
     (tmp_path / "image/Dockerfile").write_text(BARE_IMAGE)
     # Codex ends a command's process group with the command, and keeps a server as a command that is still running.
-    serve = tool_call("exec_command", cmd=BEAT, yield_time_ms=250)
-    serve = serve if agent.id == "codex" else agent.shell(f"nohup {BEAT} >/dev/null 2>&1 &")
+    serve = {
+        "codex": tool_call("exec_command", cmd=BEAT, yield_time_ms=250),
+        "qwen-code": tool_call("run_shell_command", command=BEAT, is_background=True),  # It refuses a last "&".
+    }.get(agent.id, agent.shell(f"nohup {BEAT} >/dev/null 2>&1 &"))
     run = await rig(
         script=in_turn(agent.shell("(env; id -un; command -v python3 node) >seen"), serve, *agent.ending),
         tasksets=chore(
@@ -93,11 +95,12 @@ async def test_it_works_in_a_bare_image_and_keeps_itself_out_of_the_shell(agent,
     seen = outcome.logs["grade"]
     assert seen.endswith("\nworker\n") and "FROM_TASK=a b\n" in seen
     assert trace.id not in seen
-    assert not re.search(r"API_KEY|BASE_URL|LITELLM|MSWEA|VIRTUAL_ENV", seen)
+    assert not re.search(r"API_KEY|BASE_URL|LITELLM|MSWEA|XDG_C|XDG_DATA|BASH_ENV|VIRTUAL_ENV", seen)
     if agent.id != "terminus-2":  # Its shell is a login shell, for which Debian sets PATH afresh.
         path = re.search(r"^PATH=(.*)", seen, re.MULTILINE)[1].split(":")
-        # Codex and Claude Code each put tools of their own in front.
-        assert [entry for entry in path if not re.search("codex|rm-guard", entry)][:2] == ["/opt/image/bin", "/usr/bin"]
+        # Codex, Claude Code and Pi each put tools of their own in front.
+        others = [entry for entry in path if not re.search(r"codex|rm-guard|\.agent-1/bin", entry)]
+        assert others[:2] == ["/opt/image/bin", "/usr/bin"]
 
 
 @heavy
@@ -108,7 +111,7 @@ async def test_without_a_container_it_uses_the_tasksets_tools_and_skills(agent, 
             bridge = re.search(r"`(sh \S+) list`", prompt.text)[1]
             return agent.shell(f"""{bridge} list && {bridge} call task look_up '{{"word": "plum"}}'""")
     else:
-        look_up = tool_call("mcp__task__look_up", word="plum")
+        look_up = tool_call(agent.mcp_tool("task", "look_up"), word="plum")
 
     def script(prompt):
         if len(run.engine.requests) == 1:
@@ -140,22 +143,26 @@ server.run()
 
 
 @heavy
-@only("codex", "claude-code", "kimi-code")
+@only("codex", "claude-code", "kimi-code", "opencode", "qwen-code", "openhands", "pi")
 async def test_it_starts_the_tasks_own_mcp_server_and_leaves_out_disabled_tools(agent, rig):
     disabled = {
         "codex": {"view_image": "view_image", "goals": "goals__get_goal", "multi_agent": "multi_agent_v1__spawn_agent"},
         "claude-code": {"Agent": "Agent", "WebFetch": "WebFetch"},
         "kimi-code": {"Agent": "Agent", "FetchURL": "FetchURL"},
+        "opencode": {"task": "task", "webfetch": "webfetch"},
+        "qwen-code": {"agent": "agent", "web_fetch": "web_fetch"},
+        "openhands": {"think": "think", "task_tracker": "task_tracker"},
+        "pi": {"edit": "edit", "write": "write"},
     }[agent.id]
     server = {"name": "echo", "transport": "stdio", "command": sys.executable, "args": ["-c", ECHO_SERVER]}
     run = await rig(
-        script=in_turn(tool_call("mcp__echo__shout", text="ahoy"), *agent.ending),
+        script=in_turn(tool_call(agent.mcp_tool("echo", "shout"), text="ahoy"), *agent.ending),
         tasksets=chore(servers=[server], system_prompt="Only this."),
         harnesses=[{"id": agent.id, "disabled_tools": list(disabled), "system_prompt_mode": "replace"}],
     )
     _, trace = await play(run)
     assert any("AHOY" in message.text for message in trace.messages if message.role == "tool")
-    assert "mcp__echo__shout" in tool_names(trace) and not tool_names(trace) & set(disabled.values())
+    assert agent.mcp_tool("echo", "shout") in tool_names(trace) and not tool_names(trace) & set(disabled.values())
     assert "Only this." in trace.messages[0].text and len(trace.messages[0].text) < 5000
 
 

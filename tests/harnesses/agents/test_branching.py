@@ -50,7 +50,7 @@ async def test_it_compacts_as_the_real_window_fills(agent, rig, base_image):
     assert trace.last_reply == "All done."
 
 
-@only("codex", "claude-code")
+@only("codex", "claude-code", "opencode")
 async def test_a_subagent_is_a_labelled_branch(agent, rig, base_image):
     errand = "Errand: write the file."
     if agent.id == "codex":
@@ -60,6 +60,8 @@ async def test_a_subagent_is_a_labelled_branch(agent, rig, base_image):
                 "multi_agent_v1__wait_agent", targets=re.findall(r'"agent_id":"([^"]+)"', prompt.text)
             ),
         ]
+    elif agent.id == "opencode":
+        spawn = [tool_call("task", description="Write", prompt=errand, subagent_type="general")]
     else:
         spawn = [tool_call("Agent", description="Write", prompt=errand, subagent_type="general-purpose", model="haiku")]
     main = in_turn(*spawn, agent.shell("echo main >>log"), *agent.ending)
@@ -96,6 +98,23 @@ async def test_kimi_code_labels_nothing_and_its_subagent_and_summary_still_train
     _, trace = await play(run)
     assert (trace.num_turns, len(trace.leaves), trace.last_reply) == (6, 3, "All done.")
     assert "A summary." in run.engine.requests[-1].text
+
+
+@only("opencode", "openhands", "pi")
+async def test_a_summary_is_labelled_and_is_not_taken_for_the_last_reply(agent, rig):
+    """OpenHands counts tokens its own way, so it is told to summarise by the number of events."""
+    after = ["All done.", "A summary."] if agent.id == "pi" else [agent.shell("echo two"), "A summary.", "All done."]
+    config = {"condenser": {"max_size": 5, "keep_first": 1}} if agent.id == "openhands" else {}
+    run = await rig(
+        script=in_turn(filling(0.5, agent.shell("echo one")), filling(0.88, after[0]), *after[1:]),
+        model={"context_window": WINDOW},
+        sampling={"max_tokens": WINDOW // 2},
+        tasksets=chore(),
+        harnesses=[{"id": agent.id, "config": config}],
+    )
+    _, trace = await play(run)
+    assert kinds(trace)[:3] == ["main", "main", "compaction"]
+    assert (set(causes(trace)), trace.last_reply) == ({"compaction"}, "All done.")
 
 
 @only("terminus-2")
