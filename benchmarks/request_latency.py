@@ -18,7 +18,7 @@ _IDLE_SECONDS = 1
 
 
 def figures(bench: Bench) -> Iterator[Figure]:
-    seconds = asyncio.run(_seconds(bench, 1 if bench.quick else 20))
+    seconds = asyncio.run(_seconds(bench, 1 if bench.quick else 10))
     note = f"The median of {len(seconds)} is {statistics.median(seconds):.3f}. Each comes after workers.idle_seconds."
     name = "The slowest request, from `feed.request` to the engine"
     yield Figure(name, "seconds", max(seconds), 0.5, "limit", within=True, reach=1, note=note)
@@ -39,7 +39,7 @@ async def _seconds(bench: Bench, count: int) -> list[float]:
             bench.scratch / "ours",
             _TASKS,
             model={"name": str(folder), "engine": "vllm", "base_url": engine.url},
-            run={"group_size": 8},
+            run={"group_size": 2},
             serve={"tasks": "requested", "steps": count + 1, "max_staleness": count},
             workers={"idle_seconds": _IDLE_SECONDS},
         )

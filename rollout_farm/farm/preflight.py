@@ -262,7 +262,8 @@ def _survey_tasks(
     found.has_images |= any(re.search(r"\bImage\b", str(annotation)) for annotation in returned)
     shell_less = _chat_without_tools(config, taskset, hooks)
     tries_replies = _tries_replies_in_sandbox(config, taskset, hooks)
-    tasks, refused = given or iter_listed(taskset, config.run.seed), found.refused.setdefault(label, [])
+    may_be_empty = repeats and config.serve.tasks == "requested"  # The trainer may bring all the tasks.
+    tasks, refused = given or iter_listed(taskset, config.run.seed, may_be_empty), found.refused.setdefault(label, [])
     for count, task in enumerate(itertools.islice(tasks, _SAMPLE_OF_ENDLESS if endless else None), 1):
         if count > _MOST_TASKS and taskset.limit is None:
             raise ConfigError(f"taskset {label!r} has over {_MOST_TASKS:,} tasks; give it a limit, or mark it endless")
@@ -295,7 +296,7 @@ def _survey_tasks(
             if spec or not alike:  # One stands for all that need no sandbox, which may be millions.
                 alike[label, task.id] = None
             found.sandboxed.update([label] if spec else [])
-    if len(refused) == count and not given:
+    if refused and len(refused) == count and not given:
         raise none_usable(label, refused)
     found.tasks[label] = None if endless else count - len(refused)
 

@@ -29,5 +29,5 @@ def refuse_too_large(config: Config, found: Survey) -> None:
             for label, task_id in list(found.needs[need]):
                 found.refuse(label, Refused(task_id, f"it needs {describe_size(need)}, and {why}"))
     for label, count in found.tasks.items():
-        if count == 0:
+        if count == 0 and found.refused[label]:
             raise none_usable(label, found.refused[label])

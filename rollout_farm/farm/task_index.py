@@ -55,8 +55,7 @@ class TaskIndex:
 
     def make(self, fields: Mapping[str, Any], class_name: str, folder: Path) -> Task:
         """A new task is of the taskset's own class of that name, or else of the class of its first task."""
-        if not self._classes:
-            self.load()
+        self.load()
         return task_from(fields, self._classes.get(class_name) or next(iter(self._classes.values()), Task), folder)
 
     def _stored(self, id: str) -> Task | Refused | None:
@@ -66,7 +65,7 @@ class TaskIndex:
 
     def _read_until(self, id: str | None, count: int | None) -> None:
         """Stops at the task `id`, or when `count` have been read in all."""
-        self._unread = self._unread or iter_listed(self.taskset, self._seed)
+        self._unread = self._unread or iter_listed(self.taskset, self._seed, may_be_empty=True)
         try:
             for task in islice(self._unread, None if count is None else max(count - self._read, 0)):
                 self._read += 1

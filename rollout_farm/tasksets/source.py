@@ -46,19 +46,19 @@ def load_taskset(values: Mapping[str, Any], folder: Path, where: str) -> Taskset
         raise ConfigError(f"{where}: {name!r} could not be made: {_located(error)}") from error
 
 
-def iter_tasks(taskset: Taskset, seed: int) -> Iterator[Task]:
+def iter_tasks(taskset: Taskset, seed: int, may_be_empty: bool = False) -> Iterator[Task]:
     """The tasks of a run, in order, without those that the taskset refuses."""
-    return (task for task in iter_listed(taskset, seed) if isinstance(task, Task))
+    return (task for task in iter_listed(taskset, seed, may_be_empty) if isinstance(task, Task))
 
 
-def iter_listed(taskset: Taskset, seed: int) -> Iterator[Task | Refused]:
+def iter_listed(taskset: Taskset, seed: int, may_be_empty: bool = False) -> Iterator[Task | Refused]:
     """With the refused ones, which count towards `limit`: mending one must not change which others are taken.
 
     Without `shuffle`, none is made before it is asked for.
     """
     if taskset.endless and taskset.shuffle:
         raise ConfigError(f"taskset {taskset.label!r} is endless, so it cannot be shuffled; remove `shuffle`")
-    tasks = _only(taskset, taskset.only) if taskset.only else _checked(taskset)
+    tasks = _only(taskset, taskset.only) if taskset.only else _checked(taskset, may_be_empty)
     if taskset.shuffle:
         everything = list(tasks)
         random.Random(seed).shuffle(everything)
@@ -73,7 +73,7 @@ def iter_listed(taskset: Taskset, seed: int) -> Iterator[Task | Refused]:
             if taskset.endless and len(in_a_row) >= _ENDLESS_REFUSALS:
                 raise none_usable(taskset.label, in_a_row)
         yield task
-    if not any_usable:
+    if in_a_row and not any_usable:
         raise none_usable(taskset.label, in_a_row)
 
 
@@ -109,7 +109,7 @@ def _only(taskset: Taskset, file: Path) -> Iterator[Task | Refused]:
     raise ConfigError(f"{file} names the task {min(wanted)!r}, which the taskset {taskset.label!r} does not have")
 
 
-def _checked(taskset: Taskset) -> Iterator[Task | Refused]:
+def _checked(taskset: Taskset, may_be_empty: bool = False) -> Iterator[Task | Refused]:
     seen: set[str] = set()
     try:
         for number, task in enumerate(taskset.tasks(), 1):
@@ -124,7 +124,7 @@ def _checked(taskset: Taskset) -> Iterator[Task | Refused]:
         raise ConfigError(f"taskset {taskset.label!r}: {error}") from error
     except (Exception, SystemExit) as error:
         raise ConfigError(f"taskset {taskset.label!r}: tasks() raised {_located(error)}") from error
-    if not seen:
+    if not (seen or may_be_empty):
         raise ConfigError(f"taskset {taskset.label!r} has no tasks")
 
 

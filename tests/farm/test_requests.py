@@ -1,18 +1,35 @@
 """A trainer that chooses its tasks, against the real driver."""
 
 import asyncio
+import itertools
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 import rollout_farm as rf
+from rollout_farm.config.config import Config
+from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError, RunError
+from rollout_farm.farm import task_index
+from rollout_farm.farm.stored.old_run import OldRun
 from rollout_farm.store.audit import audit
 from rollout_farm.store.requests import write_request
 from rollout_farm.tasksets.source import load_taskset
 from rollout_farm.trainers.requests import request_of
+
+BROUGHT = """
+class Brought(rf.Taskset):
+    def tasks(self):
+        return []
+
+    @rf.reward(isolated=False)
+    def worth(self, task):
+        return task.info.get("worth", 0)
+"""
 
 
 def until(condition):
@@ -190,3 +207,44 @@ async def test_a_run_whose_farm_chooses_takes_no_requests(served):
 def test_arguments_that_make_no_request_are_refused_before_any_wait(tmp_path, arguments, cause):
     with pytest.raises(ConfigError, match=cause):
         rf.Feed(tmp_path, timeout=0).request(*arguments)
+
+
+async def test_a_taskset_may_leave_all_tasks_to_the_trainer_and_rescoring_finds_them(served):
+    file = served.folder / "tasks.py"
+    file.write_text(file.read_text() + BROUGHT)
+    served.config |= {"tasksets": [{"id": "tasks.py:Brought"}], "held_out": [{"id": "arithmetic", "count": 1}]}
+    tasks = [rf.Task(id="same", prompt="What is 0 + 0?", info={"worth": worth}) for worth in (2, 3)]
+
+    def trainer():
+        (feed := served.feed()).request(0, tasks, group_size=2)
+        return feed.step(0)
+
+    step = await served.train(trainer)
+    assert [rewards(group) for group in step.requested()] == [[2, 2], [3, 3]]
+    config, old = Config.load(Source(served.config, served.folder)), OldRun(step.run)
+    found = old.tasks(config)
+    assert [found["Brought", group.group_id] for group in step.requested()] == tasks
+
+
+def test_an_endless_taskset_is_searched_only_so_far_and_a_growing_one_again(monkeypatch):
+    monkeypatch.setattr(task_index, "_SEARCHED_OF_ENDLESS", 10)
+    ids = ["a"]
+
+    class Endless(rf.Taskset):
+        endless = True
+
+        def tasks(self):
+            return (rf.Task(id=str(n), prompt="") for n in itertools.count(1))
+
+    class Growing(rf.Taskset):
+        grows = True
+
+        def tasks(self):
+            return [rf.Task(id=id, prompt="") for id in ids]
+
+    with closing(task_index.TaskIndex(Endless(), 0, threading.Event())) as index:
+        assert [bool(index.find(id)) for id in ("11", "10", "20", "3", "31")] == [False, True, True, True, False]
+    with closing(task_index.TaskIndex(Growing(), 0, threading.Event())) as index:
+        assert index.find("b") is None
+        ids.append("b")
+        assert index.find("b").id == "b"

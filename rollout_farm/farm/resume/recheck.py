@@ -113,7 +113,7 @@ class _Recheck:
         taskset, wanted = self._taskset, set(map(task_key, of))
         found = new_tasks(self._run.folder, taskset, self._config.run.seed, of)
         reach = 2 * len(wanted) + 100_000 if taskset.endless else None
-        for at, task in enumerate(iter_tasks(taskset, self._config.run.seed) if wanted else ()):
+        for at, task in enumerate(iter_tasks(taskset, self._config.run.seed) if wanted - found.keys() else ()):
             if task.id in wanted:
                 found[task.id] = task
             if len(found) == len(wanted) or at == reach:

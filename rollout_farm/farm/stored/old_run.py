@@ -95,7 +95,7 @@ class OldRun:
                 found[label, key] = task
                 del outcomes[key]
             reach = 2 * len(outcomes) + 100_000 if tasksets[label].endless else None
-            for task in islice(iter_tasks(tasksets[label], config.run.seed), reach):
+            for task in islice(iter_tasks(tasksets[label], config.run.seed), reach if outcomes else 0):
                 if task.id in outcomes:
                     self._check_prompt(task, outcomes.pop(task.id))
                     found[label, task.id] = task
