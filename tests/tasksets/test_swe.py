@@ -161,6 +161,10 @@ async def test_later_history_is_gone_and_earlier_tags_stay(base, docker_runtime,
         patch = await repository.diff()
         assert b"GIT binary patch" in patch
         assert b"deleted file mode" in patch
+        new = ("a.go", "a_test.go", "a.spec.ts", "x/src/test/A.java")
+        added = "".join(f"--- /dev/null\n+++ b/new/{path}\n@@ -0,0 +1 @@\n+a\n" for path in new)
+        await repository.apply_untrusted(added.encode(), task, [])
+        assert (await sandbox.exec("find new -type f")).stdout == "new/a.go\n"
         await sandbox.exec("rm -rf .git")
         with pytest.raises(OSError, match="not a git repository"):
             await repository.diff()
@@ -334,6 +338,12 @@ def test_a_bad_row_is_named(tmp_path, changes, said):
     _, refused, last = load_taskset(write(tmp_path, rows), tmp_path, "").tasks()
     assert refused.id == "b" and re.search(f"rows.jsonl, line 2: .*{said}", refused.cause)
     assert last.patch == FIX
+
+
+def test_a_patchs_files_include_those_without_lines():
+    from rollout_farm.tasksets.swe.repository import files_of_patch
+
+    assert files_of_patch(FIX + "diff --git a/x/empty b/x/empty\nnew file mode 100644\n") == ["calc.py", "x/empty"]
 
 
 def test_the_image_can_be_named_from_a_rows_columns(tmp_path):

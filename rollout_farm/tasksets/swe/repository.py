@@ -45,7 +45,7 @@ _NEVER = ("conftest.py", "test_fail_to_pass.py", "sitecustomize.py", "usercustom
 _NEVER_FOLDERS = ("*.dist-info/*", "*.egg-info/*", ".venv/*")
 # And to these, unless the reference solution changes the same file: django/test/ is source code, for one.
 _USUALLY = ("test_*.py", "*_test.py", "tests/*", "test/*", "pytest.ini", ".pytest.ini", "pytest.toml", "tox.ini")
-_USUALLY += ("*_test.go", "*.test.*", "*.spec.*", "*_spec.rb", "__tests__/*", "src/test/*")
+_USUALLY_IN_OTHER_LANGUAGES = ("*_test.go", "*.test.*", "*.spec.*", "*_spec.rb", "__tests__/*", "src/test/*")
 _USUALLY_AT_TOP = ("setup.cfg", "pyproject.toml", "pytest.py", "pytest/*", "_pytest/*", "unittest.py", "unittest/*")
 _RUNNERS = ("bin/test",)  # SymPy's. Django's is in tests/.
 
@@ -125,12 +125,13 @@ class Repository:
         sources = {path for path in files_of_patch(task.patch) if not TEST_FILE.search(path)}
         deciding = [*(set(files_of_tests(task)) - sources), *files_of_patch(task.test_patch), *tests]
         hidden = [glob.escape(path) + within for path in task.hidden for within in ("", "/*")]
+        usually = _USUALLY + _USUALLY_IN_OTHER_LANGUAGES
         # The first rule that matches a path decides.
         rules = [
             *_rules("exclude", [*map(glob.escape, deciding), *hidden]),
             *_rules("exclude", [*_RUNNERS, *_NEVER_FOLDERS, *_NEVER, *(f"*/{name}" for name in _NEVER)]),
             *_rules("include", [*map(glob.escape, files_of_patch(task.patch))]),
-            *_rules("exclude", [*_USUALLY_AT_TOP, *_USUALLY, *(f"*/{name}" for name in _USUALLY if name != "test/*")]),
+            *_rules("exclude", [*_USUALLY_AT_TOP, *usually, *(f"*/{name}" for name in usually if name != "test/*")]),
             "--include=*",
         ]
         return await self.run('git apply --whitespace=nowarn "$@"', *rules, await self.put(patch))

@@ -49,7 +49,8 @@ def task_of(row: Row, options: Options) -> MultiSweTask:
     makers.require(row, "multi_swe_bench", "multi-swe")
     org, repo = text(row, "org", required=True), text(row, "repo", required=True)
     patches = {name: text(row, name) for name in ("fix_patch", "test_patch")}
-    pull_request = {name: text(row, name) for name in ("org", "repo", "state", "tag", "number_interval")} | {
+    pull_request: dict[str, Any] = {
+        **{name: text(row, name) for name in ("org", "repo", "state", "tag", "number_interval")},
         "number": row.require("number"),
         "base": {"label": "", "ref": text(row, "base.ref"), "sha": commit(row, "base.sha")},
         "title": "",
