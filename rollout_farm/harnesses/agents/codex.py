@@ -36,7 +36,8 @@ sh -c 'echo $$ >"$CODEX_HOME/waiter"; "$@" 2>&3 3>&-; exit' sh "$@"
 status=$?
 [ -e "$CODEX_HOME/held" ] || exit $status
 """
-_DISTRUSTS_HOOKS, _CAN_BE_TOLD_TO_TRUST = "0.129.0", "0.131.0"
+# From 0.131.0 it takes the flag that lifts its distrust, but `exec` still skips the hook.
+_DISTRUSTS_HOOKS, _CAN_BE_TOLD_TO_TRUST = "0.129.0", "0.141.0"
 _HAS_EVERY_SWITCH = "0.167.2"
 
 

@@ -9,7 +9,7 @@ from rollout_farm.harnesses.agents.python_agent import PythonAgent
 class MiniSweAgent(PythonAgent):
     version: Version = "2.4.6"
 
-    lowest = "2.4.6"
+    lowest = "2.0.0"
     package = "mini-swe-agent"
     driver = "mini_swe_agent.py"
     _refused = ("disabled_tools", "skills")

@@ -33,7 +33,7 @@ _CALLS = {"build": "main", "compaction": "compaction", "general": "subagent", "e
 class OpenCode(PackagedAgent):
     version: Version = "1.19.5"
 
-    lowest = "1.19.5"
+    lowest = "1.18.3"
     needs = ("bash", "rg")
 
     @property

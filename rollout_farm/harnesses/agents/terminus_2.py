@@ -11,7 +11,7 @@ from rollout_farm.trace.messages import Message
 class Terminus2(PythonAgent):
     version: Version = "0.26.0"
 
-    lowest = "0.26.0"
+    lowest = "0.20.0"
     package = "harbor"
     driver = "terminus_2.py"
     brings = ("tmux",)

@@ -29,9 +29,9 @@ def test_a_release_before_the_lowest_is_refused_with_the_one_to_use(id):
 
 
 def test_a_key_that_an_older_codex_cannot_honour_is_refused():
-    check("codex", version="0.130.0", keep_commands=False)
+    check("codex", version="0.140.0", keep_commands=False)
     with pytest.raises(ConfigError, match="set keep_commands = false"):
-        check("codex", version="0.130.0")
+        check("codex", version="0.140.0")
     with pytest.raises(ConfigError, match="disabled_tools needs version"):
         check("codex", version="0.116.0", disabled_tools=["multi_agent"])
 
