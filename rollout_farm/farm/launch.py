@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from rollout_farm.config.config import Config
 from rollout_farm.config.revisions import Revisions
 from rollout_farm.config.source import Source
-from rollout_farm.errors import StorageError
+from rollout_farm.errors import ConfigError, StorageError
 from rollout_farm.farm.plan import Mode
 from rollout_farm.farm.preflight import Survey
 from rollout_farm.farm.ray.session import kept_up, with_ray
@@ -136,6 +136,8 @@ async def _run(
     await asyncio.to_thread(run_state.replay, output, journal)
     if mode == "serve":
         run_state.revisions = start.revisions
+    if config.serve.tasks != "requested" and (last := max(run_state.requests, default=-1)) >= run_state.next_step:
+        raise ConfigError(f'step {last} has been requested, so keep serve.tasks = "requested" until it is made')
     set_refused_aside(config, mode, found, run_state)
     if run_state.task_digests:
         log.say(f"resuming {output.uri}")

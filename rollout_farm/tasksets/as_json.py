@@ -41,8 +41,10 @@ def _message(value: Any) -> Message:
 
 def _plain(value: Any, where: str) -> Any:
     match value:
+        case _ if hasattr(value, "tolist"):
+            return _plain(value.tolist(), where)
         case None | bool() | int() | float() | str():
-            return value.item() if hasattr(value, "item") else value
+            return value
         case Path():
             return str(value)
         case Message():
@@ -56,6 +58,4 @@ def _plain(value: Any, where: str) -> Any:
             return {str(key): _plain(item, f"{where}.{key}") for key, item in value.items()}
         case list() | tuple():
             return [_plain(item, where) for item in value]
-        case _ if hasattr(value, "tolist"):
-            return _plain(value.tolist(), where)
     raise ConfigError(f"{where} holds {value!r:.80}, which JSON would change; use texts, numbers, lists and text keys")

@@ -23,7 +23,7 @@ from rollout_farm.store.exchange import Change, Offer, write_change, write_offer
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import read_manifest
 from rollout_farm.store.reader import Run
-from rollout_farm.store.requests import DIFFERENT_REQUEST, write_request
+from rollout_farm.store.requests import DIFFERENT_REQUEST, read_request, write_request
 from rollout_farm.trainers.changes import change_of
 from rollout_farm.trainers.heartbeat import Heartbeat
 from rollout_farm.trainers.requests import request_of
@@ -131,7 +131,9 @@ class Feed:
 
         Raises ConfigError if the farm refuses them: at once, or with `wait=False` from a later call.
         """
-        self._offer(version, path, kind=kind, transfer=dict(transfer or {}))
+        self._offer(
+            version, path, kind=kind, transfer=dict(transfer) if isinstance(transfer, Mapping) else transfer or {}
+        )
         if wait:
             self.wait_for_weights()
 
@@ -142,6 +144,8 @@ class Feed:
 
         The steps from `step` on are made anew, and nothing that was sampled before this call is in them.
         """
+        if not self._requests_answered():  # One that was answered after the rollback would outlive it.
+            self._wait_for("the answers to earlier requests", self._requests_answered)
         number = self._offer(step, path, kind=kind, rolls_back=True)
         if not self._wait_for(f"the rollback to step {step}", lambda: number not in self._unanswered):
             raise RunError(f"{self._folder.uri} has finished; start `serve` again, and it rolls back to step {step}")
@@ -205,6 +209,10 @@ class Feed:
         if refusal := history.change_answers[number].refusal:
             raise ConfigError(f"the farm refused the change: {refusal}")
         return history.change_answers[number].step
+
+    def _requests_answered(self) -> bool:
+        self.run.history.refresh()
+        return read_request(self._folder, self.run.history.requests_answered) is None
 
     def _require_serve(self, what: str) -> None:
         if (command := self._manifest().get("command", "serve")) != "serve":

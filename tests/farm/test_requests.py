@@ -86,6 +86,11 @@ async def test_requests_outlast_both_sides_and_each_group_arrives_once(served):
     assert len(list((served.output / "requests").iterdir())) == 2
     served.held.clear()
     served.feed().request(2, ["add-4"], wait=False)
+    served.config["serve"]["tasks"] = "farm"
+    async with served.running() as farm:
+        with pytest.raises(ConfigError, match="step 1 has been requested"):
+            await farm
+    served.config["serve"]["tasks"] = "requested"
 
     def after():
         ask(1)

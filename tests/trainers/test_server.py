@@ -70,6 +70,29 @@ async def test_a_trainer_closes_the_whole_loop_over_http(served, monkeypatch):
         assert await call("/run") == {"state": "finished", "version": 1, "ranks": 2, "steps": [0, 1]}
 
 
+async def test_a_trainer_adds_a_taskset_and_rolls_back_over_http(served, monkeypatch):
+    weights, more = str(served.weights), {"id": "tasks.py:Sums", "run": {"group_size": 2}}
+    async with client(served.output, monkeypatch) as call, served.running():
+        await call("/request", {"step": 0, "tasks": ["add-1"]})
+        await call("/steps/0")
+        await call("/publish", {"version": 1, "path": weights})
+        assert await call("/change", {"settings": {"tasksets.more": more}}) == {"result": 1}
+        assert "refused" in (await call("/change", {"settings": {"shards.ranks": 0}}, 400))["error"]
+        assert "cannot publish" in (await call("/publish", {"version": 1, "transfer": "abc"}, 400))["error"]
+        await call("/pause", {})
+        await call("/request", {"step": 1, "tasks": ["add-2"], "taskset": "more"})
+        await call("/resume", {})
+        (before,) = await call("/steps/1/groups")
+        await call("/roll_back", {"step": 1, "path": weights})
+        await call("/request", {"step": 1, "tasks": ["add-2", "add-3"], "taskset": "more"})
+        after = await call("/steps/1/groups")
+    assert [(group["task_id"], [len(each) for each in group["rollouts"]]) for group in after] == [
+        ("add-2", [1, 1]),
+        ("add-3", [1, 1]),
+    ]
+    assert after[0]["group_id"] != before["group_id"]
+
+
 async def test_bad_calls_are_refused_with_their_cause_and_write_nothing(tmp_path, monkeypatch):
     async with client(tmp_path, monkeypatch) as call:
         for key in ("", "Bearer wrong", "sesame"):
