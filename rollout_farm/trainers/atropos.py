@@ -4,9 +4,12 @@ The server cannot tell a repeated group from a new one. So a group is marked as 
 folder, and is never posted again if the server may have got it.
 """
 
+import os
 import statistics
-from contextlib import suppress
+from bisect import bisect_left
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -15,9 +18,11 @@ import numpy as np
 
 from rollout_farm.errors import ConfigError, RunError, describe
 from rollout_farm.store.format import encode_checked, read_record
+from rollout_farm.trainers.atropos_weights import CheckpointWatcher
 from rollout_farm.trainers.feed import Feed
+from rollout_farm.trainers.link import Link
 from rollout_farm.trainers.packing import Overlong, check_overlong, tokens_kept
-from rollout_farm.trainers.sample import Sample, final_branch
+from rollout_farm.trainers.sample import Sample
 from rollout_farm.trainers.waiting import waiting
 
 # Atropos's values at the positions that take no loss.
@@ -32,7 +37,7 @@ class Posted:
     unconfirmed: int = 0
     """Further groups, which were sent but got no answer."""
     left_out_tokens: int = 0
-    """Loss tokens in branches other than a rollout's final one, or lost under `overlong`."""
+    """Loss tokens lost under `overlong`."""
 
 
 def post_groups(
@@ -43,64 +48,130 @@ def post_groups(
     weight: float = 1.0,
     queued_batches: int = 3,
     overlong: Overlong = "error",
+    weights: str | os.PathLike[str] | None = None,
 ) -> Posted:
-    """Run until the farm has no more steps. Called again with the same `name`, it goes on where it stopped."""
+    """Run until the farm has no more steps. Called again with the same `name`, it goes on where it stopped.
+
+    The trainer's checkpoints are published from `weights`, by default the `checkpoint_dir` that it registered.
+    """
     check_overlong(overlong)
     if queued_batches < 1:
         raise ConfigError(f"queued_batches is at least 1, not {queued_batches!r}")
-    folder, path = feed.run.folder, f"atropos/{quote(name, safe='')}.json"
-    sent = read_record(folder, path) or {"step": 0, "groups": 0}
-    size, posted = feed.run.config["run"]["group_size"], Posted()
-    with httpx.Client(base_url=url, timeout=_REQUEST_SECONDS) as http:
+    link, posted = Link(feed, "Atropos"), Posted()
+    place, size = _Place(feed, name), link.config["run"]["group_size"]
+    with httpx.Client(base_url=url, timeout=_REQUEST_SECONDS) as http, ExitStack() as stack:
         server = _Server(http, feed.timeout)
         server.register(name, weight, size)
-        try:
-            for step in feed.steps(sent["step"]):
-                first = sent["groups"] if step.number == sent["step"] else 0
-                for at, group in list(enumerate(step.groups(by="agent")))[first:]:
-                    body, left_out = _scored_data(group, size, server.max_tokens, overlong)
-                    server.wait_for_room(queued_batches * server.batch_size // size)
-                    folder.put(path, encode_checked({"step": step.number, "groups": at + 1}))
-                    try:
-                        confirmed = server.post(body)
-                    except RunError:
-                        folder.put(path, encode_checked({"step": step.number, "groups": at}))
-                        raise
-                    posted.groups += confirmed
-                    posted.unconfirmed += not confirmed
-                    posted.left_out_tokens += left_out
-                folder.put(path, encode_checked({"step": step.number + 1, "groups": 0}))
-                feed.release(step.number + 1)
-        finally:
-            server.disconnect()
+        stack.callback(server.disconnect)
+        watcher = stack.enter_context(_watcher(link, server, place, weights)) if link.takes_weights else None
+        for step in feed.steps(place.step):
+            groups = step.groups(by="agent")
+            link.check((sample for group in groups for rollout in group for sample in rollout), None)
+            layers = [layer for group in groups for layer in _layers(group)]
+            for layer in layers[place.groups :]:
+                body, left_out = _scored_data(layer, size, server.max_tokens, overlong)
+                server.wait_for_room(queued_batches * server.batch_size // size)
+                place.move(1)
+                try:
+                    confirmed = server.post(body)
+                except RunError:
+                    place.move(-1)
+                    raise
+                posted.groups += confirmed
+                posted.unconfirmed += not confirmed
+                posted.left_out_tokens += left_out
+            place.end_step()
+            feed.release(place.step)
+            if watcher:
+                watcher.check()
+        if watcher and link.steps and link.config.get("held_out"):
+            watcher.wait_for(link.steps)
     return posted
 
 
+class _Place:
+    """How far posting has come: `groups` into `step`."""
+
+    def __init__(self, feed: Feed, name: str) -> None:
+        self._folder, self._path = feed.run.folder, f"atropos/{quote(name, safe='')}.json"
+        feed.run.history.refresh()
+        record = read_record(self._folder, self._path) or {"step": feed.run.history.first_step, "groups": 0}
+        self.step: int = record["step"]
+        self.groups: int = record["groups"]
+        self.starts: list[int] = record.get("starts", [0] * (self.step + 1))
+        """By step: how many groups were posted before it."""
+
+    def move(self, groups: int) -> None:
+        self.groups += groups
+        self._folder.put(self._path, encode_checked({"step": self.step, "groups": self.groups, "starts": self.starts}))
+
+    def end_step(self) -> None:
+        self.starts.append(self.starts[-1] + self.groups)
+        self.step, self.groups = self.step + 1, 0
+        self.move(0)
+
+
+def _watcher(link: Link, server: "_Server", place: _Place, weights: str | os.PathLike[str] | None) -> CheckpointWatcher:
+    trainer, per_batch = server.trainer, server.batch_size // link.config["run"]["group_size"]
+    first, taken = trainer["starting_step"], place.starts[-1] + place.groups - server.queued()
+
+    def version_of(batches: int) -> int:
+        """The steps of which the trainer has had a group, as its batches need not end where they do."""
+        return min(bisect_left(place.starts, taken + (batches - first) * per_batch), place.step + bool(place.groups))
+
+    # It has a feed of its own, as it runs on a thread.
+    own = Link(Feed(link.feed.run.folder.uri, None, timeout=link.feed.timeout), link.name)
+    watcher = CheckpointWatcher(own, Path(weights or trainer["checkpoint_dir"]), trainer["num_steps"], version_of)
+    most, (batches, folder) = (link.lead + 1) * link.config["shards"]["groups_per_step"], watcher.newest() or (0, "")
+    link.refuse(
+        (batches > first, f"delete {folder}, which is an earlier trainer's"),
+        (
+            not 0 < trainer["checkpoint_interval"] * per_batch <= most,
+            f"have it save after {most} groups at most, which is when the farm waits for weights",
+        ),
+    )
+    return watcher
+
+
+def _layers(group: list[list[Sample]]) -> list[list[Sample | float]]:
+    """Atropos takes each sequence as a member of the baseline, so a rollout's further branches go in further groups.
+
+    All have the same scores, and so the same baseline: a rollout that has no more branches leaves its reward.
+    """
+    return [
+        [rollout[-1 - at] if at < len(rollout) else rollout[-1]["reward"] for rollout in group]
+        for at in range(max(map(len, group)))
+    ]
+
+
 def _scored_data(
-    group: list[list[Sample]], size: int, max_tokens: int, overlong: Overlong
+    layer: list[Sample | float], size: int, max_tokens: int, overlong: Overlong
 ) -> tuple[dict[str, Any], int]:
-    """One sequence for each rollout, since Atropos's trainers take each sequence as a member of the baseline."""
-    rows, left_out = [], 0
-    for rollout in group:
-        sample, whole_mask, elsewhere = final_branch(rollout)
+    if len(layer) > size:
+        raise ConfigError(f"a group has {len(layer)} rollouts, but Atropos takes one size: keep to run.group_size")
+    rows, left_out, temperature = [], 0, 1.0
+    for sample in layer:
+        if not isinstance(sample, Sample):
+            rows.append(_filler(sample))
+            continue
         sample.refuse_images("Atropos")
+        whole_mask, advantages = sample.weighted_advantages()
         kept = tokens_kept(sample, whole_mask, max_tokens, overlong)
-        left_out += elsewhere + int(whole_mask[kept:].sum())
+        left_out += int(whole_mask[kept:].sum())
+        temperature = next((span["temperature"] for span in sample["spans"] if span["temperature"]), temperature)
         if not kept:
             rows.append(_filler(sample["reward"]))
             continue
         ids, mask = sample.array("token_ids")[:kept], whole_mask[:kept]
         labels = np.where(mask, ids, _NO_LABEL)
         logprobs = np.where(mask, sample.array("logprobs")[:kept], _NO_LOGPROB)
-        advantages = np.where(mask, sample["advantage"], 0.0)
-        rows.append((ids.tolist(), labels.tolist(), logprobs.tolist(), advantages.tolist(), sample["reward"]))
+        rows.append((ids.tolist(), labels.tolist(), logprobs.tolist(), advantages[:kept].tolist(), sample["reward"]))
     # The server holds a short group back until others add up to a whole one. A filler with the mean moves no baseline.
     mean = statistics.mean(row[-1] for row in rows)
     rows += [_filler(mean)] * (size - len(rows))
     keys = ("tokens", "masks", "inference_logprobs", "advantages", "scores")
     body: dict[str, Any] = dict(zip(keys, zip(*rows, strict=True), strict=True))
-    temperatures = [span["temperature"] for span in group[0][-1]["spans"] if span["temperature"]]
-    return body | {"generation_params": {"temperature": temperatures[0] if temperatures else 1.0}}, left_out
+    return body | {"generation_params": {"temperature": temperature}}, left_out
 
 
 def _filler(score: float) -> tuple[Any, ...]:
@@ -125,8 +196,12 @@ class _Server:
             fields = {"desired_name": name, "weight": weight, "group_size": group_size}
             reply = self._request("POST", "/register-env", fields | {"max_token_length": self.max_tokens})
             if "env_id" in reply:
-                self._identity = {"env_id": reply["env_id"]}
+                self._identity, self.trainer = {"env_id": reply["env_id"]}, reply
                 return
+
+    def queued(self) -> int:
+        """Groups that are in no batch yet."""
+        return int(self._request("GET", "/status").get("queue_size", 0))
 
     def wait_for_room(self, groups: int) -> None:
         for _ in waiting(f"the trainer to take a batch from {self._name}", self._timeout, _POLL_SECONDS):

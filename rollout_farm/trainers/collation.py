@@ -30,6 +30,8 @@ class Collation:
 
     def __init__(self, packing: Packing, rank: int) -> None:
         table, self._bins = packing.share(rank)
+        self.filled = len(self._bins)
+        """How many micro-batches come before the fillers."""
         self._table, batches = table, table.to_batches()
         self._optional = [name for name in _OPTIONAL if table[name].null_count < len(table)]
         offsets = [batch["token_ids"].offsets.to_numpy() for batch in batches]
@@ -87,15 +89,11 @@ class Collation:
             arrays[name][:] = 0
         return arrays
 
-    def images(self, index: int) -> list[bytes | None] | None:
+    def images(self, index: int) -> list[bytes] | None:
         """The files, in their order of appearance. None if the rank has no images at all."""
         if "mm_token_type_ids" not in self._optional:
             return None
-        found = []
-        for sample, _ in self.samples(index) if index < len(self._bins) else ():
-            files = sample["images"]
-            found += [files[at] for at in sample["image_order"] or ()]
-        return found
+        return [file for sample, _ in self.samples(index) if index < self.filled for file in sample.image_files()]
 
 
 def _concatenated(parts: list[memoryview]) -> NDArray[Any]:

@@ -9,6 +9,7 @@ from torch.utils.data import Dataset
 
 from rollout_farm.trainers.collation import Collation
 from rollout_farm.trainers.packing import Packing
+from rollout_farm.trainers.padding import padded
 
 
 class MicroBatches(Dataset):  # type: ignore[misc]
@@ -23,7 +24,8 @@ class MicroBatches(Dataset):  # type: ignore[misc]
     dropped: int
     lost_loss_tokens: int
 
-    def __init__(self, packing: Packing, rank: int) -> None:
+    def __init__(self, packing: Packing, rank: int, pad_to: int = 1) -> None:
+        self._pad_to = pad_to
         self._count, self._collation = packing.count, Collation(packing, rank)
         self.loss_tokens, self.ce_tokens = packing.loss_tokens, packing.ce_tokens
         self.truncated, self.dropped = packing.truncated, packing.dropped
@@ -37,8 +39,11 @@ class MicroBatches(Dataset):  # type: ignore[misc]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         index = range(self._count)[index]
-        batch = {name: torch.from_numpy(values[None]) for name, values in self._collation.arrays(index).items()}
+        arrays = padded(self._collation.arrays(index), self._pad_to)
+        batch = {name: torch.from_numpy(values[None]) for name, values in arrays.items()}
         lengths = [length for _, length in self._collation.pieces(index)]
+        if padding := len(arrays["input_ids"]) - sum(lengths):
+            lengths.append(padding)
         batch["sequence_lengths"] = torch.from_numpy(np.array(lengths, np.int32))
         if (images := self._collation.images(index)) is not None:
             batch["images"] = images

@@ -1,7 +1,8 @@
 """One row of a shard, whose per-token columns are read as numpy arrays."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from io import BytesIO
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,10 @@ class Sample:
         """For each token, and 0 outside `loss_mask`."""
         return self.array("rl_weights") if self.has("rl_weights") else self.array("loss_mask").astype(np.float32)
 
+    def weighted_advantages(self) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
+        """For trainers that take no weights: the tokens that have some, and each advantage times its weight."""
+        return (weights := self.rl_weights()) != 0, self.advantages() * weights
+
     def is_uniform(self) -> bool:
         """Whether every token that takes loss has the sample's `advantage`, and the weight 1."""
         mask = self.array("loss_mask")
@@ -69,34 +74,15 @@ class Sample:
         data = self.batch["routed_experts"][self.row].as_buffer()
         return np.frombuffer(data, self["routed_experts_dtype"]).reshape(self["routed_experts_shape"])
 
+    def image_files(self) -> list[bytes]:
+        """In their order of appearance."""
+        files = self["images"]
+        return [files[at] for at in self["image_order"] or ()]
+
+    def open_images(self) -> list[Any]:
+        """Likewise, as PIL images."""
+        return [import_module("PIL.Image").open(BytesIO(file)).convert("RGB") for file in self.image_files()]
+
     def refuse_images(self, trainer: str) -> None:
         if self.has("image_order"):
-            raise ConfigError(f"sample {self['sample_id']} has images, which the {trainer} adapter does not pass on")
-
-
-def final_branch(rollout: Sequence[Sample]) -> tuple[Sample, NDArray[np.bool_], int]:
-    """For trainers that take one sequence a rollout: its last sample, a loss mask, and the loss tokens left out.
-
-    A turn that it shares with an earlier branch has its loss there, so the mask takes that back.
-    """
-    trained: set[int] = set()
-    for sample in rollout:
-        mask = sample.array("loss_mask")
-        trained.update(span["node"] for span in sample["spans"] if mask[span["start"]])
-    final = rollout[-1]
-    mask = final.array("sampled_mask").copy()
-    for span in final["spans"]:
-        mask[span["start"] : span["end"]] &= span["node"] in trained
-    return final, mask, final["rollout_loss_tokens"] - int(mask.sum())
-
-
-def final_credit(rollout: Sequence[Sample]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """The advantages and the weights that go with the mask of `final_branch`."""
-    final = rollout[-1]
-    credit = np.zeros((2, len(final.array("token_ids"))), np.float32)
-    nodes = {span["node"] for span in final["spans"]}
-    for sample in rollout:
-        # Branches share their start, so a shared token has the same position in each.
-        shared = max((span["end"] for span in sample["spans"] if span["node"] in nodes), default=0)
-        credit[:, :shared] += sample.advantages()[:shared], sample.rl_weights()[:shared]
-    return credit[0], credit[1]
+            raise ConfigError(f"sample {self['sample_id']} has images, which {trainer} cannot take")

@@ -12,6 +12,7 @@ from rollout_farm.store.reader import Run
 from rollout_farm.store.requests import read_groups
 from rollout_farm.trace.outcome import role_of
 from rollout_farm.trainers.packing import Overlong, Packing
+from rollout_farm.trainers.padding import check_pad_to
 from rollout_farm.trainers.sample import Sample
 
 if TYPE_CHECKING:
@@ -47,13 +48,15 @@ class Step:
         """This rank's shard, or without a rank the whole step."""
         return self.run.samples(self.number, self.rank)
 
-    def micro_batches(self, max_tokens: int, overlong: Overlong = "error") -> "MicroBatches":
-        """A torch dataset of this rank's samples, packed into rows of up to `max_tokens`."""
+    def micro_batches(self, max_tokens: int, overlong: Overlong = "error", pad_to: int = 1) -> "MicroBatches":
+        """A torch dataset of this rank's samples, packed into rows of up to `max_tokens`, a multiple of `pad_to`."""
         from rollout_farm.trainers.dataset import MicroBatches
 
         if self.rank is None:
             raise ConfigError("micro-batches are one rank's: give the Feed a rank")
-        return MicroBatches(Packing(self.run, self.number, self.rank, max_tokens, overlong), self.rank)
+        packing = Packing(self.run, self.number, self.rank, max_tokens, overlong)
+        check_pad_to(pad_to, max_tokens)
+        return MicroBatches(packing, self.rank, pad_to)
 
     def groups(self, by: Literal["role", "agent"] = "role") -> list[list[list[Sample]]]:
         """The samples of every rank: by group, then rollout, then branch, with a rollout's final branch last.

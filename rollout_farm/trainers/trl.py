@@ -1,20 +1,19 @@
-"""A source of rollouts for TRL's `GRPOTrainer`. One step of the run is one optimiser step."""
+"""A source of rollouts for an unchanged `GRPOTrainer`, whose hook takes one row of text for each rollout."""
 
 import os
-import shutil
-from pathlib import Path
 from typing import Any
 
 from datasets import Dataset  # type: ignore[import-untyped]
 from transformers import TrainerCallback
 
 from rollout_farm.errors import ConfigError
-from rollout_farm.store.manifest import require_manifest
+from rollout_farm.scoring.advantages import Advantages
 from rollout_farm.trainers.feed import Feed
-from rollout_farm.trainers.sample import Sample, final_branch
+from rollout_farm.trainers.link import Link
+from rollout_farm.trainers.sample import Sample
+from rollout_farm.trainers.trl_steps import WeightSender, farm, token_fields
 
-# Replicas hold on to the two adapters before the newest, and vLLM may read one from its folder again.
-_VERSIONS_KEPT = 3
+_INSTEAD = "rollout_farm.trainers.trl_grpo.FarmGRPOTrainer"
 
 
 class TrlSource(TrainerCallback):  # type: ignore[misc]
@@ -24,15 +23,22 @@ class TrlSource(TrainerCallback):  # type: ignore[misc]
     """
 
     def __init__(self, feed: Feed, weights: str | os.PathLike[str] | None = None, *, off_policy: bool = False) -> None:
-        self._off_policy = off_policy
-        self._feed, self._weights = feed, None if weights is None else Path(weights)
-        self._trainer: Any = None
+        self._feed, self._weights, self._off_policy = feed, weights, off_policy
+        self._sender: WeightSender | None = None
 
     def trainer_arguments(self) -> dict[str, Any]:
         """For `GRPOTrainer(model, args=..., **source.trainer_arguments())`."""
-        manifest = require_manifest(self._feed.run.folder)
-        if manifest.get("command") == "serve" and (allowed := manifest["config"]["serve"].get("max_staleness", 0)) != 0:
-            self._refuse_stale(f"serve.max_staleness is {allowed}")
+        self._link = link = Link(self._feed, "TrlSource")
+        if link.takes_weights and link.max_staleness != 0:
+            self._refuse_stale(
+                f"serve.max_staleness is {'unset' if link.max_staleness is None else link.max_staleness}"
+            )
+        sections = [link.config, *(taskset.get("run", {}) for taskset in link.config.get("tasksets", ()))]
+        shaped = any(_is_shaped(Advantages.model_construct(**each.get("advantages") or {})) for each in sections)
+        link.refuse(
+            (link.takes_requests, f"use {_INSTEAD} to request tasks"),
+            (shaped, f"use {_INSTEAD}, as TRL would work out advantages without the farm's [advantages]"),
+        )
         # The farm chooses the tasks. TRL's prompts only say how many rows it wants.
         prompts = Dataset.from_dict({"prompt": [""] * self._feed.run.config["shards"]["groups_per_step"]})
         return {"train_dataset": prompts, "rollout_func": self.rollouts, "reward_funcs": farm, "callbacks": [self]}
@@ -42,14 +48,17 @@ class TrlSource(TrainerCallback):  # type: ignore[misc]
         processes, config = trainer.accelerator.num_processes, self._feed.run.config
         self._check(trainer, len(prompts) * processes, config)
         number, size = trainer.state.global_step, config["run"]["group_size"]
-        if self._trainer is None:
-            self._trainer = trainer
-            if number:  # It has resumed, and the farm may never have got these weights.
-                self._publish(number)
+        if self._sender is None and self._weights is not None:
+            self._sender = WeightSender(self._link, trainer, self._weights)
+            self._sender.on_train_begin(trainer.args, trainer.state, trainer.control)
         groups = self._feed.step(number).groups(by="agent")
-        if len(groups) > config["shards"]["groups_per_step"]:
-            raise ConfigError(f"step {number} has several agents in a rollout, and TRL has room for one")
-        versions = [sample["policy_start"] for group in groups for rollout in group for sample in rollout]
+        if len(groups) > config["shards"]["groups_per_step"] or any(len(group) > size for group in groups):
+            raise ConfigError(f"step {number} has more agents or rollouts than TRL's hook has rows: use {_INSTEAD}")
+        samples = [sample for group in groups for rollout in group for sample in rollout]
+        self._link.check(samples, trainer.args.temperature, ["kept_ids"])
+        if any(each["branch_count"] > 1 or each.has("image_order") or not each.is_uniform() for each in samples):
+            raise ConfigError(f"step {number} has branches, images or rewards for single turns: use {_INSTEAD}")
+        versions = [sample["policy_start"] for sample in samples]
         if (oldest := min(set(versions) - {None}, default=number)) < number:
             self._refuse_stale(f"step {number} has tokens from version {oldest} of the weights")
         places = [group[at] if at < len(group) else None for group in groups for at in range(size)]
@@ -59,19 +68,8 @@ class TrlSource(TrainerCallback):  # type: ignore[misc]
         return {key: [row[key] for row in rows] for key in rows[0]}
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._publish(state.global_step)
-
-    def _publish(self, version: int) -> None:
-        if self._weights is None:
-            return
-        folder = self._weights / f"version-{version}"
-        self._trainer.save_model(str(folder))
-        self._trainer.accelerator.wait_for_everyone()
-        if self._trainer.accelerator.is_main_process:
-            self._feed.publish(
-                version, folder, kind="lora" if (folder / "adapter_config.json").exists() else "checkpoint"
-            )
-            shutil.rmtree(self._weights / f"version-{version - _VERSIONS_KEPT}", ignore_errors=True)
+        if self._sender:
+            self._sender.on_step_end(args, state, control)
 
     def _refuse_stale(self, finding: str) -> None:
         if not self._off_policy:
@@ -95,25 +93,13 @@ class TrlSource(TrainerCallback):  # type: ignore[misc]
                 raise ConfigError(f"GRPOConfig.{name} is {found}, but must be {needed} ({reason})")
 
 
-def farm(farm_reward: list[float | None], left_out: list[int], log_metric: Any, **_: Any) -> list[float | None]:
-    """The reward function. TRL logs it under this name."""
-    log_metric("farm/left_out_tokens", sum(left_out) / len(left_out))
-    return farm_reward
+def _is_shaped(advantages: Advantages) -> bool:
+    """Whether they are more than TRL makes of the rewards. Masks show in the samples."""
+    plain = advantages.estimator in ("mean", "scaled", "leave-one-out")
+    return bool(not plain or advantages.length_penalty or advantages.overlong or advantages.within_rollout)
 
 
 def _row(rollout: list[Sample] | None) -> dict[str, Any]:
-    if rollout is None:
-        # TRL's groups have a fixed size. It keeps a row whose reward is None out of the baseline.
-        row = {"prompt_ids": [0], "completion_ids": [0], "logprobs": [0.0], "env_mask": [0]}
-        return row | {"farm_reward": None, "left_out": 0}
-    sample, mask, left_out = final_branch(rollout)
-    sample.refuse_images("TRL")
-    ids, start = sample.array("token_ids"), sample["prompt_length"]
-    return {
-        "prompt_ids": ids[:start].tolist(),
-        "completion_ids": ids[start:].tolist(),
-        "logprobs": sample.array("logprobs")[start:].tolist(),
-        "env_mask": mask[start:].astype(int).tolist(),
-        "farm_reward": sample["reward"],
-        "left_out": left_out,
-    }
+    # TRL's groups have a fixed size. It keeps a row whose reward is None out of the baseline.
+    sample = rollout[0] if rollout else None
+    return token_fields(sample) | {"farm_reward": sample and sample["reward"]}

@@ -162,6 +162,8 @@ def test_credit_follows_each_token_into_the_branch_where_it_takes_loss(run_folde
     assert [each.is_uniform() for each in (*rollout, plain)] == [False, False, False, True]
     assert plain["advantages"] == [0, 0, 0, 0, -1, -1]
     assert rollout[0].rl_weights()[rollout[0].array("loss_mask")].tolist() == [0, 0, 0.5]
+    weighted = (each.weighted_advantages() for each in rollout)
+    assert [values[mask].tolist() for mask, values in weighted] == [[1.0], [1.5], [2.0]]
     assert audit(run).problems == []
 
 

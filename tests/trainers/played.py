@@ -1,6 +1,9 @@
 """Runs with known tokens, and a stand-in for the driver's side of the exchange."""
 
+import base64
+import io
 import threading
+from array import array
 from contextlib import contextmanager
 
 from rollout_farm.store.exchange import read_offer
@@ -8,7 +11,21 @@ from rollout_farm.store.manifest import write_manifest, write_summary
 from rollout_farm.store.samples import write_shard
 from rollout_farm.store.signals import Signals
 from rollout_farm.store.steps import plan_step
-from tests.store.runs import RunBuilder, identity, one_turn, three_branches
+from rollout_farm.trace.messages import Image, Message
+from rollout_farm.trace.trace import Trace
+from tests.store.runs import RunBuilder, identity, one_turn, reply, say, three_branches
+
+
+def with_image(expanded=(9, 9, 9), placeholder=9, side=4):
+    """A question about a red square, whose one `placeholder` the engine has `expanded`."""
+    from PIL import Image as Pillow
+
+    Pillow.new("RGB", (side, side), "red").save(file := io.BytesIO(), "PNG")
+    image, trace = Image(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"), Trace("", stop="done")
+    asked = say(trace, None, "user", [*expanded, 10], Message("user", (image,)))
+    trace.nodes[asked].tokens.unexpanded = array("i", [1, placeholder, 10, 2])
+    reply(trace, asked, [20, 21])
+    return trace
 
 
 class Farm(RunBuilder):

@@ -1,5 +1,6 @@
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -9,6 +10,7 @@ from rollout_farm.trainers.atropos import Posted, post_groups
 from rollout_farm.trainers.feed import Feed
 from rollout_farm.trainers.waiting import waiting
 from tests.needs import TOOLS, need
+from tests.store.runs import one_turn
 from tests.trainers.played import Farm
 
 pytestmark = pytest.mark.heavy
@@ -42,9 +44,9 @@ def trainer(url):
         def take():
             return [group for batch in iter(lambda: http.get("/batch").json()["batch"], None) for group in batch]
 
-        def register(batch_size, max_token_len=64):
+        def register(batch_size, max_token_len=64, **more):
             names = dict.fromkeys(("wandb_group", "wandb_project", "checkpoint_dir"), "test")
-            steps = {"save_checkpoint_interval": 1, "starting_step": 0, "num_steps": 9}
+            steps = {"save_checkpoint_interval": 1, "starting_step": 0, "num_steps": 9} | more
             http.post("/register", json={"batch_size": batch_size, "max_token_len": max_token_len, **names, **steps})
             assert take() == []
             return take
@@ -64,18 +66,15 @@ def steps_of(groups):
     return sorted(len(group["tokens"][0]) - 6 for group in groups)
 
 
-def test_the_batch_route_hands_over_our_group_with_one_sequence_for_each_rollout(folder, url, trainer):
+def test_the_batch_route_hands_over_every_branch_in_groups_with_one_baseline(folder, url, trainer):
     take = trainer(batch_size=4)
     Farm(folder, ranks=2, group_size=4, steps=1).branching_step()
-    assert post_groups(Feed(folder.uri, None), url) == Posted(groups=1, left_out_tokens=2)
-    (group,) = take()
-    assert group["scores"] == pytest.approx([1, 0, 0, 1 / 3])
-    assert [[label for label in mask if label != -100] for mask in group["masks"]] == [
-        [20, 21, 42],
-        [20, 21],
-        [20, 21, 22],
-        [],
-    ]
+    assert post_groups(Feed(folder.uri, None), url) == Posted(groups=3)
+    groups = take()
+    assert [group["scores"] for group in groups] == [pytest.approx([1, 0, 0, 1 / 3])] * 3
+    labels = [[[label for label in mask if label != -100] for mask in group["masks"]] for group in groups]
+    assert sorted(labels) == [[[20, 21, 40], [], [], []], [[41], [], [], []], [[42], [20, 21], [20, 21, 22], []]]
+    group = next(group for group in groups if group["tokens"][0][-1] == 42)
     assert group["tokens"][1] == [1, 10, 2, 1, 20, 21]
     assert group["masks"][1] == [-100, -100, -100, -100, 20, 21]
     assert group["inference_logprobs"][1] == [1, 1, 1, 1, -2.5, -2.625]
@@ -130,3 +129,33 @@ def test_a_trainer_that_is_absent_or_could_never_get_a_batch_is_named(folder, ur
     trainer(batch_size=3)
     with pytest.raises(ConfigError, match=r"batch_size \(3\) is no multiple"):
         post_groups(feed, url)
+
+
+def test_the_trainers_checkpoints_go_back_as_the_versions_of_the_steps_that_it_had(
+    folder, url, trainer, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("rollout_farm.trainers.atropos_weights._POLL_SECONDS", 0.02)
+    take = trainer(batch_size=2, checkpoint_dir=str(tmp_path), save_checkpoint_interval=2, num_steps=4)
+    farm = Farm(folder, groups_per_step=2, steps=2, held_out=[{"id": "arithmetic"}])
+    for _ in range(2):
+        farm.step(*[[(one_turn(), 1.0), (one_turn(), 0.0)]] * 2)
+    with farm.answering(), ThreadPoolExecutor() as pool:
+        posting, taken = pool.submit(post_groups, Feed(folder.uri, None, timeout=60), url), []
+        next(True for _ in waiting("four batches", 60, 0.02) if taken.extend(take()) or len(taken) == 4)
+        (tmp_path / "step_2").mkdir()
+        next(True for _ in waiting("an offer", 60, 0.02) if farm.offers)
+        (tmp_path / "final_model").mkdir()
+        assert posting.result().groups == 4
+    assert [(offer.version, offer.path) for offer in farm.offers] == [
+        (1, str(tmp_path / "step_2")),
+        (2, str(tmp_path / "final_model")),
+    ]
+
+
+def test_rare_checkpoints_and_an_earlier_trainers_are_refused(folder, url, trainer, tmp_path):
+    trainer(batch_size=2, checkpoint_dir=str(tmp_path), save_checkpoint_interval=6)
+    (tmp_path / "step_6").mkdir()
+    with pytest.raises(
+        ConfigError, match=r"step_6, which is an earlier trainer's; have it save after 5 groups at most"
+    ):
+        post_groups(with_steps(folder, 1), url)

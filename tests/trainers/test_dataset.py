@@ -149,3 +149,15 @@ def test_it_can_be_sent_to_a_loaders_worker(folder):
     Farm(folder).step([(one_turn(1), 0.0), (one_turn(2), 1.0)])
     batches = batches_of(folder)
     assert pickle.loads(pickle.dumps(batches))[0]["input_ids"].tolist() == batches[0]["input_ids"].tolist()
+
+
+def test_padding_for_context_parallelism_is_a_further_sample_that_takes_no_loss(folder):
+    Farm(folder).step([(one_turn(1), 0.0), (one_turn(2), 1.0)])
+    step = Feed(folder.uri).step(0)
+    (plain,), (batch,) = step.micro_batches(32), step.micro_batches(32, pad_to=8)
+    assert batch.pop("sequence_lengths").tolist() == [6, 5, 5]
+    assert all(values[:, :11].equal(plain[name]) for name, values in batch.items())
+    tails = {name: values[0, 11:].tolist() for name, values in batch.items() if values[0, 11:].any()}
+    assert tails == {"position_ids": [0, 1, 2, 3, 4], "temperatures": [1] * 5, "policy_versions": [-1] * 5}
+    with pytest.raises(ConfigError, match="multiple of 8 could exceed 30"):
+        step.micro_batches(30, pad_to=8)
