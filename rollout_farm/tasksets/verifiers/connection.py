@@ -59,7 +59,7 @@ class Connection:
                 env = json.loads(spec.environment)["env"]
                 raise ConfigError(
                     f"cannot run {spec.python}: {error.strerror}. `python` names an interpreter that has verifiers "
-                    f"and {env}. Make one with: uv venv DIR && uv pip install --python DIR verifiers PACKAGE"
+                    f"and {env}. Set `package` in its place, or run: uv venv DIR && uv pip install --python DIR PACKAGE"
                 ) from None
         self._peer = rpc.Peer(CODEC, self._dispatch)
         self._running = asyncio.run_coroutine_threadsafe(self._peer.run(rpc.streams_of(ours)), _background_loop())
@@ -103,20 +103,26 @@ class Connection:
         except rpc.Closed:
             raise Failure("environment", await asyncio.to_thread(self._why_ended)) from None
 
-    def forget(self, name: str) -> None:
-        self._submit("close", {"name": name})
+    def tell(self, method: str, **arguments: Any) -> None:
+        """A call whose answer nobody awaits."""
+        self._submit(method, arguments)
 
-    async def close(self, name: str, logs: dict[str, str]) -> None:
-        """End an episode. A bridge that then answers nothing is stuck in someone's code, and is replaced."""
+    async def close(self, name: str) -> list[Json]:
+        """End an episode, and give the model calls that it made by itself.
+
+        A bridge that then answers nothing is stuck in someone's code, and is replaced.
+        """
         for method in ("close", "describe"):
             try:
                 async with asyncio.timeout(_SECONDS_TO_CLOSE):
-                    with suppress(Failure):
-                        await self.call(method, logs, name=name)
-                return
+                    answer = await self.call(method, {}, name=name)
+                return answer if isinstance(answer, list) else []
+            except Failure:
+                return []
             except TimeoutError:
                 continue
         self.hang_up()
+        return []
 
     @contextmanager
     def listening(self, name: str, handler: rpc.Handler) -> Iterator[None]:

@@ -4,41 +4,53 @@ import json
 import re
 import secrets
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self, cast
 
-from pydantic import Field, JsonValue, PrivateAttr, field_validator
+from pydantic import Field, JsonValue, PrivateAttr, field_validator, model_validator
 
 from rollout_farm.errors import ConfigError
 from rollout_farm.settings import ConfigPath
-from rollout_farm.tasksets.base import Attempt, Taskset
+from rollout_farm.tasksets.base import Attempt, GroupScore, Taskset
 from rollout_farm.tasksets.hooks import Score, reward, stop
 from rollout_farm.tasksets.task import Refused, Task
 from rollout_farm.tasksets.tools import ToolSource
 from rollout_farm.tasksets.verifiers.bridge.messages import Json
 from rollout_farm.tasksets.verifiers.connection import BridgeSpec, connect
-from rollout_farm.tasksets.verifiers.episode import ClassicEpisode, Episode, V1Episode
-from rollout_farm.tasksets.verifiers.translation import task_from
+from rollout_farm.tasksets.verifiers.episode import REWARD, ClassicEpisode
+from rollout_farm.tasksets.verifiers.install import interpreter_for
+from rollout_farm.tasksets.verifiers.seats import Seat, V1Episode
+from rollout_farm.tasksets.verifiers.translation import Row, task_from
 from rollout_farm.trace.messages import Tool
 from rollout_farm.trace.trace import Trace
 
-_EPISODE = "verifiers_episode"
+_PART = "verifiers"
+"""In an attempt's state: its `ClassicEpisode`, or its `Seat` in a v1 episode."""
 _LARGEST_PAGE = 512
+_seating: ContextVar[tuple[V1Episode, int]] = ContextVar("seating")
 
 
 class Verifiers(Taskset, ToolSource):
     env: str
-    """An installed environment, such as "primeintellect/gsm8k", or a module beside the config."""
+    """An environment, such as "primeintellect/gsm8k", or a module beside the config."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """The arguments of its `load_environment`, or the config of its v1 taskset."""
+    env_config: dict[str, JsonValue] = Field(default_factory=dict)
+    """The rest of a v1 config's `[env]`: the `id` of an `Env`, its own keys, and those of its agents."""
+    models: dict[str, str] = Field(default_factory=dict)
+    """For agents of a v1 `Env`, by role: names among `[models]`. The others are played by `[model]`."""
+    package: tuple[str, ...] = ()
+    """What to make its interpreter from: "./folder", "hub:owner/name" or any requirement of pip's, or a list."""
     python: ConfigPath | None = None
-    """The interpreter that has it and verifiers, at the same path on every node. By default our own."""
+    """In place of `package`: an interpreter that has it and verifiers, at the same path on every node."""
     split: Literal["train", "eval"] | None = None
     """Which dataset of a `load_environment` environment. By default "train", if it has one."""
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
+    _python: Path | None = PrivateAttr(None)
     _description: Json | None = PrivateAttr(None)
 
     def model_post_init(self, context: Any) -> None:
@@ -51,6 +63,22 @@ class Verifiers(Taskset, ToolSource):
             raise ValueError(f"{env!r} is not an environment's name, such as 'gsm8k' or 'primeintellect/gsm8k'")
         return env
 
+    @field_validator("package", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_interpreter(self) -> Self:
+        if self.package and self.python:
+            raise ValueError("give `package` or `python`, not both")
+        for each in self.package:
+            if each.startswith("-") or not re.fullmatch(r"(?!hub:).+|hub:[\w.-]+/[\w-]+(@[\w.+-]+)?", each):
+                raise ValueError(f"the package {each!r} is no requirement, './folder' or 'hub:owner/name'")
+        if "taskset" in self.env_config:
+            raise ValueError("the taskset's own keys go in `args`, not in `env_config`")
+        return self
+
     @property
     def label(self) -> str:
         return self.name or self.env.rpartition("/")[2].partition("@")[0]
@@ -62,6 +90,21 @@ class Verifiers(Taskset, ToolSource):
     @property
     def drives_model(self) -> bool:  # type: ignore[override]
         return self._has("drives_model")
+
+    @property
+    def scores_groups(self) -> bool:  # type: ignore[override]
+        return self._has("scores_groups")
+
+    @property
+    def own_program(self) -> str | None:  # type: ignore[override]
+        return "rollout_farm.programs.verifiers:VerifiersEnv" if self._has("is_team") or self.models else None
+
+    @property
+    def roles(self) -> Json:
+        return dict(self._describe()["roles"])
+
+    def model_names(self) -> Collection[str | None]:
+        return set(self.models.values())
 
     def offers_tools(self) -> bool:
         return self._has("has_tools")
@@ -80,7 +123,7 @@ class Verifiers(Taskset, ToolSource):
                 yield from map(self._task_from, page)
                 count = min(2 * count, _LARGEST_PAGE)
         finally:
-            connection.forget(name)
+            connection.tell("close", name=name)
 
     def _task_from(self, listed: Json) -> Task | Refused:
         try:
@@ -92,35 +135,85 @@ class Verifiers(Taskset, ToolSource):
 
     @asynccontextmanager
     async def attend(self, attempt: Attempt) -> AsyncIterator[None]:
-        connection = connect(self._bridge_spec())
-        episode: Episode
-        if self.drives_model:
-            chosen = (self.system_prompt or "") if "system_prompt" in self.model_fields_set else None
-            episode = ClassicEpisode(connection, attempt, chosen)
+        if seated := _seating.get(None):
+            episode, place = seated
+            seat = attempt.state[_PART] = Seat(episode, place, attempt, alone=False)
+            try:
+                await seat.begin()
+                yield
+            finally:
+                episode.leave(place)
+        elif self._has("is_v1"):
+            async with self._v1_episode(attempt.task, attempt) as episode:
+                if await episode.call("arrival") is None:
+                    await episode.call("result")  # It raises what went wrong.
+                seat = attempt.state[_PART] = Seat(episode, 0, attempt, alone=True)
+                await seat.begin()
+                yield
         else:
-            episode = V1Episode(connection, attempt, self._has("has_user"))
-        attempt.state[_EPISODE] = episode
-        async with episode.opened():
+            classic = attempt.state[_PART] = ClassicEpisode(connect(self._bridge_spec()), attempt)
+            async with classic.opened():
+                await classic.begin((self.system_prompt or "") if "system_prompt" in self.model_fields_set else None)
+                yield
+
+    def team_episode(self, task: Task) -> AbstractAsyncContextManager[V1Episode]:
+        return self._v1_episode(task, None)
+
+    @contextmanager
+    def seating(self, episode: V1Episode, place: int) -> Iterator[None]:
+        """An attempt that is set up inside it takes this place, and begins no episode of its own."""
+        token = _seating.set((episode, place))
+        try:
             yield
+        finally:
+            _seating.reset(token)
+
+    @asynccontextmanager
+    async def _v1_episode(self, task: Task, attempt: Attempt | None) -> AsyncIterator[V1Episode]:
+        episode = V1Episode(connect(self._bridge_spec()), attempt, self.drives_model)
+        async with episode.opened():
+            with episode.at_work():
+                await episode.call("begin", row=cast(Row, task).row, alone=attempt is not None)
+            yield episode
 
     async def conduct(self, attempt: Attempt) -> None:
-        await attempt.state[_EPISODE].conduct()
+        await attempt.state[_PART].conduct()
 
     def tools_of(self, attempt: Attempt) -> Sequence[Tool]:
-        episode: Episode = attempt.state[_EPISODE]
-        return episode.tools
+        part: ClassicEpisode | Seat = attempt.state[_PART]
+        return part.tools
 
     async def call_tool(self, attempt: Attempt, name: str, arguments: dict[str, Any]) -> object:
-        return await attempt.state[_EPISODE].call_tool(name, arguments)
+        return await attempt.state[_PART].call_tool(name, arguments)
 
     @reward(isolated=False)
     async def environment(self, state: dict[str, Any], trace: Trace) -> Score:
-        episode: Episode = state[_EPISODE]
-        return await episode.score(trace)
+        score: Score = await state[_PART].score(trace)
+        state[REWARD] = score.value
+        return score
+
+    async def score_group(self, review: Attempt, notes: Sequence[str]) -> Sequence[GroupScore]:
+        episode = ClassicEpisode(connect(self._bridge_spec()), review)
+        async with episode.opened():
+            return await episode.score_group(notes)
 
     def _bridge_spec(self) -> BridgeSpec:
-        environment = json.dumps({"env": self.env, "args": self.args, "split": self.split})
-        return BridgeSpec(self.python or Path(sys.executable), self._folder, environment)
+        if self._python is None:
+            module = self.env.rpartition("/")[2].partition("@")[0].replace("-", "_").lower()
+            made = interpreter_for(self.package, module, self._folder) if self.package else None
+            self._python = made or self.python or Path(sys.executable)
+        environment = {"env": self.env, "args": self.args, "env_config": self.env_config, "split": self.split}
+        return BridgeSpec(self._python, self._folder, json.dumps(environment))
+
+    def _check_roles(self, roles: Json) -> None:
+        for role in sorted(self.models.keys() - roles.keys()):
+            raise ConfigError(f"`models` names the agent {role!r}, and it has {', '.join(roles) or 'none by name'}")
+        for role, each in roles.items():
+            if each["model"] and role not in self.models:
+                raise ConfigError(
+                    f"its agent {role!r} is played by {each['model']}; add a [models.NAME] section for that, and "
+                    f'give the taskset models = {{ {role} = "NAME" }}'
+                )
 
     def _has(self, trait: str) -> bool:
         return bool(self._describe().get(trait))
@@ -131,7 +224,9 @@ class Verifiers(Taskset, ToolSource):
             connection = None
             try:
                 connection = connect(self._bridge_spec())
-                self._description = connection.ask("describe")
+                description = connection.ask("describe")
+                self._check_roles(description.get("roles", {}))
+                self._description = description
             except ConfigError as error:
                 if connection:
                     connection.hang_up()
@@ -141,5 +236,5 @@ class Verifiers(Taskset, ToolSource):
 
 @stop(isolated=False)
 async def _stop_condition(state: dict[str, Any], trace: Trace) -> bool:
-    episode: V1Episode = state[_EPISODE]
-    return await episode.should_stop(trace)
+    seat: Seat = state[_PART]
+    return await seat.should_stop(trace)

@@ -21,6 +21,8 @@ class Row(Task):
 
 def task_from(listed: Json) -> Row:
     try:
+        if "refused" in listed:
+            raise ValueError(listed["refused"])
         if listed.get("skills"):
             raise ValueError("it has `skills`, which are not supported")
         messages = [message_from(message) for message in listed["prompt"]]
@@ -31,7 +33,7 @@ def task_from(listed: Json) -> Row:
             prompt=tuple(messages[len(system) :]),
             system_prompt="\n\n".join(filter(None, texts)) or None,
             answer=listed["answer"],
-            sandbox=_sandbox(listed["sandbox"]) if "sandbox" in listed else None,
+            sandbox=sandbox_from(listed["sandbox"]) if "sandbox" in listed else None,
             row=listed["row"],
         )
     except (ValueError, ApiError) as error:
@@ -44,7 +46,7 @@ def message_from(message: Json) -> Message:
     return read_message({key: value for key, value in message.items() if value is not None} | {"tool_calls": calls})
 
 
-def _sandbox(asked: Json) -> SandboxSpec | None:
+def sandbox_from(asked: Json) -> SandboxSpec | None:
     allowed, blocked, resources = asked["network_allow"], asked["network_block"], asked["resources"]
     if resources["gpu"]:
         raise ValueError("it asks for a GPU, and sandboxes have none")

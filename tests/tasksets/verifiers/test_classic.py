@@ -7,8 +7,6 @@ import sys
 import psutil
 import pytest
 
-from rollout_farm.errors import ConfigError
-from rollout_farm.tasksets.source import load_taskset
 from rollout_farm.tasksets.verifiers import connection
 from tests.fixtures.agents import tool_call
 
@@ -165,11 +163,6 @@ async def test_a_bridge_that_is_stuck_in_a_reward_is_given_up(play, monkeypatch)
     outcomes, _ = await play(saying(sums=["block the loop"]), {"limit": 1}, limits={"reward_timeout": 0.5})
     assert "did not finish in 0.5 s" in outcomes["sums"].error
     assert not any(bridge.alive for bridge in connection._connections.values())
-
-
-def test_a_rubric_of_whole_groups_is_refused(bag, tmp_path):
-    with pytest.raises(ConfigError, match=r"scores whole groups \(shortest\)"):
-        list(load_taskset({"id": "verifiers", **bag, "args": {"by_group": True}}, tmp_path, "tasksets.0").tasks())
 
 
 async def test_the_bridge_ends_with_its_killed_parent(bag, tmp_path):

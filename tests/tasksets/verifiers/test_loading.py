@@ -59,7 +59,7 @@ def test_missing_verifiers_names_the_command_that_installs_it(refusal, bare):
     assert f"uv pip install --python {python} verifiers" in refusal(env="gsm8k", python=python)
 
 
-@pytest.mark.parametrize("version", ["0.1.5.post0", "0.5.0", "1.0"])
+@pytest.mark.parametrize("version", ["0.1.2.post0", "0.5.0", "1.0"])
 def test_an_unsupported_version_is_named(refusal, bare, version):
     assert f"has verifiers {version}, and only" in refusal(env="gsm8k", python=bare(version))
 

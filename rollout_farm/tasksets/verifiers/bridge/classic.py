@@ -4,42 +4,35 @@
 
 import asyncio
 import base64
-import inspect
 import json
 import pickle
-import sys
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import openai
 import verifiers as vf
 
-from . import watching
+from . import calls, lenient, older, watching
 from .loading import refusal
-from .messages import Fault, Json, causes
-
-_CONTAINERS = ("Rubric", "RubricGroup", "EnvGroupRubric")
+from .messages import Fault, Json, plain
+from .rubrics import Scorer
 
 
 class Host:
     def __init__(self, name: str, args: Json, split: str | None) -> None:
-        _take_start_commands_as_text()
-        _take_tasks_as_text()
+        lenient.take_start_commands_as_text()
+        lenient.take_tasks_as_text()
         self.env = vf.load_environment(name, **args)
         self._split = split
         if not isinstance(self.env, vf.Environment):
             raise refusal(f"its `load_environment` gave a {type(self.env).__name__}, not an Environment")
         if self.env.message_type != "chat":
             raise refusal("it asks for raw completions (message_type), and the proxy takes only messages")
-        rubrics = list(_rubrics(self.env.rubric))
-        if names := [name for rubric in rubrics for name in _group_rewards(rubric)]:
-            raise refusal(
-                f"its rubric scores whole groups ({', '.join(names)}), and here each rollout is scored as it ends. "
-                "Use `args` to leave that out, if it can; a `ranking` judge compares the rollouts of a group"
-            )
-        self._scores_singly = any(_overrides(rubric, "score_rollout") for rubric in rubrics)
+        self.scorer = Scorer(self.env.rubric)
         watching.watch()
+        for env in _environments(self.env) if older.IS_OLDER else ():
+            older.watch(env)
         # The proxy bounds each call, and a proxy server named in the environment variables must not catch loopback.
         http = openai.DefaultAsyncHttpxClient(trust_env=False)
         self.client = _Client(api_key="none", timeout=None, http_client=http)
@@ -47,14 +40,14 @@ class Host:
     def describe(self) -> Json:
         names = ("tool_defs", "oai_tools")
         has_tools = any(getattr(env, name, None) for env in _environments(self.env) for name in names)
-        return {"drives_model": True, "has_tools": has_tools}
+        return {"drives_model": True, "has_tools": has_tools, "scores_groups": self.scorer.scores_groups}
 
     def tasks(self) -> Iterator[Json]:
         for number, row in enumerate(self._dataset()):
             prompt, answer = row["prompt"], row.get("answer")
             yield {
                 "id": str(number),
-                "prompt": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _plain(prompt),
+                "prompt": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else plain(prompt),
                 "answer": answer if isinstance(answer, str) else None,
                 "row": _pack(row),
             }
@@ -69,15 +62,9 @@ class Host:
     def episode(self, ask: Callable[..., Awaitable[Any]]) -> "Episode":
         return Episode(self, ask)
 
-    async def score(self, state: Any) -> None:
-        """As verifiers does by default, but a group of one, unless a rubric has its own way with a single rollout."""
-        rubric = self.env.rubric
-        score, scored = (rubric.score_rollout, state) if self._scores_singly else (rubric.score_group, [state])
-        older = "score_sem" in inspect.signature(score).parameters
-        await score(scored, **({"score_sem": nullcontext()} if older else {}))
-
     async def close(self) -> None:
-        await asyncio.gather(*(env._teardown() for env in _environments(self.env)), return_exceptions=True)
+        ends = (env._teardown() for env in _environments(self.env) if hasattr(env, "_teardown"))
+        await asyncio.gather(*ends, return_exceptions=True)
 
 
 class _Client(openai.AsyncOpenAI):
@@ -96,7 +83,7 @@ class _Client(openai.AsyncOpenAI):
 class Episode:
     def __init__(self, host: Host, ask: Callable[..., Awaitable[Any]]) -> None:
         self._host, self._ask = host, ask
-        self._seen = watching.Observed()
+        self._seen, self._calls = watching.Observed(), calls.CallLog()
         self._rollout: asyncio.Task[None] | None = None
 
     async def begin(self, row: str, system_prompt: str | None) -> None:
@@ -110,6 +97,7 @@ class Episode:
     async def play(self, url: str, key: str, model: str) -> bool:
         """Until the last turn, and says whether the context filled up. Cancelling it halts the episode."""
         client = self._host.client.copy(base_url=f"{url}/v1", api_key=key)
+        self._calls.agents_urls.add(url)
         client.stopped = lambda: self._ask("stopped")
         self._rollout = asyncio.create_task(self._run_rollout(client, model))
         try:
@@ -127,12 +115,16 @@ class Episode:
 
     async def _run_rollout(self, client: Any, model: str) -> None:
         watching.current.set(self._seen)
+        calls.current.set(self._calls)
         env = self._host.env
         if hasattr(vf, "OpenAIChatCompletionsClient"):
             client = vf.OpenAIChatCompletionsClient(client)
         try:
-            rollout = env.rollout(self._row, client, model, dict(env.sampling_args))
-            self._seen.state = await watching.until_halted(env, rollout)
+            if older.IS_OLDER:
+                await older.rollout(env, self._row, client, model)
+            else:
+                rollout = env.rollout(self._row, client, model, dict(env.sampling_args))
+                self._seen.state = await watching.until_halted(env, rollout)
         except SystemExit as error:
             raise RuntimeError(f"it called sys.exit({error.code!r})") from None
 
@@ -161,74 +153,30 @@ class Episode:
 
     async def score(self) -> Json:
         state = self._state()
-        watching.current.set(seen := watching.Observed(state))  # Afresh, as scoring is repeated after a fault.
-        try:
-            await self._host.score(state)
-        except Exception as error:
-            raise Fault.of("grader", error, "the rubric") from error
-        if seen.fault:
-            raise seen.fault
+        calls.current.set(self._calls)
+        scored = await self._host.scorer.score(state)
         log = f"stop condition: {state.get('stop_condition')}"
         if error_of_model := state.get("error"):
             log += f"\n{Fault.of('', error_of_model).message}"
-        return {"reward": float(state["reward"]), "metrics": _plain(state.get("metrics") or {}), "log": log}
+        return scored | {"log": log}
 
-    async def close(self) -> None:
+    async def score_group(self, notes: list[str]) -> list[Json]:
+        """This episode has no rollout of its own."""
+        calls.current.set(self._calls)
+        return await self._host.scorer.score_group(notes)
+
+    async def close(self) -> list[Json]:
         self._halt()
         if self._rollout:
             await asyncio.gather(self._rollout, return_exceptions=True)
         if self._seen.state is not None and hasattr(rubric := self._host.env.rubric, "cleanup"):
             await rubric.cleanup(self._seen.state)
-
-
-def _take_start_commands_as_text() -> None:
-    """`SandboxEnv` gives a shell line, which the releases of Prime's SDK that verifiers 0.3.1 installs refuse."""
-    try:
-        from prime_sandboxes import CreateSandboxRequest, StartCommand
-    except ImportError:
-        return
-    strict = CreateSandboxRequest.__init__
-
-    def lenient(request: Any, **fields: Any) -> None:
-        try:
-            strict(request, **fields)
-        except ValueError:
-            if not isinstance(line := fields.get("start_command"), str):
-                raise
-            strict(request, **fields | {"start_command": StartCommand(executable="/bin/sh", args=["-c", line])})
-
-    CreateSandboxRequest.__init__ = lenient  # type: ignore[method-assign,assignment]
-
-
-class _OlderRow(dict[str, Any]):
-    pass
-
-
-def _take_tasks_as_text() -> None:
-    """Up to 0.1.11 a row's `task`, and its `info["task"]`, were free text. Later releases want a whole task there."""
-    module: Any = sys.modules[vf.Environment.__module__]
-    if not hasattr(module, "flatten_task_input"):
-        return
-    flatten, init_state = module.flatten_task_input, vf.Environment.init_state
-
-    def lenient(row: Json) -> Any:
-        try:
-            return flatten(row)
-        except (ValueError, TypeError):
-            return _OlderRow(row)
-
-    async def with_text(*args: Any, **kwargs: Any) -> Any:
-        state = await init_state(*args, **kwargs)
-        if isinstance(row := state["task"], _OlderRow) and "task" in row:
-            state["task"] = row["task"]  # Which is also what reward functions get as `task`.
-        return state
-
-    module.flatten_task_input, vf.Environment.init_state = lenient, with_text
+        return self._calls.take()
 
 
 def _is_the_models(error: object) -> bool:
     """Whether the model caused the error: a bad tool call, an empty reply or a full context, and no outage."""
-    if not isinstance(error, BaseException) or any(isinstance(link, vf.InfraError) for link in causes(error)):
+    if not isinstance(error, BaseException) or watching.is_infra(error):
         return False
     names = ("ToolError", "EmptyModelResponseError", "OverlongPromptError")
     return isinstance(error, tuple(getattr(vf, name) for name in names if hasattr(vf, name)))
@@ -238,27 +186,6 @@ def _environments(env: Any) -> Iterator[Any]:
     yield env
     for member in env.envs if isinstance(env, vf.EnvGroup) else ():
         yield from _environments(member)
-
-
-def _rubrics(rubric: Any) -> Iterator[Any]:
-    yield rubric
-    for part in (*getattr(rubric, "rubrics", ()), *(env.rubric for env in getattr(rubric, "env_map", {}).values())):
-        yield from _rubrics(part)
-
-
-def _group_rewards(rubric: Any) -> list[str]:
-    if _overrides(rubric, "score_group") and not _overrides(rubric, "score_rollout"):
-        return [f"{type(rubric).__name__}.score_group"]
-    return [getattr(function, "__name__", "?") for function in rubric.funcs if rubric._is_group_func(function)]
-
-
-def _overrides(rubric: Any, method: str) -> bool:
-    return getattr(rubric, method).__qualname__.rpartition(".")[0] not in _CONTAINERS
-
-
-def _plain(value: Any) -> Any:
-    """The value in a form that JSON can carry, even if some of it is lost."""
-    return json.loads(json.dumps(value, default=lambda odd: float(odd) if hasattr(odd, "__float__") else str(odd)))
 
 
 def _pack(row: Json) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from .messages import Fault, Json
 
 # From the first up to, but without, the second.
-_CLASSIC = ((0, 1, 9), (0, 4))
+_CLASSIC = ((0, 1, 3), (0, 4))
 _V1 = ((0, 4), (0, 5))
 
 
@@ -21,21 +21,21 @@ def refusal(reason: str) -> Fault:
     return Fault("config", reason, retry=False)
 
 
-def load(env: str, args: Json, split: str | None) -> Any:
+def load(env: str, args: Json, env_config: Json, split: str | None) -> Any:
     python = shlex.quote(sys.executable)
     name = env.rpartition("/")[2].partition("@")[0].replace("-", "_").lower()
     try:
         version = importlib.metadata.version("verifiers")
     except importlib.metadata.PackageNotFoundError:
         raise refusal(
-            f"{sys.executable} lacks verifiers. Set `python` to an interpreter that has it, or run: "
+            f"{sys.executable} lacks verifiers. Set `package`, or set `python` to an interpreter that has it, or run: "
             f"uv pip install --python {python} verifiers ('verifiers==0.3.1' for a `load_environment` environment)"
         ) from None
     release = tuple(int(number) for number in re.findall(r"\d+", version)[:3])
     if not _CLASSIC[0] <= release < _V1[1]:
         raise refusal(
-            f"{sys.executable} has verifiers {version}, and only 0.1.9 to 0.4 are supported. Run: "
-            f"uv pip install --python {python} 'verifiers>=0.1.9,<0.5'"
+            f"{sys.executable} has verifiers {version}, and only 0.1.3 to 0.4 are supported. Run: "
+            f"uv pip install --python {python} 'verifiers>=0.1.3,<0.5'"
         )
     is_v1 = release >= _V1[0]
     built_in = is_v1 and importlib.util.find_spec(f"verifiers.v1.tasksets.{name}")
@@ -59,12 +59,14 @@ def load(env: str, args: Json, split: str | None) -> Any:
             raise refusal("`split` is for `load_environment` environments; a v1 taskset takes its own in `args`")
         from .v1 import Host
 
-        return Host(env, args)
+        return Host(env, args, env_config)
     if not hasattr(module, "load_environment"):
         raise refusal(
             f"{name} has no `load_environment`. For a v1 taskset, run: "
             f"uv pip install --python {python} 'verifiers>=0.4,<0.5'"
         )
+    if env_config:
+        raise refusal("`env_config` is for v1 tasksets; a `load_environment` environment takes `args`")
     from .classic import Host as ClassicHost
 
     return ClassicHost(name, args, split)

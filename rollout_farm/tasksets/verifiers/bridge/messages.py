@@ -42,9 +42,16 @@ def _is_outage(error: BaseException, blame: str) -> bool:
 
 def causes(error: BaseException) -> list[BaseException]:
     chain = [error]
-    while (cause := chain[-1].__cause__) and cause not in chain:
+    while (
+        cause := chain[-1].__cause__ or next(iter(getattr(chain[-1], "exceptions", ())), None)
+    ) and cause not in chain:
         chain.append(cause)
     return chain
+
+
+def plain(value: Any) -> Any:
+    """The value in a form that JSON can carry, even if some of it is lost."""
+    return json.loads(json.dumps(value, default=lambda odd: float(odd) if hasattr(odd, "__float__") else str(odd)))
 
 
 def _dump(value: Any) -> bytes:

@@ -12,6 +12,7 @@ from typing import Any
 
 from rollout_farm.process.rpc import Peer, streams_of
 
+from . import calls
 from .loading import load
 from .messages import CODEC, Fault, Json
 
@@ -24,7 +25,7 @@ class _Server:
         self._peer = Peer(CODEC, self._handle)
         self._listings: dict[str, Iterator[Json]] = {}
         self._episodes: dict[str, Any] = {}
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing: set[asyncio.Task[Any]] = set()
 
     async def run(self, connection: socket.socket) -> None:
         await self._peer.run(streams_of(connection))
@@ -40,7 +41,7 @@ class _Server:
     async def _handle(self, method: str, arguments: Json) -> Any:
         if isinstance(self._host, Fault):
             raise self._host
-        name = arguments.pop("name", "")
+        name, place = arguments.pop("name", ""), arguments.pop("place", None)
         if method == "describe":
             return self._host.describe()
         if method == "list":
@@ -48,9 +49,10 @@ class _Server:
         if method == "close":
             self._listings.pop(name, None)
             return await asyncio.shield(self._close(name)) if name in self._episodes else None
-        if method == "begin":
+        if method in ("begin", "score_group") and name not in self._episodes:
             self._episodes[name] = self._host.episode(functools.partial(self._ask, name=name))
-        return await getattr(self._episodes[name], method)(**arguments)
+        episode = self._episodes[name]
+        return await getattr(episode if place is None else episode.places[place], method)(**arguments)
 
     async def _ask(self, method: str, **arguments: Any) -> Any:
         return await self._peer.call(method, arguments)
@@ -66,7 +68,7 @@ class _Server:
                 break
         return page
 
-    def _close(self, name: str) -> "asyncio.Task[None]":
+    def _close(self, name: str) -> "asyncio.Task[Any]":
         task = asyncio.create_task(self._episodes.pop(name).close())
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
@@ -79,4 +81,5 @@ def serve(connection: socket.socket) -> None:
         host = load(**json.loads(os.environ.pop("ROLLOUT_FARM_ENVIRONMENT")))
     except (Exception, SystemExit) as error:
         host = Fault.of("config", error, "loading it")
+    calls.watch()
     asyncio.run(_Server(host).run(connection))

@@ -1,4 +1,4 @@
-"""A v1 taskset. verifiers runs each episode, from set-up to score, and hands the agent's turns back to our harness."""
+"""A v1 taskset. verifiers runs each episode, from set-up to score, and we give each of its agents a seat."""
 
 # mypy: disable-error-code="import-not-found,misc"
 
@@ -7,98 +7,97 @@ import inspect
 import json
 import sys
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack
-from contextvars import ContextVar
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 import verifiers.v1 as vf
-from verifiers.v1 import rollout
-from verifiers.v1.clients import EvalClientConfig, ModelContext
+from verifiers.v1.acp import ACPHarness
 from verifiers.v1.configs.agent import agent_config_fields
-from verifiers.v1.harness import HarnessSession
-from verifiers.v1.harnesses.utils.mcp import call_mcp, connect_mcp
-from verifiers.v1.runtimes import ProgramResult
-from verifiers.v1.session import call_hook, hook_boundary
 from verifiers.v1.utils import loaders
-from verifiers.v1.utils.decorators import discover_decorated
+from verifiers.v1.utils.compile import resolve_runtime_config
 
+from . import v1_episode
 from .loading import refusal
-from .messages import Fault, Json
-from .v1_runtime import SandboxRuntime
-from .v1_trace import fill
+from .messages import Json
+from .v1_tasks import intercepts, listed
 
-# verifiers finds a harness by the name of a module that exports one.
-__all__ = ["Handover"]
-_HARNESS = "rollout_farm_harness"
-_STOPS = {"max_tokens": "max_output_tokens", "timeout": "agent_timeout"}
-
-_current: ContextVar["Episode"] = ContextVar("episode")
+_LIMITS = ("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens")
+_OUR_HARNESSES = {"null": "chat", "bash": "bash"}
 
 
 class Host:
-    def __init__(self, name: str, args: Json) -> None:
-        sys.modules[_HARNESS] = sys.modules[__name__]
-        rollout.make_runtime = lambda config, name: _current.get().runtime(config, name)
-        values: Json = {"taskset": {**args, "id": name}}
-        roles = list(agent_config_fields(loaders.resolve_env_config(values)))
-        if len(roles) != 1:
-            raise refusal(f"it has several agents ({', '.join(roles)}); write that part as a [program]")
-        if loaders.default_harness_id(name) == name:
-            raise refusal("it brings a harness of its own, and only ours can run here")
-        # No container is started: with this type, verifiers lets a task name an image and a network policy.
-        values[roles[0]] = {"harness": {"id": _HARNESS}, "runtime": {"type": "docker"}, "network_notice": False}
-        self.env = loaders.load_environment(loaders.resolve_env_config(values))
+    def __init__(self, name: str, args: Json, env_config: Json) -> None:
+        v1_episode.take_over()
+        config = loaders.resolve_env_config({**env_config, "taskset": {**args, "id": name}})
+        roles = agent_config_fields(config)
+        roles = {role: each.model_copy(update={"runtime": _as_docker(each.runtime)}) for role, each in roles.items()}
+        self.env = loaders.load_environment(config.model_copy(update=roles))
         self._type, self._config = self.env.taskset.task_type(), self.env.taskset.config.task
-        score = self._type.score
-        self._type.score = lambda *args, **kwargs: _current.get().score_until_done(lambda: score(*args, **kwargs))
+        self._roles = agent_config_fields(self.env.config)
         self._serving, self._starting, self._is_serving = AsyncExitStack(), asyncio.Lock(), False
-        self._traits = self._examine(self._type(self._type.data_type().model_construct(), self._config))
+        task = self._type(self._type.data_type().model_construct(), self._config)
+        self.uses_own_harness = intercepts(task) or any(map(self._needs_own_harness, self._roles))
+        self._traits = self._examine(task)
+
+    def _needs_own_harness(self, role: str) -> bool:
+        """Ours stands in for one of verifiers' own, unless several agents have been given theirs."""
+        pinned, harness = self._roles[role].harness, self.env._harnesses[role]
+        is_built_in = harness.config.id.replace("-", "_") in loaders.builtin_harness_ids()
+        return not is_built_in or bool(len(self._roles) > 1 and pinned and pinned.id not in _OUR_HARNESSES)
 
     def _examine(self, task: Any) -> Json:
-        toolsets = task.toolsets(self._config)
+        toolsets, shared = task.toolsets(self._config), self.env.taskset.toolsets(self.env.taskset.config)
         _check_generation(task, bool(toolsets))
-        _check_generation(self.env.taskset, bool(self.env.taskset.toolsets(self.env.taskset.config)))
-        stops = task.hooks("stop")
-        rewriters = [*discover_decorated(task, "intercept")]
-        rewriters += [stop for stop in stops if hook_boundary(stop, allow_trace=True) is not vf.Trace]
-        if rewriters:
-            names = ", ".join(hook.__name__ for hook in rewriters)
-            raise refusal(f"it intercepts model calls ({names}), which only our proxy sees; [[rewrites]] can do that")
+        _check_generation(self.env.taskset, bool(shared))
+        for role, harness in self.env._harnesses.items() if self.uses_own_harness else ():
+            if isinstance(harness, ACPHarness):
+                raise refusal(
+                    f"it needs verifiers' {type(harness).__name__}, which talks to a live process in the sandbox, and "
+                    f'ours only run commands; choose another, as in env_config = {{ {role}.harness.id = "bash" }}'
+                )
         if any(getattr(toolset.config, "colocated", False) for toolset in toolsets):
             raise refusal("a toolset is `colocated` in the agent's sandbox; turn that off in `args`")
         if any(field.exclude for field in type(task.data).model_fields.values()):
             raise refusal("its task data has fields with `exclude=True`, which would not reach the workers")
-        hooks = [*task.hooks("reward"), *task.hooks("metric"), *(judge.score for judge in task.plugged_judges())]
-        for name in ("setup", "finalize"):
-            hooks += [getattr(task, name)] if getattr(self._type, name) is not getattr(vf.Task, name) else []
-        self._uses_runtime = any("runtime" in inspect.signature(hook).parameters for hook in hooks)
+        roles, has_own_run = self._roles.values(), type(self.env).run is not vf.SingleAgentEnv.run
+        has_limits = any(getattr(each, limit) is not None for each in roles for limit in _LIMITS)
         return {
             "endless": self.env.taskset.INFINITE,
-            "has_tools": bool(toolsets or self.env.taskset.toolsets(self.env.taskset.config)),
-            "has_stops": bool(stops),
-            "has_user": type(self.env).run is not vf.SingleAgentEnv.run,
+            "drives_model": self.uses_own_harness,
+            "is_v1": True,
+            "has_tools": bool(toolsets or shared),
+            # With several roles, the episode may make tasks of other kinds.
+            "has_stops": not self.uses_own_harness and bool(task.hooks("stop") or has_limits or len(roles) > 1),
+            "has_user": has_own_run and not self.uses_own_harness and _may_interact(type(self.env)),
+            "is_team": has_own_run or any(each.model or each.sampling for each in roles),
+            "roles": {role: self._cast(each) for role, each in self._roles.items()},
+        }
+
+    def _cast(self, role: Any) -> Json:
+        is_ours = role.harness and len(self._roles) > 1 and not self.uses_own_harness
+        sampling = role.sampling.model_dump(exclude_none=True) if role.sampling and not self.uses_own_harness else {}
+        if others := sampling.keys() - {"temperature", "top_p", "top_k", "max_tokens"}:
+            raise refusal(f"an agent's sampling has {', '.join(sorted(others))}, which our harnesses do not send")
+        return {
+            "model": role.model,
+            "harness": _OUR_HARNESSES[role.harness.id] if is_ours else None,
+            "sampling": sampling,
         }
 
     def describe(self) -> Json:
         return self._traits
 
     def tasks(self) -> Iterator[Json]:
+        runtime = next(iter(self._roles.values())).runtime
         for task in self.env.taskset:
-            data = task.data.model_dump(mode="json")
-            needs_sandbox = self._uses_runtime or task.NEEDS_CONTAINER
-            yield {
-                "id": data["id"] or str(data["idx"]),
-                "prompt": _messages(task.data.prompt),
-                "system_prompt": data["system_prompt"],
-                "answer": data["answer"] if isinstance(data.get("answer"), str) else None,
-                "sandbox": {"needed": needs_sandbox, "container": task.NEEDS_CONTAINER}
-                | {key: data[key] for key in ("image", "workdir", "resources", "network_allow", "network_block")},
-                "skills": data["skills"],
-                "row": json.dumps(data),
-            }
+            row = {"id": task.data.id or str(task.data.idx), "row": json.dumps(task.data.model_dump(mode="json"))}
+            try:
+                yield listed(task, resolve_runtime_config(runtime, task), self.uses_own_harness) | row
+            except ValueError as error:
+                yield row | {"refused": str(error)}
 
-    def episode(self, ask: Callable[..., Awaitable[Any]]) -> "Episode":
-        return Episode(self, ask)
+    def episode(self, ask: Callable[..., Awaitable[Any]]) -> v1_episode.Episode:
+        return v1_episode.Episode(self, ask)
 
     def task(self, row: str) -> Any:
         return self._type(self._type.data_type().model_validate_json(row), self._config)
@@ -114,159 +113,18 @@ class Host:
         await self._serving.aclose()
 
 
-class Handover(vf.Harness[vf.HarnessConfig]):
-    APPENDS_SYSTEM_PROMPT = SUPPORTS_MCP = SUPPORTS_SKILLS = True
-    EXECUTES_CODE = NEEDS_CONTAINER = False
-
-    async def session(self, *args: Any) -> Any:
-        return _Session(self, *args)
-
-    async def launch(self, *args: Any) -> Any:
-        raise NotImplementedError("its session takes the turns")
+def _as_docker(runtime: Any) -> Any:
+    """No container is started: with this type, verifiers lets a task name an image and a network policy."""
+    kept = runtime.model_dump(exclude_defaults=True, include=set(vf.DockerConfig.model_fields) - {"type"})
+    return vf.DockerConfig(**kept)
 
 
-class _Session(HarnessSession):
-    async def _run(self, messages: Any) -> Any:
-        await _current.get().hand_over(self, _messages(self.data.prompt if messages is None else messages))
-        return ProgramResult(0, "", "")
-
-    async def close(self) -> None:
-        await _current.get().await_scoring()
-        await super().close()
-
-
-class Episode:
-    """Runs verifiers' episode in a task, and holds it at each turn of the agent's and again before it is scored."""
-
-    def __init__(self, host: Host, ask: Callable[..., Awaitable[Any]]) -> None:
-        self._host, self._ask = host, ask
-        self._episode: asyncio.Task[Any] | None = None
-        self._turn: asyncio.Future[Json | None] = asyncio.Future()
-        self._answered, self._may_score = asyncio.Event(), asyncio.Event()
-        self._scoring_fault: asyncio.Future[Fault] = asyncio.Future()
-        self._connections = AsyncExitStack()
-        self._runtime: SandboxRuntime | None = None
-        self._tools: list[Json] | None = None
-        self._trace: Any = None
-
-    async def begin(self, row: str, workdir: str | None) -> Json | None:
-        """Set the task up, and give the agent's first turn."""
-        self._workdir, task = workdir, self._host.task(row)
-        # The agent's time is ours to keep, without its waits for the engine.
-        self._timeout = task.data.timeout.agent
-        self._task = task.with_data(timeout=task.data.timeout.model_copy(update={"agent": None}))
-        await asyncio.shield(self._host.serve())
-        self._episode = asyncio.create_task(self._run())
-        return await self._next_turn()
-
-    async def _run(self) -> Any:
-        _current.set(self)
-        # The model is never called through verifiers. Without these it would read Prime's credentials for it.
-        client = EvalClientConfig(base_url="http://127.0.0.1:0/v1", api_key_var="ROLLOUT_FARM_NO_KEY")
-        try:
-            return await self._host.env.run_episode(self._task, ModelContext("policy", client))
-        except SystemExit as error:
-            raise RuntimeError(f"it called sys.exit({error.code!r})") from None
-
-    def runtime(self, config: Any, name: str) -> SandboxRuntime:
-        if self._runtime:
-            raise Fault("environment", "it runs its agent more than once in an episode", retry=False)
-        self._runtime = SandboxRuntime(config, name, self._workdir, self._ask)
-        return self._runtime
-
-    async def hand_over(self, session: Any, messages: list[Json]) -> None:
-        self._trace = session.trace
-        if self._tools is None:
-            servers = {"mcpServers": {name: {"url": url} for name, url in session.mcp_urls.items()}}
-            schemas, self._routes, self._servers = await connect_mcp(servers, self._connections)
-            self._tools = [schema["function"] for schema in schemas]
-        turn = {"messages": messages, "tools": self._tools, "env": session.runtime.env, "timeout": self._timeout}
-        self._answered.clear()
-        self._turn.set_result(turn | {"user": session.data.agent_user})
-        await self._answered.wait()
-
-    async def await_scoring(self) -> None:
-        if not self._turn.done():
-            self._turn.set_result(None)
-        await self._connections.aclose()
-        await self._may_score.wait()
-
-    async def _next_turn(self) -> Json | None:
-        assert self._episode is not None
-        await asyncio.wait([self._turn, self._episode], return_when=asyncio.FIRST_COMPLETED)
-        return self._turn.result() if self._turn.done() else None
-
-    async def call_tool(self, tool: str, arguments: Json) -> Any:
-        try:
-            return await call_mcp(self._servers, self._routes, tool, arguments)
-        except Exception as error:
-            raise Fault.of("environment", error, f"the server of the tool {tool}") from error
-
-    async def should_stop(self, trace: Json) -> bool:
-        fill(self._trace, trace)
-        for stop in self._task.hooks("stop"):
-            if await call_hook(stop, {vf.Trace: self._trace}):
-                self._trace.stop(stop.__name__)
-                return True
-        return False
-
-    async def answer(self, trace: Json, stop: str) -> Json | None:
-        """End the agent's turn, and give its next if there is one."""
-        fill(self._trace, trace)
-        if stop not in ("done", "crashed"):
-            self._trace.stop(_STOPS.get(stop, stop))
-        self._turn = asyncio.Future()
-        self._answered.set()
-        return await self._next_turn()
-
-    async def score_until_done(self, score: Callable[[], Awaitable[None]]) -> None:
-        """verifiers would end the episode at an error in scoring. Here it is held, until we ask again or close it."""
-        runtime = self._runtime
-        if runtime is None or runtime.fault:  # No second try mends what went wrong before.
-            return await score()
-        while True:
-            try:
-                await score()
-                if runtime.fault:
-                    raise runtime.fault
-                return None
-            except Exception as error:
-                fault = runtime.fault or Fault.of("grader", error)
-            runtime.fault = fault  # It stands if the task's time for scoring ends meanwhile.
-            self._may_score.clear()
-            self._scoring_fault.set_result(fault)
-            await self._may_score.wait()
-            runtime.fault = None
-
-    async def score(self) -> Json:
-        assert self._episode is not None
-        if self._scoring_fault.done():
-            self._scoring_fault = asyncio.Future()
-        self._may_score.set()
-        await asyncio.wait([self._episode, self._scoring_fault], return_when=asyncio.FIRST_COMPLETED)
-        if self._scoring_fault.done():
-            raise self._scoring_fault.result()
-        episode = self._episode.result()
-        blame = "grader" if self._trace else "setup"
-        if self._runtime and self._runtime.fault:
-            raise self._runtime.fault
-        for error in (*(error for trace in episode.traces for error in trace.errors), *episode.errors):
-            blamed = blame if error.type == "TaskError" else "environment"
-            raise Fault(blamed, f"{error.type}: {error.message}", details=error.traceback or "")
-        (trace,) = episode.traces
-        if trace.is_timeout:
-            raise Fault(blame, f"the task's own time limit ran out ({trace.stop_condition})")
-        if not trace.rewards or None in trace.rewards.values():
-            raise Fault("grader", "the taskset recorded no reward", retry=False)
-        metrics = {name: reward.score for name, reward in trace.rewards.items()} | trace.metrics
-        return {"reward": trace.reward, "metrics": metrics, "log": f"stop condition: {trace.stop_condition}"}
-
-    async def close(self) -> None:
-        self._may_score.set()
-        if self._episode:
-            self._episode.cancel()
-            await asyncio.gather(self._episode, return_exceptions=True)
-        await self._connections.aclose()
+def _may_interact(env: type) -> bool:
+    """Whether it may answer an agent, which only `Agent.interaction` allows."""
+    with suppress(OSError, TypeError):
+        written = env.__mro__[: env.__mro__.index(vf.Env)]
+        return any(".interaction(" in inspect.getsource(sys.modules[each.__module__]) for each in written)
+    return True
 
 
 def _check_generation(owner: Any, has_toolsets: bool) -> None:
@@ -282,13 +140,7 @@ def _check_generation(owner: Any, has_toolsets: bool) -> None:
         ("tool_servers", hasattr(kind, "tool_servers") and not has_toolsets, add_toolsets),
         ("user", isinstance(user, type), play_user),
         ("user_server", hasattr(kind, "user_server"), play_user),
-        ("score_group", hasattr(kind, "score_group"), "compare the rollouts of a group with a `ranking` judge"),
+        ("score_group", hasattr(kind, "score_group"), "compare the traces in the `finalize` of an `Env`"),
     ):
         if is_ignored:
             raise refusal(f"{kind.__name__}.{name} is from verifiers 0.2, and later releases ignore it; {remedy}")
-
-
-def _messages(prompt: Any) -> list[Json]:
-    if isinstance(prompt, str):
-        return [{"role": "user", "content": prompt}]
-    return [message.model_dump(mode="json") for message in prompt or ()]

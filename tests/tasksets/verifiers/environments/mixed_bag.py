@@ -107,13 +107,7 @@ def built(state):
     return float(state["built"] and state.get("error") is None)
 
 
-def shortest(completions) -> list[float]:
-    return [float(len(completion) == min(map(len, completions))) for completion in completions]
-
-
-def load_environment(by_group=False):
-    if by_group:
-        return vf.SingleTurnEnv(dataset=rows("Be brief.", ""), rubric=vf.Rubric(funcs=[shortest]))
+def load_environment():
     sums = vf.SingleTurnEnv(
         dataset=rows("What is 2 + 2?", "4", due=datetime.date(2030, 1, 2)),
         eval_dataset=rows("What is 3 + 3?", "6"),
