@@ -6,7 +6,19 @@ import sys
 
 import typer
 
-from rollout_farm.cli import feeding, forging, judging, running, starting, status, steering, stored, trying, viewing
+from rollout_farm.cli import (
+    converting,
+    feeding,
+    forging,
+    judging,
+    running,
+    starting,
+    status,
+    steering,
+    stored,
+    trying,
+    viewing,
+)
 from rollout_farm.errors import ConfigError, FarmError
 from rollout_farm.terminal import printable
 
@@ -26,7 +38,7 @@ for command in (
     *(running.generate, running.serve, feeding.feed, running.proxy, running.check, running.validate),
     *(steering.change, steering.pause, steering.resume, steering.drain, steering.roll_back),
     *(viewing.view, status.status, stored.audit, stored.export, stored.reshard, judging.rescore, judging.review),
-    *(forging.forge, forging.optimize, starting.init, starting.schema, running.clean),
+    *(forging.forge, forging.optimize, starting.init, starting.schema, converting.convert, running.clean),
 ):
     app.command()(command)
 

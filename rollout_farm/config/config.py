@@ -133,6 +133,8 @@ class Config(Settings):
 
     @classmethod
     def load(cls, source: Source) -> Self:
+        if isinstance(env := source.values.get("env"), dict) and "taskset" in env:
+            raise ConfigError("this is a config of verifiers; make one of ours from it with: rollout-farm convert FILE")
         for key in masks_in(source.values):
             raise ConfigError(f"{key} was masked when this config was stored; give its value again, as {key}=VALUE")
         return cls.parse(source.values, source.folder.absolute())

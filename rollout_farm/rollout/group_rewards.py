@@ -1,4 +1,4 @@
-"""A taskset's own reward of a whole group. Each attempt leaves a note in its logs, which is never stored."""
+"""A taskset's own reward of a whole group. Each attempt leaves a note in its logs, which the review removes."""
 
 from collections.abc import Sequence
 from functools import partial

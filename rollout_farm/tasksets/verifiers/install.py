@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -17,6 +18,9 @@ from rollout_farm.settings import cache_folder
 _SECONDS_FOR_A_STEP = 1800
 _OLDEST = (0, 1, 3)
 _V1 = "verifiers>=0.4,<0.5"
+_PYTHONS = ("3.12", "3.11", "3.13", "3.10")
+_DATASETS_OF_THAT_TIME = "datasets<4.7"
+"""It fills each part of a message with the keys of the others, and the early releases of verifiers count on that."""
 # It runs in the new interpreter before the dependencies are there, so it reads the package and does not import it.
 _EXAMINE = """
 import importlib.metadata, importlib.util, json, pathlib, sys
@@ -81,7 +85,20 @@ def _install(venv: Path, packages: Sequence[str | Path], module: str, folder: Pa
     run(uv, "pip", "install", "--quiet", "--python", python, "--no-deps", *named)
     is_named = any(re.match(r"verifiers(\[.*\])?\s*[<>=~!@]", str(each), re.I) for each in packages)
     examined = json.loads(run(python, "-c", _EXAMINE, module))
-    run(uv, "pip", "install", "--quiet", "--python", python, *named, *([] if is_named else [release_for(**examined)]))
+    install = [
+        uv,
+        "pip",
+        "install",
+        "--quiet",
+        "--python",
+        python,
+        *named,
+        *([] if is_named else [release_for(**examined)]),
+    ]
+    run(*install)
+    if re.match(r"0\.1\.\d\b", run(python, "-c", "import importlib.metadata as m; print(m.version('verifiers'))")):
+        with suppress(ConfigError):  # The package itself needs a later one.
+            run(*install, _DATASETS_OF_THAT_TIME)
 
 
 def _python_for(packages: Sequence[str | Path]) -> str:
@@ -94,7 +111,8 @@ def _python_for(packages: Sequence[str | Path]) -> str:
         try:
             needed = str(tomllib.loads(file.read_text()).get("project", {}).get("requires-python", ""))
             if not SpecifierSet(needed).contains("{}.{}.{}".format(*sys.version_info)):
-                return needed
+                # Left to itself, uv would download the newest, for which older dependencies have no wheels.
+                return next((each for each in _PYTHONS if SpecifierSet(needed).contains(f"{each}.99")), needed)
         except ValueError as error:
             raise ConfigError(f"{file}: {error}") from None
     return sys.executable

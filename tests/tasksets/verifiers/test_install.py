@@ -31,7 +31,9 @@ def wheel(folder, name, version, code="", requires=()):
 def index(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("index")
     for version in ("0.1.5", "0.1.5.post0", "0.1.11", "0.3.1", "0.4.0"):
-        wheel(folder, "verifiers", version, f"print({version!r})")
+        wheel(folder, "verifiers", version, f"print({version!r})", ["datasets"])
+    for version in ("4.6", "5.0"):
+        wheel(folder, "datasets", version, f"print({version!r})")
     (folder / "uv.toml").write_text(f"no-index = true\nfind-links = [{json.dumps(str(folder))}]\n")
     monkeypatch.setenv("UV_CONFIG_FILE", str(folder / "uv.toml"))
     monkeypatch.setenv("UV_CACHE_DIR", str(folder / "uv"))
@@ -41,8 +43,8 @@ def index(tmp_path_factory, monkeypatch):
 
 
 def installed(packages, folder):
-    command = [interpreter_for(packages, "sums", folder), "-c", "import sums, verifiers"]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    command = [interpreter_for(packages, "sums", folder), "-c", "import sums, verifiers, datasets"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
 
 
 @pytest.mark.parametrize(
@@ -62,12 +64,13 @@ def test_the_release_is_the_least_that_the_package_names(requires, release):
 def test_a_package_gets_the_verifiers_that_it_was_written_for_unless_the_config_names_one(index):
     wheel(index, "sums", "1.0", CLASSIC, ["verifiers>=0.1.5"])
     wheel(index, "sums", "2.0", "__all__ = []", ["verifiers>=0.3"])
-    assert installed(["sums==1.0"], index) == "0.1.5.post0"
-    assert installed(["sums==1.0", "verifiers==0.1.11"], index) == "0.1.11"
-    assert installed(["./sums-2.0-py3-none-any.whl"], index) == "0.4.0"
+    assert installed(["sums==1.0"], index) == ["0.1.5.post0", "4.6"]
+    assert installed(["sums==1.0", "datasets>=5"], index) == ["0.1.5.post0", "5.0"]
+    assert installed(["sums==1.0", "verifiers==0.1.11"], index) == ["0.1.11", "5.0"]
+    assert installed(["./sums-2.0-py3-none-any.whl"], index) == ["0.4.0", "5.0"]
     for each in index.glob("verifiers-*"):
         each.unlink()
-    assert installed(["sums==1.0"], index) == "0.1.5.post0"
+    assert installed(["sums==1.0"], index) == ["0.1.5.post0", "4.6"]
 
 
 def test_a_hub_id_installs_the_wheel_that_the_hub_names(index, monkeypatch):
@@ -78,7 +81,7 @@ def test_a_hub_id_installs_the_wheel_that_the_hub_names(index, monkeypatch):
         (entry := index / "api/v1/environmentshub/ada/sums").mkdir(parents=True)
         (entry / "@latest").write_text(json.dumps({"data": {"wheel_url": f"{url}/{made.name}"}}))
         try:
-            assert installed(["hub:ada/sums"], index) == "0.1.5"
+            assert installed(["hub:ada/sums"], index) == ["0.1.5", "4.6"]
             with pytest.raises(ConfigError, match=r"the Environments Hub did not give 'ada/sums'.*404"):
                 installed(["hub:ada/sums@9"], index)
         finally:

@@ -26,7 +26,7 @@ class CallLog:
 
     def take(self) -> list[Json]:
         calls, self._calls = self._calls, []
-        return calls
+        return [call | {"reply": call["reply"].decode(errors="replace")} for call in calls]
 
     def watch(self, request: Any, response: Any, started: float, is_streamed: bool) -> None:
         url = str(request.url)
@@ -36,9 +36,11 @@ class CallLog:
         with suppress(ValueError, TypeError, KeyError, RuntimeError):  # Then it was no call of a model.
             body = json.loads(request.body if hasattr(request, "body") else request.content)
             call = {"dialect": dialect, "model": str(body["model"]), "request": body, "status": response.status_code}
-            self._calls.append(call := call | {"started": started, "seconds": time.time() - started, "reply": ""})
+            self._calls.append(
+                call := call | {"started": started, "seconds": time.time() - started, "reply": bytearray()}
+            )
             if not is_streamed:
-                call["reply"] = response.content.decode(errors="replace")
+                call["reply"] = response.content
             elif hasattr(response, "aiter_bytes"):
                 _copy_stream(response, call)
 
@@ -91,11 +93,11 @@ def _watched_async(send: Any) -> Any:
 
 def _copy_stream(response: Any, call: Json) -> None:
     """The reply grows as the environment reads it."""
-    read, read_async, received = response.iter_bytes, response.aiter_bytes, bytearray()
+    read, read_async = response.iter_bytes, response.aiter_bytes
 
     def copied(chunk: bytes) -> bytes:
-        received.extend(chunk)
-        call["reply"], call["seconds"] = received.decode(errors="replace"), time.time() - call["started"]
+        call["reply"].extend(chunk)
+        call["seconds"] = time.time() - call["started"]
         return chunk
 
     async def copy_async(*args: Any, **kwargs: Any) -> Any:

@@ -22,12 +22,12 @@ _LARGEST_NOTE = 4 << 20
 class Scorer:
     def __init__(self, rubric: Any) -> None:
         self._rubric, rubrics = rubric, list(_rubrics(rubric))
-        self._functions = [function for each in rubrics for function in getattr(each, "funcs", ())]
+        self._functions = [] if older.IS_OLDER else [function for each in rubrics for function in each.funcs]
         by_group = "score_rollouts" if older.IS_OLDER else "score_group"
         self._only_by_group = any(
             _overrides(each, by_group) and not _overrides(each, "score_rollout") for each in rubrics
         )
-        self.scores_groups = self._only_by_group or any(map(rubric._is_group_func, self._functions))
+        self.scores_groups = self._only_by_group or any(rubric._is_group_func(each) for each in self._functions)
         # By default verifiers scores a group. One rollout is a group of one, unless a rubric has its own way with it.
         self._singly = not self.scores_groups and any(_overrides(each, "score_rollout") for each in rubrics)
 
