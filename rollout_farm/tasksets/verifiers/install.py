@@ -85,16 +85,8 @@ def _install(venv: Path, packages: Sequence[str | Path], module: str, folder: Pa
     run(uv, "pip", "install", "--quiet", "--python", python, "--no-deps", *named)
     is_named = any(re.match(r"verifiers(\[.*\])?\s*[<>=~!@]", str(each), re.I) for each in packages)
     examined = json.loads(run(python, "-c", _EXAMINE, module))
-    install = [
-        uv,
-        "pip",
-        "install",
-        "--quiet",
-        "--python",
-        python,
-        *named,
-        *([] if is_named else [release_for(**examined)]),
-    ]
+    release = [] if is_named else [release_for(**examined)]
+    install = [uv, "pip", "install", "--quiet", "--python", str(python), *named, *release]
     run(*install)
     if re.match(r"0\.1\.\d\b", run(python, "-c", "import importlib.metadata as m; print(m.version('verifiers'))")):
         with suppress(ConfigError):  # The package itself needs a later one.

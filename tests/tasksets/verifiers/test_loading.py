@@ -101,3 +101,9 @@ def test_a_need_that_no_sandbox_meets_is_refused(asked, said):
 @pytest.mark.heavy
 def test_tools_that_verifiers_would_ignore_are_refused_by_name(refusal, v1_python):
     assert "Find.tools is from verifiers 0.2" in refusal(env="pantry", python=v1_python)
+
+
+@pytest.mark.heavy
+def test_a_harness_that_the_config_chose_is_not_swapped_for_ours(refusal, v1_python):
+    chosen = {"agent": {"harness": {"id": "codex"}}}
+    assert "it needs verifiers' CodexHarness" in refusal(env="echoes", python=v1_python, env_config=chosen)

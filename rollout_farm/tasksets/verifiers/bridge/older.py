@@ -37,7 +37,8 @@ def watch(env: Any) -> None:
 async def rollout(env: Any, row: Json, client: Any, model: str) -> Json:
     row = row | {"info": json.loads(row["info"])} if isinstance(row.get("info"), str) else row
     seen = watching.current.get()
-    record = seen.state = {"answer": "", "task": "default", "info": {}} | row
+    record: Json = {"answer": "", "task": "default", "info": {}, **row}
+    seen.state = record
     generate = getattr(env, "a_generate", None) or env.generate
     try:
         made = await generate({key: [value] for key, value in row.items()}, client, model, score_rollouts=False)

@@ -63,7 +63,7 @@ class Scorer:
             raise seen.fault
 
     def _note(self, state: Any, seen: watching.Observed) -> str:
-        parts = {}
+        parts: dict[str, bytes] = {}
         for key, value in dict.items(state):
             with suppress(Exception):  # Clients and the like cannot travel. A reward that reads one will say so.
                 parts |= {} if key == "client" else {key: pickle.dumps(value)}

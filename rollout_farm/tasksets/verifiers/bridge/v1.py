@@ -36,7 +36,8 @@ class Host:
         self._roles = agent_config_fields(self.env.config)
         self._serving, self._starting, self._is_serving = AsyncExitStack(), asyncio.Lock(), False
         task = self._type(self._type.data_type().model_construct(), self._config)
-        self.uses_own_harness = intercepts(task) or any(map(self._needs_own_harness, self._roles))
+        is_chosen = len(roles) == 1 and "harness" in env_config.get(next(iter(roles)), ())
+        self.uses_own_harness = is_chosen or intercepts(task) or any(map(self._needs_own_harness, self._roles))
         self._traits = self._examine(task)
 
     def _needs_own_harness(self, role: str) -> bool:

@@ -121,7 +121,7 @@ class _Rollout(rollout.Rollout):
         if not seat.uses_own_harness:
             if intercepts(self.task):
                 raise episode.refuse(f"its {type(self.task).__name__} intercepts calls, and its first task does not")
-            self.harness = Handover(self.harness.config)
+            self.harness: Any = Handover(self.harness.config)
         needs = listed(self.task, self.runtime_config, seat.uses_own_harness)
         needs |= {"role": self.trace.agent.name, "trainable": self.trace.agent.trainable, "shares": box and box.place}
         seat.is_first = not any(isinstance(place, Seat) and place.has_played for place in episode.places)

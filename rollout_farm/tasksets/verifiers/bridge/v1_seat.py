@@ -47,7 +47,7 @@ class Place:
         return []
 
     async def turn(self) -> Json | None:
-        await asyncio.wait([self._turn, self._ended], return_when=asyncio.FIRST_COMPLETED)
+        await _either(self._turn, self._ended)
         return None if self._ended.done() else self._turn.result()
 
     def end(self) -> None:
@@ -135,7 +135,7 @@ class Seat(Place):
 
     async def sit(self, workdir: str | None) -> list[Json]:
         await super().sit(workdir)
-        await asyncio.wait([self._tools, self._ended], return_when=asyncio.FIRST_COMPLETED)
+        await _either(self._tools, self._ended)
         # An episode may build a task from what an earlier agent said.
         blame = "setup" if self.is_first else "environment"
         self._raise_any_fault(blame)
@@ -184,7 +184,7 @@ class Seat(Place):
         if self._scoring_fault.done():
             self._scoring_fault = asyncio.Future()
         self._may_score.set()
-        await asyncio.wait([self._ended, self._scoring_fault], return_when=asyncio.FIRST_COMPLETED)
+        await _either(self._scoring_fault, self._ended)
         if self._scoring_fault.done():
             raise self._scoring_fault.result()
         self._raise_any_fault("grader")
@@ -221,6 +221,10 @@ class _KeyedConfig(EvalClientConfig):
 def _http() -> httpx.AsyncClient:
     """The proxy bounds each call, and a proxy server named in the environment variables must not catch loopback."""
     return httpx.AsyncClient(timeout=None, trust_env=False, limits=httpx.Limits(max_connections=None))
+
+
+async def _either(*futures: "asyncio.Future[Any]") -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
 
 
 def _settle(future: "asyncio.Future[Any]", value: Any) -> None:
