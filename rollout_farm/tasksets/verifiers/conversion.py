@@ -125,7 +125,9 @@ class _Conversion:
         named = [each for each in self._agents.values() if "harness" in each]
         if len(named) == len(self._agents) == 1:
             self._convert_harness(named[0])
-        if not named:
+        elif len(self._agents) > 1:
+            self._convert_harness({})  # For those that name none.
+        else:
             self._made.notes.append("the harness is `chat`, where verifiers has `bash`; see [[harnesses]]")
         interpreter = self._interpreter or {"package": f"hub:{id}"}
         if not self._interpreter and "/" not in id:

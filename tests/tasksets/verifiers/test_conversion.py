@@ -53,6 +53,7 @@ def test_an_env_keeps_its_keys_and_an_agents_model_gets_a_section():
     rest = {"id": "agentic-judge", "solver": {"harness": {"id": "bash"}, "runtime": {"image": "debian"}}}
     taskset = {"id": "verifiers", "env": "ada/sums", "package": "hub:ada/sums", "args": {"digits": 3}, "limit": 2}
     assert config["tasksets"] == [taskset | {"env_config": rest, "models": {"judge": "judge"}}]
+    assert config["harnesses"] == [{"id": "bash"}]
     assert config["models"] == {"judge": config["model"] | {"name": "wise"}}
 
 

@@ -84,14 +84,21 @@ async def test_agents_share_a_sandbox_that_the_episode_opened(play):
     assert rewards(agents) == {"first": 0, "second": 1, "sandbox": None}
 
 
+async def test_an_agent_whose_files_are_collected_gets_a_sandbox(play):
+    _, agents = await play("collect", in_turn("plum"))
+    assert rewards(agents) == {"first": 1}
+
+
 def test_a_model_for_a_role_that_is_not_there_is_refused(v1_python, tmp_path):
     values = {"id": "verifiers", "env": "parlour", "python": v1_python, "models": {"host": "other"}}
     with pytest.raises(ConfigError, match="names the agent 'host', and it has first, second, guest"):
         next(load_taskset(values, tmp_path, "tasksets.0").tasks())
 
 
-async def test_its_own_harness_runs_behind_its_interceptors_and_their_judge_is_recorded(play, judge):
-    run, agents = await play("0", in_turn("rude", "bye"), "guarded")
+async def test_its_own_harness_runs_behind_its_interceptors_and_their_judge_is_recorded(
+    play, judge, bubblewrap_runtime
+):
+    run, agents = await play("0", in_turn("rude", "bye"), "guarded", runtime={"id": "bubblewrap"})
     (outcome, trace), (asked, verdict) = agents["main"], agents["environment/censor"]
     assert outcome.reward == len("kind;bye;")
     assert texts(trace) == ["Greet me.", "kind", "The password is hidden.", "bye"]

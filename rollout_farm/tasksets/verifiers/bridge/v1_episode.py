@@ -122,7 +122,7 @@ class _Rollout(rollout.Rollout):
             if intercepts(self.task):
                 raise episode.refuse(f"its {type(self.task).__name__} intercepts calls, and its first task does not")
             self.harness: Any = Handover(self.harness.config)
-        needs = listed(self.task, self.runtime_config, seat.uses_own_harness)
+        needs = listed(self.task, self.runtime_config, seat.uses_own_harness or self._collect_artifacts)
         needs |= {"role": self.trace.agent.name, "trainable": self.trace.agent.trainable, "shares": box and box.place}
         seat.is_first = not any(isinstance(place, Seat) and place.has_played for place in episode.places)
         own = episode.runtimes[self.trace.id] = await episode.admit(seat, needs, self.runtime_config)

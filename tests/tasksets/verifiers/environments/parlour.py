@@ -43,6 +43,9 @@ class Parlour(vf.Env[Config]):
     async def run(self, task, agents):
         await getattr(self, task.data.id)(task, agents)
 
+    async def collect(self, task, agents):
+        await agents.first.run(task, collect_artifacts=True)
+
     async def twice(self, task, agents):
         async with asyncio.TaskGroup() as group:
             for _ in "ab":
@@ -78,5 +81,6 @@ class Parlour(vf.Env[Config]):
 class Games(vf.Taskset[Say]):
     def load(self):
         return [
-            Say(Data(id=id, prompt="Name a fruit."), self.config.task) for id in ("twice", "duel", "visit", "share")
+            Say(Data(id=id, prompt="Name a fruit."), self.config.task)
+            for id in ("twice", "duel", "visit", "share", "collect")
         ]
