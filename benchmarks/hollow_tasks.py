@@ -39,10 +39,10 @@ def _idle_writer():
     """Made in a function, so that Ray sends the class itself and not its name."""
 
     class WriterActor:
-        def __init__(self, run_context, metadata):
+        def __init__(self, run_context):
             pass
 
-        def write(self, plan, rank):
+        def write(self, plan, rank, metadata):
             pass
 
     return WriterActor

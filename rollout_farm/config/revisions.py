@@ -108,8 +108,10 @@ def _live_settings(changes: Sequence[SettingsChanged]) -> dict[Key, Any]:
     settings: dict[Key, Any] = {}
     for change in changes:
         for key, value in leaves(change.settings):
+            # A taskset that has been written into the config is as it stands there.
+            scope = key[:2] if change.edited and key[::2] == ("tasksets", "id") else key
             for old in list(settings):
-                if old[: len(key)] == key or (change.edited and key[: len(old)] == old):
+                if old[: len(scope)] == scope or (change.edited and key[: len(old)] == old):
                     del settings[old]
             if not change.edited:
                 settings[key] = value

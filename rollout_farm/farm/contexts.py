@@ -68,7 +68,8 @@ class Contexts(_ByLabels):
         made = {}
         for label, own in config.per_taskset.items():
             if label not in self._tasksets:
-                self._tasksets[label] = config.taskset(label), Hooks(config.taskset(label))
+                taskset = config.taskset(label)  # Finding its hooks may install and load an environment.
+                self._tasksets[label] = taskset, await asyncio.to_thread(Hooks, taskset)
             for harness in own.harnesses:
                 made[label, harness.label] = RolloutContext(
                     taskset=self._tasksets[label][0],

@@ -12,6 +12,7 @@ from rollout_farm.engines.settings import Model
 from rollout_farm.errors import FarmError, first_of
 from rollout_farm.proxy.answerers import renderer_for
 from rollout_farm.proxy.recording import Recording
+from rollout_farm.tasksets.base import GROUP_NOTE
 from rollout_farm.terminal import printable
 from rollout_farm.trace.messages import Image, Message, Text
 from rollout_farm.trace.outcome import Outcome, every_agent
@@ -78,7 +79,7 @@ class Printer:
         for outcome in every_agent([lead]):
             prefix = "" if outcome.identity.agent == "main" else f"{outcome.identity.agent}: "
             for name, log in outcome.logs.items():
-                if not self._was_printed(log):
+                if name != GROUP_NOTE and not self._was_printed(log):
                     self.section(f"[{prefix}log {name}]", log)
             for mishap in outcome.mishaps:
                 if mishap.kind != "floor":

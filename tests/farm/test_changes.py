@@ -291,6 +291,15 @@ def test_what_joins_at_a_restart_gets_its_share_and_no_backlog(tmp_path):
     assert shares == {(name, each, round): 5 for name, round in (("easy", 5), ("more", 0)) for each in ("chat", "new")}
 
 
+def test_a_taskset_that_is_written_into_the_config_is_as_it_stands_there(tmp_path):
+    written = {"id": "arithmetic", "name": "more"}
+    source = Source({"run": {"output": "out"}, "tasksets": [EASY, written]}, tmp_path)
+    live = SettingsChanged(1, {"tasksets": {"easy": {"weight": 2}, "more": written | {"run": {"runtime": "gone"}}}})
+    edit = SettingsChanged(2, {"tasksets": {"more": written}}, edited=True)
+    config = Revisions(Config.load(source), source, [live, edit], 2).first.config
+    assert (config.taskset("easy").weight, config.of("more").runtime.id) == (2, "bubblewrap")
+
+
 def test_a_rare_taskset_keeps_its_share_and_its_place_however_often_settings_change(tmp_path):
     run_state, drawn = served_state(tmp_path, tasksets=[EASY | {"weight": 19}, EASY | {"name": "rare"}])
     seen = []
