@@ -12,7 +12,7 @@ from rollout_farm.harnesses.agents.python_agent import PythonAgent
 class OpenHands(PythonAgent):
     version: Version = "1.58.2"
 
-    lowest = "1.58.2"
+    lowest = "1.50.0"
     package = "openhands-sdk"
     driver = "openhands.py"
     needs = ("bash",)

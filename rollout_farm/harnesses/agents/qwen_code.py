@@ -36,7 +36,7 @@ exit $status
 class QwenCode(NodeAgent):
     version: Version = "0.24.4"
 
-    lowest = "0.24.4"
+    lowest = "0.21.2"
     package = "@qwen-code/qwen-code"
     script = "cli.js"
 

@@ -167,6 +167,24 @@ async def test_it_starts_the_tasks_own_mcp_server_and_leaves_out_disabled_tools(
 
 
 @heavy
+@only("opencode", "qwen-code")
+async def test_it_passes_the_probe_and_searches_with_a_ripgrep_that_the_image_lacks(agent, rig, docker_runtime):
+    chosen = harness(agent.id)
+    spec = docker_runtime.resolve(SandboxSpec(mounts=await chosen.install()))
+    async with docker_runtime.open(spec, Owner("test", "test")) as sandbox:
+        await chosen.probe(sandbox)
+    run = await rig(
+        script=in_turn(tool_call("grep" if agent.id == "opencode" else "grep_search", pattern="plum"), *agent.ending),
+        tasksets=chore(spec={"image": spec.image, "workdir": "/srv"}, prepare="rm -f /usr/bin/rg; echo plum pie >a"),
+        harnesses=[{"id": agent.id}],
+        runtime={"id": "docker"},
+    )
+    outcome, trace = await play(run)
+    assert any("plum pie" in message.text for message in trace.messages if message.role == "tool")
+    assert "Ripgrep not available" not in outcome.logs["harness"]
+
+
+@heavy
 @only("codex")
 async def test_the_log_of_an_agent_that_gave_up_ends_with_its_reason(agent, rig):
     run = await rig(
