@@ -3,6 +3,7 @@
     python examples/train_grpo.py [KEY=VALUE ...]
 
 It starts the farm on train_grpo.toml, with any overrides, and one trainer process for each of `shards.ranks`.
+With `serve.tasks=requested`, the trainer chooses its own tasks: see curriculum.py.
 """
 
 import os
@@ -17,6 +18,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
+from curriculum import Curriculum
 
 import rollout_farm as rf
 
@@ -30,10 +32,11 @@ def summed_loss(model, batch):
     at = batch["loss_mask"][0].nonzero()[:, 0]
     # Position i describes token i, which the logits at i - 1 predict. Packed samples are told apart by position_ids.
     output = model(batch["input_ids"], position_ids=batch["position_ids"], logits_to_keep=at - 1, use_cache=False)
-    logits = output.logits[0] / batch["temperatures"][0, at, None]
-    logprobs = -torch.nn.functional.cross_entropy(logits, batch["input_ids"][0, at], reduction="none")
+    logprobs = rf.sampled_logprobs(output.logits[0], batch, at)
     drift = logprobs.detach() - batch["logprobs"][0, at]
     loss = -drift.exp().clamp(max=MAX_RATIO) * batch["advantages"][0, at] * logprobs
+    if "rl_weights" in batch:
+        loss = loss * batch["rl_weights"][0, at]
     return loss.sum(), drift.abs().sum()
 
 
@@ -45,8 +48,11 @@ def train(rank, folder):
     dist.init_process_group("gloo", (folder / "ranks").as_uri(), rank=rank, world_size=feed.ranks)
     model = transformers.AutoModelForCausalLM.from_pretrained(feed.run.config["model"]["name"], dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, weight_decay=0.0, fused=True)
+    curriculum = Curriculum(feed) if rank == 0 and feed.run.config["serve"]["tasks"] == "requested" else None
 
     for step in feed.steps():
+        if curriculum:
+            curriculum.learn_from(step)
         batches, drift = step.micro_batches(MICRO_BATCH_TOKENS), torch.zeros(())
         for batch in batches:
             loss, batch_drift = summed_loss(model, batch)

@@ -31,7 +31,7 @@ def test_the_examples_held_out_sums_share_no_pair_of_operands_with_its_training_
 @pytest.mark.heavy
 def test_two_ranks_train_two_steps_and_the_second_is_sampled_from_the_first_ones_weights(smollm, tmp_path):
     small = ["run.group_size=4", "shards.groups_per_step=3", "held_out.count=4", f"model.name={smollm}"]
-    done = train(tmp_path, "serve.steps=2", "serve.max_staleness=0", "shards.ranks=2", *small)
+    done = train(tmp_path, "serve.steps=2", "serve.max_staleness=0", "shards.ranks=2", "serve.tasks=requested", *small)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.fullmatch(r"held-out reward: [\d.]+ -> [\d.]+", done.stdout.splitlines()[-1])
 
@@ -41,6 +41,8 @@ def test_two_ranks_train_two_steps_and_the_second_is_sampled_from_the_first_ones
     assert [set(run.samples(step)["policy_start"].to_pylist()) for step in run.steps] == [{0}, {1}]
     assert [point["version"] for point in run.summary["held_out"]] == [0, 2]
     assert audit(run).ok
+    asked = [set(line.split(", ")) for line in re.findall(r"asking for (.*)", done.stdout)]
+    assert [set(run.samples(step)["task_id"].to_pylist()) for step in run.steps] == asked
     # With these advantages the weights moved, so the trainer's logprobs match only if the engine took them.
     assert any(run.samples(0)["advantage"].to_pylist())
     drifts = [float(drift) for drift in re.findall(r"logprob drift ([\d.]+)", done.stdout)]
