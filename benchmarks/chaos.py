@@ -1,4 +1,4 @@
-"""Sends SIGKILL at random to the parts of a run on three nodes, then checks that nothing was lost or counted twice.
+"""Sends SIGKILL at random to a run on three nodes and its trainer, then checks that nothing was lost or came twice.
 
     python -m benchmarks.chaos --kills 100 --seed 0
 
@@ -8,9 +8,13 @@ The seed fixes the order of the kinds and the pauses. What a kill interrupts dep
 import argparse
 import json
 import random
+import subprocess
+import sys
 import time
 from collections import Counter
+from pathlib import Path
 
+from benchmarks import chaos_trainer
 from benchmarks.known_run import KnownRun
 from benchmarks.local_cluster import LocalCluster, kill, until
 from rollout_farm.store.commits import Journal
@@ -26,6 +30,7 @@ WEIGHTS = {
     "shard writer": 4,
     "node": 2,
     "driver": 2,
+    "trainer": 3,
 }
 LABELS = {"sandboxes": "yes"}
 _GROUP_SIZE = 4
@@ -38,31 +43,37 @@ def chaos(cluster, nodes, root, model_folder, kills, seed):
     chance, started = random.Random(seed), time.monotonic()
     kinds = [*WEIGHTS, *chance.choices(list(WEIGHTS), list(WEIGHTS.values()), k=kills - len(WEIGHTS))]
     chance.shuffle(kinds)
+    tasks = _TASKS_PER_KILL * kills + 8
+    steps = tasks // chaos_trainer.GROUPS_PER_STEP
     run = KnownRun(
         root,
         model_folder,
         cluster.env | {"RAY_ADDRESS": cluster.address},
-        _TASKS_PER_KILL * kills + 8,
+        tasks,
         taskset={"cpus": [0.25]},
         engine_env={"COMMAND": "sleep 1"},
         model={"replicas": 2},
         workers={"labels": LABELS},
         harnesses=[{"id": "bash"}],
         run={"group_size": _GROUP_SIZE, "concurrency": 12, "attempts": kills + 1, "seed": seed},
+        serve={"tasks": "requested", "steps": steps},
     )
     pacer, mid_rollout = _Pacer(run, kills), 0
-    run.start()
+    run.start(command="serve")
+    trainer = _Trainer(run, steps)
     try:
         for number, kind in enumerate(kinds):
             pause, pick = chance.uniform(0, 2), chance.random()
             pacer.let_it_work(number, pause)
-            mid_rollout += _kill_one(cluster, nodes, run, kind, pick)
+            mid_rollout += _kill_one(cluster, nodes, run, trainer, kind, pick)
             print(f"{time.monotonic() - started:5.0f} s  kill {number + 1}: {kind}; {pacer.scored} scored", flush=True)
         run.release()
         run.wait(seconds=900)
     finally:
         run.kill()
+        trainer.kill()
     run.check()
+    chaos_trainer.check(run.output, steps)
     try:
         until(lambda: not cluster.leftovers(), "the run's processes to end", 60)
     except TimeoutError:
@@ -81,7 +92,7 @@ def chaos(cluster, nodes, root, model_folder, kills, seed):
     }
 
 
-def _kill_one(cluster, nodes, run, kind, pick):
+def _kill_one(cluster, nodes, run, trainer, kind, pick):
     """Says whether sandboxes were open."""
 
     def sandboxes_are_open():
@@ -89,7 +100,7 @@ def _kill_one(cluster, nodes, run, kind, pick):
 
     if kind == "driver":  # So that even a short run has a kill that interrupts work.
         run.until(sandboxes_are_open, "a sandbox")
-    if kind in ("driver", "node"):
+    if kind in ("driver", "node", "trainer"):
         victims = nodes
     else:
         victims = run.until(lambda: sorted(cluster.processes(kind), key=lambda each: each.pid), f"a {kind} to kill")
@@ -97,13 +108,35 @@ def _kill_one(cluster, nodes, run, kind, pick):
     if kind == "driver":
         run.kill()
         until(lambda: not cluster.processes("sandbox actor"), "the actors to end with their driver")
-        run.start()
+        run.start(command="serve")
+    elif kind == "trainer":
+        trainer.kill()
+        trainer.start()
     elif kind == "node":
         cluster.kill_node(victim)
         cluster.replace_node(victim)
     else:
         kill([victim])
     return busy
+
+
+class _Trainer:
+    def __init__(self, run, steps):
+        self._run, self._steps = run, steps
+        (run.control / "trainer").mkdir()
+        self.start()
+
+    def start(self):
+        arguments = [self._run.output, self._run.control / "trainer", str(self._steps)]
+        with self._run.log_file.open("ab") as log:
+            command = [sys.executable, "-m", chaos_trainer.__name__, *arguments]
+            self._process = subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=log, stderr=log)
+
+    def kill(self):
+        status = self._process.poll()
+        self._process.kill()
+        self._process.wait()
+        assert not status, f"the trainer ended by itself:\n{self._run.log[-6000:]}"
 
 
 class _Pacer:
