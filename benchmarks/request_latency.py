@@ -19,7 +19,7 @@ _IDLE_SECONDS = 1
 
 def figures(bench: Bench) -> Iterator[Figure]:
     seconds = asyncio.run(_seconds(bench, 1 if bench.quick else 10))
-    note = f"The median of {len(seconds)} is {statistics.median(seconds):.3f}. Each comes after workers.idle_seconds."
+    note = f"Of {len(seconds)}, the median is {statistics.median(seconds):.3f} and the least {min(seconds):.3f}."
     name = "The slowest request, from `feed.request` to the engine"
     yield Figure(name, "seconds", max(seconds), 0.5, "limit", within=True, reach=1, note=note)
 
