@@ -35,7 +35,7 @@ class RunSettings(Settings):
 class Shards(Settings):
     groups_per_step: PositiveInt = 16
     """How many groups make one training step. The last step of `generate` may hold fewer."""
-    ranks: PositiveInt = 1
+    ranks: int = Field(1, gt=0, le=100_000)
     """How many shards a step is split into, one for each rank of the trainer. They are balanced by tokens."""
     min_group_size: PositiveInt = 2
     """A group with fewer scored rollouts is not sharded, unless `run.group_size` itself is smaller."""

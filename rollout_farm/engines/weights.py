@@ -56,12 +56,21 @@ def check_weights(weights: Weights, model: Model) -> None:
         raise ConfigError(f"a version is a whole number from 0, not {weights.version!r}")
     if weights.kind not in ("checkpoint", "lora", "nccl"):
         raise ConfigError(f"the kind of weights is 'checkpoint', 'lora' or 'nccl', not {weights.kind!r}")
-    base, folder = OriginalModel.find(model.name), Path(weights.path)
+    base = OriginalModel.find(model.name)
     if weights.kind == "nccl":
         _check_transfer(weights.transfer, model, base)
-    elif not weights.path or not folder.is_dir():
+        return
+    try:
+        _check_folder(weights, model, base)
+    except OSError as error:  # The offer stays in the run, so it would end every later command too.
+        raise ConfigError(f"cannot read {str(weights.path)!r:.300}: {error.strerror}") from None
+
+
+def _check_folder(weights: Weights, model: Model, base: OriginalModel | None) -> None:
+    folder = Path(weights.path)
+    if not weights.path or not folder.is_dir():
         raise ConfigError(f"{str(weights.path)!r} is not a folder")
-    elif weights.kind == "checkpoint":
+    if weights.kind == "checkpoint":
         shapes = read_checkpoint(folder)
         if base:
             base.compare(shapes, folder)

@@ -97,6 +97,7 @@ class RunState(JournalState):
                 elif isinstance(event, RolledBack):
                     abandoned = [plans.pop(step) for step in list(plans) if step >= event.step]
                     self._abandon(event.step, (id for each in abandoned for id in summary_of(folder, each).group_ids))
+                    self.baselines = summary_of(folder, plans[max(plans)]).baselines if plans else {}
             for planned in commit.planned:
                 plans[planned.step], plan = planned, summary_of(folder, planned)
                 self.baselines = plan.baselines

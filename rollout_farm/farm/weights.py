@@ -104,7 +104,9 @@ class WeightWatcher:
 
     async def _load_earlier(self, offer: Offer) -> str | None:
         """Nothing is abandoned until a replica has shown that it can load the weights to go on from."""
-        if not 0 <= offer.version <= (written := self._run_state.steps_written):
+        if offer.version < 0:
+            return "steps count from 0"
+        if offer.version > (written := self._run_state.steps_written):
             return f"{counted(written, 'step is', 'steps are')} written, so it can go on from step {written} at most"
         if offer.kind == "nccl":
             return "it needs weights on disk: a checkpoint, or a LoRA adapter"

@@ -1,5 +1,6 @@
 """Turns the rewards of one group into advantages: penalties, an estimator, turn rewards, masks, and last the floors."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Self
@@ -70,6 +71,12 @@ class Advantages(Settings):
             raise ValueError(str(error)) from error
         if not callable(function):
             raise ValueError(f"{estimator} is not a function")
+        try:
+            inspect.signature(function).bind([], [])
+        except TypeError as error:
+            raise ValueError(f"{estimator} should take (rewards, outcomes): {error}") from None
+        except ValueError:
+            pass  # Some compiled functions have no signature.
         return f"{config_folder(info) / source}:{name}" if source.endswith(".py") else estimator
 
     def compute(self, outcomes: Sequence[Outcome], baselines: dict[str, float] | None = None) -> list[float | Credit]:

@@ -142,6 +142,8 @@ class Export:
                 self._left_out["flagged rollout", ""] += 1
             elif training and outcome.identity.taskset in held_out:
                 self._left_out["held-out rollout", ""] += 1
+            elif training and self.run.history.dropped.get(outcome.identity.group_id) == "rolled_back":
+                self._left_out["rollout", "that a rollback abandoned"] += 1
             elif training and not outcome.receipt.num_turns:
                 self._left_out["rollout", "with no reply to learn from"] += 1
             elif needs_reward and outcome.reward is None:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from rollout_farm.errors import ConfigError, RunError
-from rollout_farm.store.events import OfferRefused
+from rollout_farm.store.events import OfferRefused, SettingsChanged
 from rollout_farm.store.exchange import Change, Offer, write_change, write_offer, write_release
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import read_manifest
@@ -157,7 +157,11 @@ class Feed:
 
         Raises ConfigError if the farm refuses the change. With a `step`, it may be repeated at any time.
         """
-        return self._send(change_of(settings, step))
+        change = change_of(settings, step)
+        (history := self.run.history).refresh()
+        if step is not None and SettingsChanged(step, change.settings, pinned=True) in history.changes:
+            return step
+        return self._send(change)
 
     def pause(self) -> None:
         """No group begins until `resume`, even if the farm restarts. Those under way go on."""

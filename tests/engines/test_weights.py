@@ -71,6 +71,11 @@ def test_a_checkpoint_cut_at_any_byte_is_refused(model, tmp_path):
             check_weights(Weights(1, "checkpoint", str(file.parent)), model)
 
 
+def test_a_folder_that_cannot_be_looked_at_is_refused(model, tmp_path):
+    with pytest.raises(ConfigError, match=r"cannot read .*File name too long"):
+        check_weights(Weights(1, "checkpoint", str(tmp_path / ("a" * 300))), model)
+
+
 def test_a_missing_or_empty_folder_is_refused(model, tmp_path):
     for path, message in (tmp_path / "absent", "is not a folder"), ("", "is not a folder"), (tmp_path, "holds no"):
         with pytest.raises(ConfigError, match=message):

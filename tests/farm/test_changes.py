@@ -122,6 +122,7 @@ async def test_changes_outlive_a_restart_and_are_safe_to_repeat(farm):
     await farm.train(lambda: trainer(1))
     before = changes(farm)
     await farm.train(lambda: trainer(2))
+    assert farm.feed().change({"sampling.temperature": 0.5}, step=1) == 1  # It needs no farm.
     assert changes(farm) == before and len(before) == 3
     assert (groups(farm, 1), groups(farm, 2)) == tuple([("easy", 2, t), ("more", 2, t)] for t in (0.5, 0.25))
 
@@ -185,9 +186,28 @@ async def test_requested_steps_get_the_settings_of_their_own_step(served):
     assert (groups(served, 0), groups(served, 1)) == ([("Sums", 4, 1.0)], [("more", 2, 0.5)] * 2)
 
 
+async def test_an_edit_wins_over_a_live_change_that_waits_behind_requested_steps(served):
+    def first():
+        (feed := served.feed()).pause()
+        feed.request(0, ["add-1"])
+        assert feed.change({"sampling.temperature": 0.5, "run.group_size": 2}) == 1
+
+    def second():
+        (feed := served.feed()).resume()
+        feed.request(1, ["add-2"])
+        feed.step(1)
+
+    await served.train(first)
+    served.config["sampling"] = {"temperature": 0.25}
+    await served.train(second)
+    assert (groups(served, 0), groups(served, 1)) == ([("Sums", 4, 0.25)], [("Sums", 2, 0.25)])
+
+
 IMPOSSIBLE = [
     ({"model.name": "other"}, "model.name cannot change while the farm runs"),
     ({"run.group_size": 0}, "run.group_size: input should be greater than 0"),
+    ({"shards.ranks": 10**9}, "shards.ranks: input should be less than or equal to 100000"),
+    ({"advantages.estimator": "broken.py:of_rewards"}, r"should take \(rewards, outcomes\)"),
     ({"sampling.temprature": 1}, "did you mean 'temperature'"),
     ({"tasksets.easy": None}, "it would leave no taskset"),
     ({"tasksets.eazy": None}, "there is no taskset 'eazy' among easy"),
@@ -211,6 +231,9 @@ from tasks import Sums
 class Broken(Sums):
     def tasks(self):
         yield 1 / 0
+
+def of_rewards(rewards):
+    return rewards
 
 class Consults(Sums):
     def model_names(self):

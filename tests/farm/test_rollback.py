@@ -1,11 +1,12 @@
 """A served run that begins at a checkpoint, or goes back to one."""
 
 import asyncio
+import json
 import shutil
 
 import pytest
 
-from rollout_farm import ConfigError, FarmError, open_run
+from rollout_farm import ConfigError, FarmError, Task, open_run
 from rollout_farm.cli import steering
 from rollout_farm.farm.stored.rescore import rescore
 from rollout_farm.farm.stored.reshard import SampleSettings, reshard
@@ -13,6 +14,7 @@ from rollout_farm.store.audit import audit
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.events import RanUnder, RolledBack
 from rollout_farm.store.folder import RunFolder
+from rollout_farm.trainers.export import Export
 from tests.engines.calls import until
 from tests.farm.test_changes import EASY, farm, groups, refused  # noqa: F401
 
@@ -50,9 +52,9 @@ async def test_after_a_rollback_no_step_holds_anything_of_the_abandoned_weights(
         assert "bad" in replies(other.run, other.step(5).number)
         feed.release(3)
         asyncio.run(until(lambda: feed.run.pruned_before == 3, 120))
-        for step, folder, cause in ((9, served.weights, "step 6 at most"), (1, served.folder, "safetensors")):
+        for step, cause in ((9, "step 6 at most"), (-1, "steps count from 0"), (1, "safetensors")):
             with pytest.raises(ConfigError, match=cause):
-                feed.roll_back(step, folder)
+                feed.roll_back(step, served.folder)
         feed.change({"run.group_size": 3})
         steering.roll_back(str(served.output), 1, served.folder / "good")
         assert [replies(other.run, other.step(step).number) for step in (1, 2)] == [{"good"}] * 2
@@ -68,11 +70,15 @@ async def test_after_a_rollback_no_step_holds_anything_of_the_abandoned_weights(
     assert [step["step"] for step in run.summary["steps"]] == [0, 1, 2, 3, 4]
     assert [(row["version"], row["planned"]) for row in run.summary["held_out"]][:3] == [(0, 2), (1, 2), (2, 2)]
 
+    kept = {"model", "good", "better"}
+    Export(run).write(str(exported := served.folder / "sft.jsonl"))
+    assert {json.loads(row)["messages"][-1]["content"] for row in exported.read_text().splitlines()} <= kept
+
     monkeypatch.chdir(served.folder)
     await reshard(run, RunFolder(served.folder / "resharded"), SampleSettings(), served)
     await rescore(run, RunFolder(served.folder / "rescored"), None, [], served)
     for new in (open_run(served.folder / name) for name in ("resharded", "rescored")):
-        assert replies(new, None) <= {"model", "good", "better"} and column(run, "trace_id") <= column(new, "trace_id")
+        assert replies(new, None) <= kept and column(run, "trace_id") <= column(new, "trace_id")
 
 
 async def test_the_steps_after_a_rollback_may_be_requested_anew(served):
@@ -92,6 +98,25 @@ async def test_the_steps_after_a_rollback_may_be_requested_anew(served):
     run = open_run(served.output)
     assert [column(run, "task_id", step) for step in run.steps] == [{"add-1"}, {"add-2"}]
     assert len(run.samples()) == 8 and audit(run).problems == []
+
+
+async def test_a_rollback_takes_the_running_baselines_back_too(served):
+    served.config["advantages"], served.engine.script = {"estimator": "rae", "decay": 0.5}, lambda _: "1"
+
+    def trainer():
+        feed = served.feed()
+
+        def advantages(step):
+            feed.request(step, [Task(id="one", prompt="?", answer="1")], group_size=1)
+            return feed.step(step).samples["advantage"].to_pylist()
+
+        assert [advantages(step) for step in range(3)] == [[1], [0.5], [0.25]]
+        feed.roll_back(1, served.weights)
+        assert advantages(1) == [0.5]
+        feed.roll_back(0, served.weights)
+        assert advantages(0) == [1]
+
+    await served.train(trainer)
 
 
 async def test_a_rollback_waits_for_a_farm_that_has_finished(telling):

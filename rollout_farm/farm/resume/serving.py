@@ -29,7 +29,7 @@ def stored_revisions(output: RunFolder, given: Config, source: Source) -> Revisi
         return Revisions(given, source)
     (history := History(output)).refresh()
     step = max(history.planned_ranks, default=history.first_step - 1) + 1
-    edits = [SettingsChanged(step, edit, edited=True)] if (edit := _edit(output, given, source)) else []
+    edits = _edit_events(_edit(output, given, source), step, history.changes)
     try:
         revisions = Revisions(given, source, [*history.changes, *edits], step)
         revisions.since(step)
@@ -49,7 +49,10 @@ def take_up(output: RunFolder, journal: Journal, run_state: RunState, say: Calla
     edit = {} if is_new else _edit(output, given.config, given.source)
     dropped = run_state.drop_outdated(edited=bool(edit))
     if edit:
-        run_state.committed(journal.append(events=[SettingsChanged(run_state.next_step, edit, edited=True), dropped]))
+        first, *later = _edit_events(edit, run_state.next_step, run_state.changes)
+        run_state.committed(journal.append(events=[first, dropped]))
+        for event in later:  # A commit holds one event of a kind.
+            run_state.committed(journal.append(events=[event]))
         say(f"changed from step {run_state.next_step} on: {', '.join('.'.join(key) for key, _ in leaves(edit)):.300}")
     elif dropped.reasons:
         run_state.committed(journal.append(events=[dropped]))
@@ -93,6 +96,12 @@ def _edit(output: RunFolder, given: Config, source: Source) -> dict[str, Any]:
         return difference(manifest["given"], _as_given(source))
     was, now = upgraded(manifest["config"]), given.resolved(source.folder)  # An earlier release made the run.
     return difference(_without_output(was), _without_output(now))
+
+
+def _edit_events(edit: dict[str, Any], step: int, earlier: list[SettingsChanged]) -> list[SettingsChanged]:
+    """An edit holds from `step`, and also wins over the live changes that are still waiting behind requested steps."""
+    waiting = {change.step for change in earlier if change.step > step and not (change.pinned or change.edited)}
+    return [SettingsChanged(each, edit, edited=True) for each in (step, *sorted(waiting))] if edit else []
 
 
 def _as_given(source: Source) -> dict[str, Any]:

@@ -111,8 +111,10 @@ class RequestPolicy(_TrainerPolicy):
         return 0 if upcoming or self.holding_for() else 1
 
     def idle_for(self) -> str | None:
-        step = self._run_state.next_step
-        return self._new_weights if step in self._run_state.requests else f"the trainer's request for step {step}"
+        run_state = self._run_state
+        if (step := run_state.next_step) not in run_state.requests:
+            return f"the trainer's request for step {step}"
+        return self._new_weights if step > run_state.version + self._serve.steps_ahead else None
 
     def resumed(self, group: Group, earlier: Iterable[Outcome]) -> list[Outcome]:
         """A rollout runs again if `max_staleness` has been lowered since, and it is now too old for its step."""
