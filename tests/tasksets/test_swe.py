@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import subprocess
 from importlib.util import find_spec
 
 import pytest
@@ -168,6 +169,26 @@ async def test_later_history_is_gone_and_earlier_tags_stay(base, docker_runtime,
         await sandbox.exec("rm -rf .git")
         with pytest.raises(OSError, match="not a git repository"):
             await repository.diff()
+
+
+def test_a_partial_clone_loses_its_later_history_too(tmp_path):
+    from rollout_farm.tasksets.swe.repository import script
+
+    def shell(line):
+        return subprocess.run(["sh", "-ec", line], cwd=tmp_path, check=True, capture_output=True, text=True).stdout
+
+    git = "git -c user.name=a -c user.email=a@example.org"
+    (tmp_path / "prepare.sh").write_text(script("prepare.sh"))
+    shell(f"""
+        git init -q origin; cd origin; git config uploadpack.allowFilter true
+        for state in older broken mended; do echo $state >file; git add file; {git} commit -qm $state; done
+        git clone -q --filter=blob:none "file://$PWD" ../clone; cd ../clone
+        sh ../prepare.sh "$(git rev-parse HEAD~)"
+    """)
+    everything = shell("git -C clone cat-file --batch-all-objects --batch | tr -cd a-z")
+    assert "broken" in everything and "mended" not in everything
+    log = shell(f"cd clone; echo new >file; {git} commit -qam work; git log --format=%s")
+    assert log.split() == ["work", "broken", "older"]
 
 
 @pytest.mark.heavy

@@ -16,10 +16,17 @@ git for-each-ref --format='%(refname)' | grep -vxF -f "$dir/kept" | sed 's/^/opt
   git update-ref --stdin
 for remote in $(git remote); do git remote remove "$remote"; done
 (cd "$dir" && rm -rf kept logs worktrees lost-found ORIG_HEAD FETCH_HEAD objects/pack/*.keep objects/info/commit-graph*)
-git repack -a -d -q
+if ls "$dir"/objects/pack/*.promisor >/dev/null 2>&1; then
+  # A partial clone lacks some earlier files, and `git repack` leaves its packs as they are.
+  mkdir "$dir/kept"
+  git pack-objects --all --indexed-objects --missing=allow-any -q "$dir/kept/pack" </dev/null
+  (cd "$dir" && rm -rf objects/pack objects/?? && mv kept objects/pack)
+else
+  git repack -a -d -q
+  git prune --expire=now
+fi
 rm -f "$dir/objects/info/alternates"
-git prune --expire=now
-if git fsck --unreachable --no-reflogs --connectivity-only 2>/dev/null | grep '^unreachable'; then
+if git fsck --unreachable --no-reflogs --connectivity-only 2>/dev/null | grep -m 3 '^unreachable'; then
   echo "later objects are still in the repository"
   exit 1
 fi
