@@ -41,7 +41,10 @@ for parent in "$HOME" /var/tmp "${TMPDIR:-/tmp}"; do
 done
 echo "none of \\$HOME, /var/tmp and /tmp is writable" >&2; exit 1
 """
-_GATHER_SKILLS = 'to=$1; shift; mkdir "$to" && for from; do [ ! -d "$from" ] || cp -RL "$from/." "$to" || exit; done'
+_GATHER_SKILLS = """
+to=$1; shift; mkdir "$to" || exit
+while [ $# -gt 0 ]; do [ ! -d "$1" ] || cp -RL "$1/." "$to/$2" || exit; shift 2; done
+"""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -83,7 +86,7 @@ class ExternalAgent(Harness):
     env: dict[str, str] = Field(default_factory=dict)
     """More environment variables for the program. They win over ours."""
     skills: tuple[ConfigPath, ...] = ()
-    """Folders of skills (`FOLDER/NAME/SKILL.md`), given to the agent beside the task's own."""
+    """Skills (`FOLDER/SKILL.md`) or folders of them (`FOLDER/NAME/SKILL.md`), given beside the task's own."""
 
     takes_history = False
 
@@ -159,7 +162,8 @@ class ExternalAgent(Harness):
     async def _prepare(self, assignment: Assignment, sandbox: Sandbox, servers: tuple[McpServer, ...]) -> AgentInputs:
         user = assignment.user
         home = (await _shell(sandbox, user, _MAKE_HOME)).stdout.strip()
-        skills = [*(str(folder.resolve()) for folder in self.skills), *filter(None, [assignment.skills])]
+        skills = [word for folder in self.skills for word in _source_and_name(folder.resolve())]
+        skills += [assignment.skills, ""] if assignment.skills else []
         if skills:
             await _shell(sandbox, user, _GATHER_SKILLS, f"{home}/skills", *skills)
         system = [assignment.system_prompt, *(m.text for m in assignment.prompt if m.role == "system")]
@@ -205,3 +209,8 @@ async def _shell(sandbox: Sandbox, user: str | None, script: str, *arguments: st
         # An agent that has been here may have filled the disk, or taken away its own home.
         raise Unexplained("harness", f"could not put the agent's files in the sandbox: {result.stderr.strip()[-500:]}")
     return result
+
+
+def _source_and_name(folder: Path) -> tuple[str, str]:
+    """One skill keeps its folder's name. A folder of skills is merged with the others."""
+    return str(folder), folder.name if (folder / "SKILL.md").is_file() else ""

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PositiveFloat
+from pydantic import AfterValidator, Field, PositiveFloat
 
 from rollout_farm.errors import ConfigError
 from rollout_farm.harnesses.agents.external import ExternalAgent
@@ -17,7 +17,14 @@ from rollout_farm.harnesses.agents.packages import Packages
 from rollout_farm.runtimes.base import Runtime, Sandbox
 from rollout_farm.settings import ConfigPath
 
-Version = Annotated[str, Field(pattern=r"^[0-9]+\.[0-9]+\.[0-9][0-9A-Za-z.+-]*$")]
+
+def _exact(version: str) -> str:
+    if not re.fullmatch(r"[0-9]+\.[0-9]+\.[0-9][0-9A-Za-z.+-]*", version):
+        raise ValueError(f"name one release in full, such as '1.2.3', not {version!r:.60}; or leave it out for ours")
+    return version
+
+
+Version = Annotated[str, AfterValidator(_exact)]
 """Exact, since nodes that install on different days must get the same program."""
 
 

@@ -56,6 +56,17 @@ async def test_a_side_call_is_recorded_but_takes_no_loss(start):
     assert ([call.kind for call in trace.calls], causes(trace)) == (["main", "side"], ["side_call"])
 
 
+async def test_skills_may_be_named_one_by_one_or_by_their_folder(rig, tmp_path):
+    for skill in ("knots", "more/sails"):
+        (tmp_path / skill).mkdir(parents=True)
+        (tmp_path / skill / "SKILL.md").touch()
+    program = PROGRAM + "import glob; os.chdir(os.environ['ROLLOUT_FARM_SKILLS']); ask(str(sorted(glob.glob('*/*'))))"
+    harness = {"id": "command", "command": [sys.executable, "-c", program], "skills": ["knots", "more"]}
+    run = await rig(script=lambda prompt: "Yes.", tasksets=chore(), harnesses=[harness])
+    await play(run)
+    assert "['knots/SKILL.md', 'sails/SKILL.md']" in run.engine.requests[-1].text
+
+
 async def test_a_program_that_gives_up_is_scored_and_its_log_has_no_key(start):
     outcome, _ = await play(await start([sys.executable, "-c", PROGRAM, "crash"]), stop="crashed")
     assert outcome.logs["harness"] == "command exited with status 1\ngave up, with the key [key]"

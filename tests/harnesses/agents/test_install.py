@@ -83,5 +83,5 @@ async def test_a_path_is_mounted_and_nothing_is_installed(tmp_path):
 
 @pytest.mark.parametrize("version", ["latest", "^1.2.3", "1.2", "../1.2.3", "1.2.3 other"])
 def test_a_version_must_be_exact(version, tmp_path):
-    with pytest.raises(ConfigError, match="version"):
+    with pytest.raises(ConfigError, match=r"version.*name one release in full"):
         Codex.parse({"version": version}, tmp_path)
