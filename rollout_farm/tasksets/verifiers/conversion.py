@@ -16,6 +16,12 @@ _HARBOR_DATASETS = {
     "harbor": "harbor/hello-world",
 }
 _HARNESSES = {"null": "chat", "bash": "bash", "claude_code": "claude-code"}
+_SAME_KEYS = {
+    "claude-code": ("skills", "disabled_tools"),
+    "kimi-code": ("skills", "disabled_tools"),
+    "pi": ("skills", "disabled_tools"),
+    "codex": ("skills",),  # Its `disabled_tools` are Codex's features there, and tools here.
+}
 _RUNTIMES = {"podman": "docker", "apptainer": "bubblewrap"}
 _ONLY_FOR_ITS_COMMAND = ("verbose", "v", "rich", "push", "serve", "dry_run", "clean", "resume", "run")
 _ONLY_OF_AGENTS = {"harness", "runtime", "model", "client", "sampling", "max_turns"}
@@ -96,7 +102,8 @@ class _Conversion:
         id = agent.get("harness", {}).get("id", "bash")
         if (ours := _HARNESSES.get(id, id.replace("_", "-"))) in installed("harnesses"):
             _take(harness := agent.get("harness", {}), "id")
-            self._made.config["harnesses"] = [_given(id=ours, version=_take(harness, "version"))]
+            keys = {key: _take(harness, key) for key in ("version", *_SAME_KEYS.get(ours, ()))}
+            self._made.config["harnesses"] = [_given(id=ours, **keys)]
             self._made.notes += ["our `bash` has its own system prompt, and no `edit` tool"] * (ours == "bash")
             if left := list(_keys_in(harness)):
                 raise ConfigError(f"our harness {ours!r} has no counterpart of {', '.join(left)}. Remove that first")

@@ -48,6 +48,13 @@ def test_terminal_bench_becomes_a_harbor_run_and_no_file_is_overwritten(tmp_path
         Config.load(read_source(theirs))
 
 
+def test_an_agent_keeps_its_skills_and_disabled_tools():
+    keys = '"claude_code", skills = ["a/b"], disabled_tools = ["Bash"]'
+    theirs = tomllib.loads(TERMINAL_BENCH.replace('"codex", version = "0.177.3"', keys))
+    [harness] = convert(theirs, {}, "run").config["harnesses"]
+    assert harness == {"id": "claude-code", "skills": ["a/b"], "disabled_tools": ["Bash"]}
+
+
 def test_an_env_keeps_its_keys_and_an_agents_model_gets_a_section():
     config = convert(tomllib.loads(JUDGED), {}, "judged").config
     rest = {"id": "agentic-judge", "solver": {"harness": {"id": "bash"}, "runtime": {"image": "debian"}}}
