@@ -138,5 +138,6 @@ class Index:
                 seconds[stage] += total
         plans = map(history.plan, sorted(history.ranks))
         steps = [{"step": plan.step, "mean_reward": plan.mean_reward, "samples": plan.num_samples} for plan in plans]
-        step_of = history.step_of() if any(commit.planned for commit, _ in read) else old.step_of
+        replanned = len(steps) < len(old.steps) or any(commit.planned for commit, _ in read)
+        step_of = history.step_of() if replanned else old.step_of
         self.snapshot = Snapshot(rows, files, steps, step_of, dict(history.dropped), seconds, list(history.run_again))

@@ -52,6 +52,8 @@ def _results(snapshot: Snapshot, run: dict[str, Any], held_out: set[str]) -> lis
         groups[taskset, harness, group].append(Outcome(_NO_IDENTITY, status, reward))
     pairs: defaultdict[tuple[str, str, int], Results] = defaultdict(Results)
     for (taskset, harness, group), members in groups.items():
+        if taskset in held_out and snapshot.dropped.get(group) == "rolled_back":
+            continue
         version = _version(group) if taskset in held_out else -1
         pairs[taskset, harness, version].add(members, run.get("pass_reward", 1.0), run.get("group_size", 1))
     return [

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from rollout_farm.errors import ConfigError
 from rollout_farm.farm.report.summary import Tally
+from rollout_farm.store.events import GroupsDropped
 from rollout_farm.store.lease import Lease
 from rollout_farm.store.manifest import write_manifest, write_summary
 from rollout_farm.view.compare import compare
@@ -144,6 +145,8 @@ def test_held_out_tasks_are_scored_by_version(tmp_path):
     outcome, trace = rollout(1, 1, 1.0)
     writer.commit([rollout(1, 0, 0.0), (replace(outcome, identity=replace(outcome.identity, group_id="g1-5")), trace)])
     assert [(row["version"], row["mean_reward"]) for row in overview(writer.index())["results"]] == [(0, 0), (5, 1)]
+    writer.journal.append(events=[GroupsDropped({"g1-5": "rolled_back"})])
+    assert [row["version"] for row in overview(writer.index())["results"]] == [0]
 
 
 def test_a_run_without_results_has_empty_pages(tmp_path):
