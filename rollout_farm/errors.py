@@ -28,6 +28,7 @@ Component = Literal[
     "program",
     "store",
     "worker",
+    "replay",
 ]
 ApiErrorKind = Literal["invalid", "overflow", "unauthorized", "not_found", "too_large", "rate_limited", "unavailable"]
 

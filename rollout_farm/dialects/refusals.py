@@ -75,6 +75,10 @@ class Forbidden(ApiError):
     """A 403: either the key is not allowed, or a firewall dislikes the text."""
 
 
+def is_overflow(message: str) -> bool:
+    return bool(_OVERFLOW.search(message))
+
+
 def openai_error(error: ApiError) -> Json:
     kind, code = _OPENAI[error.kind]
     message = error.message

@@ -62,6 +62,8 @@ class Harness(Settings, ABC):
     """Whether a prompt may hold earlier turns. If not, a conversation is retold to it as text."""
     shows_images: ClassVar[bool] = False
     """Whether it always gives the model images, so that the engine must take them."""
+    replayable: ClassVar[bool] = True
+    """Whether it does the same again when it gets the same replies, and may."""
 
     @property
     def label(self) -> str:

@@ -45,6 +45,12 @@ class Allowance:
         out_of_turns = at_risk and sum(call.kind != "side" for call in self._taken) >= limit
         return "max_turns" if out_of_turns or self._calls >= _CALLS_PER_TURN * limit + MAX_CALLS_AT_ONCE else None
 
+    def take_over(self, calls: list[Call]) -> None:
+        """Count the calls that an earlier attempt made."""
+        self._calls += len(calls)
+        self._taken += [call for call in calls if call.node is not None]
+        self.spend(sum(call.usage.output_tokens for call in calls))
+
     def spend(self, tokens: int) -> None:
         if self.tokens_left is not None:
             self.tokens_left -= tokens

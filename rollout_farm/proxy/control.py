@@ -38,6 +38,10 @@ class Open(msgspec.Struct, frozen=True):
     """Values to mask in whatever the agent sends, by name."""
     shares_key: bool = False
     """Whether the model's own commands can get at the key, and so make calls by hand."""
+    prefix: bytes | None = None
+    """A packed `Prefix`, whose turns are answered from the record."""
+    pauses: bool = False
+    """Leave the first call after those unanswered."""
 
 
 class Opened(msgspec.Struct, frozen=True):
@@ -64,6 +68,8 @@ class Sighting(msgspec.Struct, frozen=True):
     at_gate: Trace | None
     overflowed: bool
     """Whether the agent's latest prompt did not fit."""
+    replay: Literal["under_way", "done", "paused"] | None = None
+    """How far the agent is through the kept turns. In a trace that `pauses`, it is paused once it asks for more."""
 
 
 class Peek(msgspec.Struct, frozen=True):

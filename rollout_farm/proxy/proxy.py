@@ -33,12 +33,14 @@ from rollout_farm.proxy.controls import is_agents
 from rollout_farm.proxy.gate import Gate
 from rollout_farm.proxy.listening import listening
 from rollout_farm.proxy.recording import Observer, Recording, Terms
+from rollout_farm.proxy.replay import Replay
 from rollout_farm.proxy.rewriting import Rules
 from rollout_farm.proxy.sampler import Sampler
 from rollout_farm.proxy.server import agent_routes, same_key
 from rollout_farm.proxy.turns import Answerer
 from rollout_farm.store.spool import TraceSpool
 from rollout_farm.trace.outcome import Receipt
+from rollout_farm.trace.prefix import Prefix
 from rollout_farm.trace.secrets import Secrets
 from rollout_farm.trace.trace import Stop, Trace
 
@@ -115,7 +117,8 @@ class Proxy:
 
     async def _open(self, request: Open) -> Opened:
         terms = self._terms_for(request)
-        recording = Recording(request.identity, f"rf-{secrets.token_hex(20)}", terms, request.seed)
+        replay = Replay(Prefix.unpack(request.prefix), request.pauses) if request.prefix else None
+        recording = Recording(request.identity, f"rf-{secrets.token_hex(20)}", terms, request.seed, replay)
         entry = self._open_traces[request.identity.trace_id] = _OpenTrace(
             recording, request.worker, Gate(), request.part == "trained"
         )
@@ -123,7 +126,8 @@ class Proxy:
         recording.observer = self.observer
         max_tokens = terms.sampling.max_tokens if terms.sampling else None
         dialect = self._dialects.get(request.model, "chat")
-        return Opened(recording.key, terms.answerer.name, terms.answerer.context_window, max_tokens, dialect)
+        window = (replay and replay.prefix.context_window) or terms.answerer.context_window
+        return Opened(recording.key, recording.model, window, max_tokens, dialect)
 
     def _terms_for(self, request: Open) -> Terms:
         terms = replace(
@@ -156,18 +160,23 @@ class Proxy:
         if request.halt is not None:
             entry.gate.decide(request.halt)
         events = [asyncio.create_task(event.wait()) for event in (recording.ended, entry.gate.reached)]
+        replay = recording.replay
+        seconds = min(request.seconds, 0.5) if replay and replay.sets_clock() else request.seconds
         try:
-            await asyncio.wait(events, timeout=request.seconds, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(events, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for event in events:
                 event.cancel()
         at_gate = recording.transcript() if entry.gate.reached.is_set() else None
-        return Sighting(recording.allowance.waited, recording.trace.stop, at_gate, recording.overflowed)
+        waited = recording.allowance.waited + (replay.clock_credit if replay else 0)
+        return Sighting(waited, recording.trace.stop, at_gate, recording.overflowed, replay.state if replay else None)
 
     async def _seal(self, request: Seal) -> Sealed:
         entry = self._entry(request.trace_id)
         del self._open_traces[request.trace_id]
         recording, refusal = entry.recording, entry.recording.refusal
+        if (replay := recording.replay) and not replay.done and request.stop != "failed":
+            recording.fail(replay.failure(f"the agent ended ({request.stop}), where the record goes on"))
         if not request.wrecked and (cause := _cause_of_end(recording, request.stop)):
             recording.fail(cause)
         recording.end("context_full" if recording.overflowed and request.stop in ("done", "crashed") else request.stop)

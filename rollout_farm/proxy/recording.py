@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -18,10 +18,11 @@ from rollout_farm.errors import ApiError, Failure, Unexplained, describe
 from rollout_farm.proxy.allowance import Allowance
 from rollout_farm.proxy.controls import answer_with_controls
 from rollout_farm.proxy.hints import read_hint
+from rollout_farm.proxy.replay import Replay
 from rollout_farm.proxy.rewriting import RewrittenResults, Rules
 from rollout_farm.proxy.settings import ProxySettings
 from rollout_farm.proxy.side_calls import SideCalls
-from rollout_farm.proxy.turns import Answerer, Question, Send, Turn
+from rollout_farm.proxy.turns import Answerer, Question, Send, Turn, after_prefill
 from rollout_farm.trace.calls import Call, CallKind, SamplingParams, overruled_settings
 from rollout_farm.trace.graph import Graph, Position
 from rollout_farm.trace.messages import Message, Tools, in_call_order
@@ -70,10 +71,16 @@ class RecordedReply:
 
 
 class Recording:
-    def __init__(self, identity: Identity, key: str, terms: Terms, seed: int | None = None) -> None:
-        self.identity, self.key, self.terms = identity, key, terms
-        self.trace = Trace(id=identity.trace_id, history=terms.settings.history)
+    def __init__(
+        self, identity: Identity, key: str, terms: Terms, seed: int | None = None, replay: Replay | None = None
+    ) -> None:
+        self.identity, self.key, self.terms, self.replay = identity, key, terms, replay
+        self.trace = replay.trace if replay else Trace(id="")
+        self.trace.id, self.trace.history = identity.trace_id, terms.settings.history
+        self.model = (replay and replay.prefix.model) or terms.answerer.name
+        """The name that the agent is told."""
         self.allowance = Allowance(terms.max_turns, terms.max_tokens)
+        self.allowance.take_over(self.trace.calls)
         self.route = Route(identity.group_id)
         self.gate: Callable[[], Awaitable[bool]] | None = None
         """Asked before each turn after the first; true stops the agent."""
@@ -87,10 +94,9 @@ class Recording:
         self.gave_up_in_outage = False
         self.largest_request = 0
         """The size in bytes of the largest request that was answered."""
-        self._seed = seed
-        self._numbers = itertools.count()
-        self._side_calls = SideCalls(self.trace, terms.answerer.name if terms.supervised else None)
-        self._task_prompt: set[bytes] = set()
+        self._seeds = _seeds(seed, {call.sampling.seed for call in self.trace.calls})
+        self._side_calls = SideCalls(self.trace, self.model if terms.supervised else None)
+        self._task_prompt = _opening(replay.first_prompt if replay else [])
         self._cut_short = False
         self._graph = Graph(self.trace)
         self._encoder = RequestEncoder()
@@ -110,9 +116,9 @@ class Recording:
         return self._dialects[kind]
 
     def relays(self, request: Request) -> bool:
-        """Whether the provider's own stream is passed on as it arrives. Rules need a call whole."""
+        """Whether the provider's own stream is passed on as it arrives. Rules and replays need a call whole."""
         rules = self.terms.rules
-        return self.terms.answerer.relays(request) and not (rules.touch_replies or rules.touch_results)
+        return self.terms.answerer.relays(request) and not (rules.touch_replies or rules.touch_results or self.replay)
 
     async def count(self, request: Request, headers: Mapping[str, str]) -> int:
         return await self.terms.answerer.count(self._question(request, headers))
@@ -130,15 +136,10 @@ class Recording:
         call = Call(request.dialect, hint.kind, SamplingParams(), time.time())
         try:
             self._side_calls.note(call, request)
-            question = self._question(request, headers, send, self._next_seed())
-            if self.observer:
-                self.observer(self, question.position.new)
-            tokens = question.sampling.max_tokens or self.terms.answerer.safe_max_tokens
-            await self._admit(question, call.kind, tokens)
-            if (left := self.allowance.tokens_left) is not None and left < tokens:
-                question = replace(question, sampling=msgspec.structs.replace(question.sampling, max_tokens=left))
-            with self.allowance.call(call, tokens):
-                answer = self._record(question, hint.thread, call, await self._ask(question, call))
+            if not (answer := self.replay and await self._replayed(self.replay, request, hint.thread, call.kind)):
+                answer = await self._sampled(
+                    self._question(request, headers, send, next(self._seeds)), hint.thread, call
+                )
         except ApiError as refusal:
             self.note_refusal(refusal, call.kind)
             raise
@@ -146,6 +147,8 @@ class Recording:
             raise self.fail(error) from error
         if self.observer:
             self.observer(self, [self.masked(answer.reply).message])
+        if self.replay and (renamed := self.replay.for_agent(answer.reply.message)) is not answer.reply.message:
+            answer = RecordedReply(msgspec.structs.replace(answer.reply, message=renamed), answer.node)
         self.largest_request = max(self.largest_request, len(request.body))
         self._recent_replies[body] = replace(answer, tail=None)
         if len(self._recent_replies) > _REPLAYABLE:
@@ -185,7 +188,7 @@ class Recording:
     def transcript(self) -> Trace:
         """The trace so far, without tokens."""
         self.trace.unanswered = [self._graph.intern(message) for message in self._unanswered]
-        return self.trace.without_tokens()
+        return (self.replay.so_far() if self.replay else self.trace).without_tokens()
 
     def add_conversation(self, messages: list[Message]) -> None:
         """Record what a harness without a model was asked, and what it answered."""
@@ -195,8 +198,32 @@ class Recording:
         if self.observer:
             self.observer(self, messages)
 
-    def _next_seed(self) -> int | None:
-        return None if self._seed is None else xxhash.xxh3_64_intdigest(b"%d" % next(self._numbers), self._seed) >> 33
+    async def _sampled(self, question: Question, thread: str, call: Call) -> RecordedReply:
+        if self.observer:
+            self.observer(self, question.position.new)
+        tokens = question.sampling.max_tokens or self.terms.answerer.safe_max_tokens
+        await self._admit(question.position.new, call.kind, tokens)
+        if (left := self.allowance.tokens_left) is not None and left < tokens:
+            question = replace(question, sampling=msgspec.structs.replace(question.sampling, max_tokens=left))
+        with self.allowance.call(call, tokens):
+            return self._record(question, thread, call, await self._ask(question, call))
+
+    async def _replayed(self, replay: Replay, request: Request, thread: str, kind: CallKind) -> RecordedReply | None:
+        """The recorded reply, unless the model is to answer."""
+        messages = in_call_order(self._results.apply(request.messages))
+        prefill = messages[-1] if request.prefill else None
+        recorded = await replay.find(messages[:-1] if prefill else messages, request.tools, kind)
+        if recorded is None:
+            await replay.pause(kind, self.ended)
+            return None
+        # Stop conditions may keep something in the attempt's state.
+        if await self._halts(recorded.prompt[recorded.replied :], recorded.call.kind, recorded.turn):
+            raise replay.failure("a stop condition holds")
+        self._refuse_if_ended()
+        self._branch_cause(recorded.call.kind, thread)
+        self._note_answered(recorded.call.kind)
+        reply, node = replay.play(recorded)
+        return RecordedReply(after_prefill(prefill, reply), node)
 
     def _question(
         self, request: Request, headers: Mapping[str, str], send: Send | None = None, seed: int | None = None
@@ -205,14 +232,16 @@ class Recording:
         for tool in request.hosted_tools:
             if not tool.startswith(terms.settings.hosted_tools):
                 raise ApiError("invalid", f"the provider-hosted tool {tool!r} is not in proxy.hosted_tools", "tools")
-        messages = in_call_order(self._results.apply(request.messages))
-        if not terms.consults and not any(call.node is not None and call.kind != "side" for call in self.trace.calls):
-            self._task_prompt |= {m.digest for m in itertools.takewhile(lambda m: m.role != "tool", messages)}
+        messages, tools = in_call_order(self._results.apply(request.messages)), request.tools
         edited = bool(self._results.originals)
+        if self.replay:
+            (messages, tools), edited = self.replay.for_model(messages, tools), True
+        if not terms.consults and not any(call.node is not None and call.kind != "side" for call in self.trace.calls):
+            self._task_prompt |= _opening(messages)
         sampling = terms.sampling.over(request.sampling) if terms.sampling else request.sampling
         if seed is not None:
             sampling = msgspec.structs.replace(sampling, seed=seed)
-        position = self._graph.locate(messages, request.tools)
+        position = self._graph.locate(messages, tools)
         send = send if self.relays(request) else None
         return Question(
             request,
@@ -228,13 +257,17 @@ class Recording:
             terms.trains,
         )
 
-    async def _admit(self, question: Question, kind: CallKind, tokens: int) -> None:
-        if kind == "main" and not self.ended.is_set():
-            new = question.position.new
-            last_reply = max((at for at, message in enumerate(new) if message.role == "assistant"), default=-1)
-            self._unanswered = new[last_reply + 1 :]
-            if self.gate and self.trace.num_turns and await self.gate():
-                self.end("condition")
+    async def _halts(self, new: list[Message], kind: CallKind, turns: int | None = None) -> bool:
+        """Whether a stop condition forbids the call that adds `new`."""
+        if kind != "main" or self.ended.is_set():
+            return False
+        last_reply = max((at for at, message in enumerate(new) if message.role == "assistant"), default=-1)
+        self._unanswered = new[last_reply + 1 :]
+        return bool(self.gate and (self.trace.num_turns if turns is None else turns) and await self.gate())
+
+    async def _admit(self, new: list[Message], kind: CallKind, tokens: int) -> None:
+        if await self._halts(new, kind):
+            self.end("condition")
         if stop := await self.allowance.exhausted(kind, tokens):
             self.end(stop)
         self._refuse_if_ended()
@@ -284,10 +317,7 @@ class Recording:
         trace.nodes[call.node].excluded = "defective" if turn.defect else "side_call" if call.kind == "side" else None
         self.allowance.spend(reply.usage.output_tokens)
         self._cut_short |= reply.finish == "length" and self.allowance.tokens_left == 0
-        if call.kind != "side":
-            self.refusal, self.gave_up_after, self.gave_up_in_outage = None, 0.0, False
-        if call.kind == "main":
-            self._unanswered = []
+        self._note_answered(call.kind)
 
         if delivered is reply.message:
             if tokens is not turn.tokens:  # They spell a secret. Its masked text gets tokens when a request repeats it.
@@ -297,6 +327,12 @@ class Recording:
         graph.replace_reply(turn.position, self.masked(rewritten).message)
         return RecordedReply(turn.continuation(rewritten), call.node)
 
+    def _note_answered(self, kind: CallKind) -> None:
+        if kind != "side":
+            self.refusal, self.gave_up_after, self.gave_up_in_outage = None, 0.0, False
+        if kind == "main":
+            self._unanswered = []
+
     def _branch_cause(self, kind: CallKind, thread: str) -> Cause | None:
         """Why this call begins a branch, should it begin one, as far as the harness has told us."""
         if kind == "side":
@@ -305,6 +341,18 @@ class Recording:
         if "compaction" in (kind, before):
             return "compaction"
         return "subagent" if kind == "subagent" and (before is None or not thread) else None
+
+
+def _seeds(seed: int | None, used: set[int | None]) -> Iterator[int | None]:
+    """One for each call. Leaving out those of replayed calls gives the ones that an unbroken play would have had."""
+    if seed is None:
+        return itertools.repeat(None)
+    every = (xxhash.xxh3_64_intdigest(b"%d" % number, seed) >> 33 for number in itertools.count())
+    return (each for each in every if each not in used)
+
+
+def _opening(messages: list[Message]) -> set[bytes]:
+    return {message.digest for message in itertools.takewhile(lambda message: message.role != "tool", messages)}
 
 
 def _malformed_calls(reply: Message, tools: Tools) -> int:

@@ -196,7 +196,8 @@ class Sampler:
         if position.path:
             before = self._renderer.with_args(trace.calls[trace.nodes[position.path[-1]].call or 0].template_args)
             starts_otherwise = before is not renderer and before.preamble != renderer.preamble
-            if starts_otherwise or renderer.restarts(position.history, position.new):
+            by_another_model = trace.nodes[position.path[-1]].tokens is None
+            if starts_otherwise or by_another_model or renderer.restarts(position.history, position.new):
                 position = position.from_the_start()
         stored = [tokens for index in position.path if (tokens := question.trace.nodes[index].tokens)]
 

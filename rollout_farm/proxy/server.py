@@ -208,7 +208,7 @@ async def _count(http: web.Request, kind: type[Dialect], recording: Recording) -
 
 async def _models(http: web.Request, kind: type[Dialect], recording: Recording) -> web.StreamResponse:
     """One shape with the fields of both OpenAI's and Anthropic's."""
-    name, window = recording.terms.answerer.name, recording.terms.answerer.context_window
+    name, window = recording.model, recording.terms.answerer.context_window
     model = {"id": name, "object": "model", "created": 0, "owned_by": "rollout-farm", "max_model_len": window}
     model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "max_input_tokens": window}
     if http.match_info.get("model", name) != name:

@@ -67,14 +67,18 @@ class Turn:
 
     def continuation(self, reply: Reply) -> Reply:
         """What the client gets of `reply`."""
-        if (begun := self.prefill) is None:
-            return reply
-        whole = reply.message
-        text = _after(begun.text, whole.text)
-        rest = Message.of(
-            "assistant", text, reasoning=_after(begun.reasoning, whole.reasoning), tool_calls=whole.tool_calls
-        )
-        return msgspec.structs.replace(reply, message=rest)
+        return after_prefill(self.prefill, reply)
+
+
+def after_prefill(begun: Message | None, reply: Reply) -> Reply:
+    if begun is None:
+        return reply
+    whole = reply.message
+    text = _after(begun.text, whole.text)
+    rest = Message.of(
+        "assistant", text, reasoning=_after(begun.reasoning, whole.reasoning), tool_calls=whole.tool_calls
+    )
+    return msgspec.structs.replace(reply, message=rest)
 
 
 class Answerer(Protocol):

@@ -32,6 +32,7 @@ from rollout_farm.tasksets.thread import HookThread
 from rollout_farm.trace.access import ModelAccess
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.outcome import Identity, Mishap, Outcome
+from rollout_farm.trace.prefix import Prefix
 from rollout_farm.trace.secrets import Secrets
 from rollout_farm.trace.trace import Stop, Trace
 
@@ -45,6 +46,8 @@ HoldSlot = Callable[[str], AbstractAsyncContextManager[None]]
 class LiveAttempt:
     """`run` is the whole story. A taskset sees only the part that `Attempt`, in tasksets/base.py, describes."""
 
+    _pauses = False
+
     def __init__(
         self,
         identity: Identity,
@@ -54,8 +57,10 @@ class LiveAttempt:
         proxy: ProxyClient,
         hold_slot: HoldSlot | None = None,
         agent: Agent = _LONE_AGENT,
+        prefix: Prefix | None = None,
     ) -> None:
         self.identity, self.seed, self.context, self.proxy, self.agent = identity, seed, context, proxy, agent
+        self.prefix = prefix  # The recorded turns that it begins with.
         self.task = self.given_task = task  # `localize` makes `task` this node's copy.
         self.state: dict[str, Any] = {}
         self.logs: dict[str, str] = {}
@@ -119,6 +124,8 @@ class LiveAttempt:
             limits=(context.limits.max_turns, context.limits.max_tokens),
             secrets=dict(context.taskset.secrets()),
             shares_key=context.taskset.drives_model or context.harness.shares_key,
+            prefix=self.prefix.pack() if self.prefix else None,
+            pauses=self._pauses,
         )
         self._model = self.proxy.access(self.identity.trace_id, await self.proxy.open(request))
 

@@ -20,6 +20,7 @@ from rollout_farm.rollout import outcomes
 from rollout_farm.rollout.attempt import HoldSlot, LiveAttempt
 from rollout_farm.rollout.consultations import another_agent
 from rollout_farm.rollout.context import RolloutContext
+from rollout_farm.rollout.resuming import why_not_replayable
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.scoring import blame
 from rollout_farm.tasksets.base import Taskset
@@ -27,6 +28,7 @@ from rollout_farm.tasksets.hooks import Hooks, report_exception
 from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.outcome import Identity, Outcome, Verdict, every_agent
+from rollout_farm.trace.prefix import Prefix
 from rollout_farm.trace.trace import Stop
 
 T = TypeVar("T")
@@ -51,12 +53,15 @@ async def play(
     context: RolloutContext,
     proxy: ProxyClient,
     hold_slot: HoldSlot | None = None,
+    prefix: Prefix | None = None,
 ) -> Outcome:
-    """One attempt, of a lone agent or of a team. Raises nothing but cancellation."""
+    """One attempt, of a lone agent or of a team, maybe from recorded turns on. Raises nothing but cancellation."""
+    if prefix and (reason := why_not_replayable(task, context.taskset, context.harness, context.program)):
+        return outcomes.failed_outcome(identity, Failure("replay", reason))
     if context.program is None and context.taskset.own_program:
         context = replace(context, program=program_of(context.taskset))
     if context.program is None:
-        return await LiveAttempt(identity, task, seed, context, proxy, hold_slot).run()
+        return await LiveAttempt(identity, task, seed, context, proxy, hold_slot, prefix=prefix).run()
     return await Team(identity, task, seed, context, proxy, hold_slot).run(context.program)
 
 

@@ -135,6 +135,7 @@ TRACES = _schema(
         error=_TEXT,
         template_args=_TEXT,
         overruled=pa.map_(_TEXT, _TEXT),
+        replayed=_INT,
     ),
     unanswered=_INTS,
     # One entry per node. They stand apart from `nodes`, so that a reader of text need not decompress them.

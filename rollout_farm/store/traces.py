@@ -130,6 +130,7 @@ def _from_row(row: dict[str, Any], arrays: dict[str, list[Any]]) -> tuple[Identi
     images = [Image(image["url"] + base64.b64encode(image["data"] or b"").decode()) for image in row["images"]]
     for call in row["calls"]:
         call["template_args"], call["overruled"] = call["template_args"] or "", dict(call["overruled"] or ())
+        call["replayed"] = call["replayed"] or 0
     trace = Trace(
         id=row["trace_id"],
         messages=[_message(record, images) for record in row["messages"]],

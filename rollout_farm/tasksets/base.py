@@ -134,6 +134,8 @@ class Taskset(Settings, ABC):
     """Its share of the groups when `serve` mixes tasksets."""
     floor: FiniteFloat = 0.0
     """The reward of a rollout that the agent left impossible to grade. Make it the least that a graded one gets."""
+    outside_effects: bool = False
+    """Set it if the agent's tools do something outside the attempt that must not be done again to rebuild its world."""
 
     endless: ClassVar[bool] = False
     """Set it where `tasks` never ends."""
@@ -155,6 +157,10 @@ class Taskset(Settings, ABC):
     async def conduct(self, attempt: Attempt) -> None:
         """What happens between set-up and scoring. Override it for tasks of several steps."""
         await attempt.run_agent(attempt.task.prompt)
+
+    def why_not_replayable(self, task: Task) -> str | None:
+        """A reason, if a rollout of this task must never be taken up in the middle by running its tools again."""
+        return "its tools have outside effects" if self.outside_effects else None
 
     async def solve(self, attempt: Attempt) -> str | None:
         """For the `oracle` harness: act in the sandbox, or return the right reply."""

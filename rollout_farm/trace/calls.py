@@ -76,3 +76,5 @@ class Call(msgspec.Struct):
     """The variables that the request set in the chat template, as a JSON object."""
     overruled: dict[str, str] = {}
     """Each option that the request set in vain, with the start of its value as JSON."""
+    replayed: int = 0
+    """Above 0 if an earlier attempt paid for it: how many attempts have taken it over since."""

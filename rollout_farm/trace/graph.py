@@ -62,6 +62,13 @@ class Graph:
         # A root hangs from its tool list, which is numbered below zero here.
         self._children: dict[int, list[int]] = defaultdict(list)
         self._trail = _Trail()
+        # A trace that is taken up comes with its first turns.
+        self._messages |= {message.digest: index for index, message in enumerate(trace.messages)}
+        self._tool_lists |= {tools.digest: index for index, tools in enumerate(trace.tool_lists)}
+        for index, node in enumerate(trace.nodes):
+            self._children[-1 - (node.tools or 0) if node.parent is None else node.parent].append(index)
+            if node.call is not None or node.cause == "rewritten":
+                self._given.add(node.message)
 
     def locate(self, messages: Sequence[Message], tools: Tools) -> Position:
         trace, messages = self.trace, list(messages)
@@ -165,7 +172,7 @@ class Graph:
             return False
         if ours.digest == message.digest:
             return True
-        return node.message in self._given and self.trace.history == "restored" and _echoes(message, ours)
+        return node.message in self._given and self.trace.history == "restored" and echoes(message, ours)
 
     def _likeness(self, sent: Message, index: int) -> tuple[bool, bool, bool, int]:
         """Replies to one prompt may differ only in reasoning or call ids. The closest is meant, or else the latest."""
@@ -179,7 +186,7 @@ class Graph:
             if node.call is not None:
                 continue
             known = self.trace.messages[node.message]
-            awaited = node.tokens is None and node.original is not None and _echoes(message, known)
+            awaited = node.tokens is None and node.original is not None and echoes(message, known)
             if awaited or known.digest == message.digest:
                 node.tokens = node.tokens or tokens
                 if tokens is None or (node.tokens is not None and node.tokens.ids == tokens.ids):
@@ -213,7 +220,7 @@ class Graph:
         return "history_edited"
 
 
-def _echoes(sent: Message, ours: Message) -> bool:
+def echoes(sent: Message, ours: Message) -> bool:
     """Whether `sent` is our reply as a harness tidied it: arguments respelled, reasoning or outer spaces dropped."""
     if sent.role != "assistant" or ours.role != "assistant" or len(sent.tool_calls) != len(ours.tool_calls):
         return False

@@ -34,8 +34,8 @@ Cause = Literal[
 ]
 """Why a branch began."""
 
-Exclusion = Literal["side_call", "undelivered", "rewritten", "defective"]
-"""Why a reply's tokens take no loss in any branch."""
+Exclusion = Literal["side_call", "undelivered", "rewritten", "defective", "replayed"]
+"""Why a reply's tokens take no loss in any branch. One that is "replayed" is another trace's, and context here."""
 
 Stop = Literal["done", "max_turns", "max_tokens", "timeout", "context_full", "crashed", "condition", "failed", "idle"]
 """How the agent's part ended."""

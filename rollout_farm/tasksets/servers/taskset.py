@@ -59,6 +59,9 @@ class ServerTaskset(Taskset, ToolSource):
     @abstractmethod
     def episode(self, server: Connection, task: Task) -> Episode: ...
 
+    def why_not_replayable(self, task: Task) -> str:
+        return "its environment lives on a server"
+
     def key_header(self, key: str) -> Mapping[str, str]:
         return {"authorization": f"Bearer {key}"}
 

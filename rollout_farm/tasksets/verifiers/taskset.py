@@ -63,6 +63,9 @@ class Verifiers(Taskset, ToolSource):
     def drives_model(self) -> bool:  # type: ignore[override]
         return self._has("drives_model")
 
+    def why_not_replayable(self, task: Task) -> str:
+        return "its environment is run by verifiers, whose tools may have outside effects"
+
     def offers_tools(self) -> bool:
         return self._has("has_tools")
 
