@@ -10,12 +10,13 @@ from itertools import takewhile
 
 import msgspec
 
-from rollout_farm.proxy.renaming import Names
+from rollout_farm.proxy.renaming import SESSION_LIST, Names
 from rollout_farm.trace.graph import echoes
 from rollout_farm.trace.messages import Message, Text, Tools
 
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
-_DAY = r"(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]{0,6},? +)?"
+_MONTHS = "January February March April May June July August September October November December"
+_MONTH = "(?:{})".format("|".join(f"{name[:3]}(?:{name[3:]})?" for name in _MONTHS.split()))
+_DAY = r"(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?:[a-z]{0,3}day)?,? +)?"
 _CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AP]M)?(?:Z| ?[+-]\d\d:?\d\d)?"
 _COSMETIC = re.compile(
     r"(?:\b|(?<=\\[nt]))(?:"
@@ -39,8 +40,8 @@ _COSMETIC = re.compile(
     )
     + r")\b"
 )
-_PADDING = re.compile(r"(?<=\S ) +(?=[\d…])|^ +(?=\d)", re.MULTILINE)
-"""What lines up a column of numbers."""
+_PADDING = re.compile(r"(?<=\S ) +(?=[\d…])|^ +(?=\d)|(?<====)=+", re.MULTILINE)
+"""What lines up a column of numbers, or centres a heading."""
 _DIGITS = re.compile(r"\d+")
 
 _COMMAND_KEYS = ("command", "cmd", "keystrokes")
@@ -86,6 +87,7 @@ def difference_of_tools(recorded: Tools, sent: Tools, names: Names) -> str | Non
 
 
 def _plain(text: str) -> str:
+    text = SESSION_LIST.sub(lambda found: " ".join(sorted(re.findall(r"\w+", found[0]))), text)
     return _PADDING.sub("", _COSMETIC.sub("…", text))
 
 
@@ -103,7 +105,7 @@ def _spelled(reply: Message) -> str:
 
 
 def _commands(reply: Message | None) -> Iterator[str]:
-    """The shell commands that it ran in the foreground. Any other call stands as its tool's name."""
+    """The shell commands whose output it may have seen. Any other call stands as its tool's name."""
     if reply is None:
         return
     for name, arguments in [(call.name, call.arguments) for call in reply.tool_calls] or [("text", reply.text)]:
@@ -113,7 +115,9 @@ def _commands(reply: Message | None) -> Iterator[str]:
             lines = []
         for line in lines or [f"[{name}]"]:
             for command in _BETWEEN_COMMANDS.split(line):
-                yield f"{command} ".rpartition("& ")[2].strip()
+                *background, last = f"{command} ".split("& ")
+                yield from (each for each in background if ">" not in each)
+                yield last.strip()
 
 
 def _command_lines(value: object) -> Iterator[str]:

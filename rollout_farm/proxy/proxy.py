@@ -176,7 +176,9 @@ class Proxy:
         del self._open_traces[request.trace_id]
         recording, refusal = entry.recording, entry.recording.refusal
         if (replay := recording.replay) and not replay.done and request.stop != "failed":
-            recording.fail(replay.failure(f"the agent ended ({request.stop}), where the record goes on"))
+            unfinished = replay.failure(f"the agent ended ({request.stop}), where the record goes on")
+            recording.end("failed")
+            recording.failure = recording.failure or unfinished  # Even if a limit had ended the trace.
         if not request.wrecked and (cause := _cause_of_end(recording, request.stop)):
             recording.fail(cause)
         recording.end("context_full" if recording.overflowed and request.stop in ("done", "crashed") else request.stop)

@@ -15,19 +15,22 @@ from rollout_farm.trace.messages import Message, Text
 _PLACES = {
     kind: re.compile(pattern, re.MULTILINE)
     for kind, pattern in {
-        "session": r'(?i:session[ _]ids?)\\?"?[:= ] ?(\d+(?:, \d+)*)\b',
-        "pid": r"(?:\b(?i:p?pid|process id)\\?\"?[:= ] ?|/proc/|\[\d+\][+-]? +|\bps -f?p ?|server process \["
-        r"|(?:\b|\\n)(?:kill(?: -s \w+| -\w+)?|wait) )(\d+(?: \d+)*)\b",
+        "session": r'(?:\bsession ID |"session_id\\?": ?)(\d+)\b',
+        "pid": r"(?:\b(?i:p?pid|process id)\\?\"?[:= ] ?|/proc/|&\s+\[\d+\] |\bps -f?p ?|server process \["
+        r"|(?:\b|\\n)kill(?: -s \w+| -\w+)? )(\d+(?: \d+)*)\b",
         "port": r"(?:localhost:|127\.0\.0\.1:|0\.0\.0\.0:|\bport )((?:3[2-9]|[45]\d|60)\d{3})\b",
         "temporary": r"(?:/|\b(?=tmp\.))(tmp\.[A-Za-z0-9]{10}|tmp[a-z0-9_]{8}|pytest-\d+|pip-[a-z-]+-[a-z0-9_]{8}"
-        r"|rollout-farm-[\w-]+)(?![\w-])",
-        "agent": r'\b(?:agent_id|agentId|task_id|submission_id)\\?"?: ?\\?"?([\w-]+)',
+        r"|rollout-farm-[\w.-]+\.[a-z0-9_]{8})(?![\w-])",
+        "agent": r'\b(?:agent_id|agentId|submission_id)\\?"?: ?\\?"?([0-9a-f-]{16,})',
         "job": r"\bbackground with ID: (\w+)",
         "host": r"\w@([0-9a-f]{12})\b",
-        "commit": r"(?:^commit |\[[\w./-]+ (?:\(root-commit\) )?|HEAD is now at )([0-9a-f]{7,40})\b",
+        "commit": r"(?:\bcommit |\[[\w./-]+ (?:\(root-commit\) )?)([0-9a-f]{7,40})"
+        r"(?=\b.{0,200}(?:\n|\\n)(?:Author: | \d+ files? changed))",
     }.items()
 }
-_WORD = re.compile(r"[^\s,]+")
+SESSION_LIST = re.compile(r"<command_sessions>([^<]*)")
+"""Codex's, in an order that depends on the ids."""
+_WORD = re.compile(r"[\w.-]+")
 _NUMBER = re.compile(r"\b\d+\b")
 _DISTINCTIVE = 7
 """A name of this length, unless it is a number, is changed wherever it stands."""
@@ -85,17 +88,17 @@ def with_texts(message: Message, change: Callable[[str], str]) -> Message:
 def _renamed(text: str, pairs: _Pairs) -> str:
     anywhere = {name: other for (_, name), other in pairs.items() if len(name) >= _DISTINCTIVE and not name.isdigit()}
     for kind in sorted({kind for kind, name in pairs if name not in anywhere}):
-        text = _in_place(
-            text, kind, {name: pairs[of, name] for of, name in pairs if of == kind and name not in anywhere}
-        )
+        others = {name: pairs[of, name] for of, name in pairs if of == kind and name not in anywhere}
+        for place in (_PLACES[kind], SESSION_LIST) if kind == "session" else (_PLACES[kind],):
+            text = _in_place(text, place, others)
     if present := sorted((name for name in anywhere if name in text), key=len, reverse=True):
         text = re.sub(rf"(?:{'|'.join(map(re.escape, present))})(?![0-9A-Za-z])", lambda name: anywhere[name[0]], text)
     return text
 
 
-def _in_place(text: str, kind: str, others: dict[str, str]) -> str:
+def _in_place(text: str, place: re.Pattern[str], others: dict[str, str]) -> str:
     def rename(found: re.Match[str]) -> str:
         names = _WORD.sub(lambda name: others.get(name[0], name[0]), found[1])
         return text[found.start() : found.start(1)] + names + text[found.end(1) : found.end()]
 
-    return _PLACES[kind].sub(rename, text)
+    return place.sub(rename, text)

@@ -54,7 +54,7 @@ class Replay:
         self.clock_credit = 0.0
         """The seconds by which the agent has been slower than in the record."""
         self.prefix, kept = prefix, len(self.trace.calls)
-        calls = _answered(prefix.trace)
+        self._kept, calls = kept, _answered(prefix.trace)
         self.first_prompt = next((each.prompt for each in calls if each.call.kind != "side" and each.index < kept), [])
         self._expected = [each for each in calls if each.index < kept and not self._was_asked_again(each)]
         self._due = deque(each for each in self._expected if each.call.kind != "side" and self._was_delivered(each))
@@ -105,18 +105,18 @@ class Replay:
 
         Raises Failure if the world differs, and ApiError where the record has a refusal.
         """
-        found, problem = self._match(messages, tools)
+        found, problem = self._match(messages, tools, kind)
         if found is None and kind != "side":
             if self._refusals and self._due and self._refusals[0] < self._due[0].index:
                 error = self.trace.calls[self._refusals.popleft()].error or ""
                 raise ApiError("overflow", error) if is_overflow(error) else Provoked("invalid", error)
             if problem:
                 raise problem
-        is_kept = found is not None and found.index < len(self.trace.calls)
+        is_kept = found is not None and found.index < self._kept
         if (found.call.kind if found else kind) == "side":
             return found
         try:
-            await self._wait_for_calls_before(found.index if found else len(self.trace.calls))
+            await self._wait_for_calls_before(found.index if is_kept and found else self._kept)
             if found and is_kept and self._head_start > 0:
                 await asyncio.sleep(min(found.call.seconds, self._head_start))
         except asyncio.CancelledError:
@@ -176,7 +176,7 @@ class Replay:
         said = self._said if sent.role == "assistant" else {}
         return with_texts(sent, lambda text: said.get(text) or names.as_recorded(text)) if names else sent
 
-    def _match(self, messages: list[Message], tools: Tools) -> tuple[Recorded | None, Failure | None]:
+    def _match(self, messages: list[Message], tools: Tools, kind: CallKind) -> tuple[Recorded | None, Failure | None]:
         """Without a match, the failure is for a request that goes on where a recorded one did, but otherwise."""
         replied, problem = _replied(messages), None
         candidates = [each for each in self._expected if each.replied == replied]
@@ -187,7 +187,7 @@ class Replay:
             if (what := what or difference_of_tools(each.tools, tools, names)) is None:
                 self._accept(each, messages, tools, names)
                 return each, None
-            is_first = not self._played and not each.turn and bool(tools) == bool(each.tools)
+            is_first = kind == "main" and not (self._played or each.turn) and bool(tools) == bool(each.tools)
             must_come = each in self._due or (each.call.kind != "side" and len(each.prompt) == len(messages))
             if must_come and (shared >= replied > 0 or is_first):
                 problem = problem or self.failure(what, each.turn)

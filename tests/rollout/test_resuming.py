@@ -3,21 +3,25 @@
 import asyncio
 import random
 import re
+import sys
+from datetime import datetime
 from typing import ClassVar
 
 import pytest
-from msgspec.structs import replace
 
 import rollout_farm as rf
 from rollout_farm.errors import ConfigError, Failure
+from rollout_farm.harnesses.model import ask
 from rollout_farm.harnesses.oracle import Oracle
 from rollout_farm.plugins import installed
 from rollout_farm.programs.best_of_n import BestOfN
 from rollout_farm.rollout.resuming import paused_at, why_not_replayable
+from rollout_farm.testing.endpoint import ScriptedEndpoint
 from rollout_farm.trace.branches import branches
+from rollout_farm.trace.messages import ToolCall, Tools
 from rollout_farm.trace.prefix import Prefix
-from tests.conversations import call
-from tests.fixtures.resuming import parts_of, take_up, tokens_of
+from tests.conversations import call, hosted
+from tests.fixtures.resuming import as_if_lost, parts_of, take_up, tokens_of
 
 
 class Tally(rf.Taskset):
@@ -45,6 +49,10 @@ class Tally(rf.Taskset):
     @rf.reward(isolated=False)
     async def total(self, state, sandbox):
         return state["total"] + len((await sandbox.exec("cat log")).stdout.split())
+
+
+class Plain(Tally):
+    add: ClassVar[None] = None
 
 
 class Stopping(Tally):
@@ -98,12 +106,6 @@ def replayed(trace):
     return [call.replayed for call in trace.calls]
 
 
-def as_if_lost(trace, turns):
-    """What is durable of an attempt that died after that turn."""
-    kept = Prefix(trace, turns).kept()
-    return Prefix(replace(kept, calls=trace.calls[: len(kept.calls)]), turns)
-
-
 async def test_from_any_turn_it_ends_as_the_unbroken_play_did_and_asks_only_for_the_rest(record):
     run, outcome, whole = await record(WORK)
     for turns in range(6):
@@ -133,10 +135,10 @@ async def test_the_context_stays_the_recorded_one_and_the_tools_get_the_new_name
 
     run, outcome, whole = await record(
         by_turn(
-            shell("mktemp -d -p $PWD | sed 's,.*/,/here/,'; date -Ins"),
-            lambda prompt: shell(f"echo a b >{folder(prompt)[6:]}/x"),
+            shell("mktemp -d -p $PWD; date -Ins"),
+            lambda prompt: shell(f"echo a b >{folder(prompt)}/x"),
             shell("sleep 300 >/dev/null 2>&1 & echo $!"),
-            lambda prompt: shell(f"kill {pid(prompt)} && cp {folder(prompt)[6:]}/x log"),
+            lambda prompt: shell(f"kill {pid(prompt)} && cp {folder(prompt)}/x log"),
             shell("ls -d tmp.*"),
             "Done.",
         )
@@ -263,3 +265,95 @@ async def test_what_cannot_be_replayed_is_named_before_anything_starts(record):
     for name in "openenv", "nemo-gym", "openreward", "verifiers":
         taskset = installed("tasksets")[name].load().model_construct(name=name)
         assert f"of {name!r} cannot be replayed: its environment" in why_not_replayable(task, taskset, bash, None)
+
+
+class Parallel(rf.Harness):
+    """Asks for a title, and runs two subagents at once."""
+
+    order: tuple[str, str] = ("a", "b")
+
+    async def run(self, assignment):
+        await ask(assignment, [rf.Message.of("user", f"A title for {random.random()}?")], Tools(), "side")
+        await ask(assignment, [rf.Message.of("user", "A title?")], Tools(), "side")
+
+        async def subagent(name):
+            messages = [rf.Message.of("user", f"You are {name}.")]
+            for _ in range(2):
+                reply = await ask(assignment, messages, Tools(), "subagent")
+                await assignment.sandbox.exec(f"echo {name} >>log")
+                messages += [reply.message, rf.Message.of("user", f"It is {datetime.now()}. Go on, {name}.")]
+
+        await asyncio.gather(*map(subagent, self.order))
+        await ask(assignment, assignment.prompt, Tools())
+
+
+async def test_concurrent_subagents_and_side_calls_get_their_own_replies(record, start):
+    def script(prompt):
+        return f"I am {re.findall(r'You are (.)', prompt.text) or 'nobody'}."
+
+    harness = {"id": f"{__name__}:Parallel"}
+    _, outcome, whole = await record(script, harness=harness)
+    run = await start(script, harness=harness | {"order": ["b", "a"]})
+    for turns in range(1, 5):
+        new, trace = await take_up(run, outcome, as_if_lost(whole, turns))
+        assert (new.error, new.reward, trace.num_turns) == (None, 4, 5)
+        assert len(run.engine.requests) == 5 - turns + 1  # The random title is asked for anew.
+        run.engine.requests.clear()
+    assert run.audit().problems == []
+
+
+async def test_a_conversation_that_begins_otherwise_is_found_out(record, start, monkeypatch):
+    harness = {"id": f"{__name__}:Parallel"}
+    _, outcome, whole = await record(lambda _: "OK.", harness=harness)
+    monkeypatch.setattr("rollout_farm.proxy.replay.PATIENCE_SECONDS", 0.1)
+    run = await start(lambda _: "OK.", harness=harness | {"order": ["a", "c"]})
+    new, _ = await take_up(run, outcome, Prefix(whole, 5))
+    assert (new.reward, new.component) == (None, "replay")
+
+
+async def test_a_reply_that_never_arrived_is_given_then(record):
+    run, outcome, whole = await record(WORK)
+    whole.nodes[whole.turn_nodes[1]].excluded = "undelivered"
+    new, trace = await take_up(run, outcome, as_if_lost(whole, 2))
+    assert (new.reward, len(run.engine.requests), tokens_of(trace)) == (17, 3, tokens_of(whole))
+    assert new.receipt.loss_tokens == outcome.receipt.loss_tokens
+
+
+async def test_a_hosted_api_is_sent_the_recorded_results(rig):
+    def script(request):
+        turn = sum(message.role == "assistant" for message in request.messages)
+        dated = rf.Message("assistant", tool_calls=(ToolCall(f"call_{turn}", "bash", '{"command": "date -Ins"}'),))
+        return dated if turn < 3 else rf.Message.of("assistant", "Done.")
+
+    async with ScriptedEndpoint(script) as api:
+        run = await rig(model=hosted(api), tasksets=[{"id": f"{__name__}:Tally"}], harnesses=[{"id": "bash"}])
+        ((outcome, whole),) = await run.play()
+        new, trace = await take_up(run, outcome, Prefix(whole, 2))
+    assert (new.error, replayed(trace), len(trace.leaves)) == (None, [1, 1, 0, 0], 1)
+    assert api.requests[4].messages == api.requests[2].messages
+
+
+PROGRAM = """
+import json, os, subprocess, urllib.request
+
+messages = [{"role": "user", "content": "Count."}]
+while True:
+    body = json.dumps({"model": os.environ["ROLLOUT_FARM_MODEL"], "messages": messages}).encode()
+    headers = {"authorization": "Bearer " + os.environ["ROLLOUT_FARM_KEY"]}
+    request = urllib.request.Request(os.environ["ROLLOUT_FARM_URL"] + "/v1/chat/completions", body, headers)
+    reply = json.load(urllib.request.urlopen(request))["choices"][0]["message"]
+    if "$ " not in reply["content"]:
+        break
+    messages += [reply, {"role": "user", "content": subprocess.getoutput(reply["content"].partition("$ ")[2])}]
+"""
+
+
+async def test_any_program_is_taken_up(rig):
+    run = await rig(
+        by_turn("$ echo a >>log; date -Ins", "$ echo b >>log; pwd", "$ echo c >>log; pwd", "Done."),
+        tasksets=[{"id": f"{__name__}:Plain"}],
+        harnesses=[{"id": "command", "command": [sys.executable, "-c", PROGRAM]}],
+    )
+    ((outcome, whole),) = await run.play()
+    new, trace = await take_up(run, outcome, Prefix(whole, 2))
+    assert (new.error, new.reward, replayed(trace), tokens_of(trace)) == (None, 3, [1, 1, 0, 0], tokens_of(whole))
