@@ -20,7 +20,7 @@ _PLACES = {
         r"|(?:\b|\\n)kill(?: -s \w+| -\w+)? )(\d+(?: \d+)*)\b",
         "port": r"(?:localhost:|127\.0\.0\.1:|0\.0\.0\.0:|\bport )((?:3[2-9]|[45]\d|60)\d{3})\b",
         "temporary": r"(?:/|\b(?=tmp\.))(tmp\.[A-Za-z0-9]{10}|tmp[a-z0-9_]{8}|pytest-\d+|pip-[a-z-]+-[a-z0-9_]{8}"
-        r"|rollout-farm-[\w.-]+\.[a-z0-9_]{8})(?![\w-])",
+        r"|rollout-farm\.[\w.-]+\.[a-z0-9_]{8})(?![\w-])",
         "agent": r'\b(?:agent_id|agentId|submission_id)\\?"?: ?\\?"?([0-9a-f-]{16,})',
         "job": r"\bbackground with ID: (\w+)",
         "host": r"\w@([0-9a-f]{12})\b",

@@ -118,9 +118,9 @@ async def test_it_is_taken_up_inside_a_subagent_or_after_it(agent, rig, base_ima
     helper = [agent.shell("echo one >>log"), agent.shell("echo two >>log"), "It is written, as the file log. " * 10]
 
     def script(prompt):
-        reply = (main if "Do the chore." in prompt.text else helper)[prompt.text.count("Then:")]
+        reply = (main if "Do the chore." in prompt.text else helper)[prompt.text.count("<|im_start|>assistant") - 1]
         targets = re.findall(r'"agent_id":"([^"]+)"', prompt.text)
-        return "Then: " + (tool_call("multi_agent_v1__wait_agent", targets=targets) if reply == "WAIT" else reply)
+        return tool_call("multi_agent_v1__wait_agent", targets=targets) if reply == "WAIT" else reply
 
     grade = '[ "$(echo $(cat log))" = "one two main" ]'
     run = await rig(script, tasksets=chore(grade=grade), harnesses=[{"id": agent.id}], runtime=DOCKER)
