@@ -59,7 +59,7 @@ def test_missing_verifiers_names_the_command_that_installs_it(refusal, bare):
     assert f"uv pip install --python {python} verifiers" in refusal(env="gsm8k", python=python)
 
 
-@pytest.mark.parametrize("version", ["0.1.5.post0", "0.5.0", "1.0"])
+@pytest.mark.parametrize("version", ["0.1.2.post0", "0.5.0", "1.0"])
 def test_an_unsupported_version_is_named(refusal, bare, version):
     assert f"has verifiers {version}, and only" in refusal(env="gsm8k", python=bare(version))
 
@@ -101,3 +101,9 @@ def test_a_need_that_no_sandbox_meets_is_refused(asked, said):
 @pytest.mark.heavy
 def test_tools_that_verifiers_would_ignore_are_refused_by_name(refusal, v1_python):
     assert "Find.tools is from verifiers 0.2" in refusal(env="pantry", python=v1_python)
+
+
+@pytest.mark.heavy
+def test_a_harness_that_the_config_chose_is_not_swapped_for_ours(refusal, v1_python):
+    chosen = {"agent": {"harness": {"id": "codex"}}}
+    assert "it needs verifiers' CodexHarness" in refusal(env="echoes", python=v1_python, env_config=chosen)
