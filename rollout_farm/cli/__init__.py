@@ -10,6 +10,7 @@ from rollout_farm.cli import (
     converting,
     feeding,
     forging,
+    forking,
     judging,
     running,
     starting,
@@ -38,6 +39,7 @@ for command in (
     *(running.generate, running.serve, feeding.feed, running.proxy, running.check, running.validate),
     *(steering.change, steering.pause, steering.resume, steering.drain, steering.roll_back),
     *(viewing.view, status.status, stored.audit, stored.export, stored.reshard, judging.rescore, judging.review),
+    *(forking.fork, forking.shell),
     *(forging.forge, forging.optimize, starting.init, starting.schema, converting.convert, running.clean),
 ):
     app.command()(command)
@@ -46,8 +48,12 @@ for command in (
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    ours = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     try:
-        app([argument for argument in sys.argv[1:] if argument != "@"], prog_name="rollout-farm")
+        app(
+            [*(argument for argument in sys.argv[1:ours] if argument != "@"), *sys.argv[ours:]],
+            prog_name="rollout-farm",
+        )
     except FarmError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -134,7 +134,7 @@ def _launch(source: Source, mode: "Mode", json: bool, fresh: bool, keep_scores: 
 
     if fresh and keep_scores:
         raise ConfigError("--fresh begins again, and --keep-scores resumes; give only one of them")
-    stdout = _take_stdout() if json else None
+    stdout = take_stdout() if json else None
     run = Config.load(source).run
 
     def report(summary: dict[str, Any]) -> None:
@@ -155,7 +155,7 @@ def _launch(source: Source, mode: "Mode", json: bool, fresh: bool, keep_scores: 
         )
 
 
-def _take_stdout() -> IO[bytes]:
+def take_stdout() -> IO[bytes]:
     """From here on, whatever else prints goes to stderr: a user's code, Ray, and the programs that they start."""
     sys.stdout.flush()
     taken = os.fdopen(os.dup(1), "wb")

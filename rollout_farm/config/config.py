@@ -22,6 +22,7 @@ from rollout_farm.config.metrics import Metrics
 from rollout_farm.config.sections import RunSettings, Serve, Shards, Workers
 from rollout_farm.config.source import Source
 from rollout_farm.config.taskset_run import TasksetRun
+from rollout_farm.config.tree import Tree
 from rollout_farm.engines.settings import Model, Sampling
 from rollout_farm.errors import ConfigError
 from rollout_farm.harnesses.base import Harness
@@ -59,6 +60,7 @@ class Config(Settings):
     rewrites: tuple[Rewrite, ...] = ()
     shards: Shards = Shards()
     advantages: Advantages = Advantages()
+    tree: Tree = Tree()
     signals: Signals = Signals()
     serve: Serve = Serve()
     workers: Workers = Workers()

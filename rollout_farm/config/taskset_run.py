@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import Field, PositiveInt
 
+from rollout_farm.config.tree import Tree
 from rollout_farm.engines.settings import Sampling
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.plugins import load_section
@@ -14,7 +15,7 @@ from rollout_farm.runtimes.base import Runtime
 from rollout_farm.scoring.advantages import Advantages
 from rollout_farm.settings import Settings
 
-_MERGED: dict[str, type[Settings]] = {"sampling": Sampling, "limits": Limits, "advantages": Advantages}
+_MERGED: dict[str, type[Settings]] = {"sampling": Sampling, "limits": Limits, "advantages": Advantages, "tree": Tree}
 
 
 class TasksetRun(Settings):
@@ -32,6 +33,8 @@ class TasksetRun(Settings):
     """Keys that are laid over `[limits]`."""
     advantages: dict[str, Any] | None = None
     """Keys that are laid over `[advantages]`."""
+    tree: dict[str, Any] | None = None
+    """Keys that are laid over `[tree]`."""
 
     def sections(
         self, run: Mapping[str, Any], harnesses: Collection[Harness], folder: Path, where: str

@@ -4,12 +4,13 @@ import asyncio
 import signal
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from itertools import chain
+from typing import TYPE_CHECKING, Any, Protocol
 
 from rollout_farm.config.config import Config
 from rollout_farm.config.revisions import Revisions
@@ -31,6 +32,7 @@ from rollout_farm.farm.resume.same_run import check_same_run, check_same_tasks
 from rollout_farm.farm.resume.serving import roll_back, stored_revisions, take_up
 from rollout_farm.farm.run_context import RunContext, check_output, on_cluster
 from rollout_farm.farm.run_state import RunState
+from rollout_farm.farm.scheduler.policy import RunPolicy
 from rollout_farm.farm.scheduler.scheduler import Schedule
 from rollout_farm.farm.task_source import IteratorSource, TaskSource, training_groups
 from rollout_farm.store.checkpointer import Checkpointer
@@ -39,9 +41,28 @@ from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.lease import Lease
 from rollout_farm.store.manifest import read_manifest, write_manifest, write_summary
 from rollout_farm.store.status import write_status
+from rollout_farm.tasksets.task import Task
 
 if TYPE_CHECKING:
     from rollout_farm.farm.executor import Executor
+
+
+class OwnPlan(Protocol):
+    """What a command runs in place of the config's plan, as `fork` does. It has checked its tasks itself."""
+
+    @property
+    def tasks(self) -> Mapping[str, Sequence[Task]]:
+        """By taskset."""
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """More keys for run.json."""
+
+    @property
+    def policy(self) -> RunPolicy: ...
+
+    async def begin(self, run_state: RunState) -> TaskSource:
+        """It tells the tally of its groups."""
 
 
 async def launch(
@@ -51,13 +72,14 @@ async def launch(
     on_failure: Callable[[dict[str, Any]], None] | None = None,
     fresh: bool = False,
     keep_scores: bool = False,
+    plan: OwnPlan | None = None,
 ) -> dict[str, Any]:
     """Gives the summary, whose `state` is "finished", or "stopped" by SIGINT, SIGTERM or the budget.
 
     If the run fails with some results, `on_failure` gets their summary before the error is raised.
     """
     with kept_up() if on_cluster() else nullcontext():  # The check may have to join the cluster already.
-        return await _launch(source, mode, reporter, on_failure, fresh, keep_scores)
+        return await _launch(source, mode, reporter, on_failure, fresh, keep_scores, plan)
 
 
 async def _launch(
@@ -67,11 +89,12 @@ async def _launch(
     on_failure: Callable[[dict[str, Any]], None] | None,
     fresh: bool,
     keep_scores: bool,
+    plan: OwnPlan | None,
 ) -> dict[str, Any]:
     output = RunFolder((given := Config.load(source)).run.output)
     check_output(output)
     fresh = fresh or MOVING_TO in (read_manifest(output) or {})
-    start = await _prepare(given, source, mode, reporter, fresh)
+    start = await _prepare(given, source, mode, reporter, fresh, plan)
     manifest = start.manifest
     if not (fresh or keep_scores) and (
         reason := await why_begin_again(start.config, source.folder, manifest, reporter.say)
@@ -105,21 +128,27 @@ class _Start:
     config: Config
     found: Survey
     manifest: dict[str, Any]
+    plan: OwnPlan | None
 
 
-async def _prepare(given: Config, source: Source, mode: Mode, reporter: Reporter, fresh: bool) -> _Start:
+async def _prepare(
+    given: Config, source: Source, mode: Mode, reporter: Reporter, fresh: bool, plan: OwnPlan | None = None
+) -> _Start:
     if given.metrics.wandb_project:
         load_wandb()
     revisions = Revisions(given, source)
     if mode == "serve" and not fresh:
         revisions = await asyncio.to_thread(stored_revisions, RunFolder(given.run.output), given, source)
     config = revisions.first.config
-    found = await check_ready(config, source.folder, mode)
+    found = await check_ready(config, source.folder, mode, tasks=plan.tasks if plan else {})
+    for refused in chain(*found.refused.values()) if plan else ():
+        raise ConfigError(f"the task {refused.id!r} is refused: {refused.cause}")
     if config.metrics.port and on_cluster():
         found.warnings.append("metrics.port is not used on a cluster, where the metrics go to Ray's own endpoint")
     for warning in found.warnings:
         reporter.say(f"warning: {warning}")
-    return _Start(revisions, config, found, manifest_of(config, source, mode, found.fingerprint))
+    manifest = manifest_of(config, source, mode, found.fingerprint) | (plan.manifest if plan else {})
+    return _Start(revisions, config, found, manifest, plan)
 
 
 async def _run(
@@ -141,17 +170,19 @@ async def _run(
     set_refused_aside(config, mode, found, run_state)
     if run_state.task_digests:
         log.say(f"resuming {output.uri}")
-        check_same_tasks(config, run_state.task_digests, output.uri)
+        check_same_tasks(config, {} if start.plan else run_state.task_digests, output.uri)
     if mode == "serve":
         manifest |= await asyncio.to_thread(take_up, output, journal, run_state, log.say)
     write_manifest(output, manifest)
-    for taskset in config.tasksets if mode != "serve" else ():
+    for taskset in config.tasksets if mode != "serve" and not start.plan else ():
         own = config.of(taskset.label)
         for harness in own.harnesses:
             run_state.tally.plan(taskset.label, harness.label, (found.tasks[taskset.label] or 0) * own.run.group_size)
 
     run_context = RunContext.issue(manifest["run_id"], start.revisions.first.source, output, mode != "eval")
-    schedule = Schedule(config, mode, run_state)
+    schedule, own_source = Schedule(config, mode, run_state), None
+    if start.plan:
+        schedule.policy, own_source = start.plan.policy, await start.plan.begin(run_state)
     async with StatusPublisher(log, run_state, endless=mode == "serve") as publisher:
         publisher.tell("status.json", partial(_write_status, output, holder))
         if project := config.metrics.wandb_project:
@@ -161,7 +192,7 @@ async def _run(
         publisher.wait_for("Ray to start")
         try:
             finished = await _drive(
-                config, mode, run_context, found, run_state, schedule, journal, publisher, log.workers
+                config, mode, run_context, found, run_state, schedule, journal, publisher, log.workers, own_source
             )
             publisher.state = "finished" if finished else "stopped"
         finally:
@@ -218,16 +249,17 @@ async def _drive(
     journal: Journal,
     publisher: StatusPublisher,
     workers_log: Log,
+    own_source: TaskSource | None,
 ) -> bool:
     groups = training_groups(config, mode, run_state)
-    if schedule.nothing_left(groups):
+    if own_source.ended if own_source else schedule.nothing_left(groups):
         return True
 
     from rollout_farm.farm.driver import Driver
     from rollout_farm.farm.requests import RequestSource
 
     executor = _executor(config, run_context, found)
-    source: TaskSource = IteratorSource(groups)
+    source: TaskSource = own_source or IteratorSource(groups)
     if schedule.policy.takes_requests:
         source = RequestSource(config, run_context.folder, run_context.output, run_state)
     driver = Driver(config, run_context.output, journal, run_state, schedule, source, executor, publisher)

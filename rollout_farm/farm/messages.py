@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from rollout_farm.config.revisions import Revision
+from rollout_farm.farm.origin import Origin
 from rollout_farm.farm.plan import Regrade
 from rollout_farm.proxy.control import Address
 from rollout_farm.rollout.review import GroupReview
@@ -24,6 +25,7 @@ class Order:
     """Whether the driver already counts it as waiting for a slot."""
     revision: Revision | None = None
     """The settings of its group, in a run whose settings can change."""
+    origin: Origin | None = None
 
 
 @dataclass(slots=True)

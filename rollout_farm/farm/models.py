@@ -1,7 +1,7 @@
 """All the models that a command calls, each behind a pool of replicas."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -62,9 +62,9 @@ async def child_replica(model: Model, index: int, api_key: str | None) -> AsyncI
 
 @asynccontextmanager
 async def local_proxy(
-    config: Config, folder: Path, spool: TraceSpool, say: Callable[[str], None]
+    config: Config, folder: Path, spool: TraceSpool, say: Callable[[str], None], roles: Collection[str] | None = None
 ) -> AsyncIterator[ProxyHost]:
-    """A proxy in this process for use without a driver, once the config's models are serving."""
+    """A proxy in this process for use without a driver, once the config's models, or those of `roles`, are serving."""
     host: ProxyHost | None = None
     news = asyncio.Event()
 
@@ -75,9 +75,8 @@ async def local_proxy(
 
     try:
         async with http_session() as http, asyncio.TaskGroup() as group:
-            models = Models(
-                config.engines, lambda role: partial(child_replica, config.engine(role)), [], http, changed, say
-            )
+            wanted = {role: model for role, model in config.engines.items() if roles is None or role in roles}
+            models = Models(wanted, lambda role: partial(child_replica, config.engine(role)), [], http, changed, say)
             running = group.create_task(models.run())
             while (engines := models.engines) is None:
                 await news.wait()

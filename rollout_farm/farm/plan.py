@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 import xxhash
 
 from rollout_farm.config.revisions import Revision
+from rollout_farm.farm.origin import Origin
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.store.events import Drop
 from rollout_farm.store.requests import AcceptedGroup
@@ -51,6 +52,8 @@ class Group:
     """The step that the trainer requested it for."""
     revision: Revision | None = None
     """The settings that all of its rollouts run under, in a run whose settings can change."""
+    origin: Origin | None = None
+    """Where all of its rollouts begin, if it is a fork's."""
 
     @property
     def rollout_ids(self) -> list[str]:

@@ -5,7 +5,7 @@ import inspect
 import itertools
 import pickle
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -78,15 +78,21 @@ def need_of(spec: SandboxSpec | None, config: Config) -> Need:
     return Need().plus(one, config.program.sandboxes if config.program else 1)
 
 
-async def survey(config: Config, folder: Path, mode: Mode, installs: bool = True) -> Survey:
-    """`installs` says whether replicas will run on this machine, so that their programs must be here."""
+async def survey(
+    config: Config, folder: Path, mode: Mode, installs: bool = True, tasks: Mapping[str, Sequence[Task]] = {}
+) -> Survey:
+    """`installs` says whether replicas will run on this machine, so that their programs must be here.
+
+    `tasks` has, by taskset, the only ones that will run.
+    """
     found = Survey()
     if not config.tasksets:
         raise ConfigError("the config has no [[tasksets]] section")
     Rules(config.rewrites, folder)
     check_mode(config, mode, found)
     for taskset in (*config.tasksets, *(config.held_out if mode == "serve" else ())):
-        _survey_tasks(config.of(taskset.label), taskset, mode == "serve" and taskset in config.tasksets, mode, found)
+        repeats = mode == "serve" and taskset in config.tasksets
+        _survey_tasks(config.of(taskset.label), taskset, repeats, mode, found, tasks.get(taskset.label, ()))
     if mode != "eval":
         refuse_overlap(config)
     if config.uses_model:
@@ -257,6 +263,14 @@ def _survey_tasks(
         except ConfigError as error:
             raise ConfigError(f"taskset {label!r} cannot run under {harness.label!r}: {error}") from error
 
+    branches = mode != "eval" and config.tree.turns and label in (each.label for each in config.tasksets)
+    if branches and config.run.group_size < config.tree.endings:
+        raise ConfigError(
+            f"a tree that goes {config.tree.width} ways at the turns {list(config.tree.turns)} has "
+            f"{config.tree.endings} endings, but the group_size of {label!r} is {config.run.group_size}; "
+            "raise that, or name fewer turns"
+        )
+
     count, text_only = 0, [harness for harness in _solvers_harnesses(config) if not harness.takes_history]
     returned = (inspect.signature(hook.function).return_annotation for hook in hooks.of("tool"))
     found.has_images |= any(re.search(r"\bImage\b", str(annotation)) for annotation in returned)
@@ -270,6 +284,13 @@ def _survey_tasks(
         if isinstance(task, Refused):
             refused.append(task)
             continue
+        for harness in config.harnesses if branches else ():
+            from rollout_farm.rollout.resuming import why_not_replayable  # It loads all that a rollout needs.
+
+            if reason := why_not_replayable(task, taskset, harness, config.program):
+                raise ConfigError(
+                    f"[tree] replays turns, but {reason}; give it tree = {{ turns = [] }} in [tasksets.run]"
+                )
         try:
             if text_only and (more := _beyond_text(taskset, task)):
                 raise ConfigError(f"{text_only[0].label!r} takes its task as one text, but {more}; use chat or bash")

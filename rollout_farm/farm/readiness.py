@@ -1,6 +1,7 @@
 """Makes sure that a config can run here, at the start of a command and when its settings change."""
 
 import asyncio
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rollout_farm.config.config import Config
@@ -12,17 +13,20 @@ from rollout_farm.farm.preflight import Survey, check_mode, check_truncation, su
 from rollout_farm.farm.run_context import on_cluster
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.farm.sizes import refuse_too_large
+from rollout_farm.tasksets.task import Task
 
 
-async def check_ready(config: Config, folder: Path, mode: Mode, starts_models: bool = True) -> Survey:
-    found = await survey(config, folder, mode, installs=starts_models and not on_cluster())
+async def check_ready(
+    config: Config, folder: Path, mode: Mode, starts_models: bool = True, tasks: Mapping[str, Sequence[Task]] = {}
+) -> Survey:
+    found = await survey(config, folder, mode, starts_models and not on_cluster(), tasks)
     for runtime in () if on_cluster() else config.runtimes_of(found.sandboxed):
         await runtime.probe()
     refuse_too_large(config, found)
     for label, refused in found.refused.items():
         if refused:
-            tasks = counted(len(refused), "refused task")
-            found.warnings.append(f"{label} runs without {tasks}, which `rollout-farm check` lists")
+            some = counted(len(refused), "refused task")
+            found.warnings.append(f"{label} runs without {some}, which `rollout-farm check` lists")
     return found
 
 

@@ -141,7 +141,8 @@ class Worker:
         task = pickle.loads(order.task)
         if isinstance(work, GroupReview):
             return await review(work, task, order.seed, context, proxy, self._output)
-        outcome = await play(identity, task, order.seed, context, proxy, self._slots[order.id].held)
+        prefix = await asyncio.to_thread(order.origin.prefix, self._output) if order.origin else None
+        outcome = await play(identity, task, order.seed, context, proxy, self._slots[order.id].held, prefix)
         return [outcome], not is_held(outcome, context)
 
     async def _regrade(self, order: Order, regrade: Regrade, proxy: ProxyClient) -> None:

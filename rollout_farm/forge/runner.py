@@ -13,7 +13,8 @@ from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.config.taskset_run import without_own
 from rollout_farm.errors import ConfigError, RunError, counted
-from rollout_farm.farm.launch import adopt, launch, manifest_of
+from rollout_farm.farm.forks.fork import Fork
+from rollout_farm.farm.launch import OwnPlan, adopt, launch, manifest_of
 from rollout_farm.farm.report.progress import Reporter
 from rollout_farm.farm.resume.recheck import changes_between
 from rollout_farm.farm.run_context import refuse_throwaway_output
@@ -77,8 +78,7 @@ class Runner:
         """
         if self.stopped:
             raise Stopped
-        folder = self._output.folder / "runs" / f"{len(self._runs) + 1:03}-{name}"
-        source = self._source(folder, sections)
+        source = self._source(folder := self.next_folder(name), sections)
         config = Config.load(source)
         try:
             if not self._is_built_on(folder, config, source):
@@ -87,6 +87,17 @@ class Runner:
             raise ConfigError(str(error).replace("the run a new run.output", "a new --output")) from error
         self._runs.append(folder)
         return open_run(folder)
+
+    def next_folder(self, name: str) -> Path:
+        return self._output.folder / "runs" / f"{len(self._runs) + 1:03}-{name}"
+
+    async def fork(self, fork: Fork) -> None:
+        """As `run`, for a fork whose output is the `next_folder`."""
+        if self.stopped:
+            raise Stopped
+        config = Config.load(fork.source)
+        await self._launch(folder := Path(config.run.output), config, fork.source, fork.plan)
+        self._runs.append(folder)
 
     async def make(
         self,
@@ -138,7 +149,7 @@ class Runner:
         values["run"] = self.source.values.get("run", {}) | sections.get("run", {}) | {"output": str(folder)}
         return Source({key: value for key, value in values.items() if value is not None}, self.source.folder)
 
-    async def _launch(self, folder: Path, config: Config, source: Source) -> None:
+    async def _launch(self, folder: Path, config: Config, source: Source, plan: OwnPlan | None = None) -> None:
         elsewhere = self._spent(but=folder)
         left = {key: limit - elsewhere[key] for key, limit in self._budget.items()} if config.engines else {}
         if min(left.values(), default=1) <= 0 and not self._spending.get(folder):
@@ -147,7 +158,8 @@ class Runner:
         self.say(f"forge: {folder.name}")
         budget = {key: max(limit, 1) for key, limit in left.items()}
         try:
-            summary = await launch(Source(source.values | {"budget": budget}, source.folder), "eval", self._reporter)
+            source = Source(source.values | {"budget": budget}, source.folder)
+            summary = await launch(source, "eval", self._reporter, plan=plan)
         finally:
             self._spending.pop(folder, None)
         self.stopped = summary["state"] != "finished"

@@ -77,7 +77,12 @@ class ShellSandbox(Sandbox):
 
     @asynccontextmanager
     async def spawn(
-        self, command: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None
+        self,
+        command: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        stderr: Sink | None = None,
     ) -> AsyncIterator[Process]:
         try:
             line = self._line(command, env, None, "main")
@@ -85,7 +90,7 @@ class ShellSandbox(Sandbox):
             raise Failure("sandbox", str(error), retry=False) from None
         chunks: asyncio.Queue[bytes] = asyncio.Queue(64)
         async with self._explaining():
-            job = await self._launch(line, chunks.put, Output(0).add, user, "main")
+            job = await self._launch(line, chunks.put, stderr or Output(0).add, user, "main")
         process = _Spawned(job, chunks, asyncio.create_task(self._wait(job)))
         try:
             yield process

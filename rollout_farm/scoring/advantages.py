@@ -1,4 +1,4 @@
-"""Turns the rewards of one group into advantages: penalties, an estimator, turn rewards, masks, and last the floors."""
+"""Turns the rewards of one group into advantages: penalties, an estimator, a tree, turn rewards, masks, floors."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_
 from rollout_farm.errors import ConfigError, RunError
 from rollout_farm.plugins import load_object
 from rollout_farm.scoring.estimators import OF_A_GROUP, against_running_mean, by_user
+from rollout_farm.scoring.tree import Segments, segments_of
 from rollout_farm.settings import Settings, config_folder
 from rollout_farm.trace.credit import Credit, values_of
 from rollout_farm.trace.outcome import Outcome, capped_floors
@@ -102,7 +103,11 @@ class Advantages(Settings):
         for places in peers.values():
             estimated = self._estimate([rewards[at] for at in places], [members[at] for at in places], baselines)
             credits.update(zip(places, estimated, strict=True))
-        return _floors_last([self._shaped(credits[at], member) for at, member in enumerate(members)], members)
+        shaped = [self._shaped(credits[at], member) for at, member in enumerate(members)]
+        for at, segments in enumerate(segments_of(members, [credits[at].advantage for at in sorted(credits)]) or ()):
+            if credits[at].advantages is None:
+                shaped[at] = self._by_segment(shaped[at], members[at], segments)
+        return _floors_last(shaped, members)
 
     def _penalised(self, members: list[Outcome]) -> list[float]:
         lengths = [member.receipt.output_tokens if member.receipt else 0 for member in members]
@@ -127,12 +132,22 @@ class Advantages(Settings):
         return list(map(Credit, advantages))
 
     def _shaped(self, credit: Credit, member: Outcome) -> Credit:
-        if self.mask_truncated and member.truncated and not member.floored:
+        if self._is_masked(member):
             # With no advantage either, it is masked even for a trainer that takes no weights.
             return Credit(0.0, weight=0.0)
         if credit.advantages is None and (turns := member.reward_by_turn):
             return replace(credit, advantages={turn: credit.advantage + reward for turn, reward in turns.items()})
         return credit
+
+    def _by_segment(self, credit: Credit, member: Outcome, segments: Segments) -> Credit:
+        """A mask spares the turns that other rollouts share, as they take loss only here."""
+        masked, rewards = self._is_masked(member), member.reward_by_turn
+        turns = segments.shared | ({} if masked else segments.own)
+        credit = replace(credit, advantages={turn: own + rewards.get(turn, 0.0) for turn, own in turns.items()} or None)
+        return replace(credit, weights=dict.fromkeys(turns, 1.0) or None) if masked else credit
+
+    def _is_masked(self, member: Outcome) -> bool:
+        return self.mask_truncated and member.truncated and not member.floored
 
 
 def _floors_last(credits: list[Credit], members: list[Outcome]) -> list[Credit]:

@@ -33,10 +33,12 @@ _IDENTITY = {
     "harness": _TEXT,
     "agent": _TEXT,
 }
+_PARENT = {"parent": _TEXT, "parent_turn": _INT}
 
 SCORES = _schema(
     "scores",
     **_IDENTITY,
+    **_PARENT,
     status=_TEXT,
     reward=_REAL,
     rewards=_NUMBERS,
@@ -89,6 +91,7 @@ BULKY = frozenset({"logs", "artifacts"})
 TRACES = _schema(
     "traces",
     **_IDENTITY,
+    **_PARENT,
     stop=_TEXT,
     history=_TEXT,
     untrainable=_TEXT,

@@ -23,6 +23,9 @@ class Identity(msgspec.Struct, frozen=True):
     taskset: str
     harness: str
     agent: str = "main"
+    parent: str | None = None
+    parent_turn: int | None = None
+    """For a fork's ending or a tree's branch: the trace that it was taken up from, and how many replies it kept."""
 
     @property
     def attempt_id(self) -> str:

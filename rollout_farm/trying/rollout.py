@@ -113,7 +113,7 @@ async def _try(
     show_prompt: bool,
     main: MainThread | None,
 ) -> TryResult:
-    [taskset], [harness], traces = config.tasksets, config.harnesses, _Traces()
+    [taskset], [harness], traces = config.tasksets, config.harnesses, UnstoredTraces()
     script_errors: list[Exception] = []
     printer = Printer(Secrets(taskset.secrets()))
     exception_reporter.set(partial(_report, printer, asyncio.current_task()))
@@ -197,7 +197,7 @@ def _result(outcome: Outcome, trace: Trace) -> TryResult:
     return TryResult(True, outcome.reward, outcome.rewards, outcome.metrics, None, trace)
 
 
-class _Traces:
+class UnstoredTraces:
     """The two methods that a proxy calls on its spool, with nothing stored."""
 
     def __init__(self) -> None:

@@ -37,6 +37,8 @@ def check_same_run(stored: Mapping[str, Any], now: Mapping[str, Any], uri: str) 
     """Both are manifests. A key that the stored run lacks is from a later release, whose default changes nothing."""
     kinds = {manifest["command"].replace("generate", "eval") for manifest in (stored, now)}
     changes = [f"it was made by `{stored['command']}`"] if len(kinds) > 1 else []
+    if not changes and stored.get("forked") != now.get("forked"):
+        changes.append(f"it is a fork of {stored['forked'][0]}" if "forked" in stored else "it is not a fork")
     old, new = upgraded(stored["config"]), now["config"]
     if kinds == {"serve"}:
         old, new = _fixed_in_serve(old, new)

@@ -231,7 +231,8 @@ class Dispatcher:
             self._enter(active, "waiting")
             self.admission.ask(active.claim)
         task, asks = active.requirements.task, active.stage == "waiting"
-        return Order(active.claim.id, job.work, task, job.seed, proxy, asks, job.group.revision)
+        origin = job.origin if isinstance(job, AttemptJob) else None
+        return Order(active.claim.id, job.work, task, job.seed, proxy, asks, job.group.revision, origin)
 
     def _enter(self, active: ActiveJob, stage: Stage) -> None:
         self.stages[active.stage] -= 1

@@ -11,7 +11,10 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from rollout_farm.config.revisions import Revision
+from rollout_farm.config.tree import Tree
 from rollout_farm.errors import Failure
+from rollout_farm.farm.branching import Branching
+from rollout_farm.farm.origin import Origin
 from rollout_farm.farm.plan import Group, rollout_seed
 from rollout_farm.farm.scheduler.jobs import AttemptJob, Job, RegradeJob, ReviewJob
 from rollout_farm.rollout.review import GroupReview
@@ -37,6 +40,7 @@ class OpenGroup:
     """Since the last that brought an outcome."""
     tried_nodes: set[str] = field(default_factory=set)
     """Those whose doubts have had a review."""
+    branching: Branching | None = None
 
 
 class OpenGroups:
@@ -63,7 +67,7 @@ class OpenGroups:
         """Attempts that are ready, under way, held, awaiting their commit or awaiting a retry."""
         return len(self._unsettled)
 
-    def admit(self, group: Group, earlier: Iterable[Outcome] = ()) -> list[Outcome] | None:
+    def admit(self, group: Group, earlier: Iterable[Outcome] = (), tree: Tree | None = None) -> list[Outcome] | None:
         """Owe a group's rollouts, but for those that `earlier` commands finished. Gives the group if none is left."""
         state = self.open[group.id] = OpenGroup(group)
         last = {outcome.identity.rollout_id: outcome for outcome in earlier}
@@ -74,12 +78,17 @@ class OpenGroups:
             return self._if_whole(state)
         # A ranking cannot be extended, so a ranked group that is not whole runs again in full.
         again = group.taskset in self._ranked and sum(each.status != "failed" for each in last.values()) < group.size
+        if tree and tree.turns:
+            state.branching = Branching(tree, group.rollout_ids)
         for rollout_id in group.rollout_ids:
             outcome = last.get(rollout_id)
             if outcome and outcome.status != "failed" and not again:
                 state.done[rollout_id] = outcome
-            else:
-                self.ready.append(self._attempt(group, rollout_id, outcome.identity.attempt + 1 if outcome else 1))
+                continue
+            attempt, branching = outcome.identity.attempt + 1 if outcome else 1, state.branching
+            if not (branching and branching.waits(rollout_id, attempt, state.done)):
+                origin = branching.origin(rollout_id, state.done) if branching else group.origin
+                self.ready.append(self._attempt(group, rollout_id, attempt, origin))
         return self._if_whole(state)
 
     def _admit_stored(self, state: OpenGroup, earlier: dict[str, Outcome]) -> None:
@@ -114,12 +123,21 @@ class OpenGroups:
             state.reviews = 0
             if not state.held:
                 del self._holding[identity.group_id]
+        if outcome.component == "replay" and state.branching and job.origin:
+            # A branch whose world differs from its parent's begins from nothing. It has cost no model call.
+            self.ready.appendleft(
+                self._attempt(job.group, identity.rollout_id, identity.attempt + 1, None, job.attempts_left)
+            )
+            return False, None
         if outcome.status == "failed" and outcome.retry and job.attempts_left:
-            retry = self._attempt(job.group, identity.rollout_id, identity.attempt + 1, job.attempts_left - 1)
+            retry = self._attempt(
+                job.group, identity.rollout_id, identity.attempt + 1, job.origin, job.attempts_left - 1
+            )
             delay = min(2 ** max(self._attempts - job.attempts_left - 1, 0) - 1, _LONGEST_BACKOFF)
             heapq.heappush(self._backing_off, (now + delay, retry.identity.trace_id, retry))
             return False, None
         state.done[identity.rollout_id] = outcome
+        self._branch_off(state, identity.rollout_id)
         self.note_graded(outcome)
         if state.held:
             self._to_check[identity.group_id] = None
@@ -144,6 +162,7 @@ class OpenGroups:
         state = self._holding[id] = self.open[id]
         state.held[rollout_id] = outcome
         state.in_review.discard(rollout_id)
+        self._branch_off(state, rollout_id)  # Its review may wait for them.
         self._to_check[id] = None
         self.note_graded(outcome)
 
@@ -215,7 +234,15 @@ class OpenGroups:
         seed = self._unsettled[held[0].identity.attempt_id].seed
         self.ready.appendleft(ReviewJob(f"review-{uuid.uuid4().hex}", group, seed, review))
 
-    def _attempt(self, group: Group, rollout_id: str, attempt: int, attempts_left: int | None = None) -> AttemptJob:
+    def _branch_off(self, state: OpenGroup, parent_id: str) -> None:
+        if branching := state.branching:
+            for rollout_id, attempt in branching.released(parent_id):
+                origin = branching.origin(rollout_id, state.done | state.held)
+                self.ready.appendleft(self._attempt(state.group, rollout_id, attempt, origin))
+
+    def _attempt(
+        self, group: Group, rollout_id: str, attempt: int, origin: Origin | None, attempts_left: int | None = None
+    ) -> AttemptJob:
         identity = Identity(
             trace_id=uuid.uuid4().hex,
             rollout_id=rollout_id,
@@ -225,9 +252,11 @@ class OpenGroups:
             task_digest=group.task_digest,
             taskset=group.taskset,
             harness=group.harness,
+            parent=origin.trace_id if origin else None,
+            parent_turn=origin.turn if origin else None,
         )
         seed = rollout_seed(rollout_id, self._seed)
-        job = AttemptJob(identity, group, seed, self._attempts - 1 if attempts_left is None else attempts_left)
+        job = AttemptJob(identity, group, seed, self._attempts - 1 if attempts_left is None else attempts_left, origin)
         self._unsettled[identity.attempt_id] = job
         return job
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rollout_farm.farm.origin import Origin
 from rollout_farm.farm.plan import Group, Regrade
 from rollout_farm.rollout.review import GroupReview
 from rollout_farm.trace.outcome import Identity
@@ -15,6 +16,7 @@ class AttemptJob:
     group: Group
     seed: int
     attempts_left: int
+    origin: Origin | None = None
 
     @property
     def id(self) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from rollout_farm.config.config import Config
+from rollout_farm.config.tree import Tree
 from rollout_farm.farm.plan import Group, Mode
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.farm.scheduler.forecast import Forecast
@@ -120,7 +121,7 @@ class Schedule:
         self._admit(room, now, under_way)
         while not self._source_ended and (count := self.policy.to_fetch(len(self._upcoming))):
             self._add_upcoming(groups := await source.take(count))
-            self._source_ended, self._source_idle = source.ended, self.policy.takes_requests and not groups
+            self._source_ended, self._source_idle = source.ended, not groups
             self._admit(room, now, under_way)
             if not groups:
                 break
@@ -159,9 +160,14 @@ class Schedule:
             self._training[group.id] = group, version
             if self._planner:
                 self._planner.open_versions[version] += 1
-            self._on_whole(self.open_groups.admit(group, earlier))
+            self._on_whole(self.open_groups.admit(group, earlier, self._tree_of(group)))
         if self.open_groups.stalled and (self.holding_for() or self._none_to_begin):
             self.open_groups.stop_waiting()
+
+    def _tree_of(self, group: Group) -> Tree | None:
+        """Only a training group branches: the rollouts of an evaluation must be independent."""
+        config = group.revision.config if group.revision else self._config
+        return config.of(group.taskset).tree if self._planner else None
 
     def _within_budget(self, room: int, under_way: int) -> int:
         """Reviews may always start, as they finish what has been paid for."""

@@ -7,11 +7,12 @@ from typing import Any
 from urllib.parse import quote
 
 import tomli_w
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from rollout_farm.errors import RunError, counted
 from rollout_farm.forge.item_taskset import ItemResult
 from rollout_farm.forge.mine.hindsight import Answers, Distil, Hindsight, rubric_of
+from rollout_farm.forge.mine.lost_turns import lost_turns
 from rollout_farm.forge.output import StepOutput, describe_drops
 from rollout_farm.forge.runner import Runner
 from rollout_farm.forge.step import Step
@@ -43,15 +44,23 @@ class Mine(Step):
     """What to tell the judges of the failures that matter to you."""
     max_tokens: PositiveInt = 1024
     """The most tokens in each reply."""
+    endings: int = Field(0, ge=0)
+    """Above 0, `fork` searches each failing trace for its lost turn, with so many endings from each turn it tries."""
 
     async def forge(self, runner: Runner, output: StepOutput) -> None:
         failing, passing = self._traces(runner)
+        lost_at = await lost_turns(runner, output, self.path, failing, self.endings) if self.endings else {}
         judges = self.judges or (None,)
         writer = self.writer or judges[0]
         reading = {"run": self.path, "max_tokens": self.max_tokens}
 
         found = await runner.make("read", Hindsight, failing, reading | {"judges": judges, "guidance": self.guidance})
-        output.write_rows("findings.jsonl", (_identity(made.item) | made.product for made in found))
+        findings = [_identity(made.item) | made.product for made in found]
+        if self.endings:
+            findings = [row | {"lost_at": lost_at.get(row["trace_id"])} for row in findings]
+            agreed = [row["turn"] == row["lost_at"] for row in findings if row["lost_at"]]
+            output.details["lost_turns"] = {"compared": len(agreed), "judges_agree": sum(agreed)}
+        output.write_rows("findings.jsonl", findings)
         questions = await self._distil(runner, found, writer)
         items = [*(made.item for made in found), *passing] if questions else []
         checker = self.checker or writer
@@ -68,7 +77,7 @@ class Mine(Step):
             )
         rubric = rubric_of([row["question"] for row in kept], checker, self.max_tokens)
         output.files.put("rubric.toml", tomli_w.dumps({"judges": [rubric]}).encode())
-        _write_seeds(output, kept, {made.item["id"]: made.product["turn"] for made in found})
+        _write_seeds(output, kept, {row["trace_id"]: row.get("lost_at") or row["turn"] for row in findings})
 
     def _traces(self, runner: Runner) -> tuple[list[Row], list[Row]]:
         """Traces without a reward, as from `proxy`, count as failing until the judges find nothing wrong."""

@@ -1,0 +1,1 @@
+"""`rollout-farm fork`: new endings for stored rollouts."""
