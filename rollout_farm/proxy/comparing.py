@@ -42,6 +42,8 @@ _COSMETIC = re.compile(
 )
 _PADDING = re.compile(r"(?<=\S ) +(?=[\d…])|^ +(?=\d)|(?<====)=+", re.MULTILINE)
 """What lines up a column of numbers, or centres a heading."""
+_PROCESS_TREE = re.compile(r"(?<=── proc/)(?:\n│ +[├└]── .*)+")
+"""Kimi Code shows the model its working folder, which may be the root."""
 _DIGITS = re.compile(r"\d+")
 
 _COMMAND_KEYS = ("command", "cmd", "keystrokes")
@@ -88,7 +90,7 @@ def difference_of_tools(recorded: Tools, sent: Tools, names: Names) -> str | Non
 
 def _plain(text: str) -> str:
     text = SESSION_LIST.sub(lambda found: " ".join(sorted(re.findall(r"\w+", found[0]))), text)
-    return _PADDING.sub("", _COSMETIC.sub("…", text))
+    return _PADDING.sub("", _COSMETIC.sub("…", _PROCESS_TREE.sub("", text)))
 
 
 def _lines(text: str) -> list[str]:

@@ -37,6 +37,7 @@ def compare(command, recorded, new, names=None):
         ("serve &", "root@0123456789ab:/srv# serve &\n[1] 57", "root@ba9876543210:/srv# serve &\n[1] 112"),
         ("cd a && nohup serve >log 2>&1 & echo $!; sleep 1", "57", "112"),
         ("ps aux | grep serve", "root   57  0.0  2576 ?  S  23:59 serve", "root  112  0.3  2580 ?  S  00:01 serve"),
+        ("", "├── proc/\n│   ├── 1/\n│   └── 117/\n└── srv/", "├── proc/\n│   └── 1/\n└── srv/"),
         ("find . -name '*.py'", "./a.py\n./b.py", "./b.py\n./a.py"),
     ],
 )

@@ -22,7 +22,9 @@ echo 'stty -echo 2>/dev/null; : >up; n=0; while read word; do n=$((n + 1)); echo
 # Terminus 2 looks at its screen after a set time, so on a busy machine only a blank screen is the same twice.
 BLANK_SCREEN = "echo 'stty -echo; PS1=' | tee -a ~/.bashrc ~/.bash_profile >/dev/null"
 # Two unbroken plays differ in these too.
-RANDOM = re.compile(r'(Chunk ID:|Wall time:?|session ID|session_id":) [\w.]+|<command_sessions>[^<]*|From .*? on')
+RANDOM = re.compile(
+    r'(Chunk ID:|Wall time:?|session ID|session_id":) [\w.]+|<command_sessions>[^<]*|From .*? on|\d+-\d\d-\d\d'
+)
 
 
 class Model:
@@ -123,10 +125,13 @@ async def test_it_is_taken_up_inside_a_subagent_or_after_it(agent, rig, base_ima
         return tool_call("multi_agent_v1__wait_agent", targets=targets) if reply == "WAIT" else reply
 
     grade = '[ "$(echo $(cat log))" = "one two main" ]'
-    run = await rig(script, tasksets=chore(grade=grade), harnesses=[{"id": agent.id}], runtime=DOCKER)
+    run = await rig(
+        script, tasksets=chore(spec={"workdir": "/srv"}, grade=grade), harnesses=[{"id": agent.id}], runtime=DOCKER
+    )
     ((outcome, whole),) = await run.play()
     assert (outcome.error, outcome.reward) == (None, 1)
-    for prefix in as_if_lost(whole, 2), Prefix(whole, whole.num_turns - 1):
+    # Codex's notice that a subagent has ended races with its next call, so no prompt from then on is compared.
+    for prefix in as_if_lost(whole, 2), (as_if_lost if agent.id == "codex" else Prefix)(whole, 5):
         run.engine.requests.clear()
         new, trace = await take_up(run, outcome, prefix)
         assert (new.error, new.reward, len(trace.leaves)) == (None, 1, 2), new.logs
