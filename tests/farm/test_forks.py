@@ -235,7 +235,7 @@ async def test_a_command_runs_in_the_sandbox_as_it_was(farm, tmp_path):
 
 
 @pytest.mark.heavy
-async def test_a_shell_has_a_terminal_if_its_user_has(farm):
+async def test_a_shell_has_a_terminal_if_its_user_has(farm, bubblewrap_runtime):
     [only] = (await farm(group_size=1, runtime={"id": "bubblewrap"})).outcomes()
 
     def converse():
