@@ -87,7 +87,7 @@ class KnownRun:
             self.driver.wait()
 
     def hold(self, *tasks):
-        """Have the engine answer no call of these tasks, or of any."""
+        """Have the engine answer no call of these tasks, or of any. "second" names each rollout's second turn."""
         for name in [f"hold-{task}" for task in tasks] or ["hold"]:
             (self.control / name).touch()
 

@@ -47,7 +47,8 @@ async def script(prompt):
     number = int(re.search(r"Square (\d+)\.", prompt.text)[1])
     if control := os.environ.get("CONTROL"):
         _note(control, "calls", task=number, salt=prompt.request.cache_salt)
-        while _holds(Path(control), number):  # noqa: ASYNC110
+        which = number, "second" if "<tool_response>" in prompt.text else "first"
+        while _holds(Path(control), which):  # noqa: ASYNC110
             await asyncio.sleep(0.2)
     if result := re.search(r"<tool_response>(\d+)", prompt.text):
         return f"{result[1]}, with the seed {prompt.sampling.seed}"
@@ -57,8 +58,8 @@ async def script(prompt):
     return f"{number * number}, with the seed {prompt.sampling.seed}"
 
 
-def _holds(control, number):
-    return (control / "hold").exists() or (control / f"hold-{number}").exists()
+def _holds(control, which):
+    return (control / "hold").exists() or any((control / f"hold-{each}").exists() for each in which)
 
 
 def _note(control, log, **facts):

@@ -12,8 +12,8 @@ from aiohttp import web
 from rollout_farm.proxy.listening import listening
 
 
-async def ours(model, output):
-    """As a run hosts it, but for the wait before a file of traces is closed."""
+async def ours(model, output, turns="unlogged"):
+    """As a run hosts it, but for the wait before a file of traces is closed. Turns are "logged" on request."""
     from rollout_farm.config.config import Config
     from rollout_farm.config.source import Source
     from rollout_farm.farm.proxy_host import EngineAccess, hosted_proxy
@@ -23,7 +23,8 @@ async def ours(model, output):
     sections = {"model": msgspec.json.decode(model), "tasksets": [{"id": "arithmetic"}], "run": {"output": output}}
     config = Config.load(Source(sections, Path.cwd()))
     engines = {"policy": EngineAccess(None, config.model.context_window, config.model.base_url)}
-    async with hosted_proxy(config, Path.cwd(), RunFolder(output), engines, "127.0.0.1", Batching(seconds=0)) as host:
+    where = config, Path.cwd(), RunFolder(output), engines, "127.0.0.1"
+    async with hosted_proxy(*where, Batching(seconds=0), logs_turns=turns == "logged") as host:
         await _announce(msgspec.json.encode(host.address).decode())
 
 

@@ -19,6 +19,7 @@ from rollout_farm.farm.commits import Committer
 from rollout_farm.farm.executor import Executor
 from rollout_farm.farm.messages import Report
 from rollout_farm.farm.models import Models
+from rollout_farm.farm.recovery import Recovery
 from rollout_farm.farm.report.progress import Progress, Reporter
 from rollout_farm.farm.requests import RequestSource
 from rollout_farm.farm.run_state import RunState
@@ -29,11 +30,13 @@ from rollout_farm.farm.scheduler.scheduler import Schedule
 from rollout_farm.farm.task_source import TaskSource
 from rollout_farm.farm.weights import WeightWatcher, current_weights
 from rollout_farm.proxy.answerers import http_session
+from rollout_farm.rollout.consultations import is_cancelled
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.events import GroupsDropped
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import write_summary
 from rollout_farm.store.steps import StepPlan
+from rollout_farm.trace.outcome import Outcome
 
 _TICK = 0.25
 """The longest wait between two turns. Any news ends it."""
@@ -51,9 +54,10 @@ class Driver:
         source: TaskSource,
         executor: Executor,
         reporter: Reporter,
+        recovery: Recovery | None = None,
     ) -> None:
         self._config, self._output, self._run_state, self._schedule = config, output, run_state, schedule
-        self._source, self._executor, self._reporter = source, executor, reporter
+        self._source, self._executor, self._reporter, self._recovery = source, executor, reporter, recovery
         self._committer = Committer(output, journal, run_state, self.wake)
         self._dispatcher, self._requirements = Dispatcher(config), RequirementsFinder(config)
         self._revision = run_state.revision
@@ -97,6 +101,8 @@ class Driver:
         for group_id in report.skipped:
             self._schedule.skip(group_id)
         self._committer.stored += report.stored
+        if self._recovery:
+            self._recovery.hear(report)
         if report.error:
             self.fail(report.error)
         if report.slot_requests or report.finished or report.settled:
@@ -152,9 +158,7 @@ class Driver:
     async def _turn(self) -> None:
         """It comes after every piece of news, so all but `_show` must cost the same in a cluster of any size."""
         schedule, dispatcher = self._schedule, self._dispatcher
-        schedule.check(
-            schedule.settle(await self._committer.commit_results(schedule.open_groups.open), time.monotonic())
-        )
+        schedule.check(await self._commit_results())
         self._read_loads()
         await self._commit_decisions()
         if self._revision is not self._run_state.revision:
@@ -162,7 +166,11 @@ class Driver:
             dispatcher.reconfigure(self._revision.config)
         now, unsettled = time.monotonic(), len(dispatcher.jobs) + self._committer.uncommitted
         for job in await schedule.next_jobs(self._source, dispatcher.room(now), now, dispatcher.under_way, unsettled):
-            dispatcher.take(job, self._requirements.of(job))
+            if held := self._recovery and self._recovery.held_for(job):
+                schedule.open_groups.hold(held)
+                self.wake()
+            else:
+                dispatcher.take(job, self._requirements.of(job))
         self._committer.unstored += schedule.open_groups.take_final()
         if self._committer.unstored or schedule.decision_due:
             self.wake()
@@ -170,6 +178,9 @@ class Driver:
             self.stop()
         now = time.monotonic()
         for worker, assignment in dispatcher.dispatch(now).items() if self._models.serving else ():
+            if recovery := self._recovery:
+                jobs = ((order, dispatcher.jobs[order.id]) for order in assignment.orders)
+                assignment.orders = [recovery.prepare(order, active.job, active.actors[1]) for order, active in jobs]
             self._executor.send(worker, assignment)
         self._executor.resize(now)
         if now - self._shown_at >= _TICK / 2:
@@ -178,6 +189,15 @@ class Driver:
             if self._weight_watcher:
                 self._weight_watcher.check_trainer(now, self._models.pools["policy"].awaits_checkpoint)
             self._show()
+
+    async def _commit_results(self) -> list[Outcome]:
+        """Gives the last outcome of each rollout that has now ended."""
+        open_groups, proxies = self._schedule.open_groups, self._dispatcher.placement.proxies
+        outcomes = await self._committer.commit_results(open_groups.open)
+        if recovery := self._recovery:
+            for identity in await recovery.settle(outcomes, proxies, self._committer.commit, self._executor.release):
+                open_groups.excuse(identity)
+        return self._schedule.settle(outcomes, time.monotonic())
 
     def _read_loads(self) -> None:
         pool = self._models.pools.get("policy")
@@ -253,8 +273,7 @@ class Driver:
             await self._executor.halt()
             # After a storage fault this fails again, and the next command runs those rollouts anew.
             with suppress(*(RunError,) if self._error else ()):
-                outcomes = await self._committer.commit_results(self._schedule.open_groups.open)
-                self._schedule.settle(outcomes, time.monotonic())
+                await self._commit_results()
         except StorageError as error:
             self.fail(error)
         finally:
@@ -262,6 +281,9 @@ class Driver:
                 for task in self._tasks:
                     task.cancel()
             await asyncio.gather(self._executor.close(), *self._tasks, return_exceptions=True)
+        # Otherwise the logs stay, and the next command finds out from the journal what of them is committed.
+        if self._recovery and not self._error and not is_cancelled():
+            await self._recovery.close(self._committer.commit, self._finished and not self._run_state.draining)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         def done(task: asyncio.Task[None]) -> None:

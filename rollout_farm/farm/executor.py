@@ -46,6 +46,9 @@ class Executor(Protocol):
 
     def send(self, worker: Actor, assignment: Assignment) -> None: ...
 
+    def release(self, proxy: Actor, attempt_id: str) -> None:
+        """Tell a proxy, if it is alive, that an attempt is committed."""
+
     def resize(self, now: float) -> None:
         """Start and stop workers and proxies to suit the jobs that wait."""
 

@@ -68,6 +68,10 @@ class InProcess:
         assert self._worker is not None
         self._worker.submit(assignment)
 
+    def release(self, proxy: Actor, attempt_id: str) -> None:
+        assert self._host is not None
+        self._host.release([attempt_id])
+
     def resize(self, now: float) -> None:
         if self._dispatcher.queues and not self._serving:
             self._serving = asyncio.create_task(self._serve())
@@ -112,11 +116,13 @@ class InProcess:
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[tuple[Worker, ProxyHost]]:
         config, folder, output = self._config, self._run_context.folder, self._run_context.output
-        trains = self._run_context.trains
+        trains, logs_turns = self._run_context.trains, self._run_context.logs_turns
         await self._engines_known.wait()
         async with (
             http_session() as http,
-            hosted_proxy(config, folder, output, self._engines, "127.0.0.1", self._batching, trains) as self._host,
+            hosted_proxy(
+                config, folder, output, self._engines, "127.0.0.1", self._batching, trains, logs_turns
+            ) as self._host,
             contexts(config, folder, Owner(self._run_context.run_id, "worker-0"), http) as made,
         ):
             self._host.update(self._engines)

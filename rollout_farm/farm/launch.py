@@ -6,7 +6,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from itertools import chain
@@ -20,6 +20,7 @@ from rollout_farm.farm.plan import Mode
 from rollout_farm.farm.preflight import Survey
 from rollout_farm.farm.ray.session import kept_up, with_ray
 from rollout_farm.farm.readiness import check_ready, set_refused_aside
+from rollout_farm.farm.recovery import Recovery, replay_with_turns, settings_digest
 from rollout_farm.farm.report.logs import CommandLog, Log, secrets_of
 from rollout_farm.farm.report.progress import Reporter
 from rollout_farm.farm.report.status import StatusPublisher, StatusUpdate
@@ -36,7 +37,7 @@ from rollout_farm.farm.scheduler.policy import RunPolicy
 from rollout_farm.farm.scheduler.scheduler import Schedule
 from rollout_farm.farm.task_source import IteratorSource, TaskSource, training_groups
 from rollout_farm.store.checkpointer import Checkpointer
-from rollout_farm.store.commits import Journal
+from rollout_farm.store.commits import Journal, has_results
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.lease import Lease
 from rollout_farm.store.manifest import read_manifest, write_manifest, write_summary
@@ -162,7 +163,7 @@ async def _run(
     """Gives the summary, or None if the run has been rolled back and is to be taken up again."""
     config, found, manifest = start.config, start.found, adopt(output, start.manifest)
     run_state, journal = RunState(config, mode), Journal(output)
-    await asyncio.to_thread(run_state.replay, output, journal)
+    await asyncio.to_thread(replay_with_turns, output, journal, run_state)
     if mode == "serve":
         run_state.revisions = start.revisions
     if config.serve.tasks != "requested" and (last := max(run_state.requests, default=-1)) >= run_state.next_step:
@@ -180,6 +181,7 @@ async def _run(
             run_state.tally.plan(taskset.label, harness.label, (found.tasks[taskset.label] or 0) * own.run.group_size)
 
     run_context = RunContext.issue(manifest["run_id"], start.revisions.first.source, output, mode != "eval")
+    run_context = replace(run_context, logs_turns=True)
     schedule, own_source = Schedule(config, mode, run_state), None
     if start.plan:
         schedule.policy, own_source = start.plan.policy, await start.plan.begin(run_state)
@@ -234,7 +236,7 @@ def adopt(output: RunFolder, manifest: dict[str, Any]) -> dict[str, Any]:
     if stored is None:
         return manifest
     # A command that committed nothing, as when its model would not start, binds the folder to nothing.
-    if next(Journal(output).read(), None) is not None:
+    if has_results(output):
         check_same_run(stored, manifest, output.uri)
     return manifest | {"run_id": stored["run_id"]}
 
@@ -251,6 +253,8 @@ async def _drive(
     workers_log: Log,
     own_source: TaskSource | None,
 ) -> bool:
+    recovery = Recovery(config, run_context.output, run_state, settings_digest(read_manifest(run_context.output) or {}))
+    await asyncio.to_thread(recovery.read_held)
     groups = training_groups(config, mode, run_state)
     if own_source.ended if own_source else schedule.nothing_left(groups):
         return True
@@ -262,7 +266,7 @@ async def _drive(
     source: TaskSource = own_source or IteratorSource(groups)
     if schedule.policy.takes_requests:
         source = RequestSource(config, run_context.folder, run_context.output, run_state)
-    driver = Driver(config, run_context.output, journal, run_state, schedule, source, executor, publisher)
+    driver = Driver(config, run_context.output, journal, run_state, schedule, source, executor, publisher, recovery)
 
     def interrupt() -> None:
         run_state.interrupted = True

@@ -26,6 +26,8 @@ class Order:
     revision: Revision | None = None
     """The settings of its group, in a run whose settings can change."""
     origin: Origin | None = None
+    lost: Outcome | None = None
+    """An interrupted attempt at the same rollout, whose turns this one goes on from."""
 
 
 @dataclass(slots=True)
@@ -53,6 +55,8 @@ class Report:
     """Their traces are durable, but their scores wait for a review."""
     skipped: list[str] = field(default_factory=list)
     """Stored groups that got no new scores, and are left for the next command."""
+    taken_up: list[str] = field(default_factory=list)
+    """For each order with a lost attempt: "resumed", or why it began afresh."""
     error: Exception | None = None
     """A fault that ends the run."""
     last: bool = False

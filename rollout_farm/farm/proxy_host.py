@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from rollout_farm.proxy.rewriting import Rules
 from rollout_farm.proxy.sampler import Sampler
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.spool import Batching, TraceSpool
+from rollout_farm.store.turns import TurnLog
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,10 @@ class ProxyHost:
             sampler.engine.set_replicas(engines[role].replicas)
             sampler.engine.set_policy(engines[role].policy)
 
+    def release(self, attempt_ids: list[str]) -> None:
+        if self.proxy.turns:
+            self.proxy.turns.release(attempt_ids)
+
 
 @asynccontextmanager
 async def hosted_proxy(
@@ -59,18 +64,26 @@ async def hosted_proxy(
     host: str,
     batching: Batching | None = None,
     trains: bool = True,
+    logs_turns: bool = False,
 ) -> AsyncIterator[ProxyHost]:
     """A proxy that stores its traces in `output`."""
     async with (
         TraceSpool(output, batching) as spool,
-        serving_proxy(config, folder, spool, engines, host, trains) as hosted,
+        TurnLog(output, spool) if logs_turns else nullcontext() as turns,
+        serving_proxy(config, folder, spool, engines, host, trains, turns) as hosted,
     ):
         yield hosted
 
 
 @asynccontextmanager
 async def serving_proxy(
-    config: Config, folder: Path, spool: TraceSpool, engines: Engines, host: str, trains: bool = False
+    config: Config,
+    folder: Path,
+    spool: TraceSpool,
+    engines: Engines,
+    host: str,
+    trains: bool = False,
+    turns: TurnLog | None = None,
 ) -> AsyncIterator[ProxyHost]:
     async with http_session() as http:
         answerers = {role: await _answerer(config.engine(role), access, http) for role, access in engines.items()}
@@ -87,7 +100,7 @@ async def serving_proxy(
         )
         others = {name: answerers[f"models.{name}"] for name in config.models if f"models.{name}" in answerers}
         dialects = {name: model.dialect for name, model in ((None, config.model), *config.models.items()) if model}
-        proxy = Proxy(terms, spool, samplers.get(f"models.{config.signals.teacher}"), others, dialects)
+        proxy = Proxy(terms, spool, samplers.get(f"models.{config.signals.teacher}"), others, dialects, turns)
         async with proxy.serving(host) as address:
             hosted = ProxyHost(address, proxy, spool, samplers)
             hosted.update(engines)

@@ -43,6 +43,8 @@ class RunContext:
     nonce: str
     trains: bool = True
     """False for an `eval`, which makes no samples."""
+    logs_turns: bool = False
+    """Whether proxies make each turn durable, for a driver that has a `Recovery`."""
 
     @classmethod
     def issue(cls, run_id: str, source: Source, output: RunFolder, trains: bool = True) -> "RunContext":

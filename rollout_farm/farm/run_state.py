@@ -19,13 +19,13 @@ from rollout_farm.farm.scheduler.budget import BudgetMeter
 from rollout_farm.scoring.blame import is_graded
 from rollout_farm.store.checkpoints import ScoreReader
 from rollout_farm.store.commits import Commit, Journal, Outline, PlanFile, read_plan, summary_of
-from rollout_farm.store.events import Drop, GroupsDropped, RanUnder, RolledBack, RunAgain
+from rollout_farm.store.events import Drop, GroupsDropped, Interrupted, RanUnder, RolledBack, RunAgain, TakenUp
 from rollout_farm.store.folder import RunFolder
-from rollout_farm.store.scores import SLIM_COLUMNS
+from rollout_farm.store.scores import SLIM_COLUMNS, read_outcomes
 from rollout_farm.store.state import JournalState
 from rollout_farm.store.steps import StepPlan, step_summary
 from rollout_farm.tasksets.task import Refused
-from rollout_farm.trace.outcome import Outcome
+from rollout_farm.trace.outcome import Outcome, every_agent
 
 
 class RunState(JournalState):
@@ -52,6 +52,11 @@ class RunState(JournalState):
         """The latest graded rollout of each taskset and harness."""
         self.meter = BudgetMeter(config.budget)
         self.budget_spent = False
+        self.unpaid: set[str] = set()
+        """Traces whose commit somebody awaits. Each leaves as it is counted."""
+        self.interrupted_rollouts: dict[str, tuple[Outcome, str]] = {}
+        """By rollout: the lost attempt to go on from, and the digest of its settings."""
+        self.taken_up: Counter[str] = Counter()
         self.failed_attempts: Counter[str] = Counter()
         """By component. The tally knows of a failure only once its retries and its group have ended."""
         self.latest_failures: deque[dict[str, Any]] = deque(maxlen=5)
@@ -94,6 +99,8 @@ class RunState(JournalState):
                         self._rolled_back.discard(id)
                 elif isinstance(event, RanUnder):
                     self._ran_under |= {id: each for id, each in event.digests.items() if id in self.open_earlier}
+                elif isinstance(event, Interrupted):
+                    self.count_interrupted(read_outcomes(folder, event.file), event.settings)
                 elif isinstance(event, RolledBack):
                     abandoned = [plans.pop(step) for step in list(plans) if step >= event.step]
                     self._abandon(event.step, (id for each in abandoned for id in summary_of(folder, each).group_ids))
@@ -129,8 +136,19 @@ class RunState(JournalState):
             self.refused.add((taskset, refused.id))
             self.tally.set_aside.refuse(taskset, refused.id, refused.cause)
 
+    def count_interrupted(self, lost: Iterable[Outcome], settings: str) -> None:
+        for outcome in lost:
+            self.meter.pay_interrupted(outcome)
+            self.unpaid.discard((who := outcome.identity).trace_id)
+            if who.agent == "main" or who.rollout_id not in self.interrupted_rollouts:
+                self.interrupted_rollouts[who.rollout_id] = outcome, settings
+
     def count_attempt(self, outcome: Outcome) -> None:
         self.meter.pay(outcome)
+        if self.unpaid:
+            self.unpaid -= {each.identity.trace_id for each in every_agent([outcome]) if each.receipt}
+        if outcome.receipt:
+            self.interrupted_rollouts.pop(outcome.identity.rollout_id, None)
         if is_graded(outcome):
             self.graded[outcome.identity.taskset, outcome.identity.harness] = outcome
         if outcome.status == "failed":
@@ -165,6 +183,11 @@ class RunState(JournalState):
         super().committed(commit)
         for step in commit.steps:
             self.unwritten.pop(step, None)
+        for event in commit.events:
+            if isinstance(event, TakenUp):
+                self.taken_up.update(event.counts)
+            elif isinstance(event, RolledBack):
+                self.interrupted_rollouts.clear()
 
     @property
     def steps_written(self) -> int:
@@ -192,6 +215,8 @@ class RunState(JournalState):
     def summary(self) -> dict[str, Any]:
         spent = dict(zip(("calls", "tokens"), self.meter.spent, strict=True))
         summary = self.tally.as_dict() | {"spent": spent, "budget_spent": self.budget_spent}
+        afresh = {cause: count for cause, count in sorted(self.taken_up.items()) if cause != "resumed"}
+        summary |= {"resumed": self.taken_up["resumed"], "started_afresh": afresh}
         if self._mode != "eval":
             summary |= {
                 "steps": self.steps[: self.steps_written - self.first_step],

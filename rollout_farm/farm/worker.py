@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import uuid
 from contextlib import suppress
 from functools import partial
 
@@ -14,14 +15,18 @@ from rollout_farm.farm.plan import Regrade
 from rollout_farm.farm.slot import Slot
 from rollout_farm.harnesses.base import Harness
 from rollout_farm.proxy.client import ProxyClient
-from rollout_farm.rollout.context import sandbox_spec
+from rollout_farm.rollout.context import RolloutContext, sandbox_spec
 from rollout_farm.rollout.outcomes import failed_outcome
+from rollout_farm.rollout.resuming import why_not_replayable
 from rollout_farm.rollout.review import GroupReview, is_held, review
 from rollout_farm.rollout.team import play
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.scores import slim
 from rollout_farm.store.spool import Batching, ScoreSpool
+from rollout_farm.store.traces import TraceFile
+from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.outcome import Identity, Outcome, every_agent
+from rollout_farm.trace.prefix import Prefix
 
 # Rollouts that end within this many seconds of each other share one report.
 _GATHER_SECONDS = 0.01
@@ -141,9 +146,33 @@ class Worker:
         task = pickle.loads(order.task)
         if isinstance(work, GroupReview):
             return await review(work, task, order.seed, context, proxy, self._output)
+        if order.lost:
+            if outcome := await self._resume(order, order.lost, identity, task, context, proxy):
+                return [outcome], not is_held(outcome, context)
+            identity = msgspec.structs.replace(identity, trace_id=uuid.uuid4().hex)
         prefix = await asyncio.to_thread(order.origin.prefix, self._output) if order.origin else None
         outcome = await play(identity, task, order.seed, context, proxy, self._slots[order.id].held, prefix)
         return [outcome], not is_held(outcome, context)
+
+    async def _resume(
+        self, order: Order, lost: Outcome, identity: Identity, task: Task, context: RolloutContext, proxy: ProxyClient
+    ) -> Outcome | None:
+        """None if the attempt must begin afresh. Finding that out has cost no model call."""
+        who, receipt, outcome, fate = lost.identity, lost.receipt, None, "not_replayable"
+        assert receipt is not None
+        # The agent of a fork with another model was told the recorded model's name, which no trace keeps.
+        is_plain = who.agent == identity.agent and not (order.origin and order.origin.model)
+        if is_plain and not why_not_replayable(task, context.taskset, context.harness, context.program):
+            try:
+                _, trace = await asyncio.to_thread(lambda: TraceFile(self._output, receipt.file).read(who.trace_id))
+            except StorageError:
+                fate = "unreadable"
+            else:
+                slot = self._slots[order.id].held
+                outcome = await play(identity, task, order.seed, context, proxy, slot, Prefix(trace, trace.num_turns))
+                outcome, fate = (None, "world_differs") if outcome.component == "replay" else (outcome, "resumed")
+        self._report.taken_up.append(fate)
+        return outcome
 
     async def _regrade(self, order: Order, regrade: Regrade, proxy: ProxyClient) -> None:
         """A stored rollout cannot be run again, so an error here ends the run."""

@@ -17,6 +17,8 @@ class Address(msgspec.Struct, frozen=True):
     control: tuple[str, int]
     """The host and the port for the messages in this file."""
     secret: str
+    turn_log: str = ""
+    """The name of its `TurnLog`, if it keeps one."""
 
 
 class Open(msgspec.Struct, frozen=True):

@@ -39,6 +39,7 @@ from rollout_farm.proxy.sampler import Sampler
 from rollout_farm.proxy.server import agent_routes, same_key
 from rollout_farm.proxy.turns import Answerer
 from rollout_farm.store.spool import TraceSpool
+from rollout_farm.store.turns import TurnLog
 from rollout_farm.trace.outcome import Receipt
 from rollout_farm.trace.prefix import Prefix
 from rollout_farm.trace.secrets import Secrets
@@ -64,9 +65,10 @@ class Proxy:
         teacher: Sampler | None = None,
         others: Mapping[str, Answerer] | None = None,
         dialects: Mapping[str | None, str] | None = None,
+        turns: TurnLog | None = None,
     ) -> None:
         """`others` are the `[models]` that answer calls, by name. `dialects` says what each model speaks best."""
-        self._dialects = dialects or {}
+        self._dialects, self.turns = dialects or {}, turns
         self._terms, self._spool, self._teacher, self._others = terms, spool, teacher, others or {}
         self._open_traces: dict[str, _OpenTrace] = {}
         self.observer: Observer | None = None
@@ -95,7 +97,7 @@ class Proxy:
             listening(agent_routes(self._find, self._terms.settings), host) as agents,
             rpc.listen(host, secret, CODEC, answer) as port,
         ):
-            yield Address(agents, (host, port), secret)
+            yield Address(agents, (host, port), secret, self.turns.name if self.turns else "")
 
     def drop(self, worker: str) -> None:
         """Forget the open traces of a worker that has died. Their keys stop working."""
@@ -124,6 +126,8 @@ class Proxy:
         )
         recording.gate = entry.gate.halts if request.gated else None
         recording.observer = self.observer
+        if self.turns:
+            self.turns.follow(request.identity, recording.trace)
         max_tokens = terms.sampling.max_tokens if terms.sampling else None
         dialect = self._dialects.get(request.model, "chat")
         window = (replay and replay.prefix.context_window) or terms.answerer.context_window
@@ -191,9 +195,12 @@ class Proxy:
                 await self._teacher.teach(recording.trace, Route(recording.identity.group_id))
             except (Failure, ApiError) as error:
                 failure = Failure("engine", f"the teacher gave no logprobs: {error}", isinstance(error, Failure))
+        transcript, receipt = recording.transcript(), await self._spool.add(recording.identity, recording.trace)
+        if self.turns:
+            self.turns.sealed(recording.identity, receipt)
         return Sealed(
-            trace=recording.transcript(),
-            receipt=await self._spool.add(recording.identity, recording.trace),
+            trace=transcript,
+            receipt=receipt,
             waited=recording.allowance.waited,
             failure=(failure.component, failure.message, failure.retry) if failure else None,
             refusal=refusal.message if refusal else None,

@@ -209,6 +209,12 @@ class Journal:
         return Commit(**fields)
 
 
+def has_results(folder: RunFolder) -> bool:
+    """Whether a commit binds the folder to its config. Interrupted turns do not: other settings pass them over."""
+    notes = ((commit.scores, commit.note.keys()) for commit in Journal(folder).outlines())
+    return any(scores or not keys & {"interrupted", "taken_up"} for scores, keys in notes)
+
+
 def read_outline(folder: RunFolder, number: int) -> Outline | None:
     return read_struct(folder, commit_path(number), Outline)
 

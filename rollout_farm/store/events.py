@@ -95,6 +95,23 @@ class RolledBack:
     step: int
 
 
+@dataclass(frozen=True, slots=True)
+class Interrupted:
+    """Attempts were lost or cancelled. Their calls count, and their turns can be taken up."""
+
+    file: str
+    """It has a row of the scores table for each of their traces."""
+    settings: str
+    """A digest of the config and the code that they ran under."""
+
+
+@dataclass(frozen=True, slots=True)
+class TakenUp:
+    """How many attempts that followed an interruption were "resumed", and how many began afresh, by cause."""
+
+    counts: Mapping[str, int]
+
+
 Event = (
     GroupsDropped
     | RunAgain
@@ -106,6 +123,8 @@ Event = (
     | ChangeAnswered
     | RanUnder
     | RolledBack
+    | Interrupted
+    | TakenUp
 )
 
 
@@ -135,6 +154,10 @@ def to_note(events: Iterable[Event]) -> dict[str, Any]:
                 note["ran_under"] = dict(digests)
             case RolledBack(step):
                 note["rolled_back"] = step
+            case Interrupted():
+                note["interrupted"] = asdict(event)
+            case TakenUp(counts):
+                note["taken_up"] = dict(counts)
     return note
 
 
@@ -142,6 +165,10 @@ def from_note(note: Mapping[str, Any]) -> Iterator[Event]:
     """Other keys are another release's, and are passed over."""
     if "rolled_back" in note:
         yield RolledBack(note["rolled_back"])
+    if interrupted := note.get("interrupted"):
+        yield Interrupted(interrupted["file"], interrupted["settings"])
+    if "taken_up" in note:
+        yield TakenUp(note["taken_up"])
     if "ran_under" in note:
         yield RanUnder(note["ran_under"])
     if changed := note.get("changed"):

@@ -77,6 +77,15 @@ class RunFolder:
                 self.check()
                 self._bucket.put(path, data)
 
+    def append(self, path: str, data: bytes) -> None:
+        """Only in a folder. Unlike any other write, it may leave the file's end torn."""
+        assert self.local is not None
+        self.check()
+        with self._as_storage_error("write", path), (self.local / path).open("ab") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+
     def create(self, path: str, data: bytes) -> bool:
         """Write `path` only if it is absent. Of several callers at once, at most one gets True."""
         from obstore.exceptions import AlreadyExistsError

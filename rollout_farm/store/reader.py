@@ -1,4 +1,4 @@
-"""Reads a run, finished or live. It sees commits only, and imports neither Ray nor torch."""
+"""Reads a run, finished or live. But for `running` it sees commits only, and imports neither Ray nor torch."""
 
 import os
 from collections import defaultdict
@@ -19,7 +19,7 @@ from rollout_farm.store.state import History
 from rollout_farm.store.steps import shard_path
 from rollout_farm.store.text import unescape
 from rollout_farm.store.traces import TOKEN_COLUMNS, TraceFile
-from rollout_farm.trace.outcome import Outcome
+from rollout_farm.trace.outcome import Identity, Outcome
 from rollout_farm.trace.trace import Trace
 
 Attempts = Literal["last", "all"]
@@ -114,6 +114,13 @@ class Run:
         if outcome.receipt is None:
             return None
         return self._trace_file(outcome.receipt.file, _trace_columns(tokens)).read(outcome.identity.trace_id)[1]
+
+    def running(self) -> Iterator[tuple[Identity, Trace]]:
+        """The traces that are not yet committed, as they were a few seconds ago at most."""
+        from rollout_farm.store.turns import log_names, read_log  # A feed needs neither it nor asyncio.
+
+        for name in log_names(self.folder):
+            yield from ((each.identity, each.read(self.folder)) for each in read_log(self.folder, name))
 
     def samples(
         self, step: int | None = None, rank: int | None = None, columns: Sequence[str] | None = None

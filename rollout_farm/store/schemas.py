@@ -63,6 +63,8 @@ SCORES = _schema(
         behaviour=_NUMBERS,
         side_calls=_INT,
         last_reply_cut=_FLAG,
+        replayed_calls=_INT,
+        replayed_tokens=_LONG,
     ),
     verdicts=_records(
         judge=_TEXT,

@@ -77,6 +77,9 @@ class _Spool(Generic[Row]):
             await files[-1].done.wait()
         self._raise_if_failed()
 
+    def has_stored(self, file: str) -> bool:
+        return file not in self._unwritten
+
     async def stored(self, file: str) -> None:
         """Wait until a file of this spool's is durable."""
         if waiting := self._unwritten.get(file):

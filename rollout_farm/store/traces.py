@@ -57,6 +57,7 @@ def receipt_of(trace: Trace, file: str) -> Receipt:
     cut = branches(trace)
     versions = [span.version for node in trace.nodes if node.tokens for span in node.tokens.versions]
     answered = [call for call in trace.calls if call.kind == "main" and call.node is not None]
+    replayed = [call.usage for call in trace.calls if call.replayed and call.node is not None]
     return Receipt(
         file=file,
         num_turns=trace.num_turns,
@@ -71,6 +72,8 @@ def receipt_of(trace: Trace, file: str) -> Receipt:
         untrainable=trace.untrainable,
         behaviour=behaviour(trace),
         last_reply_cut=any(call.finish == "length" for call in answered[-1:]),
+        replayed_calls=len(replayed) or None,
+        replayed_tokens=sum(usage.input_tokens + usage.output_tokens for usage in replayed) or None,
     )
 
 

@@ -64,6 +64,9 @@ class Receipt(msgspec.Struct, frozen=True):
     """Answered calls that were no turns, such as for a title."""
     last_reply_cut: bool | None = None
     """Whether the main agent's last reply reached its limit of tokens. None in format 1."""
+    replayed_calls: int | None = None
+    replayed_tokens: int | None = None
+    """How many of its calls and tokens another attempt paid for, if any."""
 
     @property
     def loss_tokens(self) -> int:

@@ -39,3 +39,20 @@ def test_it_records_each_name_without_ray_and_commits_when_idle_or_terminated(pr
     assert [trace.calls[0].sampling.temperature for _, trace in run.rollouts()] == [0.3, 0.3]
     assert audit(run).problems == []
     assert not any(KEY.encode() in file.read_bytes() for file in project.output.rglob("*") if file.is_file())
+
+
+def test_the_turns_of_a_killed_proxy_are_committed_by_the_next(project):
+    project.config = {"model": project.config["model"], "run": {"output": "out"}}
+    proxy = project.start("proxy", "--port", "0", ROLLOUT_FARM_PROXY_KEY=KEY)
+    ask(project.until(lambda: re.search(r"http://127.0.0.1:\d+", proxy.said()), proxy)[0], "killed")
+    project.until(lambda: list(project.opened().running()), proxy)
+    proxy.kill()
+    proxy.wait()
+
+    proxy = project.start("proxy", "--port", "0", ROLLOUT_FARM_PROXY_KEY=KEY)
+    project.until(project.committed, proxy)
+    proxy.terminate()
+    project.finish(proxy)
+    run = project.opened()
+    assert run.traces(["task_id", "last_reply"]).to_pylist() == [{"task_id": "killed", "last_reply": "4"}]
+    assert audit(run).problems == [] and run.folder.list("turns") == []

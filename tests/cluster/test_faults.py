@@ -152,6 +152,22 @@ def test_rollouts_run_again_when_their_proxy_actor_or_node_dies(cluster, on_clus
     assert "Traceback" not in run.log
 
 
+def test_rollouts_go_on_from_their_last_turn_when_their_proxy_or_actor_dies(cluster, on_cluster):
+    run = on_cluster(1, harnesses=BASH, run={"attempts": 1})
+    run.hold("second")
+    run.start()
+    run.until(lambda: len(run.notes("calls")) == 4 and len(list(open_run(run.output).running())) == 2, "durable turns")
+    for calls, part in ((6, "proxy"), (8, "sandbox actor")):
+        kill(cluster.processes(part))
+        run.until(lambda calls=calls: len(run.notes("calls")) >= calls, "the second turns again")
+    run.release()
+    run.wait()
+    run.check()
+    stored = open_run(run.output)
+    assert (stored.summary["resumed"], stored.summary["spent"]["calls"], len(run.notes("calls"))) == (2, 4, 8)
+    assert stored.folder.list("turns") == []
+
+
 def test_a_killed_driver_resumes_to_the_same_samples_as_an_uninterrupted_run(cluster, on_cluster):
     sections = {"harnesses": BASH, "run": {"concurrency": 4}, "shards": {"groups_per_step": 3}}
     whole, run = on_cluster(12, **sections), on_cluster(12, **sections)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from rollout_farm.store.steps import StepPlan
 
 _PROBE_PAUSES = (1, 2)
+_FLUSH_SECONDS = 3
 
 
 class Unfit(ConfigError):
@@ -96,7 +97,14 @@ class ProxyActor(_Actor):
         batching = Batching(unwritten_bytes=int(config.workers.max_unwritten_mb * 2**20))
         # Its rollouts are on this same node, so it need not listen beyond it.
         host = hosted_proxy(
-            config, run_context.folder, run_context.output, engines, "127.0.0.1", batching, run_context.trains
+            config,
+            run_context.folder,
+            run_context.output,
+            engines,
+            "127.0.0.1",
+            batching,
+            run_context.trains,
+            run_context.logs_turns,
         )
         self._host = await self._stack.enter_async_context(host)
         return self._host.address
@@ -113,10 +121,13 @@ class ProxyActor(_Actor):
         from rollout_farm.runtimes.base import Owner
 
         self._host.proxy.drop(worker)
+        if turns := self._host.proxy.turns:  # The driver is about to read them, but must hear from us in time.
+            await asyncio.wait([asyncio.create_task(turns.flush())], timeout=_FLUSH_SECONDS)
         return last_running(Owner(self._run_id, worker))
 
-    async def report(self, seconds: float) -> str | None:
+    async def report(self, seconds: float, committed: list[str]) -> str | None:
         """A storage fault, if there has been one."""
+        self._host.release(committed)
         await asyncio.sleep(seconds)
         return str(self._host.spool.error) if self._host.spool.error else None
 

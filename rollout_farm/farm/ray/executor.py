@@ -64,6 +64,9 @@ class RayExecutor:
     def send(self, worker: Actor, assignment: Assignment) -> None:
         self._workers.send(worker, assignment)
 
+    def release(self, proxy: Actor, attempt_id: str) -> None:
+        self._workers.release(proxy, attempt_id)
+
     def resize(self, now: float) -> None:
         self._workers.resize(now)
 

@@ -42,6 +42,8 @@ class WorkerPool:
         self._supervisors: dict[Actor, asyncio.Task[None]] = {}
         self._removals: set[asyncio.Task[None]] = set()
         self._ready_proxies: set[Actor] = set()
+        self._released: dict[Actor, list[str]] = {}
+        """By proxy: the committed attempts that it will hear of with its next report."""
         self._outboxes: dict[Actor, asyncio.Queue[Assignment]] = {}
         self._nodes_to_reap: set[str] = set()
         """The nodes on which a sandbox actor has died."""
@@ -82,6 +84,10 @@ class WorkerPool:
     def send(self, worker: Actor, assignment: Assignment) -> None:
         if worker in self._outboxes:
             self._outboxes[worker].put_nowait(assignment)
+
+    def release(self, proxy: Actor, attempt_id: str) -> None:
+        if proxy in self._ready_proxies:
+            self._released.setdefault(proxy, []).append(attempt_id)
 
     def resize(self, now: float) -> None:
         if (changes := self._dispatcher.resize(now)) is None:
@@ -146,6 +152,7 @@ class WorkerPool:
         finally:
             self._placement.remove(actor)
             self._ready_proxies.discard(actor)
+            self._released.pop(actor, None)
             del self._supervisors[actor], self._handles[actor]
             self._start_removal(self._remove_actor(actor, handle, death))
             self._listener.wake()
@@ -181,18 +188,18 @@ class WorkerPool:
         actor.address = address
         self._ready_proxies.add(actor)
         self._ready(actor)
-        while not (error := await self._next_report(handle)):
+        while not (error := await self._next_report(handle, self._released.pop(actor, []))):
             pass
         raise StorageError(error)
 
     def _send_engines(self, proxy: Actor) -> Any:
         return self._handles[proxy].update.remote(self._engines_number, self._engines)
 
-    async def _next_report(self, handle: Any) -> Any:
+    async def _next_report(self, handle: Any, *news: object) -> Any:
         """A worker with news answers at once. With many actors, the quiet ones are heard from less often."""
         patience = self._settings.silence_timeout
         seconds = max(min(len(self._supervisors) / _IDLE_REPORTS_PER_SECOND, patience / 4), _REPORT_SECONDS)
-        return await result(handle.report.remote(seconds), patience)
+        return await result(handle.report.remote(seconds, *news), patience)
 
     def _ready(self, actor: Actor) -> None:
         self._placement.ready(actor, time.monotonic())

@@ -14,7 +14,7 @@ from rollout_farm.config.source import Source
 from rollout_farm.engines.weights import Weights, check_weights
 from rollout_farm.errors import ConfigError, RunError
 from rollout_farm.farm.run_state import RunState
-from rollout_farm.store.commits import Journal
+from rollout_farm.store.commits import Journal, has_results
 from rollout_farm.store.events import OfferAccepted, RolledBack, SettingsChanged
 from rollout_farm.store.exchange import Offer, read_change, read_offer, take_back_releases, write_offer
 from rollout_farm.store.folder import RunFolder
@@ -43,7 +43,7 @@ def stored_revisions(output: RunFolder, given: Config, source: Source) -> Revisi
 def take_up(output: RunFolder, journal: Journal, run_state: RunState, say: Callable[[str], None]) -> dict[str, Any]:
     """Commit what follows from the config, once `run_state` is replayed. Gives more keys for the manifest."""
     revisions = run_state.revisions
-    given, is_new = revisions.given, next(Journal(output).outlines(), None) is None
+    given, is_new = revisions.given, not has_results(output)
     if is_new and (offer := _first_weights(given.config)):
         roll_back(output, journal, run_state, write_offer(output, offer))
     edit = {} if is_new else _edit(output, given.config, given.source)

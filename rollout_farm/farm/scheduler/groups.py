@@ -152,9 +152,13 @@ class OpenGroups:
             return []
         lost = [outcome.identity for outcome in held] or [job.identity]
         for identity in lost if excused else ():
-            attempt = self._unsettled[identity.attempt_id]
-            self._unsettled[identity.attempt_id] = replace(attempt, attempts_left=attempt.attempts_left + 1)
+            self.excuse(identity)
         return [voided(Outcome(identity, "unscored"), failure) for identity in lost]
+
+    def excuse(self, identity: Identity) -> None:
+        """Its failure will use up no attempt."""
+        attempt = self._unsettled[identity.attempt_id]
+        self._unsettled[identity.attempt_id] = replace(attempt, attempts_left=attempt.attempts_left + 1)
 
     def hold(self, outcome: Outcome) -> None:
         """Take an outcome that awaits a review, or another one."""

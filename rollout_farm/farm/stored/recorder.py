@@ -22,7 +22,6 @@ from rollout_farm.farm.launch import adopt, manifest_of, on_signals
 from rollout_farm.farm.plan import Group
 from rollout_farm.farm.preflight import Survey, check_model
 from rollout_farm.farm.report.progress import Reporter
-from rollout_farm.farm.report.summary import Tally
 from rollout_farm.farm.run_context import check_output
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.farm.stored.output import OutputRun, open_output, stored_group
@@ -36,7 +35,9 @@ from rollout_farm.proxy.turns import Answerer
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import write_manifest
 from rollout_farm.store.spool import TraceSpool
+from rollout_farm.store.turns import TurnLog, delete_log, log_names, read_log
 from rollout_farm.trace.outcome import Identity, Outcome
+from rollout_farm.trace.trace import Trace
 
 KEY_VARIABLE = "ROLLOUT_FARM_PROXY_KEY"
 _MOST_OPEN = 4096
@@ -59,7 +60,10 @@ async def run_proxy(source: Source, port: int, reporter: Reporter) -> dict[str, 
 
     async with open_output(config, source, manifest, reporter) as output, AsyncExitStack() as stack:
         write_manifest(output.folder, adopt(folder, manifest))
-        run_state = await _replay(config, output)
+        logs = log_names(folder)
+        logged = (each for name in logs for each in read_log(folder, name, lambda who: who.harness == "proxy"))
+        left = {each.identity: each.read(folder) for each in logged}
+        run_state = await _replay(config, output, {identity.trace_id for identity in left})
         http = await stack.enter_async_context(http_session())
         answerer, replicas = await _start_model(config.model, stack, http)
         max_turns = config.limits.max_turns if "max_turns" in config.limits.model_fields_set else None
@@ -67,7 +71,13 @@ async def run_proxy(source: Source, port: int, reporter: Reporter) -> dict[str, 
             answerer, config.proxy, config.sampling, rules, max_turns, config.limits.max_tokens, False, trains=True
         )
         spool = await stack.enter_async_context(TraceSpool(output.folder))
-        recorder = _Recorder(terms, key, spool, run_state.tally, output.log.say)
+        turns = TurnLog(output.folder, spool)
+        recorder = _Recorder(terms, key, spool, turns, run_state, output.log.say)
+        stack.callback(lambda: None if recorder.has_uncommitted else delete_log(output.folder, turns.name))
+        await stack.enter_async_context(turns)
+        await recorder.take_over({who: trace for who, trace in left.items() if who.trace_id in run_state.unpaid})
+        for name in logs:
+            delete_log(output.folder, name)
         stack.enter_context(on_signals(recorder.stop))
         try:
             url = await stack.enter_async_context(
@@ -87,10 +97,12 @@ async def run_proxy(source: Source, port: int, reporter: Reporter) -> dict[str, 
     return output.summary
 
 
-async def _replay(config: Config, output: OutputRun) -> RunState:
+async def _replay(config: Config, output: OutputRun, unpaid: set[str]) -> RunState:
     """Each trace is a group of its own, and no budget applies."""
     run = config.run.model_copy(update={"group_size": 1})
-    await output.replay(run_state := RunState(config.model_copy(update={"run": run, "budget": Budget()}), "eval"))
+    run_state = RunState(config.model_copy(update={"run": run, "budget": Budget()}), "eval")
+    run_state.unpaid = unpaid
+    await output.replay(run_state)
     run_state.tally.plan("proxy", "proxy", len(output.count_committed()))
     return run_state
 
@@ -119,11 +131,30 @@ async def _start_model(
 class _Recorder:
     """Holds the open traces by name. As the driver's task source, it gives each one out once it has been sealed."""
 
-    def __init__(self, terms: Terms, key: str, spool: TraceSpool, tally: Tally, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, terms: Terms, key: str, spool: TraceSpool, turns: TurnLog, run_state: RunState, say: Callable[[str], None]
+    ) -> None:
         self.ended = False
-        self._terms, self._key, self._spool, self._tally, self._say = terms, key, spool, tally, say
+        self._terms, self._key, self._spool, self._turns, self._say = terms, key, spool, turns, say
+        self._run_state = run_state
+        self._left: dict[Identity, Trace] = {}
+        self._sealed: list[Identity] = []
+        """Those that are still in the log."""
         self._open: dict[str, Recording] = {}
         self._closing = False
+
+    @property
+    def has_uncommitted(self) -> bool:
+        return bool(self._open or self._run_state.unpaid)
+
+    async def take_over(self, left: dict[Identity, Trace]) -> None:
+        """The traces that a killed proxy left. They are sealed as they are."""
+        self._left = left
+        for identity, trace in left.items():
+            trace.stop = trace.stop or "idle"
+            self._turns.follow(identity, trace)
+        await self._turns.flush()
+        await self._spool.flush()  # It raises if the log could not be written.
 
     def find(self, name: str, key: str) -> Recording:
         if not same_key(key, self._key):
@@ -135,6 +166,7 @@ class _Recorder:
         if name not in self._open:
             id = uuid.uuid4().hex
             self._open[name] = Recording(Identity(id, id, 1, id, name, "", "proxy", "proxy"), key, self._terms)
+            self._turns.follow(self._open[name].identity, self._open[name].trace)
         self._open[name].allowance.last_active = time.monotonic()
         return self._open[name]
 
@@ -157,16 +189,23 @@ class _Recorder:
         recordings = [self._open.pop(name) for name in names]
         for recording in recordings:
             recording.end("idle")
-        outcomes = [await self._outcome(recording) for recording in recordings if recording.trace.calls]
+            recording.transcript()  # It adds the messages that got no reply.
+        traces, self._left = self._left | {each.identity: each.trace for each in recordings}, {}
+        unpaid = self._run_state.unpaid
+        self._turns.release(who.attempt_id for who in self._sealed if who.trace_id not in unpaid)
+        self._sealed = [*(who for who in self._sealed if who.trace_id in unpaid), *traces]
+        unpaid.update(who.trace_id for who, trace in traces.items() if trace.calls)
+        outcomes = [await self._outcome(who, trace) for who, trace in traces.items() if trace.calls]
         await self._spool.flush()
-        self._tally.plan("proxy", "proxy", len(outcomes))
+        self._run_state.tally.plan("proxy", "proxy", len(outcomes))
         self.ended = closing
         return [stored_group([outcome]) for outcome in outcomes]
 
-    async def _outcome(self, recording: Recording) -> Outcome:
-        identity, stop = recording.identity, recording.transcript().stop
+    async def _outcome(self, identity: Identity, trace: Trace) -> Outcome:
         try:
-            return Outcome(identity, "unscored", stop=stop, receipt=await self._spool.add(identity, recording.trace))
+            self._turns.sealed(identity, receipt := await self._spool.add(identity, trace))
+            return Outcome(identity, "unscored", stop=trace.stop, receipt=receipt)
         except Failure as failure:
+            self._run_state.unpaid.discard(identity.trace_id)
             self._say(f"the trace {identity.task_id!r} is lost: {failure}")
-            return Outcome(identity, "failed", stop=stop, error=str(failure), component=failure.component)
+            return Outcome(identity, "failed", stop=trace.stop, error=str(failure), component=failure.component)

@@ -1,0 +1,144 @@
+"""A command is stopped or killed in the middle of its rollouts, and the next one pays for no turn again."""
+
+import asyncio
+from contextlib import nullcontext
+
+import pytest
+
+from rollout_farm import open_run
+from rollout_farm.config.source import Source
+from rollout_farm.farm import launch
+from rollout_farm.store import turns
+from rollout_farm.store.audit import audit
+from rollout_farm.testing.engine import ScriptedEngine
+from tests.conversations import call
+
+TASKS = """
+import random
+
+import rollout_farm as rf
+from rollout_farm.tasksets.base import GROUP_NOTE, GroupScore
+
+class Count(rf.Taskset):
+    secret: bool = False
+
+    def tasks(self):
+        yield rf.Task(id="count", prompt="Count.")
+
+    def setup(self, state):
+        state["total"] = 0
+
+    @rf.tool
+    def add(self, state) -> str:
+        "Add one."
+        state["total"] += 1
+        return "".join(random.choices("ghjkmnpq ", k=60)) if self.secret else str(state["total"])
+
+    @rf.reward(isolated=False)
+    def total(self, state) -> float:
+        return state["total"]
+
+class Ranked(Count):
+    scores_groups = True
+
+    async def conduct(self, attempt):
+        await super().conduct(attempt)
+        attempt.logs[GROUP_NOTE] = "a note"
+
+    async def score_group(self, review, notes):
+        return [GroupScore("total", 10 * len(notes), {}) for note in notes if note == "a note"]
+"""
+
+
+class Counting:
+    """A rollout has five turns. While `holds` is above 0, so many calls for a fourth turn get no answer."""
+
+    def __init__(self, served):
+        self.served, self.config, self.answered, self.holds, self.held = served, served.config, 0, 2, 0
+        (served.folder / "counting.py").write_text(TASKS)
+        self.config |= {"tasksets": [{"id": "counting.py:Count"}], "serve": {}, "shards": {}}
+        self.config["run"] |= {"group_size": 2, "attempts": 1}
+
+    async def answer(self, prompt):
+        turn = prompt.text.count("<tool_response>")
+        if turn == 3 and self.held < self.holds:
+            self.held += 1
+            await self.over.wait()
+            return "Nobody hears this."
+        self.answered += 1
+        return call("add") if turn < 4 else "Done."
+
+    def run(self):
+        return launch.launch(Source(self.config, self.served.folder), "generate", self.served)
+
+    async def interrupt(self, how, ready=lambda: True):
+        self.over, farm = asyncio.Event(), asyncio.create_task(self.run())
+        async with asyncio.timeout(120):
+            while not (self.held == self.holds and self.durable() == self.answered and ready()):
+                assert not farm.done(), farm.result()
+                await asyncio.sleep(0.02)
+        self.stop() if how == "stop" else farm.cancel()
+        await asyncio.wait([farm])
+        self.over.set()
+        return None if farm.cancelled() else farm.result()
+
+    def durable(self):
+        return sum(trace.num_turns for _, trace in open_run(self.served.output).running())
+
+
+@pytest.fixture
+async def counting(served, model_folder, monkeypatch):
+    made = Counting(served)
+    monkeypatch.setattr(turns, "BATCH_SECONDS", 0.02)
+    monkeypatch.setattr(launch, "on_signals", lambda stop: nullcontext(setattr(made, "stop", stop)))
+    async with ScriptedEngine(model_folder, made.answer) as engine:
+        made.config["model"]["base_url"] = engine.url
+        yield made
+
+
+def check(counting, summary, calls, rewards=(4, 4)):
+    run = open_run(counting.served.output)
+    assert summary["spent"]["calls"] == counting.answered == calls
+    assert tuple(each.reward for each in run.outcomes("all")) == rewards
+    assert audit(run).problems == [] and run.folder.list("turns") == run.folder.list("held") == []
+
+
+@pytest.mark.parametrize("how", ["stop", "kill"])
+async def test_the_next_command_goes_on_from_the_last_turn(counting, how):
+    stopped = await counting.interrupt(how)
+    assert how == "kill" or (stopped["state"], stopped["spent"]["calls"]) == ("stopped", 6)
+    check(counting, summary := await counting.run(), calls=10)
+    assert (summary["resumed"], summary["started_afresh"]) == (2, {})
+    assert summary["spent"]["tokens"] == summary["input_tokens"] + summary["output_tokens"]
+    again = await counting.run()
+    assert (again["spent"], again["resumed"]) == (summary["spent"], 2)
+
+
+@pytest.mark.parametrize(
+    ("keys", "later", "cause"),
+    [
+        ({"secret": True}, {}, "world_differs"),
+        ({"outside_effects": True}, {}, "not_replayable"),
+        ({}, {"sampling": {"temperature": 0.5}}, "changed"),
+    ],
+)
+async def test_what_cannot_go_on_starts_afresh_and_is_counted(counting, keys, later, cause):
+    counting.config["tasksets"][0] |= keys
+    await counting.interrupt("kill")
+    counting.config |= later
+    check(counting, summary := await counting.run(), calls=16)
+    assert (summary["resumed"], summary["started_afresh"]) == (0, {cause: 2})
+
+
+async def test_the_budget_counts_cancelled_attempts(counting):
+    await counting.interrupt("stop")
+    counting.config["budget"] = {"calls": 6}
+    assert (await counting.run())["budget_spent"] and counting.answered == 6
+
+
+@pytest.mark.parametrize("how", ["stop", "kill"])
+async def test_a_rollout_that_waits_for_its_ranking_is_not_run_again(counting, how):
+    counting.config["tasksets"], counting.holds = [{"id": "counting.py:Ranked", "outside_effects": True}], 1
+    await counting.interrupt(how, lambda: any(counting.served.output.glob("held/*.arrow")))
+    check(counting, summary := await counting.run(), calls=5 + 3 + 5, rewards=(20, 20))
+    assert summary["started_afresh"] == {"not_replayable": 1}
