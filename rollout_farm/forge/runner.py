@@ -196,4 +196,6 @@ def _spending(run: Run) -> Counter[str]:
     spent: Counter[str] = Counter()
     for receipt in (outcome.receipt for outcome in run.outcomes("all") if outcome.receipt):
         spent.update(calls=receipt.calls, tokens=receipt.input_tokens + receipt.output_tokens)
-    return +spent
+        spent.subtract({"calls": receipt.replayed_calls or 0, "tokens": receipt.replayed_tokens or 0})
+    # The summary has the interrupted attempts too, but is behind if its driver was killed.
+    return spent | Counter[str]((run.summary or {}).get("spent", {}))

@@ -147,7 +147,7 @@ async def test_a_world_that_differs_gives_no_ending(farm):
 
 async def test_mine_measures_the_lost_turn_beside_its_judges(farm, forge):
     old = await farm(taskset={"count": 2})
-    failing = sum(each.reward == 0 for each in old.outcomes())
+    failing, before = sum(each.reward == 0 for each in old.outcomes()), len(farm.engine.requests)
 
     def script(prompt):
         if "Find the first turn" in prompt.text:
@@ -163,6 +163,7 @@ async def test_mine_measures_the_lost_turn_beside_its_judges(farm, forge):
     assert mined["details"]["lost_turns"] == {"compared": failing, "judges_agree": 0}
     assert {each["turn"] for row in forge.rows("seeds-Tidy.jsonl") for each in row["failures"]} == {FATAL}
     asked = len(farm.engine.requests)
+    assert mined["spent"]["calls"] == asked - before
     assert (await forge("mine", {"path": "old", "endings": 1}))["details"] == mined["details"]
     assert len(farm.engine.requests) == asked
 
@@ -190,7 +191,7 @@ async def test_a_tree_samples_shared_turns_once_and_blames_the_fatal_one(farm):
     assert {each.reward for each in run.outcomes()} == {0, 1} and audit(run).ok
     by_turn = advantages_by_turn(run)
     assert {turn: len(each) for turn, each in by_turn.items()} == {1: 1, 2: 1, 3: 1, 4: 3, 5: 9, 6: 9}
-    assert len(farm.engine.requests) == 24
+    assert len(farm.engine.requests) == run.summary["spent"]["calls"] == 24
     assert all(value < -0.3 if fatal else value > 0.3 for value, fatal in by_turn.pop(FATAL))
     assert [value for each in by_turn.values() for value, _ in each] == pytest.approx([0] * 21, abs=1e-9)
 
