@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from rollout_farm.config.revisions import Revision
+from rollout_farm.farm.origin import Origin
 from rollout_farm.farm.plan import Regrade
 from rollout_farm.proxy.control import Address
 from rollout_farm.rollout.review import GroupReview
@@ -24,6 +25,9 @@ class Order:
     """Whether the driver already counts it as waiting for a slot."""
     revision: Revision | None = None
     """The settings of its group, in a run whose settings can change."""
+    origin: Origin | None = None
+    lost: Outcome | None = None
+    """An interrupted attempt at the same rollout, whose turns this one goes on from."""
 
 
 @dataclass(slots=True)
@@ -51,6 +55,8 @@ class Report:
     """Their traces are durable, but their scores wait for a review."""
     skipped: list[str] = field(default_factory=list)
     """Stored groups that got no new scores, and are left for the next command."""
+    taken_up: list[str] = field(default_factory=list)
+    """For each order with a lost attempt: "resumed", or why it began afresh."""
     error: Exception | None = None
     """A fault that ends the run."""
     last: bool = False

@@ -33,12 +33,15 @@ from rollout_farm.proxy.controls import is_agents
 from rollout_farm.proxy.gate import Gate
 from rollout_farm.proxy.listening import listening
 from rollout_farm.proxy.recording import Observer, Recording, Terms
+from rollout_farm.proxy.replay import Replay
 from rollout_farm.proxy.rewriting import Rules
 from rollout_farm.proxy.sampler import Sampler
 from rollout_farm.proxy.server import agent_routes, same_key
 from rollout_farm.proxy.turns import Answerer
 from rollout_farm.store.spool import TraceSpool
+from rollout_farm.store.turns import TurnLog
 from rollout_farm.trace.outcome import Receipt
+from rollout_farm.trace.prefix import Prefix
 from rollout_farm.trace.secrets import Secrets
 from rollout_farm.trace.trace import Stop, Trace
 
@@ -62,9 +65,10 @@ class Proxy:
         teacher: Sampler | None = None,
         others: Mapping[str, Answerer] | None = None,
         dialects: Mapping[str | None, str] | None = None,
+        turns: TurnLog | None = None,
     ) -> None:
         """`others` are the `[models]` that answer calls, by name. `dialects` says what each model speaks best."""
-        self._dialects = dialects or {}
+        self._dialects, self.turns = dialects or {}, turns
         self._terms, self._spool, self._teacher, self._others = terms, spool, teacher, others or {}
         self._open_traces: dict[str, _OpenTrace] = {}
         self.observer: Observer | None = None
@@ -93,7 +97,7 @@ class Proxy:
             listening(agent_routes(self._find, self._terms.settings), host) as agents,
             rpc.listen(host, secret, CODEC, answer) as port,
         ):
-            yield Address(agents, (host, port), secret)
+            yield Address(agents, (host, port), secret, self.turns.name if self.turns else "")
 
     def drop(self, worker: str) -> None:
         """Forget the open traces of a worker that has died. Their keys stop working."""
@@ -115,15 +119,19 @@ class Proxy:
 
     async def _open(self, request: Open) -> Opened:
         terms = self._terms_for(request)
-        recording = Recording(request.identity, f"rf-{secrets.token_hex(20)}", terms, request.seed)
+        replay = Replay(Prefix.unpack(request.prefix), request.pauses) if request.prefix else None
+        recording = Recording(request.identity, f"rf-{secrets.token_hex(20)}", terms, request.seed, replay)
         entry = self._open_traces[request.identity.trace_id] = _OpenTrace(
             recording, request.worker, Gate(), request.part == "trained"
         )
         recording.gate = entry.gate.halts if request.gated else None
         recording.observer = self.observer
+        if self.turns:
+            self.turns.follow(request.identity, recording.trace)
         max_tokens = terms.sampling.max_tokens if terms.sampling else None
         dialect = self._dialects.get(request.model, "chat")
-        return Opened(recording.key, terms.answerer.name, terms.answerer.context_window, max_tokens, dialect)
+        window = (replay and replay.prefix.context_window) or terms.answerer.context_window
+        return Opened(recording.key, recording.model, window, max_tokens, dialect)
 
     def _terms_for(self, request: Open) -> Terms:
         terms = replace(
@@ -156,18 +164,25 @@ class Proxy:
         if request.halt is not None:
             entry.gate.decide(request.halt)
         events = [asyncio.create_task(event.wait()) for event in (recording.ended, entry.gate.reached)]
+        replay = recording.replay
+        seconds = min(request.seconds, 0.5) if replay and replay.sets_clock() else request.seconds
         try:
-            await asyncio.wait(events, timeout=request.seconds, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(events, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for event in events:
                 event.cancel()
         at_gate = recording.transcript() if entry.gate.reached.is_set() else None
-        return Sighting(recording.allowance.waited, recording.trace.stop, at_gate, recording.overflowed)
+        waited = recording.allowance.waited + (replay.clock_credit if replay else 0)
+        return Sighting(waited, recording.trace.stop, at_gate, recording.overflowed, replay.state if replay else None)
 
     async def _seal(self, request: Seal) -> Sealed:
         entry = self._entry(request.trace_id)
         del self._open_traces[request.trace_id]
         recording, refusal = entry.recording, entry.recording.refusal
+        if (replay := recording.replay) and not replay.done and request.stop != "failed":
+            unfinished = replay.failure(f"the agent ended ({request.stop}), where the record goes on")
+            recording.end("failed")
+            recording.failure = recording.failure or unfinished  # Even if a limit had ended the trace.
         if not request.wrecked and (cause := _cause_of_end(recording, request.stop)):
             recording.fail(cause)
         recording.end("context_full" if recording.overflowed and request.stop in ("done", "crashed") else request.stop)
@@ -180,9 +195,12 @@ class Proxy:
                 await self._teacher.teach(recording.trace, Route(recording.identity.group_id))
             except (Failure, ApiError) as error:
                 failure = Failure("engine", f"the teacher gave no logprobs: {error}", isinstance(error, Failure))
+        transcript, receipt = recording.transcript(), await self._spool.add(recording.identity, recording.trace)
+        if self.turns:
+            self.turns.sealed(recording.identity, receipt)
         return Sealed(
-            trace=recording.transcript(),
-            receipt=await self._spool.add(recording.identity, recording.trace),
+            trace=transcript,
+            receipt=receipt,
             waited=recording.allowance.waited,
             failure=(failure.component, failure.message, failure.retry) if failure else None,
             refusal=refusal.message if refusal else None,

@@ -33,10 +33,12 @@ _IDENTITY = {
     "harness": _TEXT,
     "agent": _TEXT,
 }
+_PARENT = {"parent": _TEXT, "parent_turn": _INT}
 
 SCORES = _schema(
     "scores",
     **_IDENTITY,
+    **_PARENT,
     status=_TEXT,
     reward=_REAL,
     rewards=_NUMBERS,
@@ -61,6 +63,8 @@ SCORES = _schema(
         behaviour=_NUMBERS,
         side_calls=_INT,
         last_reply_cut=_FLAG,
+        replayed_calls=_INT,
+        replayed_tokens=_LONG,
     ),
     verdicts=_records(
         judge=_TEXT,
@@ -89,6 +93,7 @@ BULKY = frozenset({"logs", "artifacts"})
 TRACES = _schema(
     "traces",
     **_IDENTITY,
+    **_PARENT,
     stop=_TEXT,
     history=_TEXT,
     untrainable=_TEXT,
@@ -135,6 +140,7 @@ TRACES = _schema(
         error=_TEXT,
         template_args=_TEXT,
         overruled=pa.map_(_TEXT, _TEXT),
+        replayed=_INT,
     ),
     unanswered=_INTS,
     # One entry per node. They stand apart from `nodes`, so that a reader of text need not decompress them.

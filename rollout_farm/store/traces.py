@@ -57,6 +57,7 @@ def receipt_of(trace: Trace, file: str) -> Receipt:
     cut = branches(trace)
     versions = [span.version for node in trace.nodes if node.tokens for span in node.tokens.versions]
     answered = [call for call in trace.calls if call.kind == "main" and call.node is not None]
+    replayed = [call.usage for call in trace.calls if call.replayed and call.node is not None]
     return Receipt(
         file=file,
         num_turns=trace.num_turns,
@@ -71,6 +72,8 @@ def receipt_of(trace: Trace, file: str) -> Receipt:
         untrainable=trace.untrainable,
         behaviour=behaviour(trace),
         last_reply_cut=any(call.finish == "length" for call in answered[-1:]),
+        replayed_calls=len(replayed) or None,
+        replayed_tokens=sum(usage.input_tokens + usage.output_tokens for usage in replayed) or None,
     )
 
 
@@ -130,6 +133,7 @@ def _from_row(row: dict[str, Any], arrays: dict[str, list[Any]]) -> tuple[Identi
     images = [Image(image["url"] + base64.b64encode(image["data"] or b"").decode()) for image in row["images"]]
     for call in row["calls"]:
         call["template_args"], call["overruled"] = call["template_args"] or "", dict(call["overruled"] or ())
+        call["replayed"] = call["replayed"] or 0
     trace = Trace(
         id=row["trace_id"],
         messages=[_message(record, images) for record in row["messages"]],
