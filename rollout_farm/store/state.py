@@ -27,13 +27,15 @@ from rollout_farm.store.events import (
     SettingsChanged,
 )
 from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.manifest import label_of, read_manifest
 from rollout_farm.store.schemas import SCORES
 from rollout_farm.store.scores import SLIM_COLUMNS
 from rollout_farm.store.steps import PlanSummary
-from rollout_farm.store.text import escape
+from rollout_farm.store.text import escape, unescape
 from rollout_farm.trace.outcome import Outcome
 
 _ATTEMPT_COLUMNS = ("trace_id", "rollout_id", "attempt")
+_GROUP_COLUMNS = ("group_id", "taskset")
 
 
 class JournalState:
@@ -118,7 +120,11 @@ class History(JournalState):
         self.score_files: list[ScoreFile] = []
         self.trace_files: dict[str, None] = {}
         self.plans: dict[int, PlanFile] = {}
-        self.dropped: dict[str, Drop] = {}
+        self._dropped: dict[str, Drop] = {}
+        self._drops_by: dict[int, int] = {}
+        """By step: how many groups had been dropped once it was planned."""
+        self._before_rollback: list[ScoreFile] = []
+        """The score files from before the last rollback, until `dropped` has read them."""
         self.answers: dict[int, OfferAccepted | OfferRefused] = {}
         """By the number of the offer."""
         self.refused_requests: dict[int, str] = {}
@@ -139,11 +145,9 @@ class History(JournalState):
         self.commits += 1
         self.score_files += commit.score_files
         self.trace_files.update(dict.fromkeys(commit.traces))
-        for plan in commit.planned:
-            self.plans[plan.step] = plan
         for event in commit.events:
             if isinstance(event, GroupsDropped):
-                self.dropped.update(event.reasons)
+                self._dropped.update(event.reasons)
             elif isinstance(event, OfferAccepted | OfferRefused):
                 self.answers[event.offer] = event
             elif isinstance(event, RequestRefused):
@@ -152,7 +156,27 @@ class History(JournalState):
                 self.change_answers[event.change] = event
             elif isinstance(event, RolledBack):
                 self.plans = {step: plan for step, plan in self.plans.items() if step < event.step}
-                self._summaries = {}
+                self._summaries, self._before_rollback = {}, list(self.score_files)
+                kept = self._drops_by[max(self.plans)] if self.plans else 0
+                self._dropped.update(dict.fromkeys(list(self._dropped)[kept:], "rolled_back"))
+        for plan in commit.planned:
+            self.plans[plan.step], self._drops_by[plan.step] = plan, len(self._dropped)
+
+    @property
+    def dropped(self) -> dict[str, Drop]:
+        """Why no step takes a group. A rollback counts from its own commit, before the farm has named its groups."""
+        with self._refreshing:
+            if self._before_rollback:
+                stepped, config = self.step_of(), (read_manifest(self.folder) or {}).get("config", {})
+                held_out = {label_of(section) for section in config.get("held_out", ())}
+                for batch in ScoreReader(self.folder, _GROUP_COLUMNS).batches(self._before_rollback):
+                    for id, taskset in zip(
+                        *(unescape(batch[name].to_pylist()) for name in _GROUP_COLUMNS), strict=True
+                    ):
+                        if id not in stepped and taskset not in held_out:
+                            self._dropped.setdefault(id, "rolled_back")
+                self._before_rollback = []
+        return self._dropped
 
     def plan(self, step: int) -> PlanSummary:
         if step not in self._summaries:

@@ -12,7 +12,7 @@ from rollout_farm.farm.stored.rescore import rescore
 from rollout_farm.farm.stored.reshard import SampleSettings, reshard
 from rollout_farm.store.audit import audit
 from rollout_farm.store.commits import Journal
-from rollout_farm.store.events import RanUnder, RolledBack
+from rollout_farm.store.events import GroupsDropped, RanUnder, RolledBack
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.trainers.export import Export
 from tests.engines.calls import until
@@ -130,6 +130,29 @@ async def test_a_rollback_waits_for_a_farm_that_has_finished(telling):
         assert (await running)["state"] == "finished"
     run = open_run(served.output)
     assert (replies(run, 0), replies(run, 1)) == ({"model"}, {"again"})
+
+
+async def test_readers_leave_out_what_a_rollback_abandoned_before_the_farm_takes_the_run_up(telling, monkeypatch):
+    served = telling
+    served.config["serve"] = {"steps": 2}
+    async with served.running() as running:
+        await running
+    run, journal = open_run(served.output), Journal(RunFolder(served.output))
+    kept, abandoned = column(run, "group_id", 0), column(run, "group_id", 1)
+    list(journal.outlines())
+    journal.append(events=[GroupsDropped({"late-0": "equal_rewards"})])
+    journal.append(events=[RolledBack(1)])
+
+    Export(run).write(str(exported := served.folder / "sft.jsonl"))
+    written = {json.loads(row)["group_id"] for row in exported.read_text().splitlines()}
+    assert kept <= written and abandoned and not abandoned & written
+    assert {run.history.dropped[id] for id in (*abandoned, "late-0")} == {"rolled_back"}
+    monkeypatch.chdir(served.folder)
+    await reshard(run, RunFolder(served.folder / "resharded"), SampleSettings(), served)
+    await rescore(run, RunFolder(served.folder / "rescored"), None, [], served)
+    for name in ("resharded", "rescored"):
+        written = column(open_run(served.folder / name), "group_id")
+        assert kept <= written and not abandoned & written
 
 
 async def test_a_run_begins_at_a_later_step_from_its_checkpoint(telling):
