@@ -58,15 +58,31 @@ def interpreter_for(packages: Sequence[str], module: str, folder: Path) -> Path:
 
 def release_for(requires: Sequence[str], is_classic: bool) -> str:
     """A package names the release that it was written under as its least, and later ones have changed the interface."""
-    if not is_classic:
-        return _V1
     declared = [line for line in requires if re.match(r"verifiers(?![\w.-])", line, re.I) and "extra ==" not in line]
     bounds = (
         bound for line in declared for bound in re.findall(r"[>=~]=\s*(\d+(?:\.\d+){0,2})", line.partition(";")[0])
     )
-    if not (least := max(((*map(int, bound.split(".")), 0, 0)[:3] for bound in bounds), default=None)):
-        return "verifiers<0.4"
-    return "verifiers=={}.{}.{}.*".format(*max(least, _OLDEST))
+    least = max(((*map(int, bound.split(".")), 0, 0)[:3] for bound in bounds), default=())
+    if not is_classic:
+        _check_v1(declared, least)
+        return _V1
+    return "verifiers=={}.{}.{}.*".format(*max(least, _OLDEST)) if least else "verifiers<0.4"
+
+
+def _check_v1(declared: Sequence[str], least: tuple[int, ...]) -> None:
+    """The bridge drives v1 only under 0.4. That kept the tasks of 0.3, but those of 0.2 had another interface."""
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    refusal = f"its `package` requires {' and '.join(declared)}, and a v1 taskset runs here only under verifiers 0.4"
+    releases = ["0.4.0", "0.4.99", *re.findall(r"\b0\.4\.\d[\w.]*", " ".join(declared))]
+    with suppress(InvalidRequirement):  # uv has the last word on it.
+        allowed = [Requirement(line).specifier for line in declared]
+        if not any(all(each.contains(release, prereleases=True) for each in allowed) for release in releases):
+            raise ConfigError(f"{refusal}. Use a version of the package that allows 0.4")
+    if least[:2] == (0, 2):
+        raise ConfigError(
+            f"{refusal}, where one written for 0.2 may score differently. If it works there, add {_V1!r} to `package`"
+        )
 
 
 def _install(venv: Path, packages: Sequence[str | Path], module: str, folder: Path) -> None:

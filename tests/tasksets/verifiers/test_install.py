@@ -61,6 +61,24 @@ def test_the_release_is_the_least_that_the_package_names(requires, release):
     assert release_for(requires, is_classic=True) == release
 
 
+@pytest.mark.parametrize("requires", [[], ["verifiers"], ["verifiers>=0.3.1"], ["verifiers[ta]==0.4.1.dev3"]])
+def test_a_v1_package_that_allows_it_gets_the_release_that_the_bridge_drives(requires):
+    assert release_for(requires, is_classic=False) == "verifiers>=0.4,<0.5"
+
+
+@pytest.mark.parametrize("needed", ["==0.2.1", ">=0.2.1", "~=0.3.0", "<0.4", ">=0.5"])
+def test_a_v1_package_that_needs_another_release_is_refused_by_name(needed):
+    with pytest.raises(ConfigError, match=f"requires verifiers{needed}, and a v1 taskset runs here only under"):
+        release_for([f"verifiers{needed}"], is_classic=False)
+
+
+def test_a_v1_package_of_an_older_release_is_installed_only_if_the_config_names_ours(index):
+    wheel(index, "sums", "1.0", "__all__ = []", ["verifiers>=0.2.1"])
+    with pytest.raises(ConfigError, match=r"add 'verifiers>=0\.4,<0\.5' to `package`"):
+        installed(["sums"], index)
+    assert installed(["sums", "verifiers>=0.4,<0.5"], index) == ["0.4.0", "5.0"]
+
+
 def test_a_package_gets_the_verifiers_that_it_was_written_for_unless_the_config_names_one(index):
     wheel(index, "sums", "1.0", CLASSIC, ["verifiers>=0.1.5"])
     wheel(index, "sums", "2.0", "__all__ = []", ["verifiers>=0.3"])

@@ -62,7 +62,8 @@ def load(env: str, args: Json, env_config: Json, split: str | None) -> Any:
         return Host(env, args, env_config)
     if not hasattr(module, "load_environment"):
         raise refusal(
-            f"{name} has no `load_environment`. For a v1 taskset, run: "
+            f"{name} has no `load_environment`, and a v1 taskset does not run here under verifiers {version}. "
+            "For one that works under 0.4, name no other release in `package`, or run: "
             f"uv pip install --python {python} 'verifiers>=0.4,<0.5'"
         )
     if env_config:
