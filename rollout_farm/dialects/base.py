@@ -148,6 +148,8 @@ class Upstream(ABC):
     count_path: ClassVar[str | None] = None
     count_fields: ClassVar[tuple[str, ...]] = ()
     """The fields of a request that `count_path` accepts."""
+    effort_field: ClassVar[tuple[str, ...]] = ()
+    """The keys that lead to a request's reasoning effort. Empty if a run cannot set it."""
 
     @abstractmethod
     def headers(self, api_key: str | None, relayed: Mapping[str, str]) -> dict[str, str]:

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_va
 from rollout_farm.engines.base import SERVER_KEYS, TEMPLATE_KEYS, Engine
 from rollout_farm.engines.truncation import MASK_FLAG
 from rollout_farm.errors import ConfigError
-from rollout_farm.plugins import installed, load_class
+from rollout_farm.plugins import installed, load_class, load_plugin
 from rollout_farm.settings import ConfigPath, Settings, config_folder
 from rollout_farm.tokens.formats import load_format
 from rollout_farm.tokens.formats.base import ToolFormat
@@ -38,6 +38,8 @@ class Model(Settings):
     """The environment variable that holds the key for `base_url`."""
     dialect: str = "chat"
     """What an `endpoint` speaks: "chat", "responses", "messages", "gemini" or "interactions"."""
+    reasoning_effort: str | None = Field(None, min_length=1)
+    """What every call to an `endpoint` asks for, such as "high", whatever the harness does."""
 
     tokenizer: str | None = None
     """A Hugging Face id or a folder, where the tokenizer is not at `name`."""
@@ -119,11 +121,14 @@ class Model(Settings):
         changed = {key for key, field in Model.model_fields.items() if getattr(self, key) != field.default}
         for key in sorted(changed - _COMMON_KEYS - self._engine.keys):
             raise ValueError(f"{key!r} does not apply to the {self.engine!r} engine")
-        for key in sorted(changed - _COMMON_KEYS - TEMPLATE_KEYS - SERVER_KEYS - {"dialect"}) if self.base_url else ():
+        of_replicas = changed - _COMMON_KEYS - TEMPLATE_KEYS - SERVER_KEYS - {"dialect", "reasoning_effort"}
+        for key in sorted(of_replicas) if self.base_url else ():
             raise ValueError(f"{key!r} is for replicas that the farm starts, but base_url names running ones")
         self.plugin.check_settings()
         if self.dialect not in installed("dialects"):
             raise ValueError(f"dialect {self.dialect!r} is not one of {', '.join(sorted(installed('dialects')))}")
+        if self.reasoning_effort and not load_plugin("dialects", self.dialect, Path()).upstream().effort_field:
+            raise ValueError(f"'reasoning_effort' does not apply to the {self.dialect!r} dialect")
         return self
 
     @property

@@ -19,7 +19,7 @@ class Relay:
     def __init__(self, model: Model, endpoint: Endpoint) -> None:
         self.name = model.name
         self.context_window = model.context_window
-        self._dialect = model.dialect
+        self._dialect, self._effort = model.dialect, model.reasoning_effort
         self._endpoint = endpoint
 
     def relays(self, request: Request) -> bool:
@@ -32,16 +32,18 @@ class Relay:
         request, position = question.request, question.position
         # A hosted API that takes seeds at all gets the harness's, not one of the run's.
         sampling = msgspec.structs.replace(question.sampling, seed=request.sampling.seed)
+        is_overruled = self._effort and request.thinking.effort not in (None, self._effort)
+        lost = {"reasoning_effort": json.dumps(request.thinking.effort)} if is_overruled else {}
         if question.send is not None:
             async with self._endpoint.stream(request, sampling, question.headers) as stream:
                 async for events in stream:
                     await question.send(events)
-            return Turn(stream.answer.reply, position, sampling, id=stream.answer.id, tail=stream.tail)
+            return Turn(stream.answer.reply, position, sampling, id=stream.answer.id, tail=stream.tail, overruled=lost)
         if request.prefill and self._dialect not in (request.dialect, "messages"):
             raise untranslatable("the start of a reply", self._dialect, "prefill")
         messages = [*position.history, *position.new]
         answer = await self._endpoint.complete(request, messages, sampling, question.headers, edited=question.edited)
-        lost = {} if request.dialect == self._dialect else _lost_in_translation(request)
+        lost |= {} if request.dialect == self._dialect else _lost_in_translation(request, self._effort)
         return Turn(answer.reply, position, sampling, id=answer.id, body=answer.body, overruled=lost)
 
     async def count(self, question: Question) -> int:
@@ -51,8 +53,9 @@ class Relay:
         return estimate_tokens([*position.history, *position.new], position.tools)
 
 
-def _lost_in_translation(request: Request) -> dict[str, str]:
+def _lost_in_translation(request: Request, sent_effort: str | None) -> dict[str, str]:
     thinking = request.thinking
-    asked = {"thinking": thinking.enabled, "reasoning_effort": thinking.effort, "thinking_budget": thinking.budget}
+    effort = None if thinking.effort == sent_effort else thinking.effort
+    asked = {"thinking": thinking.enabled, "reasoning_effort": effort, "thinking_budget": thinking.budget}
     asked |= {f"chat_template_kwargs.{key}": value for key, value in json.loads(thinking.template_args or "{}").items()}
     return request.other_options | {name: json.dumps(value) for name, value in asked.items() if value is not None}

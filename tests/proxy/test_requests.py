@@ -146,6 +146,22 @@ async def test_only_a_translation_overrules_a_hosted_apis_options(rig):
     assert (relayed.overruled, translated.overruled) == ({}, {"reasoning_effort": '"low"', "max_tool_calls": "1"})
 
 
+@pytest.mark.parametrize("dialect", ["chat", "responses", "messages"])
+async def test_a_hosted_models_effort_goes_with_every_call(rig, dialect):
+    async with ScriptedEndpoint(lambda request: Message.of("assistant", "Hi.")) as api:
+        agent = await (await rig(model=hosted(api) | {"dialect": dialect, "reasoning_effort": "high"})).agent()
+        await ask(agent, CHAT, stream=True)
+        await ask(agent, CHAT, reasoning_effort="high")
+        await ask(agent, RESPONSES, reasoning={"effort": "low"}, stream=True)
+        await ask(agent, MESSAGES, output_config={"effort": "low"}, max_tokens=9)
+    assert [(each.dialect, each.thinking.effort) for each in api.requests] == [(dialect, "high")] * 4
+    assert [each.overruled.get("reasoning_effort") for each in (await agent.seal()).calls] == [
+        None,
+        None,
+        *['"low"'] * 2,
+    ]
+
+
 async def by_reference(agent, turns, stream=False):
     """As the Vercel AI SDK does: the items of each reply go back as references."""
     items = [user("Go.")]

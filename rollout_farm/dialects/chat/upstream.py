@@ -32,6 +32,7 @@ _UNSIGNED = msgspec.json.encode({"tool_calls": [{"extra_content": {"google": {"t
 
 class ChatUpstream(Upstream):
     path = "/chat/completions"
+    effort_field = ("reasoning_effort",)
 
     def __init__(self) -> None:
         self._refuses_max_tokens = False

@@ -29,6 +29,7 @@ _ENDINGS = {*_FINISH, "end_turn", "stop_sequence", "tool_use", "pause_turn"}
 
 class MessagesUpstream(Upstream):
     path = "/messages"
+    effort_field = ("output_config", "effort")
     count_path = "/messages/count_tokens"
     count_fields = ("model", "messages", "system", "tools", "tool_choice", "thinking")
 

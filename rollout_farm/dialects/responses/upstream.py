@@ -29,6 +29,7 @@ _FEATURE_HEADERS = ("openai-beta", "x-codex-beta-features")
 
 class ResponsesUpstream(Upstream):
     path = "/responses"
+    effort_field = ("reasoning", "effort")
     count_path = "/responses/input_tokens"
     count_fields = ("model", "input", "instructions", "tools", "tool_choice", "text", "reasoning")
 

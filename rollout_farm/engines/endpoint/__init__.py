@@ -5,7 +5,7 @@ from rollout_farm.errors import ConfigError
 
 
 class EndpointEngine(Engine):
-    keys = SERVER_KEYS | {"dialect"}
+    keys = SERVER_KEYS | {"dialect", "reasoning_effort"}
     yields_tokens = False
 
     def check_settings(self) -> None:

@@ -201,7 +201,7 @@ class Endpoint:
         deadline, tries = time.monotonic() + self._model.timeout, Tries(self._model.retries, self._outage)
         async with AsyncExitStack() as held:
             with self._errors.classified():
-                sent = write()
+                sent = self._with_effort(write())
                 while True:
                     async with asyncio.timeout(deadline - time.monotonic()):
                         ticket = await held.enter_async_context(self._throttle.slot())
@@ -216,7 +216,7 @@ class Endpoint:
                     except (ApiError, aiohttp.ClientError) as error:
                         if isinstance(error, ApiError) and is_refusal(error):
                             self._upstream.adapt(error)
-                            if (adapted := write()) == sent:
+                            if (adapted := self._with_effort(write())) == sent:
                                 raise
                             sent, wait = adapted, 0.0
                         else:
@@ -229,6 +229,10 @@ class Endpoint:
             self._outage.end()
             self._throttle.speed_up()
             yield result
+
+    def _with_effort(self, body: bytes) -> bytes:
+        effort = self._model.reasoning_effort
+        return _with_field(body, self._upstream.effort_field, effort) if effort else body
 
     def _wait_after(
         self, error: Exception, response: aiohttp.ClientResponse | None, tries: Tries, deadline: float
@@ -291,3 +295,12 @@ def _with_fresh_ids(reply: Reply, history: Sequence[Message]) -> Reply:
         calls.append(call if PLAIN_ID.fullmatch(call.id) and call.id not in used else replace(call, id=new_id("call")))
         used.add(call.id)
     return replace(reply, message=replace(reply.message, tool_calls=tuple(calls)))
+
+
+def _with_field(body: bytes, keys: Sequence[str], value: str) -> bytes:
+    """The other fields keep their bytes."""
+    if not keys:
+        return msgspec.json.encode(value)
+    fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw] | None) or {}
+    inner = _with_field(bytes(fields.get(keys[0], b"null")), keys[1:], value)
+    return msgspec.json.encode({**fields, keys[0]: msgspec.Raw(inner)})

@@ -99,7 +99,7 @@ def _changes(was: Any, now: Any, path: tuple[str, ...]) -> Iterator[str]:
         for at, (one, other) in enumerate(zip(was, now, strict=False)):
             yield from _changes(one, other, (*path, str(at)))
     elif isinstance(was, dict) and isinstance(now, dict) and not _TABLES.intersection(path[-1:]):
-        for key in (*was, *({"system_prompt", "run"} & (now.keys() - was.keys()))):
+        for key in (*was, *({"system_prompt", "run", "reasoning_effort"} & (now.keys() - was.keys()))):
             yield from _changes(was.get(key), now.get(key), (*path, key))
     else:
         yield f"{'.'.join(path)} was {was!r:.80} and is now {now!r:.80}"

@@ -61,7 +61,7 @@ class _Conversion:
             raise ConfigError("this is not a config of verifiers v1, as it has no env.taskset.id")
         client = theirs.get("client", {})
         client.pop("type", None)
-        ours["model"] = policy = _model(_take(theirs, "model", "m") or _MODEL, client, {})
+        ours["model"] = policy = _model(_take(theirs, "model", "m") or _MODEL, client, theirs.get("sampling", {}), {})
         ours["sampling"] = _sampling(theirs.get("sampling", {}))
         self._convert_runtime()
         is_harbor = id in _HARBOR_DATASETS and not (self._interpreter or self._env.get("id"))
@@ -127,7 +127,8 @@ class _Conversion:
         models = {}
         for role, agent in self._agents.items():
             if "model" in agent or "client" in agent:
-                models[role] = _model(_take(agent, "model") or policy["name"], agent.pop("client", {}), policy)
+                name = _take(agent, "model") or policy["name"]
+                models[role] = _model(name, agent.pop("client", {}), agent.get("sampling", {}), policy)
         self._made.config["models"] = models
         named = [each for each in self._agents.values() if "harness" in each]
         if len(named) == len(self._agents) == 1:
@@ -146,12 +147,13 @@ class _Conversion:
         return _given(id="verifiers", env=id, **interpreter, args=args, env_config=rest, models=roles)
 
 
-def _model(name: str, client: Table, fallback: Table) -> Table:
+def _model(name: str, client: Table, sampling: Table, fallback: Table) -> Table:
     base_url = _take(client, "base_url") or fallback.get("base_url", _BASE_URL)
     key = _take(client, "api_key_var") or fallback.get("api_key_env", _KEY)
     if left := list(_keys_in(client)):
         raise ConfigError(f"a client's {', '.join(left)} has no counterpart here. Remove that, and convert again")
-    return {"name": name, "engine": "endpoint", "base_url": base_url, "api_key_env": key}
+    effort = _take(sampling, "reasoning_effort") or fallback.get("reasoning_effort")
+    return _given(name=name, engine="endpoint", base_url=base_url, api_key_env=key, reasoning_effort=effort)
 
 
 def _sampling(theirs: Table) -> Table:

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from rollout_farm.cli import app
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import read_source
+from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ConfigError
 from rollout_farm.tasksets.verifiers.conversion import convert
 
@@ -64,10 +65,18 @@ def test_an_env_keeps_its_keys_and_an_agents_model_gets_a_section():
     assert config["models"] == {"judge": config["model"] | {"name": "wise"}}
 
 
+@pytest.mark.parametrize(("own", "judges"), [("", "high"), ("judge.sampling.reasoning_effort = 'low'", "low")])
+def test_a_reasoning_effort_goes_to_each_model_unless_its_agent_has_another(own, judges):
+    config = convert(tomllib.loads(f"sampling.reasoning_effort = 'high'\n{JUDGED}{own}"), {}, "judged").config
+    models = (config["model"], config["models"]["judge"])
+    assert [Model(**model).reasoning_effort for model in models] == ["high", judges]
+    assert "judge" not in config["tasksets"][0]["env_config"]
+
+
 @pytest.mark.parametrize(
     ("theirs", "said"),
     [
-        (f"sampling.reasoning_effort = 'high'\nselect.skip = 3\n{JUDGED}", "sampling.reasoning_effort, select.skip"),
+        (f"sampling.min_p = 0.1\nselect.skip = 3\n{JUDGED}", "sampling.min_p, select.skip"),
         (TERMINAL_BENCH.replace("version =", "disabled_tools = ['x'], version ="), "no counterpart of disabled_tools"),
         (TERMINAL_BENCH.replace("docker", "e2b"), "no runtime 'e2b'"),
         ("env.taskset.id = 'sums'", "say where 'sums' comes from"),
