@@ -41,6 +41,12 @@ def test_loading_the_config_starts_nothing(tmp_path):
     assert load_taskset(values, tmp_path, "tasksets.0").label == "some-env"
 
 
+@pytest.mark.parametrize("version", ["0.2.1", "0.3.1"])
+def test_a_v1_taskset_under_an_older_release_is_refused_by_name(refusal, bare, tmp_path, version):
+    (tmp_path / "sums.py").write_text("__all__ = []")
+    assert f"a v1 taskset does not run here under verifiers {version}" in refusal(env="sums", python=bare(version))
+
+
 def test_a_name_that_is_no_environments_is_refused(refusal):
     assert "tasksets.0.env: './my env.py' is not an environment's name" in refusal(env="./my env.py")
 
