@@ -8,8 +8,17 @@ import sys
 import tempfile
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
+from types import ModuleType
 from typing import Any
-from unittest.mock import Mock
+
+
+class _Unused(ModuleType):
+    """Stands for a module from which names are imported, but never used."""
+
+    def __getattr__(self, name: str) -> type:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return object
 
 
 def _swebench(module: str) -> Any:
@@ -38,9 +47,8 @@ def _swesmith_profiles() -> Any:
     # swesmith was written for swebench 4. What it misses in 5, and the clients, serve only to build and run images.
     constants = _swebench("harness.constants")
     vars(constants).update(DOCKER_USER="root", DOCKER_WORKDIR="/testbed", KEY_INSTANCE_ID="instance_id")
-    for module in ("swebench.harness.dockerfiles", "docker", "docker.models.containers", "dotenv"):
-        sys.modules[module] = Mock()
-    sys.modules["ghapi.all"] = Mock(GhApi=object)
+    for module in ("swebench.harness.dockerfiles", "docker", "docker.models.containers", "dotenv", "ghapi.all"):
+        sys.modules[module] = _Unused(module)
     return import_module("swesmith.profiles").registry
 
 
