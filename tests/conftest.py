@@ -1,5 +1,8 @@
 from pathlib import Path
 
+import pytest
+
+pytest.register_assert_rewrite("tests.fixtures")  # Some import others before pytest does.
 pytest_plugins = [f"tests.fixtures.{file.stem}" for file in sorted((Path(__file__).parent / "fixtures").glob("*.py"))]
 
 
