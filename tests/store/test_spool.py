@@ -22,7 +22,7 @@ async def test_traces_share_a_file_that_is_written_while_the_spool_is_open(run_f
     async with TraceSpool(run_folder, Batching(seconds=NEVER)) as spool:
         first, second = [await spool.add(identity(name), three_branches()) for name in "ab"]
         counts = 4, 4 + 3 * 11, 5, 0, (12, 12, 12), (3, 1, 1), 0, 0, None
-        assert first == second == Receipt(first.file, *counts, behaviour(three_branches()))
+        assert first == second == Receipt(first.file, *counts, behaviour(three_branches()), last_reply_cut=False)
         assert run_folder.list("traces") == []
         await spool.flush()
         await spool.stored(first.file)
