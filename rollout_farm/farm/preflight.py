@@ -5,7 +5,8 @@ import inspect
 import itertools
 import pickle
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -79,36 +80,47 @@ def need_of(spec: SandboxSpec | None, config: Config) -> Need:
 
 
 async def survey(
-    config: Config, folder: Path, mode: Mode, installs: bool = True, tasks: Mapping[str, Sequence[Task]] = {}
+    config: Config,
+    folder: Path,
+    mode: Mode,
+    installs: bool = True,
+    tasks: Mapping[str, Sequence[Task]] = {},
+    part: Callable[[str], AbstractContextManager[object]] = nullcontext,
 ) -> Survey:
     """`installs` says whether replicas will run on this machine, so that their programs must be here.
 
-    `tasks` has, by taskset, the only ones that will run.
+    `tasks` has, by taskset, the only ones that will run. Each part of the check runs inside `part`, which is given
+    "config", "tasks" or "model". Where that takes the part's error, the other parts are still made.
     """
     found = Survey()
     if not config.tasksets:
         raise ConfigError("the config has no [[tasksets]] section")
-    Rules(config.rewrites, folder)
-    check_mode(config, mode, found)
+    with part("config"):
+        Rules(config.rewrites, folder)
+    with part("config"):
+        check_mode(config, mode, found)
     for taskset in (*config.tasksets, *(config.held_out if mode == "serve" else ())):
         repeats = mode == "serve" and taskset in config.tasksets
-        _survey_tasks(config.of(taskset.label), taskset, repeats, mode, found, tasks.get(taskset.label, ()))
+        with part("tasks"):
+            _survey_tasks(config.of(taskset.label), taskset, repeats, mode, found, tasks.get(taskset.label, ()))
     if mode != "eval":
-        refuse_overlap(config)
-    if config.uses_model:
-        assert config.model is not None
-        resumes = mode == "serve" and bool(config.model.base_url and read_offer(RunFolder(config.run.output), 0))
-        tool_users, images = _tool_users(config, None), _gets_images(config, None, found)
-        await check_model(config.model, "model", installs, found, tool_users, images, resumes)
-        if mode != "eval":
-            found.warnings += await check_truncation(config, config.model)
+        with part("tasks"):
+            refuse_overlap(config)
+    if config.uses_model and config.model:
+        with part("model"):
+            resumes = mode == "serve" and bool(config.model.base_url and read_offer(RunFolder(config.run.output), 0))
+            tool_users, images = _tool_users(config, None), _gets_images(config, None, found)
+            await check_model(config.model, "model", installs, found, tool_users, images, resumes)
+            if mode != "eval":
+                found.warnings += await check_truncation(config, config.model)
     policy = found.fingerprint
     for name, model in config.models.items():
-        if f"models.{name}" in config.engines:
-            tool_users, images = _tool_users(config, name), _gets_images(config, name, found)
-            await check_model(model, f"models.{name}", installs, found, tool_users, images)
-        if name == config.signals.teacher and found.fingerprint.get("tokenizer") != policy.get("tokenizer"):
-            raise ConfigError(f"the teacher {model.name} reads the student's token ids, so it needs its tokenizer")
+        with part("model"):
+            if f"models.{name}" in config.engines:
+                tool_users, images = _tool_users(config, name), _gets_images(config, name, found)
+                await check_model(model, f"models.{name}", installs, found, tool_users, images)
+            if name == config.signals.teacher and found.fingerprint.get("tokenizer") != policy.get("tokenizer"):
+                raise ConfigError(f"the teacher {model.name} reads the student's token ids, so it needs its tokenizer")
     found.fingerprint = policy
     return found
 
