@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.trace.prefix import Prefix
+from rollout_farm.trace.trace import Trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,3 +25,7 @@ class Origin:
 
         _, trace = TraceFile(output if self.run is None else RunFolder(self.run), self.file).read(self.trace_id)
         return Prefix(trace, self.turn, takes_loss=False, model=self.model, context_window=self.context_window)
+
+    def resumed(self, lost: Trace) -> Prefix:
+        """For an attempt that began here, and was interrupted after turns of its own."""
+        return Prefix(lost, lost.num_turns, model=self.model, context_window=self.context_window, is_converted=True)

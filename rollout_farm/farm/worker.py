@@ -160,16 +160,15 @@ class Worker:
         """None if the attempt must begin afresh. Finding that out has cost no model call."""
         who, receipt, outcome, fate = lost.identity, lost.receipt, None, "not_replayable"
         assert receipt is not None
-        # The agent of a fork with another model was told the recorded model's name, which no trace keeps.
-        is_plain = who.agent == identity.agent and not (order.origin and order.origin.model)
-        if is_plain and not why_not_replayable(task, context.taskset, context.harness, context.program):
+        refused = why_not_replayable(task, context.taskset, context.harness, context.program)
+        if who.agent == identity.agent and not refused:
             try:
                 _, trace = await asyncio.to_thread(lambda: TraceFile(self._output, receipt.file).read(who.trace_id))
             except StorageError:
                 fate = "unreadable"
             else:
-                slot = self._slots[order.id].held
-                outcome = await play(identity, task, order.seed, context, proxy, slot, Prefix(trace, trace.num_turns))
+                prefix = order.origin.resumed(trace) if order.origin else Prefix(trace, trace.num_turns)
+                outcome = await play(identity, task, order.seed, context, proxy, self._slots[order.id].held, prefix)
                 outcome, fate = (None, "world_differs") if outcome.component == "replay" else (outcome, "resumed")
         self._report.taken_up.append(fate)
         return outcome

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,13 @@ from rollout_farm.farm.resume.recheck import changes_between
 from rollout_farm.farm.run_context import refuse_throwaway_output
 from rollout_farm.forge.item_taskset import Dropped, ItemResult, ItemTaskset, product_of
 from rollout_farm.forge.output import StepOutput
+from rollout_farm.store.commits import Journal
+from rollout_farm.store.events import Interrupted
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import read_manifest
 from rollout_farm.store.reader import Run, open_run
+from rollout_farm.store.scores import read_outcomes
+from rollout_farm.store.traces import receipt_of
 from rollout_farm.tasksets.source import iter_tasks
 
 _TRAINING_SECTIONS = ("held_out", "signals", "serve", "shards", "advantages", "metrics")
@@ -188,14 +193,18 @@ class Runner:
         """What all the runs in the folder have spent, even those that this command has yet to reach."""
         for manifest in self._output.folder.glob("runs/*/run.json"):
             if manifest.parent not in self._spending:
-                self._spending[manifest.parent] = _spending(open_run(manifest.parent))
+                self._spending[manifest.parent] = spent_in(open_run(manifest.parent))
         return sum((spent for folder, spent in self._spending.items() if folder != but), Counter())
 
 
-def _spending(run: Run) -> Counter[str]:
+def spent_in(run: Run) -> Counter[str]:
+    """With its interrupted attempts, and those that a killed command left in its proxies' logs."""
+    receipts = {who.trace_id: receipt_of(trace, "") for who, trace in run.running()}
+    events = (event for commit in Journal(run.folder).outlines() for event in commit.events)
+    lost = (read_outcomes(run.folder, event.file) for event in events if isinstance(event, Interrupted))
+    receipts |= {each.identity.trace_id: each.receipt for each in chain(*lost, run.outcomes("all")) if each.receipt}
     spent: Counter[str] = Counter()
-    for receipt in (outcome.receipt for outcome in run.outcomes("all") if outcome.receipt):
+    for receipt in receipts.values():
         spent.update(calls=receipt.calls, tokens=receipt.input_tokens + receipt.output_tokens)
         spent.subtract({"calls": receipt.replayed_calls or 0, "tokens": receipt.replayed_tokens or 0})
-    # The summary has the interrupted attempts too, but is behind if its driver was killed.
-    return spent | Counter[str]((run.summary or {}).get("spent", {}))
+    return spent

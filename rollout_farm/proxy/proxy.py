@@ -128,6 +128,7 @@ class Proxy:
         recording.observer = self.observer
         if self.turns:
             self.turns.follow(request.identity, recording.trace)
+            recording.write_ahead = self.turns.write_ahead
         max_tokens = terms.sampling.max_tokens if terms.sampling else None
         dialect = self._dialects.get(request.model, "chat")
         window = (replay and replay.prefix.context_window) or terms.answerer.context_window

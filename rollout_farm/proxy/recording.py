@@ -85,6 +85,8 @@ class Recording:
         self.gate: Callable[[], Awaitable[bool]] | None = None
         """Asked before each turn after the first; true stops the agent."""
         self.observer: Observer | None = None
+        self.write_ahead: Callable[[Identity], Awaitable[None]] | None = None
+        """Awaited before a sampled reply leaves."""
         self.ended = asyncio.Event()
         self.failure: Failure | None = None
         self.refusal: ApiError | None = None
@@ -206,7 +208,14 @@ class Recording:
         if (left := self.allowance.tokens_left) is not None and left < tokens:
             question = replace(question, sampling=msgspec.structs.replace(question.sampling, max_tokens=left))
         with self.allowance.call(call, tokens):
-            return self._record(question, thread, call, await self._ask(question, call))
+            answer = self._record(question, thread, call, await self._ask(question, call))
+            try:
+                if self.write_ahead:
+                    await self.write_ahead(self.identity)
+            except asyncio.CancelledError:
+                self.mark_delivered(answer, False)
+                raise
+            return answer
 
     async def _replayed(self, replay: Replay, request: Request, thread: str, kind: CallKind) -> RecordedReply | None:
         """The recorded reply, unless the model is to answer."""

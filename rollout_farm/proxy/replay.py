@@ -136,7 +136,7 @@ class Replay:
             message = trace.messages[replacement.message]
             finish = settled(finish, message)
         if node.excluded == "undelivered":
-            node.excluded = None if self.prefix.takes_loss and self.prefix.model is None else "replayed"
+            node.excluded = None if self.prefix.takes_loss and not self.prefix.is_foreign else "replayed"
         if call.kind != "side":
             if recorded.gap is not None and recorded.replied and self._played:
                 self.clock_credit += now - self._last_reply_at - recorded.gap

@@ -77,14 +77,11 @@ class RunFolder:
                 self.check()
                 self._bucket.put(path, data)
 
-    def append(self, path: str, data: bytes) -> None:
+    def appender(self, path: str) -> "Appender":
         """Only in a folder. Unlike any other write, it may leave the file's end torn."""
         assert self.local is not None
-        self.check()
-        with self._as_storage_error("write", path), (self.local / path).open("ab") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        with self._as_storage_error("write", path):
+            return Appender(self, path, io.FileIO(self.local / path, "a"))
 
     def create(self, path: str, data: bytes) -> bool:
         """Write `path` only if it is absent. Of several callers at once, at most one gets True."""
@@ -190,6 +187,26 @@ class RunFolder:
             # After its first paragraph, an error of obstore's is a dump of Rust structures.
             reason = getattr(error, "strerror", None) or " ".join(str(error).partition("\n\nDebug")[0].split())
             raise StorageError(f"cannot {action} {self.uri}/{path}: {reason:.600}") from error
+
+
+class Appender:
+    def __init__(self, folder: RunFolder, path: str, file: io.FileIO) -> None:
+        self._folder, self._path, self._file = folder, path, file
+
+    def write(self, data: bytes) -> None:
+        """It does not wait for the disk. The data outlives this process at once, and the machine after `sync`."""
+        with self._folder._as_storage_error("write", self._path):
+            while data:
+                data = data[self._file.write(data) :]
+
+    def sync(self) -> None:
+        self._folder.check()
+        with self._folder._as_storage_error("write", self._path):
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        with suppress(OSError):  # Only `sync` promises anything.
+            self._file.close()
 
 
 class _AlreadyExists(Exception):

@@ -1,8 +1,8 @@
 """The turns of rollouts that are not yet committed. Each proxy keeps one log of them, in `turns/NAME/`.
 
-A log is a series of records, one for each call, written in batches. It begins anew, as a later generation, once most
-of it is of committed rollouts. In a folder a generation is one file that grows. An object store cannot append, so there
-each batch is an object, and a generation has a bounded number of them.
+A log is a series of records, one for each call. It begins anew, as a later generation, once most of it is of committed
+rollouts. In a folder a generation is one file, which gets each record before its reply leaves and is synced in batches.
+An object store cannot append, so there each batch is an object, and a generation has a bounded number of them.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ import msgspec
 import xxhash
 
 from rollout_farm.errors import StorageError, describe
-from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.folder import Appender, RunFolder
 from rollout_farm.store.spool import TraceSpool
 from rollout_farm.store.traces import TraceFile
 from rollout_farm.trace.calls import Call
@@ -82,7 +82,7 @@ class _Written:
 
 
 class TurnLog:
-    """It looks at its traces once for each batch, so a turn itself does no work for it. A fault is the spool's."""
+    """Each batch takes whatever has changed in its traces. A fault is the spool's."""
 
     def __init__(self, folder: RunFolder, spool: TraceSpool) -> None:
         self.name = uuid.uuid4().hex[:16]
@@ -91,7 +91,9 @@ class TurnLog:
         self._written: dict[str, _Written] = {}
         self._committed: list[str] = []
         self._files: list[str] = []
-        self._generation = self._size = 0
+        self._end: Appender | None = None
+        """Of the present generation's file, unless the next is being written."""
+        self._generation = self._size = self._durable_size = 0
         self._writing, self._closing = asyncio.Lock(), asyncio.Event()
 
     async def __aenter__(self) -> Self:
@@ -101,6 +103,9 @@ class TurnLog:
     async def __aexit__(self, *exception: object) -> None:
         self._closing.set()
         await self._writer
+        if end := self._end:
+            self._end = None
+            end.close()
 
     def follow(self, identity: Identity, trace: Trace) -> None:
         self._attempts.setdefault(identity.attempt_id, {})[identity.trace_id] = Logged(identity, trace)
@@ -114,22 +119,35 @@ class TurnLog:
         for id in attempt_ids:
             self._committed += (each for each in self._attempts.pop(id, ()) if self._written.pop(each, None))
 
+    async def write_ahead(self, identity: Identity) -> None:
+        """In a folder, the trace's calls so far will outlive this process."""
+        if self._end is None:
+            if self._folder.local:
+                await asyncio.shield(self.flush())
+        elif not self._spool.error and identity.trace_id in (traces := self._attempts.get(identity.attempt_id, {})):
+            self._size += len(records := self._records_of(traces, identity.trace_id))
+            try:
+                self._end.write(records)
+            except StorageError as error:
+                self._spool.error = error
+
     async def flush(self) -> None:
         async with self._writing:
             if self._spool.error:
                 return
             records, traces = b"".join(self._records()), len(self._written)
-            if not records:
+            if not records and self._size == self._durable_size:
                 return
             size = sum(each.size for each in self._written.values())
             try:
                 if self._files and len(self._files) < _MOST_OBJECTS and traces and self._size < 2 * size + 2**16:
-                    await asyncio.to_thread(self._append, records)
+                    await self._append(records)
                     return
                 if self._files:
                     self._written = {}
                     records = b"".join(self._records())
-                await asyncio.to_thread(self._begin_anew, records if self._written else b"")
+                old, self._end = self._end, None
+                self._end = await asyncio.to_thread(self._begin_anew, old, records if self._written else b"")
             except StorageError as error:
                 self._spool.error = error
 
@@ -149,34 +167,42 @@ class TurnLog:
         committed, self._committed = self._committed, []
         yield from (_framed(_Record(id, committed=True)) for id in committed)
         for traces in self._attempts.values():
-            for id, logged in list(traces.items()):
-                if logged.receipt and self._spool.has_stored(logged.receipt.file):
-                    logged.trace = None
-                if logged.trace and not logged.trace.calls:
-                    continue
-                written = self._written.setdefault(id, _Written())
-                try:
-                    records = b"".join(map(_framed, _news(logged, written)))
-                except (OverflowError, UnicodeError):  # Nor can it be stored, as its seal will say.
-                    del traces[id], self._written[id]
-                    continue
-                written.size = len(records) + (written.size if logged.trace else 0) if records else written.size
-                yield records
+            yield from (self._records_of(traces, id) for id in list(traces))
 
-    def _append(self, records: bytes) -> None:
-        self._size += len(records)
-        if self._folder.local:
-            self._folder.append(self._files[0], records)
+    def _records_of(self, traces: dict[str, Logged], id: str) -> bytes:
+        logged = traces[id]
+        if logged.receipt and self._spool.has_stored(logged.receipt.file):
+            logged.trace = None
+        if logged.trace and not logged.trace.calls:
+            return b""
+        written = self._written.setdefault(id, _Written())
+        try:
+            records = b"".join(map(_framed, _news(logged, written)))
+        except (OverflowError, UnicodeError):  # Nor can it be stored, as its seal will say.
+            del traces[id], self._written[id]
+            return b""
+        written.size = len(records) + (written.size if logged.trace else 0) if records else written.size
+        return records
+
+    async def _append(self, records: bytes) -> None:
+        self._size = self._durable_size = self._size + len(records)
+        if self._end:
+            self._end.write(records)
+            await asyncio.to_thread(self._end.sync)
         else:
-            self._add_file(records)
+            await asyncio.to_thread(self._add_file, records)
 
-    def _begin_anew(self, records: bytes) -> None:
-        old, self._files, self._size = self._files, [], len(records)
+    def _begin_anew(self, old_end: Appender | None, records: bytes) -> Appender | None:
+        if old_end:
+            old_end.close()
+        old, self._files = self._files, []
         self._generation += 1
+        self._size = self._durable_size = len(records)
         if records:
             self._add_file(records)
         for file in reversed(old):
             self._folder.delete(file)
+        return self._folder.appender(self._files[0]) if records and self._folder.local else None
 
     def _add_file(self, records: bytes) -> None:
         self._files.append(f"turns/{self.name}/{self._generation:09}-{len(self._files):02}.log")
@@ -194,9 +220,9 @@ def _news(logged: Logged, written: _Written) -> Iterator[_Record]:
     if not written.kinds:
         yield _Record(id, logged.identity, Trace(id, history=trace.history))
     states, kinds = [(node.excluded, not node.tokens) for node in trace.nodes], [call.kind for call in trace.calls]
-    nodes = {at: trace.nodes[at] for at, state in enumerate(written.nodes) if state != states[at]}
-    calls = {at: trace.calls[at] for at, kind in enumerate(written.kinds) if kind != kinds[at]}
-    if nodes or calls:
+    if written.nodes != states[: len(written.nodes)] or written.kinds != kinds[: len(written.kinds)]:
+        nodes = {at: trace.nodes[at] for at, state in enumerate(written.nodes) if state != states[at]}
+        calls = {at: trace.calls[at] for at, kind in enumerate(written.kinds) if kind != kinds[at]}
         yield _Record(id, nodes=nodes, calls=calls, untrainable=trace.untrainable)
     start = len(written.nodes)
     for at, call in enumerate(trace.calls[len(written.kinds) :], len(written.kinds)):

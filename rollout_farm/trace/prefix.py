@@ -24,10 +24,16 @@ class Prefix:
     The agent is told this name and the window below, since its prompts and its summaries depend on them.
     """
     context_window: int | None = None
+    is_converted: bool = False
+    """Whether that other model has gone on before, so that the trace already has its tokens."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.turns <= (most := self.trace.num_turns):
             raise ConfigError(f"there is no turn {self.turns}: the trace {self.trace.id} has {counted(most, 'turn')}")
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.model is not None and not self.is_converted
 
     def kept(self) -> Trace:
         """A copy of the trace as it stood after the last kept turn, with its calls marked as replayed."""
@@ -38,14 +44,14 @@ class Prefix:
             end += 1
         trace = first_calls(replace(self.trace, unanswered=[]), end)
         trace.calls = [replace(call, replayed=call.replayed + 1) for call in trace.calls]
-        if not any(node.excluded == "defective" for node in trace.nodes) or self.model is not None:
+        if not any(node.excluded == "defective" for node in trace.nodes) or self.is_foreign:
             trace.untrainable = None
         for node in trace.nodes:
-            if node.call is not None and (self.model is not None or not self.takes_loss):
+            if node.call is not None and (self.is_foreign or not self.takes_loss):
                 node.excluded = node.excluded or "replayed"
-            if self.model is not None:
+            if self.is_foreign:
                 node.tokens = None
-        if self.model is not None:
+        if self.is_foreign:
             # Only the model that signed its reasoning accepts the signature.
             trace.messages = [replace(message, signature="") for message in trace.messages]
             for call in trace.calls:

@@ -45,7 +45,6 @@ def test_the_turns_of_a_killed_proxy_are_committed_by_the_next(project):
     project.config = {"model": project.config["model"], "run": {"output": "out"}}
     proxy = project.start("proxy", "--port", "0", ROLLOUT_FARM_PROXY_KEY=KEY)
     ask(project.until(lambda: re.search(r"http://127.0.0.1:\d+", proxy.said()), proxy)[0], "killed")
-    project.until(lambda: list(project.opened().running()), proxy)
     proxy.kill()
     proxy.wait()
 

@@ -8,6 +8,7 @@ import pytest
 from rollout_farm import open_run
 from rollout_farm.config.source import Source
 from rollout_farm.farm import launch
+from rollout_farm.forge.runner import spent_in
 from rollout_farm.store import turns
 from rollout_farm.store.audit import audit
 from rollout_farm.testing.engine import ScriptedEngine
@@ -99,6 +100,7 @@ async def counting(served, model_folder, monkeypatch):
 def check(counting, summary, calls, rewards=(4, 4)):
     run = open_run(counting.served.output)
     assert summary["spent"]["calls"] == counting.answered == calls
+    assert spent_in(run) == summary["spent"]
     assert tuple(each.reward for each in run.outcomes("all")) == rewards
     assert audit(run).problems == [] and run.folder.list("turns") == run.folder.list("held") == []
 
@@ -106,6 +108,7 @@ def check(counting, summary, calls, rewards=(4, 4)):
 @pytest.mark.parametrize("how", ["stop", "kill"])
 async def test_the_next_command_goes_on_from_the_last_turn(counting, how):
     stopped = await counting.interrupt(how)
+    assert spent_in(open_run(counting.served.output))["calls"] == 6
     assert how == "kill" or (stopped["state"], stopped["spent"]["calls"]) == ("stopped", 6)
     check(counting, summary := await counting.run(), calls=10)
     assert (summary["resumed"], summary["started_afresh"]) == (2, {})

@@ -1,5 +1,7 @@
 """A proxy's log of turns gives back the traces as they were, from few files."""
 
+import asyncio
+
 import pytest
 from msgspec.structs import replace
 
@@ -46,6 +48,23 @@ async def test_files_do_not_grow_with_turns_and_go_with_the_commit(run_folder, m
     log.release([identity("one").attempt_id])
     await log.flush()
     assert run_folder.list("turns") == []
+
+
+async def test_in_a_folder_a_call_is_written_ahead_even_while_the_log_begins_anew(tmp_path):
+    log = TurnLog(folder := RunFolder(tmp_path), TraceSpool(folder))
+    one, node = follow(log, "one", Trace("")), None
+    for turn in range(4):
+        if turn == 2:
+            follow(log, "other", long_trace(400))
+            await log.flush()
+            log.release([identity("other").attempt_id])
+            batch = asyncio.create_task(log.flush())
+            await asyncio.sleep(0)
+        node = reply(one, say(one, node, "tool", [turn]), [20, turn])
+        await log.write_ahead(identity("one"))
+        assert logged(folder, log) == [one]
+    await batch
+    assert folder.list("turns") == [f"turns/{log.name}/000000002-00.log"]
 
 
 @pytest.mark.parametrize("tear", [lambda data: data[:-1], lambda data: data[:-300], lambda data: data[:-9] + bytes(9)])
