@@ -60,7 +60,8 @@ def refuse_overlap(config: Config) -> None:
 
 def _tasks(taskset: Taskset, config: Config) -> Iterator[Task]:
     endless = taskset.endless and taskset.limit is None
-    return islice(iter_tasks(taskset, config.run.seed, may_be_empty=True), _SAMPLE_OF_ENDLESS if endless else None)
+    tasks = iter_tasks(taskset, config.run.seed, may_be_empty=True, any_order=True)
+    return islice(tasks, _SAMPLE_OF_ENDLESS if endless else None)
 
 
 def _shows_only_prompts(taskset: Taskset) -> bool:

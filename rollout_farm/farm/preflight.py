@@ -289,7 +289,9 @@ def _survey_tasks(
     shell_less = _chat_without_tools(config, taskset, hooks)
     tries_replies = _tries_replies_in_sandbox(config, taskset, hooks)
     may_be_empty = repeats and config.serve.tasks == "requested"  # The trainer may bring all the tasks.
-    tasks, refused = given or iter_listed(taskset, config.run.seed, may_be_empty), found.refused.setdefault(label, [])
+    tasks = given or iter_listed(taskset, config.run.seed, may_be_empty, any_order=True)
+    refused = found.refused.setdefault(label, [])
+    usual_needs: list[tuple[Need, bool]] = []  # Of the tasks that describe no sandbox of their own.
     for count, task in enumerate(itertools.islice(tasks, _SAMPLE_OF_ENDLESS if endless else None), 1):
         if count > _MOST_TASKS and taskset.limit is None:
             raise ConfigError(f"taskset {label!r} has over {_MOST_TASKS:,} tasks; give it a limit, or mark it endless")
@@ -315,7 +317,10 @@ def _survey_tasks(
                 judge.check(task)
             for further in taskset.further_sandboxes(task):
                 config.runtime.resolve(further)
-            specs = [sandbox_spec(task, hooks, each, config.runtime, config.program) for each in config.harnesses]
+            if task.sandbox or not (needs := usual_needs):
+                specs = [sandbox_spec(task, hooks, each, config.runtime, config.program) for each in config.harnesses]
+                needs = [(need_of(spec, config), spec is not None) for spec in specs]
+                usual_needs = usual_needs if task.sandbox else needs
             if label not in found.first_tasks:
                 found.first_tasks[label] = pickled(task)
         except ConfigError as error:
@@ -324,11 +329,12 @@ def _survey_tasks(
             refused.append(Refused(task.id, str(error)))
             continue
         found.has_images |= not isinstance(task.prompt, str) and any(message.images for message in task.prompt)
-        for spec in specs:
-            alike = found.needs.setdefault(need_of(spec, config), {})
-            if spec or not alike:  # One stands for all that need no sandbox, which may be millions.
-                alike[label, task.id] = None
-            found.sandboxed.update([label] if spec else [])
+        for need, sandboxed in needs:
+            if sandboxed:
+                found.needs.setdefault(need, {})[label, task.id] = None
+                found.sandboxed.add(label)
+            elif not found.needs.get(need):  # One stands for all that need no sandbox, which may be millions.
+                found.needs[need] = {(label, task.id): None}
     if refused and len(refused) == count and not given:
         raise none_usable(label, refused)
     found.tasks[label] = None if endless else count - len(refused)

@@ -65,7 +65,7 @@ class TaskIndex:
 
     def _read_until(self, id: str | None, count: int | None) -> None:
         """Stops at the task `id`, or when `count` have been read in all."""
-        self._unread = self._unread or iter_listed(self.taskset, self._seed, may_be_empty=True)
+        self._unread = self._unread or iter_listed(self.taskset, self._seed, may_be_empty=True, any_order=True)
         try:
             for task in islice(self._unread, None if count is None else max(count - self._read, 0)):
                 self._read += 1

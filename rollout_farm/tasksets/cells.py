@@ -19,6 +19,8 @@ _DECIMAL_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}(\.\d{3})+)(,\d+([eE][-+]?\d+)?)?
 
 def text_of(value: Any) -> str:
     """The same text for 4, 4.0 and "4"."""
+    if isinstance(value, str):
+        return plain(value)
     if isinstance(value, float | Decimal):
         return plain(format(Decimal(str(value)), "f"))
     if isinstance(value, bool | list | dict):

@@ -1,8 +1,11 @@
 """From a `[[tasksets]]` section to its tasks."""
 
+import logging
 import random
 import re
+import time
 import traceback
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from inspect import isabstract
 from itertools import islice
@@ -14,6 +17,7 @@ from pydantic import ValidationError
 from rollout_farm.errors import ConfigError, counted, describe
 from rollout_farm.plugins import load_plugin
 from rollout_farm.tasksets.base import Taskset
+from rollout_farm.tasksets.listing import Listing
 from rollout_farm.tasksets.rows.taskset import read_rows
 from rollout_farm.tasksets.task import Refused, Task
 
@@ -21,6 +25,11 @@ from rollout_farm.tasksets.task import Refused, Task
 _ENDLESS_IDS = 1_000_000
 _ENDLESS_REFUSALS = 10_000
 _SHOWN_CAUSES = 100
+_PROGRESS_SECONDS = 3
+
+_listings: dict[int, Listing] = {}
+"""Of the shuffled tasksets that are alive, so that a command lists each once. They are not all hashable."""
+_log = logging.getLogger(__name__)
 
 
 def load_taskset(values: Mapping[str, Any], folder: Path, where: str) -> Taskset:
@@ -46,23 +55,26 @@ def load_taskset(values: Mapping[str, Any], folder: Path, where: str) -> Taskset
         raise ConfigError(f"{where}: {name!r} could not be made: {_located(error)}") from error
 
 
-def iter_tasks(taskset: Taskset, seed: int, may_be_empty: bool = False) -> Iterator[Task]:
+def iter_tasks(taskset: Taskset, seed: int, may_be_empty: bool = False, any_order: bool = False) -> Iterator[Task]:
     """The tasks of a run, in order, without those that the taskset refuses."""
-    return (task for task in iter_listed(taskset, seed, may_be_empty) if isinstance(task, Task))
+    return (task for task in iter_listed(taskset, seed, may_be_empty, any_order) if isinstance(task, Task))
 
 
-def iter_listed(taskset: Taskset, seed: int, may_be_empty: bool = False) -> Iterator[Task | Refused]:
+def iter_listed(
+    taskset: Taskset, seed: int, may_be_empty: bool = False, any_order: bool = False
+) -> Iterator[Task | Refused]:
     """With the refused ones, which count towards `limit`: mending one must not change which others are taken.
 
-    Without `shuffle`, none is made before it is asked for.
+    Without `shuffle`, none is made before it is asked for. `any_order` is for a caller that goes through all of them
+    at once: it gets the same tasks, in the order that costs least.
     """
     if taskset.endless and taskset.shuffle:
         raise ConfigError(f"taskset {taskset.label!r} is endless, so it cannot be shuffled; remove `shuffle`")
     tasks = _only(taskset, taskset.only) if taskset.only else _checked(taskset, may_be_empty)
+    if (any_order or taskset.shuffle) and not taskset.endless:
+        tasks = _with_progress(taskset.label, tasks)
     if taskset.shuffle:
-        everything = list(tasks)
-        random.Random(seed).shuffle(everything)
-        tasks = iter(everything)
+        tasks = _shuffled(taskset, tasks, seed, any_order and taskset.limit is None)
     any_usable, in_a_row = False, list[Refused]()
     for task in islice(tasks, taskset.limit):
         if isinstance(task, Task):
@@ -75,6 +87,33 @@ def iter_listed(taskset: Taskset, seed: int, may_be_empty: bool = False) -> Iter
         yield task
     if in_a_row and not any_usable:
         raise none_usable(taskset.label, in_a_row)
+
+
+def _with_progress(label: str, tasks: Iterator[Task | Refused]) -> Iterator[Task | Refused]:
+    said = time.monotonic()
+    for count, task in enumerate(tasks, 1):
+        if count % 1000 == 0 and time.monotonic() - said > _PROGRESS_SECONDS:
+            said = time.monotonic()
+            _log.warning("%s: %s tasks read so far", label, f"{count:,}")
+        yield task
+
+
+def _shuffled(
+    taskset: Taskset, tasks: Iterator[Task | Refused], seed: int, any_order: bool
+) -> Iterator[Task | Refused]:
+    if listing := _listings.get(id(taskset)):
+        yield from listing.in_order() if any_order else listing.shuffled(seed)
+        return
+    listing, any_task = Listing(), False
+    for task in listing.fill(tasks):
+        any_task = True
+        if any_order:
+            yield task
+    if any_task and not taskset.grows:
+        _listings[id(taskset)] = listing
+        weakref.finalize(taskset, _listings.pop, id(taskset), None)
+    if not any_order:
+        yield from listing.shuffled(seed)
 
 
 def none_usable(label: str, refusals: Iterable[Refused]) -> ConfigError:
@@ -113,7 +152,7 @@ def _checked(taskset: Taskset, may_be_empty: bool = False) -> Iterator[Task | Re
     seen: set[str] = set()
     try:
         for number, task in enumerate(taskset.tasks(), 1):
-            if not isinstance(task, Task | Refused):
+            if not isinstance(task, (Task, Refused)):
                 raise ConfigError(f"item {number} of tasks() is {task!r:.80}, not a rollout_farm.Task")
             if task.id in seen:
                 raise ConfigError(f"two tasks have the id {task.id!r}; give each its own")

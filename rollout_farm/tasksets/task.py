@@ -11,6 +11,8 @@ from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.settings import Settings
 from rollout_farm.trace.messages import Message
 
+_ENCODER = msgspec.json.Encoder(enc_hook=str, order="deterministic")
+
 
 class McpServer(Settings):
     """A tool server that the task brings. Its URL or command is as seen from inside the sandbox."""
@@ -51,8 +53,7 @@ class Task(Settings):
         return self.model_copy(update={"id": "-"}).digest()
 
     def digest(self) -> str:
-        content = msgspec.json.encode(self.model_dump(warnings=False), enc_hook=str, order="deterministic")
-        return xxhash.xxh3_64_hexdigest(content)
+        return xxhash.xxh3_64_hexdigest(_ENCODER.encode(self.model_dump(warnings=False)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,9 @@ from benchmarks.__main__ import main
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("measure", "count"), [("start_up", 2), ("edit_loop", 1), ("reading", 4), ("memory", 1)])
+@pytest.mark.parametrize(
+    ("measure", "count"), [("start_up", 2), ("edit_loop", 1), ("reading", 4), ("memory", 1), ("first_call", 3)]
+)
 def test_the_measure_does_its_work_and_gives_its_figures(measure, count, tmp_path):
     assert main([measure, "--quick", "--no-peer", "--out", str(tmp_path)]) == 0
     figures = json.loads((tmp_path / f"{measure}.json").read_text())["figures"]

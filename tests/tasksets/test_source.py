@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from rollout_farm.errors import ConfigError
@@ -38,6 +40,32 @@ def test_the_limit_applies_after_a_seeded_shuffle(load):
     assert sorted(everything) == list(range(20)) != everything
     assert ids(load("Given", shuffle=True, limit=5)) == everything[:5]
     assert ids(load("Given", shuffle=True), seed=1) != everything
+
+
+def test_a_shuffled_taskset_is_listed_once_and_in_the_order_of_a_shuffled_list(load, capsys):
+    taskset = load("Given", shuffle=True, items="print('listed') or [rf.Task(id=n, prompt='') for n in range(50)]")
+    assert [int(task.id) for task in iter_tasks(taskset, 0, any_order=True)] == list(range(50))
+    for seed in (0, 1):
+        random.Random(seed).shuffle(expected := list(range(50)))
+        assert ids(taskset, seed=seed) == expected
+    assert capsys.readouterr().out == "listed\n"
+
+
+def test_a_listing_that_was_left_early_is_not_taken_for_the_whole(load):
+    taskset = load("Given", shuffle=True)
+    assert next(iter_tasks(taskset, 0, any_order=True)).id == "0"
+    assert sorted(ids(taskset)) == list(range(20))
+
+
+def test_tasks_that_cannot_be_pickled_are_shuffled_too(load):
+    items = "[rf.Task(id=n, prompt='', info={'f': lambda: 0} if n == 17 else {}) for n in range(20)]"
+    assert ids(load("Given", shuffle=True, items=items)) == ids(load("Given", shuffle=True))
+
+
+def test_a_long_listing_says_how_far_it_has_come(load, monkeypatch, caplog):
+    monkeypatch.setattr("rollout_farm.tasksets.source._PROGRESS_SECONDS", -1)
+    ids(load("Given", shuffle=True, items="[rf.Task(id=n, prompt='') for n in range(2500)]"))
+    assert caplog.messages == ["Given: 1,000 tasks read so far", "Given: 2,000 tasks read so far"]
 
 
 def test_a_refused_task_counts_towards_the_limit_and_may_be_named_by_only(load, tmp_path):

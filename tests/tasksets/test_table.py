@@ -36,6 +36,12 @@ def read(tmp_path):
     return read
 
 
+def test_a_row_gives_the_task_that_validating_it_would(read):
+    for task in read("tasks.jsonl", JSONL * 2):
+        assert task == Task(**{key: getattr(task, key) for key in task.model_fields_set})
+        assert task.id.partition("-")[0] == task.model_copy(update={"id": "row"}).digest()
+
+
 def replying(text):
     return Trace.of(Message.of("user", "?"), Message.of("assistant", text))
 

@@ -2,11 +2,10 @@
 
 import argparse
 import asyncio
+import gc
 import os
 import sys
 
-from rollout_farm.engines.local.backend import LocalBackend
-from rollout_farm.engines.local.network import Network
 from rollout_farm.engines.server import serving, terminated
 from rollout_farm.errors import FarmError, describe
 
@@ -22,11 +21,17 @@ async def main() -> None:
     parser.add_argument("--max-num-seqs", type=int, default=64)
     parser.add_argument("--enable-return-routed-experts", action="store_true")
     flags = parser.parse_args()
+    gc.disable()  # A third of the start would go on looking for garbage in torch and transformers.
+    from rollout_farm.engines.local.backend import LocalBackend
+    from rollout_farm.engines.local.network import Network
+
     try:
         network = Network(flags.model, flags.dtype, flags.enable_return_routed_experts)
         backend = LocalBackend(network, flags.tokenizer, flags.max_model_len, flags.max_num_seqs)
     except (FarmError, OSError) as error:
         sys.exit(f"error: {describe(error)}")
+    gc.freeze()
+    gc.enable()
     async with serving(backend, flags.host, flags.port, os.environ.get("VLLM_API_KEY")):
         tasks = [asyncio.create_task(backend.run()), asyncio.create_task(terminated())]
         for done in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:

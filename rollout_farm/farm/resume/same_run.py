@@ -60,7 +60,7 @@ def check_same_tasks(config: Config, digests: dict[tuple[str, str], str], uri: s
         wanted = {task_id for name, task_id in digests if name == label}
         # An endless taskset is searched far enough to hold the tasks that ran, and those that were in flight.
         reach = 2 * len(wanted) + 100_000 if taskset.endless else None
-        for at, task in enumerate(iter_tasks(taskset, config.run.seed) if wanted else ()):
+        for at, task in enumerate(iter_tasks(taskset, config.run.seed, any_order=True) if wanted else ()):
             if task.id in wanted and digests[label, task.id] != task.digest():
                 raise ConfigError(_refusal(uri, f"the task {task.id!r} of {label!r} has changed"))
             wanted.discard(task.id)

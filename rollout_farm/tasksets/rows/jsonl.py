@@ -31,10 +31,10 @@ def json_rows(lines: Iterator[str], name: str) -> Iterator[Row]:
         if not (text := line.strip()):
             continue
         try:
-            value = _DECODER.decode(text)
+            value, end = _DECODER.raw_decode(text)
         except (ValueError, RecursionError):
-            value = None
-        if not isinstance(value, dict):
+            value, end = None, 0
+        if not isinstance(value, dict) or end < len(text):
             yield from _document_rows("".join(chain([line], lines)), name, number)
             return
         yield _row(value, text, f"{name}, line {number}")
@@ -74,11 +74,11 @@ def _skip_space(text: str, at: int) -> int:
 def _row(value: Any, source: str, where: str) -> Row:
     if not isinstance(value, dict):
         return Row({}, where, flaw=f"a row must be a JSON object, not {value!r:.60}")
-    if _SURROGATE_ESCAPE.search(source):
+    if "\\u" in source and _SURROGATE_ESCAPE.search(source):
         try:
             json.dumps(value, ensure_ascii=False).encode()
         except UnicodeEncodeError:
             return Row({}, where, flaw="a \\u escape is half of a character; was the text cut short?")
-    if source.count("[") + source.count("{") > 100 and (flaw := flaw_in(value)):
+    if len(source) > 100 and source.count("[") + source.count("{") > 100 and (flaw := flaw_in(value)):
         return Row({}, where, flaw=flaw)
     return Row(value, where)

@@ -2,8 +2,10 @@
 
 import json
 import re
-from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
+
+import msgspec
 
 from rollout_farm.errors import ConfigError
 
@@ -13,8 +15,12 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.replace("\ufeff", "").replace("\u200b", "").strip()).lower()
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+@lru_cache(maxsize=1024)
+def _spellings(columns: tuple[str, ...], name: str) -> tuple[str, ...]:
+    return tuple(key for key in columns if column_key(key) == column_key(name))
+
+
+class Row(msgspec.Struct, frozen=True):
     values: dict[str, Any]
     where: str
     """Such as "tasks.csv, line 3"."""
@@ -30,19 +36,24 @@ class Row:
 
     def column(self, *names: str) -> str | None:
         """This row's spelling of the first of `names` that it has. "a.b" is the field `b` within the column `a`."""
-        return next((found[0] for name in names if (found := self._find(name))), None)
+        for name in names:
+            if found := self._find(name):
+                return found[0]
+        return None
 
     def get(self, *names: str) -> Any:
         """None if it is absent, null, NaN or blank."""
-        value = next((found[1] for name in names if (found := self._find(name))), None)
-        return None if value != value or (isinstance(value, str) and not value.strip()) else value
+        for name in names:
+            if found := self._find(name):
+                return filled(found[1])
+        return None
 
     def _find(self, name: str) -> tuple[str, Any] | None:
         if self.flaw:
             raise self.error(self.flaw)
         if name in self.values:
             return name, self.values[name]
-        matches = [key for key in self.values if column_key(key) == column_key(name)]
+        matches = _spellings(tuple(self.values), name)
         if len(matches) > 1:
             raise self.error(f"both {matches[0]!r} and {matches[1]!r} could be the column {name!r}; rename one")
         if matches:
@@ -54,17 +65,22 @@ class Row:
         return inner and (f"{found[0]}.{inner[0]}", inner[1])
 
     def require(self, *names: str) -> Any:
+        if (value := self.get(*names)) is not None:
+            return value
         if (column := self.column(*names)) is None:
             outer = {name.partition(".")[0] for name in names if "." in name}
             nested = [f"{key}.{field}" for key in outer for field in _fields(self.get(key))]
             found = ", ".join(map(repr, (*self.values, *nested)))
             raise self.error(f"there is no column {' or '.join(map(repr, names))}; the columns are {found:.300}")
-        if (value := self.get(column)) is None:
-            raise self.error(f"{column!r} is empty; fill it in or remove the row")
-        return value
+        raise self.error(f"{column!r} is empty; fill it in or remove the row")
 
     def error(self, problem: str) -> ConfigError:
         return ConfigError(f"{self.where}: {problem}")
+
+
+def filled(value: Any) -> Any:
+    """None for a cell that is null, NaN or blank."""
+    return None if value != value or (isinstance(value, str) and not value.strip()) else value
 
 
 def _fields(value: Any) -> dict[str, Any]:

@@ -106,7 +106,7 @@ def read_rows(
             yield from delimited_rows(lines, str(path), wanted, "," if suffix == ".csv" else "\t")
         else:
             for row in json_rows(lines, str(path)):
-                yield from _unwrapped(row, wanted)
+                yield from _unwrapped(row, wanted) if row.values.keys().isdisjoint(wanted) else (row,)
     except OSError as error:
         raise ConfigError(f"{path} could not be read: {error.strerror or error}") from error
 
