@@ -122,10 +122,12 @@ class Model:
         return [self.renderer.decode(piece.ids[piece.body_start : piece.body_end]) for piece in rendering.pieces]
 
 
+def file_of(name):
+    return file if (file := TEMPLATES / f"{name}.jinja").exists() else MAKERS / f"templates/{name}.jinja"
+
+
 def template_of(name):
-    if (file := TEMPLATES / f"{name}.jinja").exists():
-        return file.read_text(encoding="utf-8")
-    need((file := MAKERS / f"templates/{name}.jinja").exists(), f"the template {name}, from .ci/install-vocabularies")
+    need((file := file_of(name)).exists(), f"the template {name}, from .ci/install-vocabularies")
     return file.read_text(encoding="utf-8")
 
 

@@ -10,7 +10,7 @@ from rollout_farm.testing.model_folder import TEMPLATE, write_model_folder
 from rollout_farm.tokens.formats.json_calls import Hermes
 from rollout_farm.trace.messages import Message, Tool, Tools
 from tests.tokens import census
-from tests.tokens.real_templates import NO_TOOLS, TOOLS, Model, assistant, call, ids_of, result, system, user
+from tests.tokens.real_templates import NO_TOOLS, TOOLS, Model, assistant, call, file_of, ids_of, result, system, user
 
 pytestmark = pytest.mark.heavy
 
@@ -48,6 +48,11 @@ def thinking(templated):
     return lambda name: templated(name, template_args=census.THINKING)
 
 
+def may_reason(name):
+    """A template that is not installed cannot say, and its test then says what is missing."""
+    return not file_of(name).exists() or census.has_reasoning(name)
+
+
 def text_of(model, rendering):
     return model.renderer.decode(ids_of(rendering))
 
@@ -59,7 +64,7 @@ def test_calls_are_read_back_and_their_results_spliced_exactly(thinking, name):
     census.check_tools(thinking(name))
 
 
-@pytest.mark.parametrize("name", sorted(filter(census.has_reasoning, {*FORMATS, *EVERY})))
+@pytest.mark.parametrize("name", sorted(filter(may_reason, {*FORMATS, *EVERY})))
 def test_reasoning_is_apart_from_the_answer(thinking, name):
     census.check_reasoning(thinking(name))
 
