@@ -223,6 +223,7 @@ class Driver:
     def _replicas_changed(self) -> None:
         if (engines := self._models.engines) is not None:
             self._executor.set_engines(engines)
+            self._run_state.engines = engines
         # An endpoint, or no model at all, counts as one replica without a name.
         access = pool.access if (pool := self._models.pools.get("policy")) else None
         self._dispatcher.admission.set_replicas((access and access.replicas) or [""])

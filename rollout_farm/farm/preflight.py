@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollout_farm.config.config import Config
+from rollout_farm.config.source import Source
 from rollout_farm.engines.endpoint.client import Endpoint
 from rollout_farm.engines.inspection import inspect_server
 from rollout_farm.engines.settings import Model
@@ -69,6 +70,12 @@ class Survey:
         if (count := self.tasks[label]) is None:  # More of its kind would follow, unchecked.
             raise ConfigError(f"taskset {label!r}, task {refused.id!r}: {refused.cause}")
         self.tasks[label] = count - 1
+
+
+def mode_of(config: Config, source: Source) -> Mode:
+    """The command that a config is checked for, where none is named."""
+    endless = any(taskset.endless and taskset.limit is None for taskset in config.tasksets)
+    return "serve" if endless or "serve" in source.values else "eval"
 
 
 def need_of(spec: SandboxSpec | None, config: Config) -> Need:

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 from msgspec.structs import replace
@@ -27,6 +27,9 @@ from rollout_farm.store.steps import StepPlan, step_summary
 from rollout_farm.tasksets.task import Refused
 from rollout_farm.trace.outcome import Outcome, every_agent
 
+if TYPE_CHECKING:
+    from rollout_farm.farm.proxy_host import Engines
+
 
 class RunState(JournalState):
     """The state of the journal, and the sums and open groups that the driver keeps of its scores."""
@@ -37,6 +40,8 @@ class RunState(JournalState):
         self.revisions = Revisions(config)
         """The settings of each step."""
         self.draining = self.interrupted = False
+        self.engines: Engines = {}
+        """How to call the replicas that serve now. It is never stored."""
         self.rollback: int | None = None
         """The offer to roll back to. The driver then stops, and the run is taken up again from its journal."""
         self._curriculum = mode == "serve" and config.serve.curriculum

@@ -120,7 +120,7 @@ class _Tee:
 
 def nodes() -> list[Node]:
     """The live nodes, then the kinds that the autoscaler may add. Blocks."""
-    free = _free_resources()
+    free = free_resources()
     live = [
         Node(
             *size_of(node["Resources"]),
@@ -143,7 +143,7 @@ def size_here() -> tuple[float, float]:
     return embedded.size()
 
 
-def _free_resources() -> dict[str, dict[str, float]]:
+def free_resources() -> dict[str, dict[str, float]]:
     """By node, as `ray status --verbose` has them."""
     status = get_cluster_status(ray.get_runtime_context().gcs_address, _STATUS_SECONDS)
     return {
