@@ -67,5 +67,15 @@ class Engine(ABC):
         return None
 
     @property
+    def empties_cache(self) -> bool:
+        """Whether a replica forgets all that it has cached when it loads full weights. If not, a salt hides that."""
+        return False
+
+    @property
+    def ranks(self) -> int:
+        """The workers of one replica, which each take a GPU and a place in an NCCL group."""
+        return self.model.tensor_parallel * self.model.pipeline_parallel
+
+    @property
     def takes_nccl_weights(self) -> bool:
         return False

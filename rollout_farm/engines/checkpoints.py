@@ -3,18 +3,23 @@
 import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from rollout_farm.errors import ConfigError
 
+if TYPE_CHECKING:
+    from rollout_farm.engines.settings import Model
+
 Shapes = dict[str, tuple[int, ...]]
 
 ADAPTER_FILE = "adapter_model.safetensors"
 LORA_TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
+_INDEX_FILE = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100 << 20
 _MORE_THAN_LORA = ("use_dora", "modules_to_save", "rank_pattern", "alpha_pattern")
 
@@ -29,26 +34,31 @@ class OriginalModel:
     """The model that a replica started with."""
 
     shapes: Shapes
+    """Empty where only its config is at hand."""
     config: dict[str, Any]
 
     @classmethod
-    def find(cls, name: str) -> "OriginalModel | None":
-        """None if this node does not have its weights."""
-        from huggingface_hub import try_to_load_from_cache
+    def find(cls, model: "Model") -> "OriginalModel | None":
+        """None if this node has no file of it."""
+        configured, weights = model_file(model, "config.json"), model_folder(model)
+        if (original := cls.described_in(configured.parent) if configured else None) and weights:
+            with suppress(ConfigError):
+                return cls(read_checkpoint(weights), original.config)
+        return original
 
-        config = Path(name) / "config.json"
-        if not Path(name).is_dir():
-            try:
-                config = Path(str(try_to_load_from_cache(name, "config.json")))
-            except ValueError:
-                return None
+    @classmethod
+    def described_in(cls, folder: Path) -> "OriginalModel | None":
         try:
-            settings = read_json(config)
-            return cls(read_checkpoint(config.parent), settings)
+            return cls({}, read_json(folder / "config.json"))
         except ConfigError:
             return None
 
     def compare(self, shapes: Shapes, where: object, whole: bool = True) -> None:
+        """vLLM keeps its old values for any tensor that it is not given."""
+        if not self.shapes:
+            if whole:
+                self._count_layers(shapes, where)
+            return
         missing = [name for name in self.shapes if whole and name not in shapes and not self._may_be_absent(name)]
         unknown = [name for name in shapes if name not in self.shapes and not self._may_be_absent(name)]
         problems = [f"it lacks {_first_and_count(missing)}"] if missing else []
@@ -59,9 +69,20 @@ class OriginalModel:
             if shape != self.shapes.get(name, shape):
                 raise ConfigError(f"{where}: {name} has shape {list(shape)}, not the model's {list(self.shapes[name])}")
 
+    @property
+    def _text_config(self) -> dict[str, Any]:
+        text = self.config.get("text_config")
+        return self.config | (text if isinstance(text, dict) else {})
+
+    def _count_layers(self, shapes: Shapes, where: object) -> None:
+        count = self._text_config.get("num_hidden_layers")
+        found = {int(number[1]) for name in shapes if (number := re.search(r"\.(\d+)\.", name))}
+        if isinstance(count, int) and (lacking := next((n for n in range(count) if n not in found), None)) is not None:
+            raise ConfigError(f"{where} has no tensor of the model's layer {lacking}. Save with save_pretrained")
+
     def _may_be_absent(self, name: str) -> bool:
         """Tied heads, old buffers and multi-token-prediction layers are in some copies of a model and not in others."""
-        text = {**self.config, **self.config.get("text_config", {})}
+        text = self._text_config
         layer = re.match(r"model\.layers\.(\d+)\.", name)
         return bool(
             (name.endswith("lm_head.weight") and text.get("tie_word_embeddings", True))
@@ -71,9 +92,33 @@ class OriginalModel:
         )
 
 
+def model_file(model: "Model", name: str) -> Path | None:
+    """A file of the model on this node, in the places where its replicas would keep it. Nothing is downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(model.name).is_dir():
+        return file if (file := Path(model.name, name)).exists() else None
+    home = model.env.get("HF_HOME")
+    for cache in (model.flag("--download-dir"), model.env.get("HF_HUB_CACHE") or (home and f"{home}/hub")):
+        with suppress(ValueError):
+            if isinstance(found := try_to_load_from_cache(model.name, name, cache, model.flag("--revision")), str):
+                return Path(found)
+    return None
+
+
+def model_folder(model: "Model") -> Path | None:
+    """Where this node has the model's own weights, if it does."""
+    if Path(model.name).is_dir():
+        return Path(model.name)
+    file = model_file(model, _INDEX_FILE) or model_file(model, "model.safetensors")
+    return file.parent if file else None
+
+
 def read_checkpoint(folder: Path) -> Shapes:
-    index = folder / "model.safetensors.index.json"
+    index = folder / _INDEX_FILE
     places = read_json(index).get("weight_map", {}) if index.exists() else {}
+    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+        raise ConfigError(f"{index} should have a weight_map from the names of tensors to those of files")
     files = [folder / name for name in sorted(set(places.values()))] or sorted(folder.glob("*.safetensors"))
     if files == [folder / ADAPTER_FILE]:
         raise ConfigError(f"{folder} holds a LoRA adapter, not a checkpoint; publish it as kind 'lora'")
@@ -111,7 +156,7 @@ def check_adapter(folder: Path, base: OriginalModel | None, max_rank: int | None
             raise ConfigError(f"{folder}: {name} lacks its other half")
         # A head may be tied, and experts may be fused, so that the checkpoint has no tensor of their name.
         target = base.shapes.get(f"{module}.weight") if base else None
-        if base and target is None and not module.endswith("lm_head") and ".experts" not in module:
+        if base and base.shapes and target is None and not module.endswith("lm_head") and ".experts" not in module:
             raise ConfigError(f"{folder}: {name} adapts {module}, which the model does not have")
         rows, columns = target if target and len(target) == 2 else shape
         if shape != (expected := (rank, columns) if is_a else (rows, rank)):

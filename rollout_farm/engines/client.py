@@ -1,13 +1,16 @@
 """The one client of vLLM's token route, which every engine that yields tokens serves."""
 
 import asyncio
+import itertools
 import json
+import random
 import time
 from array import array
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import cast
+from weakref import WeakKeyDictionary
 
 import aiohttp
 import msgspec
@@ -33,6 +36,7 @@ _UNLIMITED = 1 << 24
 _OVERFLOW_PHRASES = ("maximum model length", "maximum context length")
 """vLLM has no error code for an overflow."""
 _CONNECT_ONLY = aiohttp.ClientTimeout(total=None, sock_connect=10)
+_RANK_HEADER = "X-data-parallel-rank"
 _RESPONSE = msgspec.json.Decoder(wire.Response)
 
 
@@ -63,6 +67,15 @@ class _CallState:
     awaiting: str = "a replica"
 
 
+@dataclass(frozen=True, slots=True)
+class _CachePlace:
+    """Where in a replica a rollout's context is cached. It is settled by the rollout's first call."""
+
+    version: int
+    number: int
+    """It chooses among the engines of a data-parallel replica, which each have a cache of their own."""
+
+
 class TokenEngine:
     """`http` should have no limit on connections: each call holds one until it is answered."""
 
@@ -72,15 +85,21 @@ class TokenEngine:
         self._headers = {"Content-Type": "application/json", **wire.authorization(api_key)}
         self._router = Router()
         self._policy = Policy()
+        self._other_policies: dict[str, Policy] = {}
+        self._engine_counts: dict[str, int] = {}
+        self._places: WeakKeyDictionary[Route, _CachePlace] = WeakKeyDictionary()
+        self._numbers = itertools.count(random.randrange(1 << 16))
+        self._empties_cache = model.plugin.empties_cache
         self._outage, self._throttle = Outage(), Throttle()
         self._has_replicas = asyncio.Event()
         self._takes_seeds, self.takes_grammars = model.plugin.takes_seeds, model.plugin.takes_schemas
         self._in_flight: dict[str, set[asyncio.Timeout]] = {}
         self.truncation = Truncation(self._ask, model.returns_masks)
 
-    def set_replicas(self, urls: Sequence[str]) -> None:
+    def set_replicas(self, urls: Sequence[str], engine_counts: Mapping[str, int] | None = None) -> None:
         """Calls in flight on a replica that is left out are sent again. While there is none, calls wait."""
         self._router.set_replicas([wire.root_url(url) for url in urls])
+        self._engine_counts = {wire.root_url(url): count for url, count in (engine_counts or {}).items()}
         for url in self._in_flight.keys() - self._router.replicas:
             for interrupt in self._in_flight.pop(url):
                 interrupt.reschedule(0)
@@ -89,8 +108,10 @@ class TokenEngine:
         else:
             self._has_replicas.clear()
 
-    def set_policy(self, policy: Policy) -> None:
+    def set_policy(self, policy: Policy, others: Mapping[str, Policy] | None = None) -> None:
+        """`others` are those of single replicas, by URL."""
         self._policy = policy
+        self._other_policies = {wire.root_url(url): each for url, each in (others or {}).items()}
 
     def held_up_since(self, moment: float) -> bool:
         """Whether an outage or a rate limit has delayed calls since then, by the monotonic clock."""
@@ -221,14 +242,13 @@ class TokenEngine:
                         await self._has_replicas.wait()
                     finally:
                         self._outage.last_seen = time.monotonic()
-                policy, request = self._policy, build()
-                request.model = policy.adapter or self._model.name
-                request.cache_salt = f"policy-{policy.version}"
-                url = self._router.begin(call.route, time.monotonic())
+                request, url = build(), self._router.begin(call.route, time.monotonic())
+                policy = self._other_policies.get(url, self._policy)
+                headers = self._address(request, call.route, url, policy)
                 call.awaiting, wait = f"a reply from {url}", 0.0
                 try:
                     async with self._until_removed(url):
-                        response = await self._post(url, call.encoder.encode(request), policy.adapter)
+                        response = await self._post(url, call.encoder.encode(request), headers)
                 except TimeoutError:
                     pass  # The replica was removed.
                 except _Paused:
@@ -246,6 +266,17 @@ class TokenEngine:
                     return request, response, policy
                 await asyncio.sleep(min(wait, HOLD_SECONDS))
             await asyncio.sleep(max(wait - HOLD_SECONDS, 0))
+
+    def _address(self, request: wire.Request, route: Route, url: str, policy: Policy) -> dict[str, str]:
+        """Names the weights and the cache that the request is for, and gives its headers."""
+        if (place := self._places.get(route)) is None:
+            place = self._places[route] = _CachePlace(policy.version, next(self._numbers))
+        request.model = policy.adapter or self._model.name
+        # A reply that was under way at a switch has read its context again, and a new salt would waste that.
+        keeps_salt = self._empties_cache and not policy.adapter
+        request.cache_salt = f"policy-{place.version if keeps_salt else policy.version}"
+        headers = self._headers | {ADAPTER_HEADER: policy.adapter} if policy.adapter else self._headers
+        return headers | {_RANK_HEADER: str(place.number % n)} if (n := self._engine_counts.get(url)) else headers
 
     def _wait_after(self, fault: _ReplicaFault, call: _CallState, url: str) -> float:
         self._router.fail(call.route, url, time.monotonic())
@@ -267,8 +298,7 @@ class TokenEngine:
                 calls.discard(interrupt)
                 self._router.end(url)
 
-    async def _post(self, url: str, data: bytes, adapter: str | None) -> wire.Response:
-        headers = self._headers | {ADAPTER_HEADER: adapter} if adapter else self._headers
+    async def _post(self, url: str, data: bytes, headers: dict[str, str]) -> wire.Response:
         try:
             try:
                 status, body = await self._exchange(url, data, headers)

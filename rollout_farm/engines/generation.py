@@ -104,6 +104,10 @@ class GenerationBuilder:
     def _add_versions(self, choice: wire.Choice, before: int, policy: Policy) -> None:
         whole = self.generation
         # The engine's label describes its base weights. An adapter is the same for the whole of a request.
+        if policy.adapter and any(
+            wire.version_of(span.version) > policy.version for span in choice.weight_versions or ()
+        ):
+            raise ValueError("the weights under the adapter were replaced during this reply")
         if policy.adapter or not choice.weight_versions:
             added = [VersionSpan(policy.version, before, len(whole.ids))]
         else:

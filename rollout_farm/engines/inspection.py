@@ -9,6 +9,7 @@ import aiohttp
 import msgspec
 
 from rollout_farm.engines import wire
+from rollout_farm.engines.load import read_load
 from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ConfigError, describe
 
@@ -24,6 +25,8 @@ class ServerInfo:
     """The version of the weights that it holds; 0 for the model's own."""
     may_be_cpu: bool = False
     """Whether it is a vLLM that does not say that it runs on another device."""
+    engines: int = 1
+    """How many it has behind its one address, each with a cache of its own."""
 
     def refuse_trained(self, url: str) -> None:
         """Raises ConfigError if it holds trained weights. Call it where the run has none to replace them with."""
@@ -80,7 +83,8 @@ async def inspect_server(url: str, model: Model, api_key: str | None, http: aioh
         warnings.append(f"{url} cannot take new weights; for that, start it with VLLM_SERVER_DEV_MODE=1")
     if model.context_window and model.context_window > window:
         warnings.append(f"model.context_window is {model.context_window}, but {url} takes only {window} tokens")
-    return ServerInfo(min(window, model.context_window or window), tuple(warnings), version, not seeded)
+    engines = load.engines if (load := await read_load(url, api_key, http)) else 1
+    return ServerInfo(min(window, model.context_window or window), tuple(warnings), version, not seeded, engines)
 
 
 def _context_window(url: str, model: Model, status: int, body: bytes) -> int:

@@ -1,7 +1,7 @@
 """How full a replica is, as its /metrics page says."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import aiohttp
 
@@ -19,6 +19,8 @@ class Load:
     used_tokens: float
     """How much of the KV cache the running requests hold. What is kept for an agent's next call counts as free."""
     cache_tokens: int
+    engines: int = field(default=1, compare=False)
+    """Above 1 for a data-parallel server."""
 
 
 def parse_load(metrics: str) -> Load | None:
@@ -41,7 +43,7 @@ def parse_load(metrics: str) -> Load | None:
         return None
     usage = gauges["kv_cache_usage_perc"]
     running, waiting = (int(sum(gauges[f"num_requests_{state}"])) for state in ("running", "waiting"))
-    return Load(running, waiting, tokens * sum(usage) / len(usage), tokens)
+    return Load(running, waiting, tokens * sum(usage) / len(usage), tokens, len(usage))
 
 
 def _cache_tokens(labels: dict[str, str]) -> int:

@@ -151,7 +151,7 @@ class Model(Settings):
 
     def flag(self, name: str) -> str | None:
         """The value that `args` gives a flag of vLLM's."""
-        words = [word for arg in self.args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])]
+        words = [word for arg in self.args for word in (arg.split("=", 1) if arg.startswith("-") else [arg])]
         values = [value for word, value in pairwise(words) if word.replace("_", "-") == name]
         return values[-1] if values else None
 

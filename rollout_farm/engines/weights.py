@@ -19,7 +19,7 @@ from rollout_farm.errors import ConfigError, Failure, describe
 T = TypeVar("T")
 
 _ADAPTER_NAME = re.compile(r"rollout-farm-v(\d+)")
-_OLD_ADAPTERS_KEPT = 2
+OLD_ADAPTERS_KEPT = 2
 """Earlier adapters stay loaded for proxies that have not yet heard of the newest."""
 _UNFINISHED = "unfinished-update"
 _RESUME_SECONDS = 30
@@ -30,14 +30,26 @@ class Weights:
     version: int
     kind: Literal["checkpoint", "lora", "nccl"] = "checkpoint"
     path: str = ""
-    """A folder that every replica's node can read."""
-    transfer: dict[str, Any] = field(default_factory=dict)
+    """The folder that the trainer named."""
+    transfer: dict[str, Any] = field(default_factory=dict, compare=False)
     """For "nccl": vLLM's `update_info`, and its `init_info` when this replica has yet to join the trainer's group."""
+    offer: int = 0
+    """Its number in the run. It tells weights apart that have one version, as after a rollback."""
+    in_bucket: bool = False
+    """Whether the offer has a copy of the files. If not, every replica's node must see `path`."""
+    fetched_to: str = field(default="", compare=False)
+    """Where one replica's node has put that copy."""
+    must_be_whole: bool = field(default=False, compare=False)
+    """For "nccl": the replica has missed an update, so this one may leave no tensor out."""
+
+    @property
+    def folder(self) -> str:
+        return self.fetched_to or str(Path(self.path).absolute())
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    """The weights that calls ask for. The version salts the prefix cache, so that versions share nothing cached."""
+    """The weights that calls ask for. Nothing that is cached under one version is used under another."""
 
     version: int = 0
     adapter: str | None = None
@@ -56,9 +68,11 @@ def check_weights(weights: Weights, model: Model) -> None:
         raise ConfigError(f"a version is a whole number from 0, not {weights.version!r}")
     if weights.kind not in ("checkpoint", "lora", "nccl"):
         raise ConfigError(f"the kind of weights is 'checkpoint', 'lora' or 'nccl', not {weights.kind!r}")
-    base = OriginalModel.find(model.name)
+    base = OriginalModel.find(model)
     if weights.kind == "nccl":
-        _check_transfer(weights.transfer, model, base)
+        _check_transfer(weights, model, base)
+        return
+    if weights.in_bucket and not (weights.fetched_to or model.base_url):
         return
     try:
         _check_folder(weights, model, base)
@@ -67,12 +81,12 @@ def check_weights(weights: Weights, model: Model) -> None:
 
 
 def _check_folder(weights: Weights, model: Model, base: OriginalModel | None) -> None:
-    folder = Path(weights.path)
+    folder = Path(weights.folder)
     if not weights.path or not folder.is_dir():
         raise ConfigError(f"{str(weights.path)!r} is not a folder")
     if weights.kind == "checkpoint":
         shapes = read_checkpoint(folder)
-        if base:
+        if base := base or OriginalModel.described_in(folder):
             base.compare(shapes, folder)
     elif not (model.lora or model.base_url):
         raise ConfigError("replicas take LoRA adapters only with model.lora = true")
@@ -80,19 +94,29 @@ def _check_folder(weights: Weights, model: Model, base: OriginalModel | None) ->
         check_adapter(folder, base, model.plugin.max_lora_rank)
 
 
-def _check_transfer(transfer: dict[str, Any], model: Model, base: OriginalModel | None) -> None:
+def _check_transfer(weights: Weights, model: Model, base: OriginalModel | None) -> None:
     if not model.plugin.takes_nccl_weights:
         raise ConfigError("weights by NCCL need the 'vllm' engine, with --weight-transfer-config in model.args")
     try:
-        info = transfer["update_info"]
+        info = weights.transfer["update_info"]
         shapes = {
             name: tuple(shape)
             for name, shape, _ in zip(info["names"], info["shapes"], info["dtype_names"], strict=True)
         }
     except (KeyError, TypeError, ValueError):
         raise ConfigError("transfer needs update_info, with names, dtype_names and shapes of equal length") from None
+    joining, replicas = weights.transfer.get("init_info"), len(model.base_url) or model.replicas
+    each = joining if isinstance(joining, list) and len(joining) == replicas else [joining]
+    if not all(one is None or (isinstance(one, dict) and type(one.get("rank_offset", 1)) is int) for one in each):
+        raise ConfigError(
+            f"transfer.init_info should be a list of {replicas}: vLLM's init_info, or None, for each replica"
+        )
+    if weights.must_be_whole and not (base and base.shapes):
+        raise ConfigError(
+            "a replica that missed an update needs a checkpoint, as the model's tensors are not known here"
+        )
     if base:
-        base.compare(shapes, "transfer.update_info", whole=False)
+        base.compare(shapes, "transfer.update_info", whole=weights.must_be_whole)
 
 
 async def update_replica(
@@ -172,7 +196,7 @@ async def _replace_weights(admin: _ReplicaAdmin, weights: Weights) -> None:
         # Should the load fail, this label marks whatever the replica then samples as defective.
         await admin.call("POST", "/update_weight_version", {"new_version": _UNFINISHED})
         if weights.kind == "checkpoint":
-            kwargs = {"weights_path": str(Path(weights.path).absolute())}
+            kwargs = {"weights_path": weights.folder}
             await admin.call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": kwargs})
         else:
             if "init_info" in weights.transfer:
@@ -187,7 +211,7 @@ async def _replace_weights(admin: _ReplicaAdmin, weights: Weights) -> None:
 
 async def _add_adapter(admin: _ReplicaAdmin, weights: Weights) -> None:
     name = {"lora_name": policy_of(weights).adapter}
-    adapter = {**name, "lora_path": str(Path(weights.path).absolute())}
+    adapter = {**name, "lora_path": weights.folder}
     if weights.version not in await admin.adapters():
         await admin.call("POST", "/v1/load_lora_adapter", adapter)
     else:
@@ -198,5 +222,5 @@ async def _add_adapter(admin: _ReplicaAdmin, weights: Weights) -> None:
     held = await admin.adapters()
     if weights.version not in held:
         raise admin.failure("it does not list the adapter")
-    for version in sorted(each for each in held if each < weights.version)[:-_OLD_ADAPTERS_KEPT]:
+    for version in sorted(each for each in held if each < weights.version)[:-OLD_ADAPTERS_KEPT]:
         await admin.call("POST", "/v1/unload_lora_adapter", {"lora_name": held[version]})

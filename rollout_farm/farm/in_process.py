@@ -53,7 +53,7 @@ class InProcess:
         self._dispatcher, self._listener = dispatcher, listener
 
     def launcher(self, role: str) -> Launcher:
-        return partial(child_replica, self.models[role])
+        return partial(child_replica, self.models[role], self._run_context.output)
 
     def set_engines(self, engines: Engines) -> None:
         self._engines = engines

@@ -13,9 +13,11 @@ from rollout_farm.engines.replica import Replica
 from rollout_farm.engines.settings import Model
 from rollout_farm.engines.weights import Weights
 from rollout_farm.errors import first_of
+from rollout_farm.farm.node_weights import NodeWeights
 from rollout_farm.farm.proxy_host import Engines, ProxyHost, serving_proxy
 from rollout_farm.farm.replica_pool import Launcher, ReplicaPool, RunningReplica
 from rollout_farm.proxy.answerers import http_session
+from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.spool import TraceSpool
 
 
@@ -53,11 +55,13 @@ class Models:
 
 
 @asynccontextmanager
-async def child_replica(model: Model, index: int, api_key: str | None) -> AsyncIterator[RunningReplica]:
-    """With its first argument given, a `Launcher` of replicas that are children of this process."""
-    async with Replica(model, api_key=api_key) as replica:
+async def child_replica(
+    model: Model, output: RunFolder | None, index: int, api_key: str | None
+) -> AsyncIterator[RunningReplica]:
+    """With its first two arguments given, a `Launcher` of replicas that are children of this process."""
+    async with NodeWeights(model, output) as weights, Replica(model, api_key=api_key) as replica:
         await replica.ready()
-        yield RunningReplica(index, replica.url, replica.update, replica.watch)
+        yield RunningReplica(index, replica.url, replica.update, replica.watch, weights.fetch)
 
 
 @asynccontextmanager
@@ -76,7 +80,9 @@ async def local_proxy(
     try:
         async with http_session() as http, asyncio.TaskGroup() as group:
             wanted = {role: model for role, model in config.engines.items() if roles is None or role in roles}
-            models = Models(wanted, lambda role: partial(child_replica, config.engine(role)), [], http, changed, say)
+            models = Models(
+                wanted, lambda role: partial(child_replica, config.engine(role), None), [], http, changed, say
+            )
             running = group.create_task(models.run())
             while (engines := models.engines) is None:
                 await news.wait()

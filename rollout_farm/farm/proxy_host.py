@@ -32,6 +32,10 @@ class EngineAccess:
     context_window: int | None = None
     replicas: tuple[str, ...] = ()
     policy: Policy = field(default_factory=Policy)
+    other_policies: Mapping[str, Policy] = field(default_factory=dict)
+    """By URL, of the replicas that have newer or older weights than those."""
+    engine_counts: Mapping[str, int] = field(default_factory=dict)
+    """By URL, of the replicas that are data-parallel."""
 
 
 Engines = Mapping[str, EngineAccess]
@@ -47,8 +51,8 @@ class ProxyHost:
 
     def update(self, engines: Engines) -> None:
         for role, sampler in self.samplers.items():
-            sampler.engine.set_replicas(engines[role].replicas)
-            sampler.engine.set_policy(engines[role].policy)
+            sampler.engine.set_replicas(engines[role].replicas, engines[role].engine_counts)
+            sampler.engine.set_policy(engines[role].policy, engines[role].other_policies)
 
     def release(self, attempt_ids: list[str]) -> None:
         if self.proxy.turns:

@@ -3,9 +3,8 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from dataclasses import dataclass, field, replace
 
 import aiohttp
 
@@ -14,28 +13,17 @@ from rollout_farm.engines.inspection import inspect_server
 from rollout_farm.engines.load import Load, read_load
 from rollout_farm.engines.settings import Model
 from rollout_farm.engines.weights import Policy, Weights, policy_of, update_replica
-from rollout_farm.errors import ConfigError, Failure, FarmError, RunError, describe
+from rollout_farm.errors import ConfigError, FarmError, RunError
 from rollout_farm.farm.proxy_host import EngineAccess
 from rollout_farm.farm.scheduler.capacity import reading_seconds
+from rollout_farm.farm.updates import ReplicaLost as ReplicaLost
+from rollout_farm.farm.updates import RunningReplica as RunningReplica
+from rollout_farm.farm.updates import Updates, reason_of
 
 _FAILED_STARTS = 5
 _RECONNECT_SECONDS = 2
 _NO_LOAD_RETRY_SECONDS = 15
 """How long to wait before asking again, when a replica has not reported its load."""
-
-
-class ReplicaLost(Exception):
-    """The actor that held a replica has died. That says nothing about the model or its config."""
-
-
-@dataclass(eq=False, slots=True)
-class RunningReplica:
-    index: int
-    url: str
-    update: Callable[[Weights], Awaitable[None]]
-    watch: Callable[[], Awaitable[str]]
-    unusable: asyncio.Future[str] = field(default_factory=asyncio.Future)
-    """Done, with the reason, once an update has failed on it or it has gone."""
 
 
 Launcher = Callable[[int, str | None], AbstractAsyncContextManager[RunningReplica]]
@@ -56,17 +44,15 @@ class ReplicaPool:
         self._model, self._role, self._launch, self._http = model, role, launch, http
         self._changed, self._say = changed, say
         self._api_key = model.api_key() if model.base_url else secrets.token_urlsafe(24).replace("-", "x")
-        self._weights: list[Weights] = []
-        for each in weights:
-            self._set_weights(each)
+        self._updates = Updates(model, weights, changed, say)
         self._window: int | None = None
-        self._may_be_cpu = False
+        self._may_be_cpu = self._running = False
         self._last_loss_at = time.monotonic()
         """When a replica last went out of service."""
-        self._serving: list[RunningReplica] = []
-        self._awaiting_checkpoint: list[RunningReplica] = []
-        """Replicas that restarted after weights came by NCCL, which cannot be sent again."""
-        self._updating = asyncio.Lock()
+        count = (len(model.base_url) or model.replicas) if model.yields_tokens else 0
+        self._failed_starts = [0] * count
+        """How many of each replica's starts have failed in a row."""
+        self._engine_counts: dict[str, int] = {}
         self.loads: dict[str, Load] = {}
         """The readings that nobody has taken yet, by URL. Only the policy's replicas are read."""
 
@@ -75,8 +61,15 @@ class ReplicaPool:
         """What a proxy needs to call the model. None until a first replica has reported its context window."""
         if self._model.yields_tokens and self._window is None:
             return None
-        policy = policy_of(self._weights[-1]) if self._weights else Policy()
-        return EngineAccess(self._api_key, self._window, tuple(replica.url for replica in self._serving), policy)
+        weights, policies = self._updates.weights, self._updates.policies
+        policy = policy_of(weights[-1]) if weights else Policy()
+        others = {url: each for url, each in policies.items() if each != policy}
+        return EngineAccess(self._api_key, self._window, tuple(policies), policy, others, dict(self._engine_counts))
+
+    @property
+    def versions(self) -> dict[str, int]:
+        """By URL, the version of each replica that serves."""
+        return {url: policy.version for url, policy in self._updates.policies.items()}
 
     @property
     def context_window(self) -> int:
@@ -84,33 +77,29 @@ class ReplicaPool:
 
     @property
     def serving(self) -> bool:
-        return bool(self._serving) or not self._model.yields_tokens
+        return (self._updates.serving and self._window is not None) or not self._model.yields_tokens
 
     @property
     def awaits_checkpoint(self) -> bool:
         """Whether nothing can be served until the trainer sends one."""
-        return bool(self._awaiting_checkpoint) and not (self._serving or self._updating.locked())
+        return self._updates.all_kept_out
 
     async def run(self) -> None:
         """Keep the replicas running until cancelled. Raises if the model cannot be served at all."""
-        count = (len(self._model.base_url) or self._model.replicas) if self._model.yields_tokens else 0
+        self._running = True
         async with asyncio.TaskGroup() as group:
-            for index in range(count):
+            for index in range(len(self._failed_starts)):
                 group.create_task(self._supervise(index))
 
-    async def update(self, weights: Weights) -> str | None:
-        """Move every replica to `weights`. If none takes them, the old ones stay, and the reason comes back."""
+    async def update(self, weights: Weights, only: Collection[str] | None = None) -> str | None:
+        """Move the replicas to `weights`: all, or `only` those with these URLs, and any that starts later.
+
+        On return, each of them that serves has the weights. If none takes them, the reason comes back.
+        """
         if refusal := self._refusal_of([weights]):
             return refusal
-        refusal = await self._update(weights)
-        if refusal is None or weights.kind == "nccl":
-            return refusal
-        # The replicas may have died of something else just then, so the weights get one more try.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._model.start_timeout):
-                while not (self._serving or self._awaiting_checkpoint):  # noqa: ASYNC110
-                    await asyncio.sleep(0.1)
-        return await self._update(weights) if self._serving or self._awaiting_checkpoint else refusal
+        # A run that has nothing left to sample starts no replica.
+        return await self._updates.offer(weights, only) if self._running else None
 
     def _refusal_of(self, weights: Sequence[Weights]) -> str | None:
         """Our own replicas keep calls with and without an adapter apart on a CPU. Nothing does on another's server."""
@@ -121,104 +110,89 @@ class ReplicaPool:
             )
         return None
 
-    async def _update(self, weights: Weights) -> str | None:
-        async with self._updating:
-            replicas = self._serving + (self._awaiting_checkpoint if weights.kind == "checkpoint" else [])
-            errors = await asyncio.gather(*(self._send_weights(replica, [weights]) for replica in replicas))
-            taken = [replica for replica, error in zip(replicas, errors, strict=True) if error is None]
-            if taken or not replicas:
-                self._set_weights(weights)
-            self._serving = [replica for replica in taken if not replica.unusable.done()]
-            self._awaiting_checkpoint = [replica for replica in self._awaiting_checkpoint if replica not in replicas]
-            self._changed()
-            return None if taken or not replicas else errors[0]
-
-    def _set_weights(self, weights: Weights) -> None:
-        """Keep `weights` for replicas that start later. An adapter needs the last full weights under it too."""
-        base = [each for each in self._weights if each.kind != "lora"] if weights.kind == "lora" else []
-        self._weights = [*base, weights]
-
-    async def _send_weights(self, replica: RunningReplica, weights: Sequence[Weights]) -> str | None:
-        try:
-            for each in weights:
-                await replica.update(_for_replica(each, replica.index, self._model))
-        except (Failure, ReplicaLost) as error:
-            if not replica.unusable.done():
-                replica.unusable.set_result(_reason(error))
-            return _reason(error)
-        return None
-
     async def _supervise(self, index: int) -> None:
-        failed_starts, reported = 0, ""
+        reported = ""
         while True:
             launch = self._attached(index) if self._model.base_url else self._launch(index, self._api_key)
             try:
-                async with launch as replica, self._in_service(replica):
-                    failed_starts, reported = 0, ""
-                    reason = await first_reason(
-                        [replica.watch(), self._keep_reading_load(replica.url), asyncio.shield(replica.unusable)]
-                    )
+                async with launch as replica:
+                    reason, reported = await self._serve(replica), ""
             except (FarmError, ReplicaLost) as error:
-                failed_starts, reason = failed_starts + 1, _reason(error)
-                # What stops the first replica from starting is in the config, and will stop every other.
-                if self._window is None and isinstance(error, FarmError):
-                    raise (error if isinstance(error, ConfigError) else RunError(reason)) from None
-                if not self._serving and (last := self._why_give_up(failed_starts)):
-                    raise RunError(f"no replica is left, and {last}: {reason}") from None
+                self._failed_starts[index] += 1
+                self._check_hope(error)
+                reason = reason_of(error)
             if not self._model.base_url:
                 self._say(f"replica {index} is out of service, and will be started again: {reason}")
             elif reason != reported:
                 self._say(f"server {index} is out of service, and will be used again when it is back: {reason}")
-            reported = reason
-            await asyncio.sleep(min(2**failed_starts - 1, _RECONNECT_SECONDS if self._model.base_url else 60))
+            reported, longest = reason, _RECONNECT_SECONDS if self._model.base_url else 60
+            await asyncio.sleep(min(2 ** min(self._failed_starts[index], 10) - 1, longest))
 
-    def _why_give_up(self, failed_starts: int) -> str | None:
-        if not self._model.base_url:
-            return f"{failed_starts} restarts have failed" if failed_starts >= _FAILED_STARTS else None
-        seconds = min(retrying.OUTAGE_SECONDS, self._model.timeout)
-        return f"none came back in {seconds:g} s" if time.monotonic() - self._last_loss_at >= seconds else None
+    def _check_hope(self, error: Exception) -> None:
+        """After a failed start: raise if no replica serves, and none is likely to."""
+        reason, failures = reason_of(error), min(self._failed_starts)
+        if self._window is None and isinstance(error, ConfigError):
+            raise error from None
+        # A fault in the config stops every replica, each time. A download that fails stops one, and goes on next time.
+        if self._window is None and isinstance(error, FarmError) and failures >= min(len(self._failed_starts), 2):
+            raise RunError(reason) from None
+        if self._updates.serving:
+            return
+        if self._model.base_url:
+            seconds = min(retrying.OUTAGE_SECONDS, self._model.timeout)
+            if time.monotonic() - self._last_loss_at >= seconds:
+                raise RunError(f"no replica is left, and none came back in {seconds:g} s: {reason}") from None
+        elif failures >= _FAILED_STARTS:
+            raise RunError(f"no replica is left, and {failures} restarts have failed: {reason}") from None
+
+    async def _serve(self, replica: RunningReplica) -> str:
+        """Gives the reason once it must be restarted. Raises if it did not get as far as serving."""
+        url, weights, settled = replica.url, self._updates.weights, asyncio.Event()
+        server = await inspect_server(url, self._model, self._api_key, self._http)
+        self._may_be_cpu |= server.may_be_cpu
+        if all(each.kind == "lora" for each in weights):
+            if server.version and not self._model.base_url:
+                raise ReplicaLost(f"it holds version {server.version}, and the run is back at the model's own weights")
+            server.refuse_trained(url)
+        if refusal := self._refusal_of(weights):
+            raise ConfigError(refusal)
+        load = await self._read_load(url)
+
+        async def is_busy() -> bool:
+            now = await self._read_load(url)
+            return not now or bool(now.running or now.waiting)
+
+        async def admit() -> str:
+            await settled.wait()
+            self._window = min(server.context_window, self._window or server.context_window)
+            self._failed_starts[replica.index] = 0
+            self.loads |= {url: load} if load else {}
+            self._changed()
+            return await self._keep_reading_load(replica)
+
+        self._engine_counts |= {url: server.engines} if server.engines > 1 else {}
+        try:
+            reason = await first_reason([replica.watch(), self._updates.follow(replica, is_busy, settled), admit()])
+        except FarmError as error:
+            reason = reason_of(error)
+        finally:
+            self._engine_counts.pop(url, None)
+        if not settled.is_set():
+            raise RunError(reason)
+        self._last_loss_at = time.monotonic()
+        return reason
 
     async def _read_load(self, url: str) -> Load | None:
         return await read_load(url, self._api_key, self._http) if self._role == "policy" else None
 
-    async def _keep_reading_load(self, url: str) -> str:
+    async def _keep_reading_load(self, replica: RunningReplica) -> str:
         """Read the replica's load until cancelled."""
         while True:
-            load = await self._read_load(url)
+            load = await self._read_load(replica.url)
             # The queue of a replica that is paused for new weights says nothing of its load.
-            if load and not self._updating.locked():
-                self.loads[url] = load
-            await asyncio.sleep(reading_seconds(len(self._serving)) if load else _NO_LOAD_RETRY_SECONDS)
-
-    @asynccontextmanager
-    async def _in_service(self, replica: RunningReplica) -> AsyncIterator[None]:
-        server = await inspect_server(replica.url, self._model, self._api_key, self._http)
-        self._may_be_cpu |= server.may_be_cpu
-        load = await self._read_load(replica.url)
-        async with self._updating:
-            if all(weights.kind == "lora" for weights in self._weights):
-                server.refuse_trained(replica.url)
-            if refusal := self._refusal_of(self._weights):
-                raise ConfigError(refusal)
-            if any(weights.kind == "nccl" for weights in self._weights):
-                self._say(f"replica {replica.index} missed weights sent by NCCL; it will serve after a checkpoint")
-                self._awaiting_checkpoint.append(replica)
-            elif error := await self._send_weights(replica, self._weights):
-                raise RunError(error)
-            else:
-                self._serving.append(replica)
-        self._window = min(server.context_window, self._window or server.context_window)
-        self.loads |= {replica.url: load} if load else {}
-        self._changed()
-        try:
-            yield
-        finally:
-            self._last_loss_at = time.monotonic()
-            if not replica.unusable.done():
-                replica.unusable.set_result("it has gone")
-            self._serving = [other for other in self._serving if other is not replica]
-            self._awaiting_checkpoint = [other for other in self._awaiting_checkpoint if other is not replica]
-            self._changed()
+            if load and not self._updates.is_loading(replica.index):
+                self.loads[replica.url] = load
+            await asyncio.sleep(reading_seconds(len(self._failed_starts)) if load else _NO_LOAD_RETRY_SECONDS)
 
     @asynccontextmanager
     async def _attached(self, index: int) -> AsyncIterator[RunningReplica]:
@@ -241,18 +215,6 @@ class ReplicaPool:
         yield RunningReplica(index, url, update, watch)
 
 
-def _for_replica(weights: Weights, index: int, model: Model) -> Weights:
-    """In the trainer's NCCL group, each replica's ranks follow those of the replica before it."""
-    if not (joining := weights.transfer.get("init_info")):
-        return weights
-    offset = joining.get("rank_offset", 1) + index * model.tensor_parallel * model.pipeline_parallel
-    return replace(weights, transfer=weights.transfer | {"init_info": joining | {"rank_offset": offset}})
-
-
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, ReplicaLost) else describe(error)
-
-
 async def first_reason(reasons: Sequence[Awaitable[str]]) -> str:
     tasks = [asyncio.ensure_future(reason) for reason in reasons]
     try:
@@ -262,3 +224,4 @@ async def first_reason(reasons: Sequence[Awaitable[str]]) -> str:
     finally:
         for task in tasks:
             task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from itertools import count, pairwise, takewhile
 from math import inf
 
 from rollout_farm.config.config import Config
@@ -15,6 +16,7 @@ from rollout_farm.store.events import OfferAccepted, OfferRefused
 from rollout_farm.store.exchange import Offer, read_offer, read_released
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.samples import delete_step
+from rollout_farm.store.weight_copies import delete_copies
 
 
 def current_weights(output: RunFolder, run_state: RunState) -> list[Weights]:
@@ -22,7 +24,7 @@ def current_weights(output: RunFolder, run_state: RunState) -> list[Weights]:
     found: list[Weights] = []
     for number in reversed(run_state.accepted_offers):
         if (offer := read_offer(output, number)) and (offer.kind != "lora" or not found):
-            found.insert(0, _weights(offer))
+            found.insert(0, _weights(number, offer))
             if offer.kind != "lora":
                 break
     return found
@@ -43,6 +45,9 @@ class WeightWatcher:
         self._update, self._commit, self._say = update, commit, say
         self._poll = 0.1 if output.local else 1
         self._evaluated = -1
+        self._copies: dict[int, tuple[str, str | None]] = {}
+        """By accepted offer: its kind, and the name of its copy."""
+        self._copies_deleted_at = 0
         self._needs_checkpoint = False
         """Whether the run resumed on weights that came by NCCL, and has had no checkpoint since."""
         self._idle_since = time.monotonic()
@@ -54,15 +59,20 @@ class WeightWatcher:
     @property
     def done(self) -> bool:
         """A run with a last step and held-out tasksets ends with the evaluation of that step's weights."""
-        if self._may_roll_back:
+        if self._may_roll_back or self._has_old_copies:
             return False
         return not self._config.held_out or (self._evaluated >= (self._config.serve.steps or 0) and not self.busy)
+
+    @property
+    def _has_old_copies(self) -> bool:
+        return not self._output.local and self._copies_deleted_at < self._run_state.offers_answered
 
     async def run(self) -> None:
         run_state = self._run_state
         self._evaluated = max((version for version, _ in run_state.held_out if version < run_state.version), default=-1)
         self._needs_checkpoint = await self._rests_on_nccl()
         while True:
+            await self._delete_old_copies()
             await self._evaluate_if_due()
             self.busy = False
             if not await self._answer_next_offer():
@@ -95,14 +105,14 @@ class WeightWatcher:
         self.busy = True
         if not offer.rolls_back:
             await self._commit(events=[await self._answer(number, offer)])
-        elif refusal := await self._load_earlier(offer):
+        elif refusal := await self._load_earlier(number, offer):
             self._say(f"the rollback to step {offer.version} is refused: {refusal}")
             await self._commit(events=[OfferRefused(number, refusal)])
         else:
             self._run_state.rollback = number
         return True
 
-    async def _load_earlier(self, offer: Offer) -> str | None:
+    async def _load_earlier(self, number: int, offer: Offer) -> str | None:
         """Nothing is abandoned until a replica has shown that it can load the weights to go on from."""
         if offer.version < 0:
             return "steps count from 0"
@@ -112,8 +122,8 @@ class WeightWatcher:
             return "it needs weights on disk: a checkpoint, or a LoRA adapter"
         try:
             assert self._config.model is not None
-            await asyncio.to_thread(check_weights, _weights(offer), self._config.model)
-            return await self._update(_weights(offer))
+            await asyncio.to_thread(check_weights, _weights(number, offer), self._config.model)
+            return await self._update(_weights(number, offer))
         except ConfigError as error:
             return str(error)
 
@@ -130,8 +140,8 @@ class WeightWatcher:
                     f"a version counts the steps trained on, so it is from 1 to {run_state.next_step} now"
                 )
             assert self._config.model is not None
-            await asyncio.to_thread(check_weights, _weights(offer), self._config.model)
-            refusal = await self._update(_weights(offer))
+            await asyncio.to_thread(check_weights, _weights(number, offer), self._config.model)
+            refusal = await self._update(_weights(number, offer))
         except ConfigError as error:
             refusal = str(error)
         if refusal is None:
@@ -167,6 +177,25 @@ class WeightWatcher:
             mean = self._run_state.held_out[version, taskset.label].mean
             self._say(f"version {version} scores {'nothing' if mean is None else f'{mean:.3f}'} on {taskset.label}")
 
+    async def _delete_old_copies(self) -> None:
+        """The bucket keeps the weights in use, those on offer, and the checkpoints under adapters, for a rollback."""
+        run_state, output = self._run_state, self._output
+        if not self._has_old_copies:
+            return
+        accepted, answered = list(run_state.accepted_offers), run_state.offers_answered
+
+        def needed() -> set[str]:
+            for number in accepted:
+                if number not in self._copies and (offer := read_offer(output, number)):
+                    self._copies[number] = offer.kind, offer.copy and offer.copy.name
+            kinds = [self._copies[number] for number in accepted]
+            names = {name for (_, name), (after, _) in pairwise(kinds) if after == "lora"} | {n for _, n in kinds[-1:]}
+            waiting = takewhile(bool, (read_offer(output, number) for number in count(answered)))
+            return {name for name in (*names, *(each.copy.name for each in waiting if each and each.copy)) if name}
+
+        await asyncio.to_thread(delete_copies, output, answered, needed)
+        self._copies_deleted_at = answered
+
     async def _prune(self) -> None:
         run_state = self._run_state
         if not self._config.serve.prune or run_state.pruned_before >= run_state.steps_written:
@@ -180,5 +209,5 @@ class WeightWatcher:
                 await asyncio.to_thread(delete_step, self._output, step)
 
 
-def _weights(offer: Offer) -> Weights:
-    return Weights(offer.version, offer.kind, offer.path, offer.transfer)
+def _weights(number: int, offer: Offer) -> Weights:
+    return Weights(offer.version, offer.kind, offer.path, offer.transfer, number, in_bucket=offer.copy is not None)

@@ -3,13 +3,28 @@
 The driver answers each offer and each change in a commit.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from rollout_farm.store.events import Action
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.format import encode_checked, read_record, read_struct, record_numbers
+
+
+class CopiedFile(msgspec.Struct, frozen=True):
+    name: Annotated[str, msgspec.Meta(pattern=r"^[^./][^/]*$")]
+    size: int
+    checksums: list[str]
+    """One for each part."""
+
+
+class WeightCopy(msgspec.Struct, frozen=True):
+    """The files of an offer, as `weight_copies.py` keeps them in the run."""
+
+    name: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f-]+$")]
+    part_bytes: int
+    files: list[CopiedFile]
 
 
 class Offer(msgspec.Struct, frozen=True):
@@ -20,6 +35,7 @@ class Offer(msgspec.Struct, frozen=True):
     transfer: dict[str, Any] = {}
     rolls_back: bool = False
     """Training goes on from these weights, so all that came after them is abandoned."""
+    copy: WeightCopy | None = None
 
 
 class Change(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -33,6 +49,10 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def write_offer(folder: RunFolder, offer: Offer) -> int:
     return _append(folder, "weights", offer)
+
+
+def count_offers(folder: RunFolder) -> int:
+    return max(record_numbers(folder, "weights"), default=-1) + 1
 
 
 def write_change(folder: RunFolder, change: Change) -> int:

@@ -24,6 +24,7 @@ from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import read_manifest
 from rollout_farm.store.reader import Run
 from rollout_farm.store.requests import DIFFERENT_REQUEST, read_request, write_request
+from rollout_farm.store.weight_copies import with_copy
 from rollout_farm.trainers.changes import change_of
 from rollout_farm.trainers.heartbeat import Heartbeat
 from rollout_farm.trainers.requests import request_of
@@ -129,7 +130,8 @@ class Feed:
     ) -> None:
         """Offer the weights that have been trained on `version` steps. One rank calls this, once they are saved.
 
-        Raises ConfigError if the farm refuses them: at once, or with `wait=False` from a later call.
+        A run in a bucket is sent the files first. Raises ConfigError if the farm refuses them: at once, or with
+        `wait=False` from a later call.
         """
         self._offer(
             version, path, kind=kind, transfer=dict(transfer) if isinstance(transfer, Mapping) else transfer or {}
@@ -197,6 +199,8 @@ class Feed:
         except (TypeError, msgspec.ValidationError) as error:
             raise ConfigError(f"cannot publish version {version!r}: {error}") from None
         self._read_answers()
+        model = self._manifest().get("config", {}).get("model") or {}
+        offer = with_copy(self._folder, offer, own_replicas=not model.get("base_url"))
         self._unanswered[number := write_offer(self._folder, offer)] = version
         return number
 

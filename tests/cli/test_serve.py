@@ -77,6 +77,39 @@ def test_a_trainer_and_the_farm_take_turns_across_a_restart(project):
     assert audit(run).problems == []
 
 
+def test_weights_come_through_the_bucket_and_a_restart_needs_no_folder_of_the_trainers(project, in_s3):
+    project.config["run"]["output"] = project.output = in_s3
+    project.config["tasksets"] = [{"id": "tasks.py:Endless"}]
+    project.config["model"]["replicas"] = 2
+    project.config["serve"] = {"first_step": 1, "checkpoint": "weights", "steps": 4, "max_staleness": 0}
+    weights, cache = checkpoint(project.folder / "weights"), project.folder / "cache"
+    feed = Feed(in_s3, timeout=400)
+
+    def publish(version):
+        feed.publish(version, checkpoint(weights), wait=False)
+        (weights / "model.safetensors").unlink()
+        feed.wait_for_weights()
+
+    first = project.start("serve", ROLLOUT_FARM_CACHE=str(cache))
+    feed.step(1)
+    (weights / "model.safetensors").write_bytes(b"torn")
+    with pytest.raises(FarmError, match=f"{weights}/model.safetensors is truncated"):
+        feed.publish(2, weights)
+    publish(2)
+    feed.step(2)
+    first.send_signal(signal.SIGTERM)
+    project.finish(first)
+
+    second = project.start("serve", ROLLOUT_FARM_CACHE=str(cache))
+    project.until(lambda: list(cache.glob("weights/*/.whole")), second)
+    publish(3)
+    project.finish(second)
+    assert [versions(project, step) for step in (1, 2, 3)] == [{1}, {2}, {3}]
+    assert {path.split("/")[1][:9] for path in RunFolder(in_s3).list("weight-copies")} == {"000000003"}
+    assert not list(cache.glob("weights/*/*"))
+    assert audit(project.opened()).problems == []
+
+
 def test_a_trainer_that_never_answers_ends_the_run_with_what_was_awaited(project):
     project.config["serve"] = {"max_staleness": 1, "trainer_timeout": 2}
     said = project.run("serve", status=1)

@@ -16,6 +16,10 @@ class LocalEngine(Engine):
         if missing := [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]:
             raise ConfigError(f"the 'local' engine needs {' and '.join(missing)}: {install_command('local')}")
 
+    @property
+    def empties_cache(self) -> bool:
+        return True
+
     def command(self, host: str, port: int, stage: Stage | None) -> list[str]:
         flags = server_flags(self.model, host, port, {"--max-num-seqs": self.model.max_batch})
         return [sys.executable, "-m", "rollout_farm.engines.local", self.model.name, *flags]

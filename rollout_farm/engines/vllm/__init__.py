@@ -1,6 +1,7 @@
 """The `vllm` engine: `vllm serve`, as replicas that the farm starts or as the user's running servers."""
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Mapping
@@ -34,6 +35,17 @@ class VllmEngine(Engine):
             if (flag := arg.partition("=")[0].replace("_", "-")) in _OUR_FLAGS:
                 instead = f"use model.{_OUR_FLAGS[flag]}" if _OUR_FLAGS[flag] else "remove it from args"
                 raise ValueError(f"the farm sets {flag} itself; {instead}")
+        self._size("data-parallel", "-dp")
+        # As in vLLM's `VllmConfig`, which would say so only after a node has been found and the model downloaded.
+        against_experts = {
+            "pipeline_parallel": self.model.pipeline_parallel > 1,
+            "--decode-context-parallel-size": self._size("decode-context-parallel", "-dcp") > 1,
+            "--prefill-context-parallel-size": self._size("prefill-context-parallel", "-pcp") > 1,
+            "--no-enable-prefix-caching": self._has_flag("--no-enable-prefix-caching"),
+        }
+        for setting, given in against_experts.items():
+            if given and self.model.routed_experts:
+                raise ValueError(f"vLLM returns no routed experts with {setting}; remove that, or routed_experts")
 
     def check_installed(self) -> None:
         if not self.model.base_url:
@@ -51,7 +63,7 @@ class VllmEngine(Engine):
             "--tensor-parallel-size": model.tensor_parallel,
             "--pipeline-parallel-size": model.pipeline_parallel,
         }
-        if model.tensor_parallel * model.pipeline_parallel > 1:
+        if self.ranks > 1:
             # Inside a Ray actor, vLLM would otherwise ask Ray for GPUs that the actor already holds.
             flags["--distributed-executor-backend"] = "mp"
         if model.lora:
@@ -81,7 +93,16 @@ class VllmEngine(Engine):
         return merged | {"PYTHONPATH": os.pathsep.join(filter(None, [merged.get("PYTHONPATH"), *middleware.__path__]))}
 
     def default_gpus(self, available: bool) -> int:
-        return self.model.tensor_parallel * self.model.pipeline_parallel
+        return self.ranks
+
+    @property
+    def ranks(self) -> int:
+        return super().ranks * self._size("data-parallel", "-dp") * self._size("prefill-context-parallel", "-pcp")
+
+    @property
+    def empties_cache(self) -> bool:
+        """A cache outside the replica, as a server of the user's may have, can be filled by one with other weights."""
+        return not (self.model.base_url or self._has_flag("--kv-transfer-config"))
 
     @property
     def gpu_memory_share(self) -> float:
@@ -94,6 +115,16 @@ class VllmEngine(Engine):
     @property
     def takes_nccl_weights(self) -> bool:
         return bool(self.model.base_url) or any("weight-transfer-config" in arg for arg in self.model.args)
+
+    def _has_flag(self, name: str) -> bool:
+        """A flag that takes JSON may also be given key by key, as in `--kv-transfer-config.kv_role`."""
+        return any(re.split("[=.]", arg)[0].replace("_", "-") == name for arg in self.model.args)
+
+    def _size(self, name: str, short: str) -> int:
+        value = self.model.flag(f"--{name}-size") or self.model.flag(short) or "1"
+        if not value.isdecimal() or not int(value):
+            raise ValueError(f"--{name}-size takes a whole number from 1, not {value!r}")
+        return int(value)
 
     def _executable(self) -> str:
         name = self.model.executable[0] if self.model.executable else ""

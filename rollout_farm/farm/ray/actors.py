@@ -141,6 +141,7 @@ class InferenceActor(_Actor):
 
     async def start(self, run_context: RunContext, role: str, api_key: str | None, stage: "Stage | None") -> str:
         from rollout_farm.engines.replica import Replica
+        from rollout_farm.farm.node_weights import NodeWeights
         from rollout_farm.farm.report.logs import Log, secrets_of
 
         config = await asyncio.to_thread(run_context.config)
@@ -150,9 +151,13 @@ class InferenceActor(_Actor):
         os.environ.pop("OMP_NUM_THREADS", None)
         name = re.sub(r"[^\w.-]", "_", f"replica-{role}-{this_host()}-{os.getpid()}")
         log = self._stack.enter_context(Log(run_context.output, name, secrets_of(config, run_context.source.values)))
+        self._weights = await self._stack.enter_async_context(NodeWeights(model, run_context.output))
         self._replica = await self._stack.enter_async_context(Replica(model, this_host(), api_key, stage, log.write))
         await self._replica.ready()
         return self._replica.url
+
+    async def fetch(self, weights: "Weights") -> "Weights":
+        return await self._weights.fetch(weights)
 
     async def update(self, weights: "Weights") -> None:
         await self._replica.update(weights)

@@ -7,6 +7,7 @@ from typing import Any
 
 from rollout_farm.engines.base import Stage
 from rollout_farm.engines.settings import Model
+from rollout_farm.engines.weights import Weights
 from rollout_farm.errors import ConfigError, RunError, counted
 from rollout_farm.farm.ray.actors import InferenceActor
 from rollout_farm.farm.ray.connect import PlacementGroupSchedulingStrategy, RayError, brief, ray, result
@@ -74,6 +75,7 @@ class RayLauncher:
                 url,
                 update=lambda weights: _call(actors[0].update.remote(weights)),
                 watch=lambda: first_reason([_call(actor.watch.remote()) for actor in actors]),
+                fetch=lambda weights: _fetch(actors, weights),
             )
 
     def _actors(self, stack: AsyncExitStack) -> list[Any]:
@@ -101,6 +103,16 @@ async def _call(reference: Any) -> Any:
         return await result(reference)
     except RayError as error:
         raise ReplicaLost(brief(error)) from None
+
+
+async def _fetch(actors: Sequence[Any], weights: Weights) -> Weights:
+    """Every stage reads the files, on its own node, but the engine takes one path for them all."""
+    fetched: list[Weights] = await asyncio.gather(*(_call(actor.fetch.remote(weights)) for actor in actors))
+    if len(folders := {each.folder for each in fetched}) > 1:
+        raise ConfigError(
+            f"a replica's stages keep weights in {sorted(folders)}; give their nodes one ROLLOUT_FARM_CACHE"
+        )
+    return fetched[0]
 
 
 async def _close(actors: Sequence[Any]) -> None:

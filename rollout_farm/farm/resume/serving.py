@@ -21,6 +21,7 @@ from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.manifest import read_manifest
 from rollout_farm.store.samples import delete_step
 from rollout_farm.store.state import History
+from rollout_farm.store.weight_copies import with_copy
 
 
 def stored_revisions(output: RunFolder, given: Config, source: Source) -> Revisions:
@@ -45,6 +46,9 @@ def take_up(output: RunFolder, journal: Journal, run_state: RunState, say: Calla
     revisions = run_state.revisions
     given, is_new = revisions.given, not has_results(output)
     if is_new and (offer := _first_weights(given.config)):
+        # Every replica's node has the folder `model.name` already.
+        if given.config.serve.checkpoint and given.config.model:
+            offer = with_copy(output, offer, own_replicas=not given.config.model.base_url)
         roll_back(output, journal, run_state, write_offer(output, offer))
     edit = {} if is_new else _edit(output, given.config, given.source)
     dropped = run_state.drop_outdated(edited=bool(edit))
