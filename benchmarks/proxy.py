@@ -87,7 +87,7 @@ class _Side:
         return time.clock_gettime(~self.pid << 3 | 2)
 
 
-class _Floor(_Side):
+class Floor(_Side):
     async def open(self, name, engine):
         return self.address, ""
 
@@ -127,7 +127,7 @@ class OurProxy(_Side):
         return (self._output / sealed.receipt.file).stat().st_size
 
 
-async def _play(side, server, name, case, rollout):
+async def play(side, server, name, case, rollout):
     """One rollout, with checks that the side did all of the work."""
     agent, rollout, server.pause = case.agent(), rollout[: case.turns], case.pause
     started, by_turn = side.cpu(), []
@@ -159,7 +159,7 @@ async def _costs(bench, cases):
         url = await stack.enter_async_context(listening(server.app, "127.0.0.1"))
         http = await stack.enter_async_context(aiohttp.ClientSession())
         host = sys.executable, "-m", "benchmarks.proxy_hosts"
-        shared = {"floor": await _Floor(http).start(stack, *host, "floor", url)}
+        shared = {"floor": await Floor(http).start(stack, *host, "floor", url)}
         if peer := bench.peer:
             command = (
                 peer.python,
@@ -183,7 +183,7 @@ async def _costs(bench, cases):
         costs, numbers = {key: [] for key in sides}, itertools.count()
         for rollout in (warm_up[:10], *rollouts):
             for (case, name), side in sides.items():
-                costs[case, name].append(await _play(side, server, f"trace-{next(numbers)}", cases[case], rollout))
+                costs[case, name].append(await play(side, server, f"trace-{next(numbers)}", cases[case], rollout))
     return {key: measured[1:] for key, measured in costs.items()}
 
 

@@ -64,8 +64,8 @@ class Serve(Settings):
     """Steps between evaluations on the `[[held_out]]` tasksets."""
     prune: bool = False
     """Delete the shards of steps that every rank has released."""
-    max_unread_mb: PositiveFloat = 16_384
-    """No rollout starts while the shards that the trainer has yet to train on are this large."""
+    max_unread_mb: PositiveFloat = 65_536
+    """No rollout starts while the shards that the trainer has yet to train on are this large, experts unpacked."""
     trainer_timeout: PositiveFloat = 3600
     """Seconds to wait, with nothing else to do, for the trainer's next weights or request."""
 

@@ -11,7 +11,8 @@ import msgspec
 from rollout_farm.engines import wire
 from rollout_farm.engines.truncation import kept_in
 from rollout_farm.engines.weights import Policy
-from rollout_farm.trace.trace import RoutedExperts, TokenIds, VersionSpan
+from rollout_farm.trace.experts import RoutedExperts
+from rollout_farm.trace.trace import TokenIds, VersionSpan
 
 
 @dataclass(slots=True)

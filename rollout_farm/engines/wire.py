@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 import xxhash
 
-from rollout_farm.trace.trace import RoutedExperts
+from rollout_farm.trace.experts import RoutedExperts
 
 GENERATE = "/inference/v1/generate"
 LOGPROB_FLOOR = -9999.0
@@ -176,8 +176,11 @@ def decode_experts(encoded: str, start: int) -> tuple[RoutedExperts, int]:
     import numpy as np
 
     try:
-        rows = np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
+        # msgspec decodes base64 four times as fast as the standard library.
+        rows = np.load(io.BytesIO(msgspec.convert(encoded, bytes)), allow_pickle=False)
         count, layers, top_k = rows.shape
+        if rows.dtype.kind not in "iu" or not layers * top_k:
+            raise ValueError(f"they are {rows.dtype} of the shape {rows.shape}")
     except (ValueError, EOFError) as error:
         raise ValueError(f"the engine's routed experts are unreadable ({error})") from None
     return RoutedExperts(start, layers, top_k, rows.dtype.name, rows.tobytes()), count

@@ -105,6 +105,8 @@ class Proxy:
             entry = self._open_traces.pop(trace_id)
             entry.recording.end("failed")
             entry.gate.decide(True)
+            if self.turns:
+                self.turns.parking.close(trace_id, None)
 
     def _find(self, name: str, key: str) -> Recording:
         entry = self._open_traces.get(name)
@@ -120,6 +122,8 @@ class Proxy:
     async def _open(self, request: Open) -> Opened:
         terms = self._terms_for(request)
         replay = Replay(Prefix.unpack(request.prefix), request.pauses) if request.prefix else None
+        if replay:  # Of the record, only the kept turns need their tokens.
+            replay.prefix.trace.nodes = replay.prefix.trace.without_tokens().nodes
         recording = Recording(request.identity, f"rf-{secrets.token_hex(20)}", terms, request.seed, replay)
         entry = self._open_traces[request.identity.trace_id] = _OpenTrace(
             recording, request.worker, Gate(), request.part == "trained"
@@ -127,6 +131,7 @@ class Proxy:
         recording.gate = entry.gate.halts if request.gated else None
         recording.observer = self.observer
         if self.turns:
+            await self.turns.park(request.identity, recording.trace)
             self.turns.follow(request.identity, recording.trace)
             recording.write_ahead = self.turns.write_ahead
         max_tokens = terms.sampling.max_tokens if terms.sampling else None

@@ -134,7 +134,7 @@ class Sampler:
             body_end=len(lead) + len(generation.ids),
             logprobs=None if defect else generation.logprobs,
             versions=generation.versions,
-            experts=generation.experts,
+            experts=generation.experts and generation.experts.pack(),
             forced=staged.forced,
             constrained=staged.constrained,
         )

@@ -21,6 +21,7 @@ def write_file(
         with pa.ipc.new_file(summing := SummingWriter(file), schema, options=options) as writer:
             for batch in batches:
                 writer.write_batch(batch)
+                del batch  # Or it would be held while the next is made.
         summing.finish()
 
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from rollout_farm.errors import FarmError, counted
 from rollout_farm.store.arrow_file import ArrowFile
 from rollout_farm.store.audit_checkpoints import check_checkpoints
+from rollout_farm.store.audit_experts import check_experts, describe_experts, true_experts
 from rollout_farm.store.audit_lineage import Lineage
 from rollout_farm.store.audit_signals import SIGNAL_COLUMNS, check_kept_ids, check_signals
 from rollout_farm.store.commits import Journal
@@ -136,12 +137,15 @@ class _Auditor:
             return
         yield from _check_calls(trace)
         yield from check_kept_ids(trace)
+        yield from check_experts(trace)
         if repeats := len(trace.messages) - len(set(trace.messages)):
             yield f"it stores {counted(repeats, 'message')} twice"
         # What counts as behaviour may grow from release to release.
         receipt = msgspec.structs.replace(receipt_of(trace, outcome.receipt.file), behaviour=outcome.receipt.behaviour)
         if outcome.receipt.last_reply_cut is None:
             receipt = msgspec.structs.replace(receipt, last_reply_cut=None)
+        if outcome.receipt.expert_bytes is None:
+            receipt = msgspec.structs.replace(receipt, expert_bytes=None)
         if receipt != outcome.receipt:
             yield "it does not match its receipt"
         self.report.branches_by_cause.update(node.cause for node in trace.nodes if node.cause)
@@ -165,12 +169,14 @@ class _Auditor:
         samples: dict[str, list[dict[str, Any]]] = defaultdict(list)
         sizes, claims = [], set()
         for rank in range(plan.ranks):
-            shard = self.run.samples(plan.step, rank)
+            shard = self.run.samples(plan.step, rank, unpack=False)
             self.report.samples += shard.num_rows
             masks = [mask.values for mask in shard["loss_mask"]]
             sizes.append(RankSize(sorted(map(len, masks)), sum(mask.true_count for mask in masks)))
             claims.add(shard.schema.metadata.get(b"sizes"))
+            experts = [describe_experts(batch, row) for batch in shard.to_batches() for row in range(len(batch))]
             for index, row in enumerate(unescape(shard.select(_SCALARS).to_pylist())):
+                row["experts"] = experts[index]
                 samples[row["trace_id"]].append(row | {name: shard[name][index].values for name in _PER_TOKEN})
         if any(_decoded(claim) != sizes for claim in claims):
             yield "the sizes in its shards' metadata are not those of its samples"
@@ -201,6 +207,8 @@ class _Auditor:
             if ids.tobytes() != b"".join(tokens.ids for _, tokens in pieces):
                 yield f"the token ids of {name} are not the trace's"
                 continue
+            if row["experts"] != true_experts([tokens for _, tokens in pieces]):
+                yield f"the routed experts of {name} are not the trace's"
             if not len(ids) == len(sampled) == len(loss) == len(logprobs):
                 yield f"the columns of {name} differ in length"
                 continue

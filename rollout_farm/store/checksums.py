@@ -36,8 +36,14 @@ class SummingWriter(io.RawIOBase):
         return True
 
     def write(self, data: Any) -> int:
-        view = memoryview(self._held + data)
-        self._held, view = bytes(view[-_ARROW_END.size :]), view[: -_ARROW_END.size]
+        view, kept = memoryview(data).cast("B"), _ARROW_END.size
+        end = self._held + view[-kept:]
+        self._held = end[-kept:]
+        self._pass_on(memoryview(end)[:-kept])
+        self._pass_on(view[:-kept])  # Not joined to the rest, as it may be large.
+        return len(view)
+
+    def _pass_on(self, view: memoryview) -> None:
         self._file.write(view)
         while view:
             room = BLOCK_BYTES - self._covered % BLOCK_BYTES
@@ -46,7 +52,6 @@ class SummingWriter(io.RawIOBase):
             if self._covered % BLOCK_BYTES == 0:
                 self._end_block()
             view = view[room:]
-        return len(data)
 
     def finish(self) -> None:
         if self._covered % BLOCK_BYTES:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rollout_farm.store.signals import Signals
 from rollout_farm.trace.branches import Branch
 from rollout_farm.trace.credit import Parts
+from rollout_farm.trace.experts import PackedExperts, pack
 from rollout_farm.trace.trace import Tokens, Trace
 
 Placed = list[tuple[int, int, Tokens]]
@@ -69,7 +70,7 @@ def lay_out(trace: Trace, branch: Branch, earlier: set[int], signals: Signals) -
         "ref_logprobs": ref_logprobs if taught else None,
         "ref_kl_weights": ref_kl_weights if taught else None,
         **images,
-        **_routed_experts(placed, length),
+        **_routed_experts(placed, length, signals.pack_experts),
         **_kept(placed, length),
     }
 
@@ -128,24 +129,30 @@ def _spans(trace: Trace, index: int, start: int, tokens: Tokens) -> Iterator[dic
             at = end
 
 
-def _routed_experts(placed: Placed, length: int) -> dict[str, Any]:
+def _routed_experts(placed: Placed, length: int, packs: bool) -> dict[str, Any]:
     pieces = [tokens.experts for _, _, tokens in placed if tokens.experts]
     if not pieces:
         return {}
-    shape = (pieces[0].layers, pieces[0].top_k)
-    experts = np.zeros((length, *shape), pieces[0].dtype)
-    filled = 0
+    shape, dtype = (length, pieces[0].layers, pieces[0].top_k), pieces[0].dtype
+    experts, packed, filled = None if packs else np.zeros(shape, dtype), [], 0
     for piece in pieces:
         if piece.start > filled:
             break
         # Where calls overlap, the earlier one has the routing under which its tokens were sampled.
-        rows = np.frombuffer(piece.data, piece.dtype).reshape(-1, *shape)[filled - piece.start : length - piece.start]
-        experts[filled : filled + len(rows)] = rows
-        filled += len(rows)
+        if (count := min(piece.start + piece.rows, length) - filled) <= 0:
+            continue
+        part = slice(filled - piece.start, filled - piece.start + count)
+        if experts is not None:
+            experts[filled : filled + count] = piece.array()[part]
+        elif isinstance(piece, PackedExperts) and (piece.rows, piece.dtype) == (count, dtype):
+            packed.append({"rows": count, "data": piece.packed})
+        else:
+            packed.append({"rows": count, "data": pack(piece.array()[part].astype(dtype))})
+        filled += count
     return {
-        "routed_experts": experts.tobytes(),
-        "routed_experts_dtype": pieces[0].dtype,
-        "routed_experts_shape": list(experts.shape),
+        **({"packed_experts": packed} if experts is None else {"routed_experts": experts.data.cast("B")}),
+        "routed_experts_dtype": dtype,
+        "routed_experts_shape": list(shape),
         "routed_experts_rows": filled,
     }
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from rollout_farm.errors import ConfigError, StorageError
+from rollout_farm.store import sample_experts
 from rollout_farm.store.arrow_file import ArrowFile, merged
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.format import CHECKED_FORMAT
@@ -18,14 +19,15 @@ from rollout_farm.store.scores import to_outcomes
 from rollout_farm.store.state import History
 from rollout_farm.store.steps import shard_path
 from rollout_farm.store.text import unescape
-from rollout_farm.store.traces import TOKEN_COLUMNS, TraceFile
+from rollout_farm.store.traces import TOKEN_COLUMNS, TraceFile, with_experts_unpacked
 from rollout_farm.trace.outcome import Identity, Outcome
 from rollout_farm.trace.trace import Trace
 
 Attempts = Literal["last", "all"]
 
 _JOINED = pa.schema(
-    [*SCORES, *(field for field in TRACES if field.name not in SCORES.names)], {"format": str(CHECKED_FORMAT)}
+    [*SCORES, *(field for field in TRACES if field.name not in (*SCORES.names, "packed_experts"))],
+    {"format": str(CHECKED_FORMAT)},
 )
 _BATCH_BYTES = 16 * 2**20
 
@@ -117,29 +119,37 @@ class Run:
 
     def running(self) -> Iterator[tuple[Identity, Trace]]:
         """The traces that are not yet committed, as they were a few seconds ago at most."""
-        from rollout_farm.store.turns import log_names, read_log  # A feed needs neither it nor asyncio.
+        from rollout_farm.store.turns import running  # A feed needs neither it nor asyncio.
 
-        for name in log_names(self.folder):
-            yield from ((each.identity, each.read(self.folder)) for each in read_log(self.folder, name))
+        return running(self.folder)
 
     def samples(
-        self, step: int | None = None, rank: int | None = None, columns: Sequence[str] | None = None
+        self,
+        step: int | None = None,
+        rank: int | None = None,
+        columns: Sequence[str] | None = None,
+        unpack: bool = True,
     ) -> pa.Table:
-        """Mapped into memory, if the run is on disk. The table's metadata is what its shards have in common."""
+        """Mapped into memory, if the run is on disk. The table's metadata is what its shards have in common.
+
+        Without `unpack`, experts that a shard holds packed stay in `packed_experts`, where a `Sample` finds them.
+        """
         schema = _select(SAMPLES, columns)
         shards = list(self._shards(step, rank, columns))
         if shards:
             first, *others = (shard.metadata for shard in shards)
             common = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
             schema = schema.with_metadata(common)
-        return pa.Table.from_batches(_narrowed(shards, columns), schema)
+        return pa.Table.from_batches(_narrowed(shards, columns, unpack), schema)
 
     def iter_samples(
         self, step: int | None = None, rank: int | None = None, columns: Sequence[str] | None = None
     ) -> Iterator[pa.RecordBatch]:
-        return _narrowed(self._shards(step, rank, columns), columns)
+        return _narrowed(self._shards(step, rank, columns), columns, unpack=True)
 
     def _shards(self, step: int | None, rank: int | None, columns: Sequence[str] | None) -> Iterator[ArrowFile]:
+        if columns and "routed_experts" in columns:
+            columns = [*columns, *sample_experts.COLUMNS]
         for number in self.steps if step is None else [step]:
             # A committed step never changes, so there is no need to look for new commits.
             known = number in self.history.ranks and number >= self.history.pruned_before
@@ -178,11 +188,13 @@ class Run:
             yield scores.select(schema.names)
             return
         trace_ids = _trace_ids(scores)
-        for file, rows in self._locate(scores, [field.name for field in wanted]):
+        unpacks = ["packed_experts", "nodes"] if "routed_experts" in schema.names else []
+        for file, rows in self._locate(scores, [*(field.name for field in wanted), *unpacks]):
             left = scores.take(rows)
             if file:
                 places = [file.place(trace_ids[row]) for row in rows]
                 right = file.batch(places[0][0]).take([row for _, row in places])
+                right = with_experts_unpacked(right) if unpacks else right
             else:
                 right = {field.name: pa.nulls(len(rows), field.type) for field in wanted}
             yield pa.record_batch([(left if name in SCORES.names else right)[name] for name in schema.names], schema)
@@ -199,9 +211,12 @@ def _select(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
     return pa.schema([schema.field(name) for name in dict.fromkeys(columns)], schema.metadata)
 
 
-def _narrowed(shards: Iterable[ArrowFile], columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
+def _narrowed(shards: Iterable[ArrowFile], columns: Sequence[str] | None, unpack: bool) -> Iterator[pa.RecordBatch]:
     names = None if columns is None else _select(SAMPLES, columns).names
-    return (batch.select(names) if names else batch for shard in shards for batch in shard)
+    batches: Iterator[pa.RecordBatch] = (batch for shard in shards for batch in shard)
+    if unpack and (names is None or "routed_experts" in names):
+        batches = map(sample_experts.unpacked, batches)
+    return (batch.select(names) if names else batch for batch in batches)
 
 
 def _trace_columns(tokens: bool) -> frozenset[str]:

@@ -109,6 +109,8 @@ def _batches(rows: Iterable[dict[str, Any]]) -> Iterator[pa.RecordBatch]:
         held.append(row)
         size += _BYTES_PER_TOKEN * len(row["token_ids"]) + len(row.get("routed_experts", b""))
         size += sum(len(image or b"") for image in row.get("images", ())) + 4 * len(row.get("kept_ids", ()))
+        size += sum(len(piece["data"]) for piece in row.get("packed_experts", ()))
+        del row
         if size >= _BATCH_BYTES:
             yield _batch(held)
             held, size = [], 0
@@ -121,6 +123,9 @@ def _batch(rows: list[dict[str, Any]]) -> pa.RecordBatch:
 
 
 def _column(values: list[Any], kind: pa.DataType) -> pa.Array:
+    if kind == pa.large_binary() and len(values) == 1 and values[0] is not None:  # It fills a batch: spare a copy.
+        offsets = pa.py_buffer(np.array([0, len(values[0])], np.int64))
+        return pa.Array.from_buffers(kind, 1, [None, offsets, pa.py_buffer(values[0])])
     if kind != pa.list_(pa.bool_()):
         return pa.array(values, kind)
     # pyarrow copies arrays of numbers whole, but would visit each boolean as a Python object.

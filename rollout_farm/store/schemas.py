@@ -65,6 +65,7 @@ SCORES = _schema(
         last_reply_cut=_FLAG,
         replayed_calls=_INT,
         replayed_tokens=_LONG,
+        expert_bytes=_LONG,
     ),
     verdicts=_records(
         judge=_TEXT,
@@ -121,7 +122,7 @@ TRACES = _schema(
         body_start=_INT,
         body_end=_INT,
         versions=_records(version=_LONG, start=_INT, end=_INT),
-        experts=_struct(start=_INT, layers=_INT, top_k=_INT, dtype=_TEXT),
+        experts=_struct(start=_INT, layers=_INT, top_k=_INT, dtype=_TEXT, rows=_INT),
         forced=_records(start=_INT, end=_INT),
         constrained=_records(start=_INT, end=_INT),
     ),
@@ -151,6 +152,7 @@ TRACES = _schema(
     routed_experts=pa.list_(_BYTES),
     kept_ids=pa.list_(_INTS),
     kept_counts=pa.list_(_INTS),
+    packed_experts=pa.list_(_BYTES),
 )
 
 SAMPLES = _schema(
@@ -199,6 +201,7 @@ SAMPLES = _schema(
     mm_token_type_ids=pa.list_(pa.int8()),
     mm_tensors=_records(name=_TEXT, dtype=_TEXT, shape=_INTS, data=_BYTES),
     constrained_mask=_MASK,
+    packed_experts=_records(rows=_INT, data=_BYTES),
 )
 
 TABLES = {schema.metadata[b"table"].decode(): schema for schema in (SCORES, TRACES, SAMPLES)}

@@ -130,11 +130,14 @@ def oldest_version(outcomes: Iterable[Outcome]) -> int | None:
 
 
 def step_summary(plan: StepPlan | PlanSummary, groups: Sequence[Sequence[Outcome]]) -> dict[str, Any]:
+    receipts = (outcome.receipt for group in groups for outcome in every_agent(group) if is_trainable(outcome))
+    width = max((receipt.expert_bytes or 0 for receipt in receipts if receipt), default=0)
     return {
         "step": plan.step,
         "groups": len(groups),
         "samples": plan.num_samples,
         "tokens": plan.num_tokens,
+        **({"expert_bytes": plan.num_tokens * width} if width else {}),
         "mean_reward": plan.mean_reward,
         "oldest_version": oldest_version(outcome for group in groups for outcome in group),
         **_behaviour([outcome for group in groups for outcome in group if outcome.status != "failed"]),

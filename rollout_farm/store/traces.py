@@ -16,13 +16,15 @@ from rollout_farm.errors import StorageError
 from rollout_farm.store.arrow_file import ArrowFile, write_file
 from rollout_farm.store.behaviour import behaviour
 from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.parked import fetch
 from rollout_farm.store.schemas import TRACES
 from rollout_farm.store.text import escape, unescape
 from rollout_farm.trace.branches import branches
 from rollout_farm.trace.calls import Call
+from rollout_farm.trace.experts import PackedExperts, Parked, RoutedExperts
 from rollout_farm.trace.messages import Hosted, Image, Message, Part, Text, Tool, ToolCall, Tools
 from rollout_farm.trace.outcome import Identity, Receipt
-from rollout_farm.trace.trace import Node, RoutedExperts, Stretch, Tokens, Trace, VersionSpan
+from rollout_farm.trace.trace import Node, Stretch, Tokens, Trace, VersionSpan
 
 _BATCH_BYTES = 256 * 1024
 """Traces share a record batch up to this size. Reading one trace decompresses its batch alone."""
@@ -40,7 +42,8 @@ _ARRAYS = {
 _SELDOM = ("kept_ids", "kept_counts")
 """These are null, as in format 1, unless some node has them."""
 
-TOKEN_COLUMNS = frozenset({*_ARRAYS, "routed_experts"})
+_EXPERTS = ("routed_experts", "packed_experts")
+TOKEN_COLUMNS = frozenset({*_ARRAYS, *_EXPERTS})
 _ROW = pa.struct(TRACES)
 _NODE_FIELDS = [name for name in Node.__struct_fields__ if name != "tokens"]
 
@@ -50,7 +53,9 @@ class TraceRow(NamedTuple):
 
     values: dict[str, Any]
     size: int
-    """About the bytes that it holds."""
+    """About the bytes that it holds, or will once its experts are fetched."""
+    packed: Sequence[bytes | Parked | None] = ()
+    """The column `packed_experts`, unless that is null."""
 
 
 def receipt_of(trace: Trace, file: str) -> Receipt:
@@ -58,6 +63,7 @@ def receipt_of(trace: Trace, file: str) -> Receipt:
     versions = [span.version for node in trace.nodes if node.tokens for span in node.tokens.versions]
     answered = [call for call in trace.calls if call.kind == "main" and call.node is not None]
     replayed = [call.usage for call in trace.calls if call.replayed and call.node is not None]
+    widths = (node.tokens.experts.row_bytes for node in trace.nodes if node.tokens and node.tokens.experts)
     return Receipt(
         file=file,
         num_turns=trace.num_turns,
@@ -74,6 +80,7 @@ def receipt_of(trace: Trace, file: str) -> Receipt:
         last_reply_cut=any(call.finish == "length" for call in answered[-1:]),
         replayed_calls=len(replayed) or None,
         replayed_tokens=sum(usage.input_tokens + usage.output_tokens for usage in replayed) or None,
+        expert_bytes=max(widths, default=None),
     )
 
 
@@ -107,16 +114,42 @@ def to_row(identity: Identity, trace: Trace) -> TraceRow:
             continue
         row[column] = [None if piece is None else np.frombuffer(piece, code) for piece in pieces]
         size += 4 * sum(map(len, filter(None, pieces)))
-    row["routed_experts"] = [each.experts.data if each and each.experts else None for each in tokens]
+    experts = [each and each.experts for each in tokens]
+    row["routed_experts"] = [each.data if isinstance(each, RoutedExperts) else None for each in experts]
+    packed = [each.packed if isinstance(each, PackedExperts) else None for each in experts]
     if not all(number is None or abs(number) < 2**31 for number in _given_numbers(identity, trace)):
         pa.array([row], _ROW)  # Only Arrow knows which columns are wide enough.
-    return TraceRow(row, size + sum(map(len, filter(None, row["routed_experts"]))))
+    size += sum(map(_piece_size, (*row["routed_experts"], *packed)))
+    return TraceRow(row, size, packed if any(packed) else ())
+
+
+def _piece_size(piece: bytes | Parked | None) -> int:
+    return piece.size if isinstance(piece, Parked) else len(piece or b"")
+
+
+def _experts(record: dict[str, Any], row: dict[str, Any], node: int) -> RoutedExperts | PackedExperts:
+    head = record["start"], record["layers"], record["top_k"], record["dtype"]
+    if record["rows"] is None:
+        return RoutedExperts(*head, row["routed_experts"][node])
+    return PackedExperts(*head, record["rows"], row["packed_experts"][node])
+
+
+def with_experts_unpacked(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Fills in `routed_experts`, from `packed_experts` and `nodes`."""
+    if batch["packed_experts"].null_count == len(batch):
+        return batch
+    column = [
+        [node["experts"] and _experts(node["experts"], row, at).data for at, node in enumerate(row["nodes"])]
+        for row in batch.select(["nodes", *_EXPERTS]).to_pylist()
+    ]
+    field = TRACES.field("routed_experts")
+    return batch.set_column(batch.schema.get_field_index(field.name), field, pa.array(column, field.type))
 
 
 def _from_row(row: dict[str, Any], arrays: dict[str, list[Any]]) -> tuple[Identity, Trace]:
     """`arrays` has the row's token columns, by their field of `Tokens`. Without them, the nodes have no tokens."""
-    records, experts = row["nodes"], row.get("routed_experts", ())
-    row = unescape(row | {"nodes": None, "routed_experts": None})
+    records, stored = row["nodes"], row
+    row = unescape(row | dict.fromkeys(("nodes", *_EXPERTS)))
     nodes = [Node(**{name: record[name] for name in _NODE_FIELDS}) for record in records]
     if arrays:
         for index, (node, record) in enumerate(zip(nodes, records, strict=True)):
@@ -125,7 +158,7 @@ def _from_row(row: dict[str, Any], arrays: dict[str, list[Any]]) -> tuple[Identi
                     body_start=record["body_start"],
                     body_end=record["body_end"],
                     versions=tuple(VersionSpan(**span) for span in record["versions"]),
-                    experts=record["experts"] and RoutedExperts(**record["experts"], data=experts[index]),
+                    experts=record["experts"] and _experts(record["experts"], stored, index),
                     forced=tuple(Stretch(**stretch) for stretch in record["forced"] or ()),
                     constrained=tuple(Stretch(**stretch) for stretch in record["constrained"] or ()),
                     **{field: pieces[index] for field, pieces in arrays.items() if pieces},
@@ -152,18 +185,33 @@ def _from_row(row: dict[str, Any], arrays: dict[str, list[Any]]) -> tuple[Identi
 
 
 def write_traces(folder: RunFolder, file: str, rows: Sequence[TraceRow]) -> None:
-    groups: list[list[dict[str, Any]]] = []
+    groups: list[list[TraceRow]] = []
     room = 0
     for row in rows:
         if row.size > room:
             groups.append([])
             room = _BATCH_BYTES
-        groups[-1].append(row.values)
+        groups[-1].append(row)
         room -= row.size
-    index = [[row["trace_id"] for row in group] for group in groups]
+    index = [[row.values["trace_id"] for row in group] for group in groups]
     schema = TRACES.with_metadata({**TRACES.metadata, b"index": json.dumps(index)})
-    batches = (pa.RecordBatch.from_struct_array(pa.array(group, _ROW)) for group in groups)
-    write_file(folder, file, schema, batches, compress=True)
+    write_file(folder, file, schema, (_batch(folder, group) for group in groups), compress=True)
+
+
+def _batch(folder: RunFolder, rows: list[TraceRow]) -> pa.RecordBatch:
+    batch = pa.RecordBatch.from_struct_array(pa.array([row.values for row in rows], _ROW))
+    if not (pieces := [piece for row in rows for piece in row.packed]):
+        return batch
+    # Parked experts come into memory only here, a batch at a time, and straight into Arrow's buffer.
+    offsets = np.cumsum([0, *map(_piece_size, pieces)], dtype=np.int64)
+    sink = pa.FixedSizeBufferWriter(data := pa.allocate_buffer(int(offsets[-1])))
+    for piece in fetch(folder, filter(None, pieces)):
+        sink.write(piece)
+    present = pa.array([piece is not None for piece in pieces]).buffers()[1]
+    nodes = pa.Array.from_buffers(pa.large_binary(), len(pieces), [present, pa.py_buffer(offsets), data])
+    starts = np.cumsum([0, *(len(row.packed) for row in rows)], dtype=np.int32)
+    column = pa.ListArray.from_arrays(starts, nodes, mask=pa.array([not row.packed for row in rows]))
+    return batch.set_column(TRACES.get_field_index("packed_experts"), TRACES.field("packed_experts"), column)
 
 
 class _Arrays:
@@ -279,7 +327,7 @@ def _node_record(node: Node) -> dict[str, Any]:
     if tokens := node.tokens:
         record["body_start"], record["body_end"] = tokens.body_start, tokens.body_end
         record["versions"] = [asdict(span) for span in tokens.versions]
-        record["experts"] = tokens.experts and asdict(tokens.experts)
+        record["experts"] = tokens.experts and asdict(tokens.experts)  # Its schema leaves out the bytes.
         record["forced"] = [asdict(stretch) for stretch in tokens.forced]
         record["constrained"] = [asdict(stretch) for stretch in tokens.constrained]
     return record

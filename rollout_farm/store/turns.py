@@ -19,6 +19,7 @@ import xxhash
 
 from rollout_farm.errors import StorageError, describe
 from rollout_farm.store.folder import Appender, RunFolder
+from rollout_farm.store.parking import SUFFIX, Parking, bring_back, delete_files
 from rollout_farm.store.spool import TraceSpool
 from rollout_farm.store.traces import TraceFile
 from rollout_farm.trace.calls import Call
@@ -63,6 +64,7 @@ class Logged:
 
     def read(self, folder: RunFolder) -> Trace:
         if self.trace is not None:
+            bring_back(folder, self.trace)
             return self.trace
         assert self.receipt is not None
         return TraceFile(folder, self.receipt.file).read(self.identity.trace_id)[1]
@@ -87,6 +89,7 @@ class TurnLog:
     def __init__(self, folder: RunFolder, spool: TraceSpool) -> None:
         self.name = uuid.uuid4().hex[:16]
         self._folder, self._spool = folder, spool
+        self.parking = Parking(folder, self.name)
         self._attempts: dict[str, dict[str, Logged]] = {}
         self._written: dict[str, _Written] = {}
         self._committed: list[str] = []
@@ -111,16 +114,28 @@ class TurnLog:
         self._attempts.setdefault(identity.attempt_id, {})[identity.trace_id] = Logged(identity, trace)
 
     def sealed(self, identity: Identity, receipt: Receipt) -> None:
+        self.parking.close(identity.trace_id, receipt.file)
         if logged := self._attempts.get(identity.attempt_id, {}).get(identity.trace_id):
             logged.receipt = receipt
 
     def release(self, attempt_ids: Iterable[str]) -> None:
         """These attempts are committed, so their records can go."""
+        self.parking.release(attempt_ids := list(attempt_ids))
         for id in attempt_ids:
             self._committed += (each for each in self._attempts.pop(id, ()) if self._written.pop(each, None))
 
+    async def park(self, identity: Identity, trace: Trace) -> None:
+        """Take the trace's routed experts out of memory. Records that are written later only name their files."""
+        try:
+            if not self._spool.error:
+                await self.parking.park(identity, trace)
+        except StorageError as error:
+            self._spool.error = error
+
     async def write_ahead(self, identity: Identity) -> None:
         """In a folder, the trace's calls so far will outlive this process."""
+        if (logged := self._attempts.get(identity.attempt_id, {}).get(identity.trace_id)) and logged.trace:
+            await self.park(identity, logged.trace)
         if self._end is None:
             if self._folder.local:
                 await asyncio.shield(self.flush())
@@ -159,7 +174,10 @@ class TurnLog:
                     await self._closing.wait()
             closing = self._closing.is_set()
             try:
+                unneeded = self.parking.take_unneeded(self._spool.has_stored)
                 await self.flush()
+                if unneeded and not self._spool.error:
+                    await asyncio.to_thread(delete_files, self._folder, unneeded)
             except Exception as error:
                 self._spool.error = StorageError(f"cannot log turns in {self._folder.uri}: {describe(error)}")
 
@@ -260,7 +278,8 @@ def _unframed(data: bytes) -> Iterator[_Record]:
 
 
 def log_names(folder: RunFolder) -> list[str]:
-    return list(dict.fromkeys(file.split("/")[1] for file in folder.list("turns") if file.endswith(".log")))
+    files = (file for file in folder.list("turns") if file.endswith((".log", ".zst")))
+    return list(dict.fromkeys(file.split("/")[1].removesuffix(SUFFIX) for file in files))
 
 
 def read_log(folder: RunFolder, name: str, wanted: Callable[[Identity], bool] = lambda _: True) -> list[Logged]:
@@ -293,6 +312,19 @@ def _latest_generation(folder: RunFolder, name: str) -> bytes:
 def delete_log(folder: RunFolder, name: str) -> None:
     for file in folder.list(f"turns/{name}"):
         folder.delete(file)
-    if folder.local:
-        with suppress(OSError):
-            (folder.local / "turns" / name).rmdir()
+    delete_files(folder, folder.list(f"turns/{name}{SUFFIX}"))
+    for each in (name, name + SUFFIX):
+        if folder.local:
+            with suppress(OSError):
+                (folder.local / "turns" / each).rmdir()
+
+
+def running(folder: RunFolder) -> Iterator[tuple[Identity, Trace]]:
+    for name in log_names(folder):
+        for each in read_log(folder, name):
+            try:
+                yield each.identity, each.read(folder)
+            except StorageError:
+                # Its parked experts go once it is committed, and the log then no longer has it.
+                if read_log(folder, name, each.identity.__eq__):
+                    raise

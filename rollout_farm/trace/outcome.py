@@ -67,6 +67,8 @@ class Receipt(msgspec.Struct, frozen=True):
     replayed_calls: int | None = None
     replayed_tokens: int | None = None
     """How many of its calls and tokens another attempt paid for, if any."""
+    expert_bytes: int | None = None
+    """What each token's routed experts take in a sample, if it has them."""
 
     @property
     def loss_tokens(self) -> int:

@@ -12,6 +12,7 @@ import msgspec
 import xxhash
 
 from rollout_farm.trace.calls import Call
+from rollout_farm.trace.experts import PackedExperts, RoutedExperts
 from rollout_farm.trace.messages import Message, Tools
 
 # Of type codes "i" and "f": four bytes a token. Python 3.11 cannot subscript `array` at run time.
@@ -66,16 +67,6 @@ class Stretch(msgspec.Struct, frozen=True):
     end: int
 
 
-class RoutedExperts(msgspec.Struct, frozen=True):
-    """Rows of (layers, top_k) expert ids for the prompt positions from `start` on, in C order."""
-
-    start: int
-    layers: int
-    top_k: int
-    dtype: str
-    data: bytes
-
-
 class Tokens(msgspec.Struct):
     """One node's stretch of a branch: template scaffolding first, then the message's own text."""
 
@@ -91,7 +82,7 @@ class Tokens(msgspec.Struct):
     versions: tuple[VersionSpan, ...] = ()
     unexpanded: TokenIds | None = None
     """With one placeholder per image, as engines take them; None without images."""
-    experts: RoutedExperts | None = None
+    experts: RoutedExperts | PackedExperts | None = None
     """On a reply: the rows that its call added, which cover the new prompt nodes too."""
     forced: tuple[Stretch, ...] = ()
     """What we wrote between sampled tokens, such as the start of a required call. It takes no loss."""

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from rollout_farm.store.sample_experts import expert_pieces
 from rollout_farm.trainers.packing import Packing, Piece
 from rollout_farm.trainers.sample import Sample
 
@@ -43,9 +44,8 @@ class Collation:
         }
         self._spans = _Spans(table["spans"].combine_chunks())
         self._advantages = table["advantage"].to_numpy().astype(np.float32)
-        self._experts_shape = None
-        if table["routed_experts"].null_count < len(table):
-            self._experts_shape = next(s.experts() for s in self._samples if s.has("routed_experts")).shape[1:]
+        shapes = table["routed_experts_shape"]
+        self._experts_shape = shapes.drop_null()[0].as_py()[1:] if shapes.null_count < len(table) else None
 
     @cached_property
     def _samples(self) -> list[Sample]:
@@ -83,8 +83,7 @@ class Collation:
         if "kept_counts" in arrays:
             arrays["kept_ids"] = np.concatenate([sample.kept(length)[0] for sample, length in self.samples(index)])
         if self._experts_shape:
-            routes = [_routes(sample, length, self._experts_shape) for sample, length in self.samples(index)]
-            arrays["routed_experts"], arrays["routed_mask"] = map(np.concatenate, zip(*routes, strict=True))
+            arrays["routed_experts"], arrays["routed_mask"] = _routes(self.samples(index), self._experts_shape)
         for name in arrays.keys() & _WEIGHTS if index >= len(self._bins) else ():
             arrays[name][:] = 0
         return arrays
@@ -140,8 +139,15 @@ class _Spans:
         }
 
 
-def _routes(sample: Sample, length: int, shape: tuple[int, ...]) -> tuple[NDArray[np.int16], NDArray[np.bool_]]:
-    routed = sample.experts()[:length] if sample.has("routed_experts") else 0
+def _routes(samples: list[tuple[Sample, int]], shape: list[int]) -> tuple[NDArray[np.int16], NDArray[np.bool_]]:
     # torch can do next to nothing with uint16.
-    experts = np.broadcast_to(routed, (length, *shape)).astype(np.int16)
-    return experts, np.arange(length) < (sample["routed_experts_rows"] or 0)
+    experts, at = np.zeros((sum(length for _, length in samples), *shape), np.int16), 0
+    mask = np.zeros(len(experts), np.bool_)
+    for sample, length in samples:
+        for start, piece in expert_pieces(sample.batch, sample.row):
+            if start >= length:
+                break
+            experts[at + start : at + min(start + len(piece), length)] = piece[: length - start]
+        mask[at : at + min(sample["routed_experts_rows"] or 0, length)] = True
+        at += length
+    return experts, mask

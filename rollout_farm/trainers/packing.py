@@ -53,7 +53,7 @@ class Packing:
             raise ConfigError(f"max_tokens is a whole number from 2, not {max_tokens!r}")
         check_overlong(overlong)
         self._run, self._step, self._max_tokens, self._overlong = run, step, max_tokens, overlong
-        self._rank, self._shard = rank, run.samples(step, rank)
+        self._rank, self._shard = rank, run.samples(step, rank, unpack=False)
         metadata = self._shard.schema.metadata
         sizes, echoes = _SIZES.decode(metadata[b"sizes"]), metadata[b"echo"] != b"{}"
         need_masks = [at for at, size in enumerate(sizes) if size.lengths and (echoes or size.lengths[-1] > max_tokens)]
@@ -79,7 +79,7 @@ class Packing:
         return shard, _first_fit(kept, self._max_tokens)
 
     def _read(self, rank: int) -> pa.Table:
-        return self._shard if rank == self._rank else self._run.samples(self._step, rank)
+        return self._shard if rank == self._rank else self._run.samples(self._step, rank, unpack=False)
 
     def _masks(self, rank: int) -> pa.Table:
         return self._shard if rank == self._rank else self._run.samples(self._step, rank, _COLUMNS)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rollout_farm.errors import ConfigError
+from rollout_farm.store.sample_experts import experts_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,10 +23,13 @@ class Sample:
         return [cls(batch, row) for batch in table.to_batches() for row in range(batch.num_rows)]
 
     def __getitem__(self, column: str) -> Any:
+        if column == "routed_experts" and self.has(column):
+            return self.experts().tobytes()
         return self.batch[column][self.row].as_py()
 
     def has(self, column: str) -> bool:
-        return bool(self.batch[column][self.row].is_valid)
+        may_be_packed = column == "routed_experts" and "packed_experts" in self.batch.schema.names
+        return bool(self.batch[column][self.row].is_valid) or (may_be_packed and self.has("packed_experts"))
 
     def array(self, column: str) -> NDArray[Any]:
         """A view of the shard, except for masks, which Arrow keeps as bits."""
@@ -71,8 +75,7 @@ class Sample:
         return self.array("kept_ids")[: counts.sum()], counts
 
     def experts(self) -> NDArray[Any]:
-        data = self.batch["routed_experts"][self.row].as_buffer()
-        return np.frombuffer(data, self["routed_experts_dtype"]).reshape(self["routed_experts_shape"])
+        return experts_of(self.batch, self.row)
 
     def image_files(self) -> list[bytes]:
         """In their order of appearance."""

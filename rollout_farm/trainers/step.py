@@ -48,6 +48,10 @@ class Step:
         """This rank's shard, or without a rank the whole step."""
         return self.run.samples(self.number, self.rank)
 
+    @cached_property
+    def _whole(self) -> pa.Table:
+        return self.run.samples(self.number, unpack=False)
+
     def micro_batches(self, max_tokens: int, overlong: Overlong = "error", pad_to: int = 1) -> "MicroBatches":
         """A torch dataset of this rank's samples, packed into rows of up to `max_tokens`, a multiple of `pad_to`."""
         from rollout_farm.trainers.dataset import MicroBatches
@@ -67,7 +71,7 @@ class Step:
         if by not in ("role", "agent"):
             raise ConfigError(f"groups are by 'role' or by 'agent', not {by!r}")
         found: dict[tuple[str, str], dict[str, list[Sample]]] = defaultdict(lambda: defaultdict(list))
-        samples = Sample.all_of(self.samples if self.rank is None else self.run.samples(self.number))
+        samples = Sample.all_of(self._whole)
         order = ("group_id", "agent", "rollout_id", "is_final_branch", "branch")
         for sample in sorted(samples, key=lambda sample: [sample[column] for column in order]):
             name = sample["agent"] if by == "agent" else role_of(sample["agent"])
@@ -80,7 +84,7 @@ class Step:
         if (accepted := history.requests.get(self.number)) is None:
             raise ConfigError(f"step {self.number} of {self.run.folder.uri} was not requested; use `groups`")
         members: dict[str, list[Sample]] = defaultdict(list)
-        samples = Sample.all_of(self.samples if self.rank is None else self.run.samples(self.number))
+        samples = Sample.all_of(self._whole)
         for sample in sorted(samples, key=lambda each: (each["agent"], each["is_final_branch"], each["branch"])):
             members[sample["rollout_id"]].append(sample)
         groups = []

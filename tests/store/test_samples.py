@@ -14,9 +14,10 @@ from rollout_farm.store.samples import write_shard
 from rollout_farm.store.signals import Signals
 from rollout_farm.store.steps import plan_step
 from rollout_farm.store.traces import receipt_of
+from rollout_farm.trace.experts import RoutedExperts
 from rollout_farm.trace.messages import Image, Message
 from rollout_farm.trace.outcome import Outcome
-from rollout_farm.trace.trace import RoutedExperts, Trace, VersionSpan
+from rollout_farm.trace.trace import Trace, VersionSpan
 from tests.store.runs import RunBuilder, identity, one_turn, reply, say, three_branches
 
 

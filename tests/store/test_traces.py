@@ -11,8 +11,9 @@ from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.schemas import TRACES
 from rollout_farm.store.traces import TraceFile, to_row, write_traces
 from rollout_farm.trace.calls import Call, SamplingParams, Usage
+from rollout_farm.trace.experts import RoutedExperts
 from rollout_farm.trace.messages import Hosted, Image, Message, Text, Tool, ToolCall, Tools
-from rollout_farm.trace.trace import Node, RoutedExperts, Tokens, Trace, VersionSpan
+from rollout_farm.trace.trace import Node, Tokens, Trace, VersionSpan
 from tests.store.runs import identity, long_trace
 
 PIECES = ["a", " ", "\n", "\0", "é", "😀", "\ud83d", "\ude00", "\ufdd0", "d83d", '"', "\\"]

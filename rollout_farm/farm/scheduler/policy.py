@@ -91,7 +91,8 @@ class _TrainerPolicy(RunPolicy):
         run_state = self._run_state
         if run_state.draining or run_state.paused:
             return "the groups under way, as it is draining" if run_state.draining else "`resume`, as it is paused"
-        unread = sum(step["tokens"] for step in run_state.steps_from(run_state.version)) * BYTES_PER_TOKEN
+        steps = run_state.steps_from(run_state.version)
+        unread = sum(step["tokens"] * BYTES_PER_TOKEN + step.get("expert_bytes", 0) for step in steps)
         return self._new_weights if unread > self._serve.max_unread_mb * 2**20 else None
 
     @property
