@@ -5,6 +5,7 @@ FarmError
 ├── RunError         the run cannot go on: exit status 1
 │   └── StorageError
 ├── Failure          a part of ours failed one attempt; never a reward
+│   ├── BadImage     the task's image does not exist or does not build
 │   └── Unexplained  it may as well be the agent's doing; `blame.py` finds out
 └── ApiError         one model call is refused, in its dialect's own shape
 """
@@ -64,6 +65,10 @@ class Failure(FarmError):
 
     def __str__(self) -> str:
         return f"{self.component}: {self.message}"
+
+
+class BadImage(Failure):
+    """The task's own image cannot be had on any node, so the task is set aside."""
 
 
 class Unexplained(Failure):

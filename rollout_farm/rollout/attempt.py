@@ -101,12 +101,13 @@ class LiveAttempt:
         """Open the sandbox, let the taskset prepare it, and open the trace. `stack` closes what must be closed."""
         context, agent = self.context, self.agent
         stack.callback(self.thread.close)
-        async with self.stage("setup", "setup", context.limits.setup_timeout):
+        async with self.stage("setup", "setup", context.limits.setup_timeout) as deadline:
             await self.localize()
             program = context.program if self.has_the_task else None
             if self.sandboxes.own is None and (
                 spec := sandbox_spec(self.task, context.hooks, context.harness, context.runtime, program)
             ):
+                await self.sandboxes.keep_images(spec, stack, deadline)
                 await self.sandboxes.open(spec, stack)
             await stack.enter_async_context(self._held_by_taskset)
             await self._held_by_taskset.enter_async_context(context.taskset.attend(self))
@@ -225,13 +226,15 @@ class LiveAttempt:
     # What those steps lean on.
 
     @asynccontextmanager
-    async def stage(self, name: str, component: Component, seconds: float | None = None) -> AsyncIterator[None]:
+    async def stage(
+        self, name: str, component: Component, seconds: float | None = None
+    ) -> AsyncIterator[asyncio.Timeout]:
         """Time the stage `name`, and blame `component` for what goes wrong in it."""
         started, deadline = time.monotonic(), asyncio.timeout(seconds)
         try:
             with outcomes.blaming(component):
                 async with deadline:
-                    yield
+                    yield deadline
         except Failure as failure:
             if deadline.expired():
                 raise Failure(component, f"not done after {seconds:g} s (limits.{name}_timeout)") from failure

@@ -1,5 +1,6 @@
 """An attempt's sandboxes: the agent's own, if it has one, and any that are opened only for grading."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from rollout_farm.rollout.consultations import is_cancelled
 from rollout_farm.rollout.context import RolloutContext
 from rollout_farm.rollout.outcomes import blaming
 from rollout_farm.runtimes.base import Downloads, Evidence, Sandbox
+from rollout_farm.runtimes.images.pulling import patiently
 from rollout_farm.runtimes.spec import Network, SandboxSpec
 from rollout_farm.scoring import blame
 
@@ -44,6 +46,14 @@ class Sandboxes:
     def exposed(self) -> bool:
         """Whether the agent's commands ran on the node itself."""
         return self.used and not self._context.runtime.isolates
+
+    async def keep_images(self, spec: SandboxSpec, stack: AsyncExitStack, deadline: asyncio.Timeout) -> None:
+        """They stay until `stack` ends, for grading too. A pull has its own limits, so `deadline` stands still."""
+        context, now = self._context, asyncio.get_running_loop().time
+        due, began = deadline.when(), now()
+        deadline.reschedule(None)
+        await patiently(lambda: stack.enter_async_context(context.runtime.keep_images(spec, context.owner)))
+        deadline.reschedule(due and due + now() - began)
 
     async def open(self, spec: SandboxSpec, stack: AsyncExitStack) -> None:
         """It ends with `stack` at the latest."""

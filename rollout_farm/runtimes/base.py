@@ -5,9 +5,10 @@ cannot run a command or make a transfer raises Failure("sandbox") if its node or
 Unexplained("sandbox") if what ran inside may have broken it, as by deleting the shell.
 """
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol
@@ -158,6 +159,15 @@ class Runtime(Settings, ABC):
 
     async def probe(self) -> None:
         """Raise ConfigError, saying what to install or start, if this node cannot make sandboxes."""
+
+    def keep_images(
+        self, spec: SandboxSpec, owner: Owner, ahead: asyncio.Semaphore | None = None
+    ) -> AbstractAsyncContextManager[object]:
+        """Bring the images of `spec` to this node, and keep them there until the context ends.
+
+        If nobody needs them yet, a download first acquires `ahead`, and waits until there is room for it.
+        """
+        return nullcontext()
 
     @abstractmethod
     def open(self, spec: SandboxSpec, owner: Owner) -> AbstractAsyncContextManager[Sandbox]:

@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, field_valida
 
 from rollout_farm.errors import ConfigError
 from rollout_farm.runtimes.base import Runtime
+from rollout_farm.runtimes.images.registries import Registry, check_hosts
 from rollout_farm.runtimes.policy import Firewall, narrow, parse_service
 from rollout_farm.runtimes.spec import Network, Phase, SandboxSpec
 
@@ -17,6 +18,10 @@ class IsolatedRuntime(Runtime):
     """The image of tasks that name none."""
     images: dict[str, str] = Field(default_factory=dict)
     """Images to use in place of those that tasks name."""
+    registries: dict[str, Registry] = Field(default_factory=dict)
+    """The login and the mirrors of each registry, by its host. Docker Hub's is "docker.io"."""
+    image_cache_gb: PositiveFloat | None = None
+    """The most that the images which the farm pulls or builds may take on a node. By default, half of the room."""
     cpus: PositiveFloat | None = None
     """The limit on a sandbox's CPUs. Like `memory_mb`, `pids` and `disk_mb`, it is for tasks that set none."""
     memory_mb: PositiveInt | None = None
@@ -35,6 +40,12 @@ class IsolatedRuntime(Runtime):
     """The socket of Docker or Podman, as `unix:///PATH`. By default DOCKER_HOST, or Docker's usual one."""
     build_network: str | None = None
     """A network of the engine's, such as "host", on which to build under no policy. By default, set-up's holds."""
+
+    @field_validator("registries")
+    @classmethod
+    def _are_hosts(cls, registries: dict[str, Registry]) -> dict[str, Registry]:
+        check_hosts(registries)
+        return registries
 
     @field_validator("deny")
     @classmethod

@@ -16,7 +16,7 @@ from typing import Literal, Protocol
 
 from msgspec.structs import replace
 
-from rollout_farm.errors import Component, ConfigError, Failure, Unexplained, describe, first_of
+from rollout_farm.errors import BadImage, Component, ConfigError, Failure, Unexplained, describe, first_of
 from rollout_farm.runtimes.base import Evidence
 from rollout_farm.trace.outcome import Blame, Mishap, Outcome, every_agent
 from rollout_farm.tracebacks import is_outage, is_typo, place_of
@@ -103,6 +103,7 @@ def doubted(outcome: Outcome) -> Outcome:
 
 def voided(outcome: Outcome, failure: Failure, on: Literal["task", "grader", "farm"] = "farm") -> Outcome:
     """No agent of it has a reward. The parts that were worked out stay, so that a rescore can finish the job."""
+    on = "task" if isinstance(failure, BadImage) else on
     error = f"{failure!s:.{2 * _MOST_CHARACTERS}}"
     return replace(
         outcome,

@@ -44,7 +44,7 @@ def oci_image(layers, settings):
     def digest(data):
         return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
-    blobs, tars = {}, [archive(layer).getvalue() for layer in layers]
+    blobs, tars = {}, [layer if isinstance(layer, bytes) else archive(layer).getvalue() for layer in layers]
     config = {"os": "linux", "architecture": "arm64" if platform.machine() == "aarch64" else "amd64"}
     config |= {"config": settings, "rootfs": {"type": "layers", "diff_ids": list(map(digest, tars))}}
     manifest = {

@@ -17,6 +17,8 @@ from rollout_farm.trace.outcome import Mishap, Outcome, every_agent
 _NEARLY_ALL = 0.9
 # A broken task fails its whole group at once, which says nothing of the other tasks.
 _TASKS = 8
+_GROUPS_WITHOUT_IMAGES = 200
+"""In a row. They fail at once, and a data set's missing images may well be listed together."""
 
 Pair = tuple[str, str]
 """A taskset and a harness."""
@@ -37,6 +39,11 @@ def symptoms(outcome: Outcome) -> dict[_Symptom, Mishap]:
         raised = next((mishap for mishap in mishaps if mishap.kind == "grader_exception"), None)
         return {_BROKEN_GRADER: raised} if raised else {}
     return {_Symptom(m.cause, m.broken_tool): m for m in mishaps if m.kind == "crash" or m.broken_tool}
+
+
+def lacks_image(outcome: Outcome) -> bool:
+    """Whether its task is set aside because its image does not exist, may not be read or does not build."""
+    return outcome.component == "image" and outcome.blame is not None and outcome.blame.on == "task"
 
 
 class _Window:
@@ -95,6 +102,8 @@ class Alarm:
         self._failed = 0
         self._windows: defaultdict[Pair, _Window] = defaultdict(lambda: _Window(self._size))
         self._working_tools: defaultdict[str, set[str]] = defaultdict(set)
+        self._without_images: defaultdict[Pair, dict[str, str]] = defaultdict(dict)
+        """The error of each such group since the last rollout that did not fail."""
 
     def allow_for(self, group_size: int) -> None:
         """A taskset, a change or a request may bring larger groups than `run.group_size`."""
@@ -122,6 +131,11 @@ class Alarm:
         window = self._windows[_pair(outcome)]
         if failed and window.any_scored and identity.group_id in self.failed_earlier:
             return
+        if lacks_image(outcome):
+            self._without_images[_pair(outcome)][identity.group_id] = outcome.error or ""
+            return
+        if not failed:
+            self._without_images.pop(_pair(outcome), None)
         self._failed += failed - (len(self._errors) == self._size and self._errors[0] is not None)
         self._errors.append((outcome.error or "") if failed else None)
         window.any_scored |= not failed
@@ -143,7 +157,9 @@ class Alarm:
 
     def triggered(self, at_end: bool = False) -> bool:
         """Whether the run will stop, unless the rollouts under way bring something better."""
-        return self._failing or any(window.suspected and window.likely(at_end) for window in self._windows.values())
+        if self._failing or self._refused_everything(at_end):
+            return True
+        return any(window.suspected and window.likely(at_end) for window in self._windows.values())
 
     def raise_if_confirmed(self, under_way: Collection[Pair], at_end: bool) -> None:
         """Raise RunError for a likely bug, or for failures, on which nothing `under_way` could still bear."""
@@ -155,6 +171,12 @@ class Alarm:
                     f"{indented(example.traceback)}\n"
                     "Mend it, and the same command runs them again. If it is the model's doing, set run.max_failed = 1"
                 )
+        for pair in (each for each in self._refused_everything(at_end) if each not in under_way):
+            errors = list(self._without_images[pair].values())
+            raise RunError(
+                f"none of the last {len(errors)} groups of {pair[0]} could get its image. The last: {errors[-1]}\n"
+                "If only these tasks' images are missing, set run.max_failed = 1 to go on past them"
+            )
         if self._failing and not under_way:
             error = Counter(error for error in self._errors if error is not None).most_common(1)[0][0]
             raise RunError(f"{self._failed} of the last {self._size} rollouts failed, most often with: {error}")
@@ -165,6 +187,13 @@ class Alarm:
         for pair in likely:
             del self._windows[pair]
         return [outcome for outcome in outcomes if likely.get(_pair(outcome), set()) & symptoms(outcome).keys()]
+
+    def _refused_everything(self, at_end: bool) -> list[Pair]:
+        return [
+            pair
+            for pair, groups in self._without_images.items()
+            if len(groups) >= (_TASKS if at_end and not self._windows[pair].any_scored else _GROUPS_WITHOUT_IMAGES)
+        ]
 
     @property
     def _failing(self) -> bool:

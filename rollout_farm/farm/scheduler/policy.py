@@ -8,6 +8,7 @@ from rollout_farm.config.config import Config
 from rollout_farm.errors import RunError
 from rollout_farm.farm.plan import Group, Mode
 from rollout_farm.farm.run_state import RunState
+from rollout_farm.farm.scheduler.alarm import lacks_image
 from rollout_farm.farm.scheduler.steps import ConfigAt, RequestPlanner, ServePlanner, StepPlanner
 from rollout_farm.store.events import Drop
 from rollout_farm.store.steps import oldest_version
@@ -159,7 +160,7 @@ class ServePolicy(_TrainerPolicy):
         self._drops_in_a_row = 0
 
     def dropped(self, group: list[Outcome], reason: Drop) -> bool:
-        self._drops_in_a_row += 1
+        self._drops_in_a_row += not lacks_image(group[0])  # The alarm counts those.
         return True
 
     def check(self) -> None:

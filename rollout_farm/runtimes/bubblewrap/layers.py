@@ -10,13 +10,16 @@ import os
 import shutil
 import subprocess
 import tarfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from rollout_farm.runtimes.docker.buildkit import architecture
+from rollout_farm.runtimes.images.cache import kept_blocking
 
 LARGE_LAYER = 32 << 20
+BASES_USED = "bases.txt"
+"""Beside a root, the names of the bases that it shares files with."""
 _NOT_LINKED = ("etc", "var")
 """cron and mail servers distrust a file of theirs that has a second name."""
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
@@ -24,7 +27,7 @@ _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 
 def unpack_image(archive: Path, root: Path, bases: Path | None = None) -> dict[str, Any]:
     """Returns the image's settings: user, workdir and environment. `bases` keeps the root after each large layer."""
-    with tarfile.open(archive) as tar:
+    with tarfile.open(archive) as tar, ExitStack() as in_use:
 
         def member(name: str) -> IO[bytes]:
             file = tar.extractfile(names[name])
@@ -49,6 +52,9 @@ def unpack_image(archive: Path, root: Path, bases: Path | None = None) -> dict[s
             chain.update(hashlib.file_digest(member(layer), "sha256").digest())  # type: ignore[call-overload]
             if bases and member(layer).seek(0, os.SEEK_END) >= LARGE_LAYER:
                 kept[count] = bases / chain.hexdigest()
+                in_use.enter_context(kept_blocking(kept[count].name))
+        if kept:
+            root.with_name(BASES_USED).write_text("\n".join(base.name for base in kept.values()))
         if done := max((count for count, base in kept.items() if base.is_dir()), default=0):
             _clone(kept[done], root)
         for count, layer in enumerate(layers[done:], done + 1):

@@ -1,8 +1,9 @@
 """The `bubblewrap` runtime. Every config loads it, as the default, so it imports the rest only to open a sandbox."""
 
+import asyncio
 import shutil
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -10,6 +11,7 @@ from pydantic import PrivateAttr, ValidationInfo, field_validator, model_validat
 
 from rollout_farm.errors import ConfigError, Failure, describe
 from rollout_farm.runtimes.base import Owner, Sandbox
+from rollout_farm.runtimes.images.registries import check_passwords
 from rollout_farm.runtimes.isolated import IsolatedRuntime
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.settings import Settings, beside_config, config_folder
@@ -74,6 +76,7 @@ class Bubblewrap(IsolatedRuntime):
         return spec
 
     async def probe(self) -> None:
+        check_passwords(self.registries)
         if not shutil.which("bwrap"):
             raise ConfigError(f"{_NO_PROGRAM}: on Linux, install the package 'bubblewrap'; {_UNISOLATED}")
         try:
@@ -85,13 +88,20 @@ class Bubblewrap(IsolatedRuntime):
                 f"unprivileged user namespaces, which most containers lack. Choose another runtime, {_UNISOLATED}"
             ) from failure
 
+    def keep_images(
+        self, spec: SandboxSpec, owner: Owner, ahead: asyncio.Semaphore | None = None
+    ) -> AbstractAsyncContextManager[object]:
+        from rollout_farm.runtimes.bubblewrap.roots import find_root
+
+        return find_root(spec, owner.run, self, ahead) if spec.image or spec.build else nullcontext()
+
     @asynccontextmanager
     async def open(self, spec: SandboxSpec, owner: Owner) -> AsyncIterator[Sandbox]:
         from rollout_farm.runtimes.bubblewrap import system
         from rollout_farm.runtimes.bubblewrap.layout import Layout, show_image
         from rollout_farm.runtimes.bubblewrap.roots import find_root
         from rollout_farm.runtimes.bubblewrap.sandbox import open_sandbox
-        from rollout_farm.runtimes.docker.engine import Engine
+        from rollout_farm.runtimes.images.pulling import patiently
 
         if (program := shutil.which("bwrap")) is None:
             raise Failure("sandbox", _NO_PROGRAM)
@@ -105,15 +115,15 @@ class Bubblewrap(IsolatedRuntime):
             layout = Layout(spec.disk_mb)
         except OSError as error:
             raise Failure("sandbox", f"cannot use the cache folder: {describe(error)}") from error
-        if spec.image or spec.build:
-            root, image = await find_root(spec, Engine(self.host), owner.run, self)
-            show_image(layout, root, spec.mounts)
-        else:
-            self._check_mounts(spec)  # A harness's are added after `resolve`.
-            system.show_system(layout, spec.mounts, self._config_folder, self._hidden)
-            image = system.IMAGE
-        async with open_sandbox(program, self, layout, image, spec, owner) as sandbox:
-            yield sandbox
+        async with AsyncExitStack() as stack:
+            if spec.image or spec.build:
+                root, image = await patiently(lambda: stack.enter_async_context(find_root(spec, owner.run, self)))
+                show_image(layout, root, spec.mounts)
+            else:
+                self._check_mounts(spec)  # A harness's are added after `resolve`.
+                system.show_system(layout, spec.mounts, self._config_folder, self._hidden)
+                image = system.IMAGE
+            yield await stack.enter_async_context(open_sandbox(program, self, layout, image, spec, owner))
 
     async def reap(self, run: str | None = None) -> int:
         from rollout_farm.runtimes.bubblewrap.cgroups import remove_orphans

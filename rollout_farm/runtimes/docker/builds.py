@@ -11,22 +11,24 @@ import re
 import subprocess
 import tarfile
 import tempfile
-from collections.abc import Mapping
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
-from rollout_farm.errors import Failure, describe
+from rollout_farm.errors import BadImage, Failure, describe
 from rollout_farm.runtimes.base import Owner
 from rollout_farm.runtimes.docker.buildkit import platform_arguments
 from rollout_farm.runtimes.docker.dockerfile import Dockerfile, Fetch, may_download
 from rollout_farm.runtimes.docker.engine import CALL_TIMEOUT, Client, Engine
-from rollout_farm.runtimes.docker.images import Build, Image, follow, inspect, name_of, pull
+from rollout_farm.runtimes.docker.images import Build, Image, follow, inspect, name_of
 from rollout_farm.runtimes.docker.project import Project
+from rollout_farm.runtimes.docker.pulls import MarkedImages, find, mark, mark_of, pull
 from rollout_farm.runtimes.gateway import Gateway
+from rollout_farm.runtimes.images import cache
 from rollout_farm.runtimes.isolated import IsolatedRuntime
-from rollout_farm.runtimes.once import once
+from rollout_farm.runtimes.once import once, once_blocking
 from rollout_farm.runtimes.spec import Network, SandboxSpec
 from rollout_farm.text_files import read_text
 
@@ -35,37 +37,58 @@ MAX_REDIRECTS = 10
 _REWRITTEN = ".rollout-farm.Dockerfile"
 
 
-async def obtain(engine: Engine, source: str | Build, run: str, runtime: IsolatedRuntime, spec: SandboxSpec) -> Image:
+@asynccontextmanager
+async def obtain(
+    engine: Engine,
+    source: str | Build,
+    run: str,
+    runtime: IsolatedRuntime,
+    spec: SandboxSpec,
+    ahead: asyncio.Semaphore | None = None,
+) -> AsyncIterator[Image]:
+    """The image stays until the context ends. Raises RateLimited, for the caller to wait out."""
     name = source if isinstance(source, str) else await asyncio.to_thread(name_of, source)
 
     def make() -> None:
         with engine.client() as client:
-            if inspect(client, name) is not None:
+            if find(client, name) is not None:
                 return
-            if isinstance(source, str):
-                pull(client, name)
-                return
-        # A loop of its own, since the build goes on for others when the rollout that began it is cancelled.
-        asyncio.run(_prepare_and_build(Project(engine, Owner(run, "build")), source, name, runtime, spec))
+            with cache.room_for_one(MarkedImages(engine), runtime.image_cache_gb):
+                if isinstance(source, str):
+                    pull(client, name, runtime.registries)
+                else:
+                    # A loop of its own, since the build goes on for others when the rollout that began it is cancelled.
+                    asyncio.run(_prepare_and_build(engine, run, source, name, runtime, spec))
+                    mark(client, name, name)
 
-    image = await engine.call(lambda client: inspect(client, name))
-    if image is None:
-        await once(f"{name} at {engine.host}", run, make)
-        image = await engine.call(lambda client: inspect(client, name))
-    if image is None:
-        raise Failure("image", f"{name} was removed as soon as it was there")
-    return image
+    async with cache.kept(mark_of(name)):
+        image = await engine.call(lambda client: find(client, name))
+        if image is None:
+            async with cache.turn_to_fetch(MarkedImages(engine), runtime.image_cache_gb, ahead):
+                await once(f"{name} at {engine.host}", run, make)
+            image = await engine.call(lambda client: find(client, name))
+        if image is None:
+            raise Failure("image", f"{name} was removed as soon as it was there")
+        yield image
 
 
 async def _prepare_and_build(
-    project: Project, build: Build, name: str, runtime: IsolatedRuntime, spec: SandboxSpec
+    engine: Engine, run: str, build: Build, name: str, runtime: IsolatedRuntime, spec: SandboxSpec
 ) -> None:
-    engine, dockerfile = project.engine, Dockerfile(build, under_policy=not runtime.build_network)
+    project = Project(engine, Owner(run, "build"))
+    dockerfile = Dockerfile(build, under_policy=not runtime.build_network)
     async with AsyncExitStack() as stack:
         proxy: Mapping[str, str] = {}
         network: tuple[str | None, dict[str, str]] = (runtime.build_network, {})
+        text = dockerfile.text
+        for base, platform in (dict.fromkeys(dockerfile.copied_from) | dockerfile.bases).items():
+            await stack.enter_async_context(cache.kept(mark_of(base)))
+            id = await asyncio.to_thread(_pull_base, engine, base, platform, run, runtime)
+            if "@" in base:  # The engine does not know it by that name if it came from a mirror.
+                text = (text or read_text(build.context / build.dockerfile)).replace(base, id)
+            if base in dockerfile.bases and not runtime.build_network:
+                await engine.call(partial(_check_triggers, base, id))
         if not runtime.build_network:
-            await asyncio.to_thread(_check_bases, engine, dockerfile.bases)
             proxy = await _start_gateway(project, runtime, spec, stack)
             network = await engine.call(partial(_network_of, project.containers["main"]))
         for fetch in dockerfile.fetches:
@@ -78,7 +101,7 @@ async def _prepare_and_build(
             await engine.call(partial(_import_context, build, mode, image))
             stack.push_async_callback(engine.call, partial(_untag, image))
         # Engines take the proxy variables as arguments that no Dockerfile declares, and keep them out of the image.
-        build = replace(build, args={**platform_arguments(), **build.args, **proxy}, text=dockerfile.text)
+        build = replace(build, args={**platform_arguments(), **build.args, **proxy}, text=text)
         await asyncio.to_thread(_build, engine, build, name, spec.build_timeout, *network)
 
 
@@ -121,7 +144,7 @@ def _build(
         if problem:
             log = re.sub(r"\x1b\[\d*m", "", log)
             client.ping()  # An engine that went away is not the Dockerfile's fault.
-            raise Failure("image", f"{build.context} does not build: {problem}\n{log}".strip(), retry=False)
+            raise BadImage("image", f"{build.context} does not build: {problem}\n{log}".strip(), retry=False)
 
 
 def _context(build: Build) -> Any:
@@ -143,16 +166,26 @@ def _network_of(container: str, client: Client) -> tuple[str | None, dict[str, s
     return None, {"nsoptions": json.dumps([{"Name": "user", "Host": True}, {"Name": "network", "Path": path}])}
 
 
-def _check_bases(engine: Engine, bases: Mapping[str, str | None]) -> None:
-    for name, platform in bases.items():
-        with engine.client() as client:
-            image = inspect(client, name)
-            if image is None or (platform and client.inspect_image(name)["Architecture"] not in platform.split("/")):
-                pull(client, name, platform)
-            triggers = (client.inspect_image(name).get("Config") or {}).get("OnBuild") or ()
-        if trigger := next(filter(may_download, triggers), None):
-            problem = f"{name} has 'ONBUILD {trigger}', by which the engine may download under no policy"
-            raise Failure("image", f"{problem}. If you trust the task, set runtime.build_network", retry=False)
+def _pull_base(engine: Engine, name: str, platform: str | None, run: str, runtime: IsolatedRuntime) -> str:
+    """Gives its id. The builder would pull it too, but with neither our logins nor our mirrors."""
+
+    def make() -> None:
+        image = find(client, name)
+        if image is None or (platform and client.inspect_image(image.id)["Architecture"] not in platform.split("/")):
+            pull(client, name, runtime.registries, platform)
+
+    with engine.client() as client:
+        once_blocking(f"{name}{f' for {platform}' if platform else ''} at {engine.host}", run, make)
+        if (image := find(client, name)) is None:
+            raise Failure("image", f"{name} was removed as soon as it was there")
+        return image.id
+
+
+def _check_triggers(name: str, id: str, client: Client) -> None:
+    triggers = (client.inspect_image(id).get("Config") or {}).get("OnBuild") or ()
+    if trigger := next(filter(may_download, triggers), None):
+        problem = f"{name} has 'ONBUILD {trigger}', by which the engine may download under no policy"
+        raise BadImage("image", f"{problem}. If you trust the task, set runtime.build_network", retry=False)
 
 
 async def _fetch(project: Project, fetch: Fetch, proxy: str, timeout: float) -> None:

@@ -58,6 +58,8 @@ class Dockerfile:
         """For each mode of a `COPY --chmod`, the image that must hold the build's context with that mode."""
         self.bases: dict[str, str | None] = {}
         """The images in `FROM` lines, each with its platform."""
+        self.copied_from: list[str] = []
+        """The images in `COPY --from` flags."""
         self._build, self._path = build, build.context / build.dockerfile
         self._under_policy = under_policy
         self._variables = platform_arguments()
@@ -82,6 +84,9 @@ class Dockerfile:
         flags, words = _split(rest)
         if feature := feature_in(word, flags, words):
             raise self._needs_buildkit(feature)
+        source = _take_flag(flags, "from")[1] if word == "COPY" and not trigger else None
+        if source and not source.isdecimal() and source.lower() not in self._stages:
+            self.copied_from.append(source)
         if word in ("RUN", "COPY", "ADD", "HEALTHCHECK"):
             kept, arguments = _HINTS.sub("", flags), rest.removeprefix(flags)
             if heredocs and word == "RUN":

@@ -1,4 +1,4 @@
-"""Names, finds and pulls images. A built image is named after the content of its folder."""
+"""Names and finds images. A built image is named after the content of its folder."""
 
 import os
 import threading
@@ -10,12 +10,10 @@ from typing import Any, Self
 
 import xxhash
 
-from rollout_farm.errors import Failure, describe
+from rollout_farm.errors import BadImage, Failure, describe
 from rollout_farm.runtimes.docker.engine import Client, explain, status
 
-PULL_TIMEOUT = 3600
 LOG_TAIL = 4000
-_PERMANENT_ERRORS = ("not found", "unknown", "denied", "unauthorized", "does not exist", "invalid reference")
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +49,7 @@ def inspect(client: Client, name: str) -> Image | None:
         if status(error) == 404:
             return None
         if status(error) == 400 or "invalid reference" in explain(error):
-            raise Failure("image", f"{name!r} is not an image's name: {explain(error)}", retry=False) from error
+            raise BadImage("image", f"{name!r} is not an image's name: {explain(error)}", retry=False) from error
         raise
     return Image.of(details["Id"], details.get("Config") or {})
 
@@ -72,18 +70,6 @@ def name_of(build: Build) -> str:
     except OSError as error:
         raise Failure("image", f"cannot read {build.context}: {describe(error)}", retry=False) from error
     return f"localhost/rollout-farm:{digest.hexdigest()}"
-
-
-def pull(client: Client, name: str, platform: str | None = None) -> None:
-    _, problem = follow(client, lambda: client.pull(name, stream=True, decode=True, platform=platform), PULL_TIMEOUT)
-    if problem:
-        raise pull_failure(name, problem)
-
-
-def pull_failure(name: str, problem: str) -> Failure:
-    return Failure(
-        "image", f"cannot pull {name}: {problem}", not any(word in problem.lower() for word in _PERMANENT_ERRORS)
-    )
 
 
 def follow(client: Client, start: Callable[[], Iterable[Mapping[str, Any]]], timeout: float) -> tuple[str, str | None]:

@@ -1,5 +1,6 @@
 """The `docker` runtime. No container gets a network of the engine's: sidecars join the loopback of `main`."""
 
+import asyncio
 import posixpath
 import uuid
 from collections.abc import AsyncIterator, Mapping
@@ -30,6 +31,8 @@ from rollout_farm.runtimes.docker.sandbox import DockerSandbox
 from rollout_farm.runtimes.entrypoint import run_entrypoint
 from rollout_farm.runtimes.gateway import Gateway
 from rollout_farm.runtimes.hosts import Hosts
+from rollout_farm.runtimes.images.pulling import patiently
+from rollout_farm.runtimes.images.registries import check_passwords
 from rollout_farm.runtimes.init import Init
 from rollout_farm.runtimes.isolated import IsolatedRuntime
 from rollout_farm.runtimes.shielding import finish
@@ -53,16 +56,24 @@ class Docker(IsolatedRuntime):
         return resolved
 
     async def probe(self) -> None:
+        check_passwords(self.registries)
         await Engine(self.host).probe()
 
     @asynccontextmanager
+    async def keep_images(
+        self, spec: SandboxSpec, owner: Owner, ahead: asyncio.Semaphore | None = None
+    ) -> AsyncIterator[dict[str, Image]]:
+        """By service."""
+        async with AsyncExitStack() as stack:
+            yield {
+                name: await stack.enter_async_context(obtain(Engine(self.host), source, owner.run, self, spec, ahead))
+                for name, source in self._sources(spec, _services(spec)).items()
+            }
+
+    @asynccontextmanager
     async def open(self, spec: SandboxSpec, owner: Owner) -> AsyncIterator[Sandbox]:
-        project, services = Project(Engine(self.host), owner), _services(spec)
-        images = {
-            name: await obtain(project.engine, source, owner.run, self, spec)
-            for name, source in self._sources(spec, services).items()
-        }
-        stack = AsyncExitStack()
+        project, services, stack = Project(Engine(self.host), owner), _services(spec), AsyncExitStack()
+        images = await patiently(lambda: stack.enter_async_context(self.keep_images(spec, owner)))
         stack.push_async_callback(project.remove)
         try:
             yield await self._start(spec, project, services, images, stack)

@@ -35,6 +35,8 @@ _REFUSED = {
     "deny": "the service cannot keep a denied address out of every policy; use an allowlist in runtime.network",
     "reachable": "a remote sandbox has no way into this node's network",
     "host": "a remote sandbox takes no Docker engine",
+    "registries": "the service pulls images by itself",
+    "image_cache_gb": "the service keeps the images",
     "build_network": "the service builds images on a network of its own",
 }
 
