@@ -191,6 +191,10 @@ class StreamReader(ABC):
     def feed(self, event: str, data: bytes) -> bool:
         """True from the first event on which a client may take the reply as finished."""
 
+    def is_delta(self, raw: bytes) -> bool:
+        """Whether one whole event, at a glance, only adds to the reply. It may then be passed on before it is fed."""
+        return False
+
     def unasked(self) -> bool:
         """Whether the event just fed is one that we asked for, and the harness does not expect."""
         return False

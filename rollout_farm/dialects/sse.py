@@ -1,9 +1,13 @@
 """Splits a stream of server-sent events without changing a byte of it."""
 
 import re
+from collections.abc import Awaitable, Callable
 from itertools import pairwise
 
 import msgspec
+
+Send = Callable[[bytes], Awaitable[None] | None]
+"""Takes events for a client. It gives something to await only if they cannot leave at once."""
 
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 _NEWLINE = ord("\n")
@@ -19,6 +23,11 @@ class Event(msgspec.Struct, gc=False):
 class EventSplitter:
     def __init__(self) -> None:
         self._buffer = bytearray()
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no event has been begun."""
+        return not self._buffer
 
     def feed(self, chunk: bytes) -> list[Event]:
         """The events that `chunk` completes."""

@@ -10,6 +10,7 @@ A call is also *suspect* if the agent could have written it so as to make the en
 made by hand, or a judge's call, which quotes it. Then a failure of the engine is checked by a control too.
 """
 
+from collections.abc import Awaitable
 from dataclasses import replace
 from itertools import takewhile
 
@@ -50,11 +51,11 @@ async def answer_with_controls(answerer: Answerer, question: Question, *, shares
     """Sends controls only after an error. `consults` says that a judge or the like calls, and not the agent."""
     refusals, began = 0, False
 
-    async def send(events: bytes) -> None:
+    def send(events: bytes) -> Awaitable[None] | None:
         nonlocal began
         began = True
         assert question.send
-        await question.send(events)
+        return question.send(events)
 
     while True:
         try:

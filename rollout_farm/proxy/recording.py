@@ -10,6 +10,7 @@ import msgspec
 import xxhash
 
 from rollout_farm.dialects.base import Dialect, Reply, Request
+from rollout_farm.dialects.sse import Send
 from rollout_farm.dialects.writing import settled
 from rollout_farm.engines.routing import Route
 from rollout_farm.engines.settings import Sampling
@@ -22,7 +23,7 @@ from rollout_farm.proxy.replay import Replay
 from rollout_farm.proxy.rewriting import RewrittenResults, Rules
 from rollout_farm.proxy.settings import ProxySettings
 from rollout_farm.proxy.side_calls import SideCalls
-from rollout_farm.proxy.turns import Answerer, Question, Send, Turn, after_prefill
+from rollout_farm.proxy.turns import Answerer, Question, Turn, after_prefill
 from rollout_farm.trace.calls import Call, CallKind, SamplingParams, overruled_settings
 from rollout_farm.trace.graph import Graph, Position
 from rollout_farm.trace.messages import Message, Tools, in_call_order

@@ -36,8 +36,7 @@ class Relay:
         lost = {"reasoning_effort": json.dumps(request.thinking.effort)} if is_overruled else {}
         if question.send is not None:
             async with self._endpoint.stream(request, sampling, question.headers) as stream:
-                async for events in stream:
-                    await question.send(events)
+                await stream.pass_on(question.send)
             return Turn(stream.answer.reply, position, sampling, id=stream.answer.id, tail=stream.tail, overruled=lost)
         if request.prefill and self._dialect not in (request.dialect, "messages"):
             raise untranslatable("the start of a reply", self._dialect, "prefill")

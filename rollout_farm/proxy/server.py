@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from functools import partial
 
 import msgspec
@@ -30,7 +29,7 @@ _BEATS_TO_A_COMMENT = 12
 _LARGEST_REQUEST = 256 << 20
 # The agent's clock stands still during a call, so a client that stops reading a relayed stream must not prolong one.
 _SECONDS_TO_READ = 300
-# With less than this unsent a write never waits, and a timer for each token would cost a tenth of relaying it.
+# With less than this unsent, a write need not wait.
 _UNSENT_BYTES = 8192
 
 
@@ -145,6 +144,8 @@ class _Stream:
     def __init__(self, http: web.Request, dialect: Dialect, request: Request, recording: Recording) -> None:
         self._http, self._dialect, self._request, self._recording = http, dialect, request, recording
         self._response = web.StreamResponse(headers={"content-type": "text/event-stream", "cache-control": "no-cache"})
+        self._chunked: asyncio.Transport | None = None
+        """The client's connection, once the head of a chunked response has left."""
 
     async def run(self) -> web.StreamResponse:
         recording, dialect, request = self._recording, self._dialect, self._request
@@ -177,7 +178,7 @@ class _Stream:
                 if not relay:
                     await self._send(writer.heartbeat() if self._response.prepared else writer.open())
                 elif (beats := beats + 1) % _BEATS_TO_A_COMMENT == 0:
-                    await relay(writer.filler)
+                    await self._relay_when_read(writer.filler)
         except BaseException:
             if not answering.cancel() and not answering.cancelled() and not answering.exception():
                 recording.mark_delivered(answering.result(), False)
@@ -189,12 +190,20 @@ class _Stream:
             await self._response.prepare(self._http)
         await self._response.write(events)
 
-    async def _relay(self, events: bytes) -> None:
+    def _relay(self, events: bytes) -> Awaitable[None] | None:
+        """aiohttp's own write goes through four more calls, which is a tenth of relaying a token."""
+        transport = self._chunked
+        if transport and transport.get_write_buffer_size() + len(events) < _UNSENT_BYTES and not transport.is_closing():
+            transport.write(b"%x\r\n%b\r\n" % (len(events), events))
+            return None
+        return self._relay_when_read(events)
+
+    async def _relay_when_read(self, events: bytes) -> None:
         try:
-            transport = self._http.transport
-            at_once = transport is not None and transport.get_write_buffer_size() + len(events) < _UNSENT_BYTES
-            async with nullcontext() if at_once else asyncio.timeout(_SECONDS_TO_READ):
+            async with asyncio.timeout(_SECONDS_TO_READ):
                 await self._send(events)
+            if self._response.headers.get("transfer-encoding") == "chunked":
+                self._chunked = self._http.transport
         except (ConnectionError, TimeoutError):
             raise Provoked("invalid", "the client hung up, or stopped reading") from None
 

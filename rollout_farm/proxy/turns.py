@@ -1,20 +1,19 @@
 """One model call on its way through the proxy, and the interface of what answers it."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import msgspec
 
 from rollout_farm.dialects.base import Reply, Request
+from rollout_farm.dialects.sse import Send
 from rollout_farm.engines.routing import Route
 from rollout_farm.engines.wire import RequestEncoder
 from rollout_farm.trace.calls import SamplingParams
 from rollout_farm.trace.graph import Position
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.trace import Tokens, Trace
-
-Send = Callable[[bytes], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True)

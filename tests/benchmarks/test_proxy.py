@@ -21,6 +21,14 @@ def test_the_cost_of_a_huge_request_is_measured(tmp_path):
     assert [(figure["unit"], figure["ours"] > 0) for figure in figures] == [("MB", True), ("CPU-s", True)]
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize(("measure", "count"), [("trickle", 2), ("real_size", 6)])
+def test_the_measure_does_its_checked_work(measure, count, tmp_path):
+    assert main([measure, "--quick", "--no-peer", "--out", str(tmp_path)]) == 0
+    figures = json.loads((tmp_path / f"{measure}.json").read_text())["figures"]
+    assert len(figures) == count and figures[0]["ours"] > 0
+
+
 @pytest.mark.parametrize(
     ("figure", "line"),
     [

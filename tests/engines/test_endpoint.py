@@ -65,7 +65,7 @@ def waits(monkeypatch):
     async def sleep(seconds):
         noted.extend([seconds] if seconds else [])
 
-    monkeypatch.setattr(module, "asyncio", SimpleNamespace(sleep=sleep, timeout=asyncio.timeout))
+    monkeypatch.setattr(module, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
     monkeypatch.setattr(module, "HOLD_SECONDS", 0)
     return noted
 
@@ -105,7 +105,8 @@ async def complete(endpoint, request=None, headers=None):
 
 async def relayed(endpoint, request):
     async with endpoint.stream(request, SAMPLING, {}) as relay:
-        return b"".join([chunk async for chunk in relay]), relay
+        await relay.pass_on((passed := []).append)
+        return b"".join(passed), relay
 
 
 @each
@@ -183,13 +184,47 @@ async def test_a_relay_passes_events_on_as_they_arrive_and_holds_the_final_ones(
     early, final = (sse(*events).replace(b"\n", newline) for events in STREAMS[name])
     received = asyncio.Event()
     endpoint, _ = await provider(streams(early + final[:9], received, final[9:]), dialect=name, timeout=10)
-    passed = b""
+    passed = []
     async with endpoint.stream(parse(name, stream=True, stream_options={"include_usage": True}), SAMPLING, {}) as relay:
-        async for chunk in relay:
-            passed += chunk
-            received.set()
-    assert (passed, relay.tail, relay.answer.id) == (early, final, "theirs")
+        await relay.pass_on(lambda events: passed.append(events) or received.set())
+    assert (b"".join(passed), relay.tail, relay.answer.id) == (early, final, "theirs")
     assert (relay.answer.reply.message, relay.answer.reply.usage) == (CUT_MESSAGE, USAGE)
+
+
+@each
+@pytest.mark.parametrize("most_unread", [1, 256])
+async def test_events_that_trickle_in_each_leave_before_the_next_comes(name, most_unread, provider, monkeypatch):
+    monkeypatch.setattr(module, "_MOST_UNREAD", most_unread)
+    early, final = [sse(event) for event in STREAMS[name][0]], sse(*STREAMS[name][1])
+    received, passed = [asyncio.Event() for _ in early], []
+    steps = [step for pair in zip(early, received, strict=True) for step in pair]
+    endpoint, _ = await provider(streams(*steps, final), dialect=name, timeout=60)
+    async with endpoint.stream(parse(name, stream=True, stream_options={"include_usage": True}), SAMPLING, {}) as relay:
+        await relay.pass_on(lambda events: received[len(passed)].set() or passed.append(events))
+    assert (passed, relay.tail, relay.answer.reply.message, relay.answer.reply.usage) == (
+        early,
+        final,
+        CUT_MESSAGE,
+        USAGE,
+    )
+
+
+@pytest.mark.parametrize(
+    ("last", "cause", "sent"),
+    [
+        (b'data: {"choices":[{"finish_reason":null}],"error":{"message":"Overloaded"}}\n\n', "Overloaded", 1),
+        (b'data: {"choices":[{"finish_reason":null,"delta":7}]}\n\n', "cannot be read", 2),
+    ],
+)
+async def test_a_fault_in_what_looks_like_a_delta_fails_the_reply(last, cause, sent, provider):
+    delta = b'data: {"choices":[{"delta":{"content":"Hi"},"finish_reason":null}]}\n\n'
+    received, passed = [asyncio.Event(), asyncio.Event()], []
+    steps = (delta, received[0], last, *received[1:sent], sse(*STREAMS["chat"][1]))
+    endpoint, _ = await provider(streams(*steps), timeout=60)
+    with pytest.raises(Failure, match=cause):
+        async with endpoint.stream(parse("chat", stream=True), SAMPLING, {}) as relay:
+            await relay.pass_on(lambda events: received[len(passed)].set() or passed.append(events))
+    assert passed == [delta, last][:sent]
 
 
 async def test_a_chat_stream_yields_usage_that_the_client_did_not_ask_for_and_does_not_see(provider):

@@ -261,6 +261,10 @@ class _Reader(StreamReader):
                 self._final = True
         return self._final
 
+    def is_delta(self, raw: bytes) -> bool:
+        # Within a JSON string, these quotes would be escaped.
+        return (b'"finish_reason":null' in raw or b'"finish_reason": null' in raw) and b'"error"' not in raw
+
     def unasked(self) -> bool:
         # A client that did not ask for usage may read `choices[0]` of every chunk.
         return self._only_usage and not self._wants_usage

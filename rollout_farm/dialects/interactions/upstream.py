@@ -172,6 +172,9 @@ class _Reader(StreamReader):
         self._error: ApiError | None = None
         self._completed = False
 
+    def is_delta(self, raw: bytes) -> bool:
+        return raw.startswith(b"event: step.delta\n")
+
     def feed(self, event: str, data: bytes) -> bool:
         if data.strip() != b"[DONE]":
             with provider_reply():

@@ -198,6 +198,9 @@ class _Reader(StreamReader):
         self._error: ApiError | None = None
         self._final = False
 
+    def is_delta(self, raw: bytes) -> bool:
+        return raw.startswith(b"event: content_block_delta\n")
+
     def feed(self, event: str, data: bytes) -> bool:
         if data.strip() == b"[DONE]":
             return self._final

@@ -232,6 +232,9 @@ class _Reader(StreamReader):
         self._response: Json | None = None
         self._error: ApiError | None = None
 
+    def is_delta(self, raw: bytes) -> bool:
+        return raw.startswith(b"event: response.") and raw.partition(b"\n")[0].endswith(b".delta")
+
     def feed(self, event: str, data: bytes) -> bool:
         if data.strip() != b"[DONE]":
             with provider_reply():

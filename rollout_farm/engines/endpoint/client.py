@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from rollout_farm.dialects.base import Reply, Request, StreamReader, Upstream
 from rollout_farm.dialects.reading import Json, decode, take
-from rollout_farm.dialects.sse import EventSplitter
+from rollout_farm.dialects.sse import EventSplitter, Send
 from rollout_farm.dialects.translation import PLAIN_ID
 from rollout_farm.dialects.writing import new_id
 from rollout_farm.engines.endpoint.estimate import estimate_tokens
@@ -35,6 +35,7 @@ from rollout_farm.trace.messages import Message
 T = TypeVar("T")
 
 MAX_REPLY_BYTES = 256 << 20
+_MOST_UNREAD = 256
 _CONNECT_SECONDS = 30.0
 _PROBE_SECONDS = 20.0
 _NO_ROUTE = (404, 405, 501)
@@ -49,40 +50,70 @@ class ProviderReply(msgspec.Struct, frozen=True):
 
 
 class RelayedStream:
-    """Yields the bytes of a stream's events as they arrive, up to the first that ends the reply.
-
-    After that, `answer` is what to record, and `tail` what to send once it is recorded.
-    """
+    """After `pass_on`, `answer` is what to record, and `tail` what to send once it is recorded."""
 
     answer: ProviderReply
     tail: bytes
 
-    def __init__(self, chunks: AsyncIterator[bytes], reader: StreamReader, errors: ProviderErrors) -> None:
-        self._chunks = chunks
-        self._reader = reader
-        self._errors = errors
+    def __init__(self, content: aiohttp.StreamReader, reader: StreamReader, errors: ProviderErrors) -> None:
+        self._content, self._reader, self._errors = content, reader, errors
+        self._splitter = EventSplitter()
+        self._held: list[bytes] = []
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        splitter = EventSplitter()
-        held: list[bytes] = []
+    async def pass_on(self, send: Send) -> None:
+        """Sends the bytes of the stream's events as they arrive, up to the first that ends the reply."""
         with self._errors.classified():
             try:
-                async for chunk in self._chunks:
-                    if early := self._split_events(splitter, chunk, held):
-                        yield early
+                # Each event wakes every coroutine of its task, so the events get a task with only one.
+                unsent = await asyncio.create_task(self._pump(send))
             except (aiohttp.ClientError, TimeoutError):
-                if not held:
+                if not self._held:
                     raise
-            else:
-                # Some servers close without the blank line after their last event.
-                self._split_events(splitter, b"\n\n", held)
-            reply_id, reply = self._reader.result()
-        self.answer, self.tail = ProviderReply(reply_id or None, reply), b"".join(held)
+                unsent = None
+            if unsent is None:
+                reply_id, reply = self._reader.result()
+        if unsent is not None:
+            raise unsent
+        self.answer, self.tail = ProviderReply(reply_id or None, reply), b"".join(self._held)
 
-    def _split_events(self, splitter: EventSplitter, chunk: bytes, held: list[bytes]) -> bytes:
+    async def _pump(self, send: Send) -> ApiError | None:
+        """Gives the error of `send`, which is not the provider's.
+
+        Reading an event costs several times more just after a wait. So plain deltas are sent at once, and read in bulk.
+        """
+        read, is_delta, size, between_events = self._content.readany, self._reader.is_delta, 0, True
+        unread: list[bytes] = []
+        while events := await read():
+            if (size := size + len(events)) > MAX_REPLY_BYTES:
+                raise _too_large()
+            if between_events and is_delta(events) and events.find(b"\n\n") == len(events) - 2:
+                unread.append(events)
+                if len(unread) >= _MOST_UNREAD:
+                    self._read(unread)
+            else:
+                self._read(unread)
+                events = self._split_events(events)
+                between_events = not self._held and self._splitter.is_empty
+            try:
+                if events and (sending := send(events)):
+                    await sending
+            except ApiError as error:
+                return error
+        self._read(unread)
+        self._split_events(b"\n\n")  # Some servers close without the blank line after their last event.
+        return None
+
+    def _read(self, unread: list[bytes]) -> None:
+        if unread:
+            for event in self._splitter.feed(b"".join(unread)):
+                if event.data:
+                    self._reader.feed(event.name, event.data)
+            unread.clear()
+
+    def _split_events(self, chunk: bytes) -> bytes:
         early: list[bytes] = []
-        reader = self._reader
-        for event in splitter.feed(chunk):
+        reader, held = self._reader, self._held
+        for event in self._splitter.feed(chunk):
             final = event.data and reader.feed(event.name, event.data)
             if not reader.unasked() if event.data else event.raw.strip():
                 (held if final or held else early).append(event.raw)
@@ -163,7 +194,7 @@ class Endpoint:
             return self._upstream.relay(request, self._model.name, sampling)
 
         async def read(response: aiohttp.ClientResponse) -> RelayedStream:
-            return RelayedStream(_chunks(response), self._upstream.read_stream(request), self._errors)
+            return RelayedStream(response.content, self._upstream.read_stream(request), self._errors)
 
         async with self._call(self._upstream.stream_path or self._upstream.path, write, headers, read) as relay:
             yield relay
@@ -275,16 +306,17 @@ class Endpoint:
         )
 
 
-async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    size = 0
+async def _read_body(response: aiohttp.ClientResponse) -> bytes:
+    chunks, size = [], 0
     async for chunk in response.content.iter_any():
         if (size := size + len(chunk)) > MAX_REPLY_BYTES:
-            raise ApiError("unavailable", f"the reply is larger than {MAX_REPLY_BYTES} bytes")
-        yield chunk
+            raise _too_large()
+        chunks.append(chunk)
+    return b"".join(chunks)
 
 
-async def _read_body(response: aiohttp.ClientResponse) -> bytes:
-    return b"".join([chunk async for chunk in _chunks(response)])
+def _too_large() -> ApiError:
+    return ApiError("unavailable", f"the reply is larger than {MAX_REPLY_BYTES} bytes")
 
 
 def _with_fresh_ids(reply: Reply, history: Sequence[Message]) -> Reply:
