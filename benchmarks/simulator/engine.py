@@ -59,6 +59,9 @@ class Engine:
         """Tokens that running requests hold."""
         self.work = [0] * len(Costs._fields)
         self.busy_seconds = self.prompt_tokens = self.cached_tokens = self.preemptions = 0
+        self.paused_seconds = self.rereading_seconds = self.paused_until = 0
+        self._lost = {}
+        """By conversation: how many of its own tokens were in the cache that new weights emptied."""
         self._free, self._free_tokens = OrderedDict(), 0
         self._sharers = {}
         self._reading = deque()
@@ -76,16 +79,19 @@ class Engine:
             self._iterations = min(int((now - self._began) / self._pace) + 1, self._iterations)
             self.due = self._began + self._iterations * self._pace
 
-    def pause(self, now, seconds):
-        """For new weights: requests stay, and all that was computed is lost."""
+    def pause(self, now, seconds, keep_cache=False):
+        """For new weights: requests stay, and all that was computed is lost unless the cache is kept."""
         if self._iterations:
             self._iterations, self._chunks = min(int((now - self._began) / self._pace), self._iterations - 1), []
             self._account(now)
-        while self.running:
-            self._preempt()
-        self._free.clear()
-        self._free_tokens = 0
-        self.due = now + seconds
+        if not keep_cache:
+            while self.running:
+                self._preempt()
+            self._lost |= self._free
+            self._free.clear()
+            self._free_tokens = 0
+        self.paused_seconds += seconds
+        self.due = self.paused_until = now + seconds
 
     def advance(self):
         """Gives the requests that have ended."""
@@ -158,12 +164,15 @@ class Engine:
         needed = request.tokens - (request.shared if held else 0)
         if self.used + self._decoding + needed > hardware.cache_tokens or len(self.running) >= hardware.batch_requests:
             return False
-        self._evict()
+        if self.used + self._free_tokens > hardware.cache_tokens:
+            self._evict()
         common, own = free.pop(request.group, 0), free.pop(request.conversation, 0)
         self._free_tokens -= common + own
         found = request.shared + own if held or common == request.shared else common
         found = min(found, request.tokens - 1)
         request.computed = found - found % hardware.block_tokens
+        if request.conversation in self._lost:
+            self._count_rereading(request.computed, request.shared + self._lost.pop(request.conversation))
         if not request.preempted:
             self.prompt_tokens += request.tokens
             self.cached_tokens += request.computed
@@ -172,6 +181,11 @@ class Engine:
         self.running[self.waiting.popleft()] = None
         self._reading.append(request)
         return True
+
+    def _count_rereading(self, start, end):
+        costs = self.hardware.costs
+        each = costs.iteration / self.hardware.batch_tokens + costs.prefill_token
+        self.rereading_seconds += max(end - start, 0) * (each + costs.prefill_context * (start + end) / 2)
 
     def _preempt(self):
         request = next(reversed(self.running))
@@ -182,7 +196,8 @@ class Engine:
         self.waiting.appendleft(request)
 
     def _release(self, request):
-        self._evict()
+        if self.used + self._free_tokens > self.hardware.cache_tokens:
+            self._evict()
         del self.running[request]
         if request.last_iteration is not None:
             left = request.last_iteration - self.work[0]

@@ -3,21 +3,23 @@
 What is modelled is all that lies beyond them: actors, sandboxes, agents, engines and the trainer.
 """
 
+import functools
 import heapq
 import itertools
 import math
 import random
 import statistics
 import time
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import xxhash
 
 from benchmarks.simulator import workload
 from benchmarks.simulator.engine import Engine, Hardware, Request
+from benchmarks.simulator.trainer import Trainer, Updates
 from benchmarks.simulator.virtual_time import NOWHERE, InstantSource, start_jobs
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
@@ -34,6 +36,8 @@ from rollout_farm.trace.outcome import Outcome, Receipt
 
 Routing = Literal["admission", "round-robin by call", "round-robin by rollout", "hash by group", "hash by rollout"]
 _REPORT_SECONDS = 0.01
+_script_of = functools.lru_cache(10_000)(workload.script_of)
+"""Runs of one seed draw the same scripts."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,31 @@ class Setup:
     long_share: float = 0
     nodes: int = workload.NODES
     seed: int = 0
+    replica_lag: int | None = None
+    updates: Updates = Updates()  # noqa: RUF009
+
+
+class Mark(NamedTuple):
+    """The time, and the totals of all engines by then: seconds, and then the counts of `Costs`."""
+
+    now: float = 0
+    busy: float = 0
+    paused: float = 0
+    rereading: float = 0
+    iterations: int = 0
+    prefill_tokens: int = 0
+    decode_tokens: int = 0
+    decode_context: float = 0
+    prefill_context: float = 0
+
+
+class Sampled(NamedTuple):
+    """A rollout that has ended."""
+
+    script: workload.Script
+    oldest_version: int
+    tokens: int
+    token_versions: int
 
 
 @dataclass(eq=False, slots=True)
@@ -61,7 +90,9 @@ class _Rollout:
     tokens: int = 0
     turn: int = 0
     read_tokens: int = 0
-    version: int = 0
+    oldest_version: float = math.inf
+    token_versions: int = 0
+    """The sum over its sampled tokens. A whole reply counts with the version at its call."""
     waited: float = 0
 
 
@@ -77,7 +108,7 @@ class Farm:
             "serve": {"max_staleness": setup.max_staleness, "max_unread_mb": 16_384 * replicas},
             "workers": {"overcommit": workload.OVERCOMMIT},
         }
-        sections["serve"]["straggler_seconds"] = setup.straggler_seconds
+        sections["serve"] |= {"straggler_seconds": setup.straggler_seconds, "replica_lag": setup.replica_lag}
         config = Config.load(Source(sections, Path()))
         self.run_state = RunState(config, "serve")
         self.schedule, self.dispatcher = Schedule(config, "serve", self.run_state), Dispatcher(config)
@@ -86,16 +117,19 @@ class Farm:
         self.engines = [Engine(setup.hardware) for _ in range(replicas)]
         self.now = self.driver_seconds = self.finished = self.moves = 0
         self.trained_at = []
-        """When each step's weights were serving; and by then, the engines' busy seconds, prefill and sampled tokens."""
+        """A `Mark` for each step, from when the farm had taken its weights."""
+        self.steps = []
+        """The groups of each step, each as a list of `Sampled`."""
+        self._trainer, self._sampled = Trainer(self, config, setup.updates), defaultdict(list)
         self._lengths, self._is_trained = [], {}
         self._events, self._numbers, self._turns = [], itertools.count(), itertools.count()
         self._source = InstantSource(map(self._group, itertools.count()))
         self._rollouts, self._images, self._news, self._outcomes = {}, {}, [], []
         self._vacant, self._nodes = deque(), itertools.count()
-        self._training = self._paused = self._turn_due = False
-        self._after(0, self._tick)
+        self._turn_due = False
+        self.after(0, self._tick)
         for replica in range(replicas) if setup.routing == "admission" else ():
-            self._after(replica / replicas, self._read, replica)
+            self.after(replica / replicas, self._read, replica)
 
     def run(self, steps=math.inf, until=math.inf):
         events = self._events
@@ -113,7 +147,7 @@ class Farm:
         longest = max(round(workload.LONG_SHARE * len(fates)), 1)
         return statistics.mean(fates[:longest]) / statistics.mean(fates[longest:])
 
-    def _after(self, seconds, happen, *arguments):
+    def after(self, seconds, happen, *arguments):
         heapq.heappush(self._events, (self.now + seconds, next(self._numbers), happen, arguments))
 
     def _group(self, number):
@@ -124,14 +158,14 @@ class Farm:
     # The driver.
 
     def _tick(self):
-        self._after(self._TICK, self._tick)
+        self.after(self._TICK, self._tick)
         self._turn()
 
     def _report(self, hear, *arguments):
         self._news.append((hear, arguments))
         if not self._turn_due:
             self._turn_due = True
-            self._after(_REPORT_SECONDS, self._turn)
+            self.after(_REPORT_SECONDS, self._turn)
 
     def _turn(self):
         schedule, dispatcher, now, started = self.schedule, self.dispatcher, self.now, time.thread_time()
@@ -145,8 +179,11 @@ class Farm:
         changes = dispatcher.resize(now)
         self.driver_seconds += time.thread_time() - started
 
-        self._is_trained |= dict.fromkeys(decisions.dropped, False)
-        self._is_trained |= {id: True for plan in decisions.plans for id in plan.group_ids}
+        for id in decisions.dropped:
+            self._is_trained[id] = False
+        for plan in decisions.plans:
+            self._is_trained |= dict.fromkeys(plan.group_ids, True)
+            self.steps.append([self._sampled.pop(id) for id in plan.group_ids])
         if changes:
             self._resize(changes)
         for worker, assignment in assignments.items():
@@ -154,16 +191,14 @@ class Farm:
                 self._set_up(dispatcher.jobs[order.id].job, worker.node, order.slot_requested)
             for id, replica in assignment.grants:
                 self._granted(self._rollouts.get(id), int(replica or 0))
-        if not self._training and self.run_state.version < self.run_state.steps_written:
-            self._training = True
-            self._after(workload.TRAINING_SECONDS, self._update)
+        self._trainer.turn()
 
     def _requirements(self, job):
         return Requirements(b"", Need(*workload.SANDBOX), job.group.task.id, sets_up=True)
 
     def _read(self, replica):
-        self._after(reading_seconds(len(self.engines)), self._read, replica)
-        if not self._paused:
+        self.after(reading_seconds(len(self.engines)), self._read, replica)
+        if self.now >= self.engines[replica].paused_until:
             reading = (str(replica), self._load(replica), workload.CONTEXT_WINDOW)
             self._news.append((self.dispatcher.admission.observe, reading))
 
@@ -181,20 +216,16 @@ class Farm:
                     self._vacant += [f"node-{next(self._nodes)}"] * int(workload.SANDBOX_NODE[0] // actor.block.cpus)
                 actor.node = self._vacant.popleft()
             actor.address = NOWHERE
-            self._after(workload.ACTOR_SECONDS, self._report, self.dispatcher.placement.ready, actor)
+            self.after(workload.ACTOR_SECONDS, self._report, self.dispatcher.placement.ready, actor)
 
-    def _update(self):
-        self._paused = True
-        for engine in self.engines:
-            engine.pause(self.now, workload.UPDATE_SECONDS)
-            self._expect(engine)
-        self._after(workload.UPDATE_SECONDS, self._updated)
+    def pause(self, replica, seconds, keep_cache):
+        self.engines[replica].pause(self.now, seconds, keep_cache)
+        self._expect(replica)
 
-    def _updated(self):
-        self._training = self._paused = False
-        self.run_state.version += 1
-        totals = zip(*((engine.busy_seconds, *engine.work[1:3]) for engine in self.engines), strict=True)
-        self.trained_at.append((self.now, *map(sum, totals)))
+    def mark(self):
+        """A step's weights have been taken."""
+        totals = [(each.busy_seconds, each.paused_seconds, each.rereading_seconds, *each.work) for each in self.engines]
+        self.trained_at.append(Mark(self.now, *map(sum, zip(*totals, strict=True))))
 
     # One rollout.
 
@@ -208,10 +239,10 @@ class Farm:
             job.identity.attempt_id, job, script, self.now, asked, tokens=script.prompt_tokens
         )
         pulled_at = self._images.setdefault((node, task), self.now + script.pull_seconds)
-        self._after(max(pulled_at - self.now, 0) + script.setup_seconds, self._prepared, rollout)
+        self.after(max(pulled_at - self.now, 0) + script.setup_seconds, self._prepared, rollout)
 
     def _script(self, task, member):
-        return workload.script_of(self.setup.seed, task, member)
+        return _script_of(self.setup.seed, task, member)
 
     def _prepared(self, rollout):
         rollout.ready_at = self.now
@@ -227,7 +258,7 @@ class Farm:
             self._start(rollout)
 
     def _start(self, rollout):
-        rollout.version, rollout.waited = self.run_state.version, self.now - rollout.ready_at
+        rollout.waited = self.now - rollout.ready_at
         identity, routing = rollout.job.identity, self.setup.routing
         if routing == "round-robin by rollout":
             rollout.replica = next(self._turns) % len(self.engines)
@@ -242,37 +273,47 @@ class Farm:
         engine, script = self.engines[rollout.replica], rollout.script
         rollout.read_tokens += rollout.tokens
         due, reply = engine.due, script.turns[rollout.turn][0]
+        version = self._trainer.held[str(rollout.replica)]
+        rollout.token_versions += reply * version
+        if version < rollout.oldest_version:
+            rollout.oldest_version = version
         engine.submit(Request(rollout, rollout.job.group.id, script.prompt_tokens, rollout.tokens, reply), self.now)
         if engine.due != due:
-            self._expect(engine)
+            self._expect(rollout.replica)
 
-    def _expect(self, engine):
-        heapq.heappush(self._events, (engine.due, next(self._numbers), self._advance, (engine,)))
+    def _expect(self, replica):
+        engine = self.engines[replica]
+        heapq.heappush(self._events, (engine.due, next(self._numbers), self._advance, (replica,)))
 
-    def _advance(self, engine):
+    def _advance(self, replica):
+        engine = self.engines[replica]
         if engine.due != self.now:
             return
         for request in engine.advance():
             rollout = request.conversation
-            _, result, seconds = rollout.script.turns[rollout.turn]
+            turns = rollout.script.turns
+            _, result, seconds = turns[rollout.turn]
             rollout.tokens, rollout.turn = request.tokens + result, rollout.turn + 1
-            self._after(seconds, self._call if rollout.turn < len(rollout.script.turns) else self._grade, rollout)
+            self.after(seconds, self._call if rollout.turn < len(turns) else self._grade, rollout)
         if engine.due < math.inf:
-            self._expect(engine)
+            heapq.heappush(self._events, (engine.due, next(self._numbers), self._advance, (replica,)))
 
     def _grade(self, rollout):
         self._report(self.dispatcher.release, rollout.id)
-        self._after(rollout.script.grading_seconds, self._finish, rollout, self.run_state.version)
+        self.after(rollout.script.grading_seconds, self._finish, rollout, self.run_state.version)
 
     def _finish(self, rollout, version):
         turns, identity = rollout.script.turns, rollout.job.identity
         sampled = sum(reply for reply, _, _ in turns)
         sizes = (len(turns), rollout.read_tokens, sampled, 0, (rollout.tokens,), (sampled,))
-        receipt = Receipt("", *sizes, rollout.version, version, None)
+        receipt = Receipt("", *sizes, rollout.oldest_version, version, None)
         timing = {"total": self.now - rollout.began, "slot": rollout.waited}
         self._outcomes.append(Outcome(identity, "scored", len(turns) % 2, timing=timing, receipt=receipt))
         self._report(self.dispatcher.settle, self._rollouts.pop(rollout.id).id)
         self._lengths.append((timing["total"] - timing["slot"], identity.group_id))
+        self._sampled[identity.group_id].append(
+            Sampled(rollout.script, rollout.oldest_version, sampled, rollout.token_versions)
+        )
         self.finished += 1
 
 
@@ -296,7 +337,8 @@ class HollowFarm(Farm):
 
     def _call(self, rollout):
         self._agents[rollout.replica] += 1
-        self._after(rollout.script.turns[0][2], self._end, rollout, rollout.replica)
+        rollout.oldest_version = self._trainer.held[str(rollout.replica)]
+        self.after(rollout.script.turns[0][2], self._end, rollout, rollout.replica)
 
     def _end(self, rollout, replica):
         self._agents[replica] -= 1

@@ -54,6 +54,10 @@ class Serve(Settings):
     """Step N holds only tokens from weights of version N - max_staleness or later, and waits for slow groups. By
     default the farm works 4 steps ahead, and a slow group goes into a later step, however old it is by then.
     """
+    replica_lag: int | None = Field(None, ge=0)
+    """The most versions that a busy replica may be behind the newest checkpoint. With 0, all take every version. By
+    default, `max_staleness` or the 4 steps ahead are the only limit.
+    """
     straggler_seconds: float | None = Field(None, ge=0)
     """The longest that a step waits for slow groups. Setting it biases training against them."""
     drop_equal_rewards: bool | str = False

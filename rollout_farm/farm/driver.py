@@ -26,8 +26,10 @@ from rollout_farm.farm.run_state import RunState
 from rollout_farm.farm.scheduler.dispatch import Dispatcher
 from rollout_farm.farm.scheduler.placement import Actor
 from rollout_farm.farm.scheduler.requirements import RequirementsFinder
+from rollout_farm.farm.scheduler.rotation import Rotation
 from rollout_farm.farm.scheduler.scheduler import Schedule
 from rollout_farm.farm.task_source import TaskSource
+from rollout_farm.farm.weight_sender import WeightSender
 from rollout_farm.farm.weights import WeightWatcher, current_weights
 from rollout_farm.proxy.answerers import http_session
 from rollout_farm.rollout.consultations import is_cancelled
@@ -143,8 +145,11 @@ class Driver:
         if not schedule.drained:
             self._spawn(self._models.run())
         if schedule.policy.has_trainer:
+            pool = self._models.pools["policy"]
+            rotation = Rotation(self._config, schedule.policy, self._dispatcher.admission)
+            sender = WeightSender(rotation, lambda: pool.versions, self._update)
             self._weight_watcher = WeightWatcher(
-                self._config, self._output, self._run_state, schedule, self._update, self._committer.commit, self.say
+                self._config, self._output, self._run_state, schedule, sender, self._committer.commit, self.say
             )
             self._spawn(self._weight_watcher.run())
             self._spawn(ChangeWatcher(self._output, self._run_state, executor, self._committer.commit, self.say).run())
@@ -229,8 +234,8 @@ class Driver:
         self._dispatcher.admission.set_replicas((access and access.replicas) or [""])
         self.wake()
 
-    async def _update(self, weights: Weights) -> str | None:
-        refusal = await self._models.pools["policy"].update(weights)
+    async def _update(self, weights: Weights, only: Collection[str] | None) -> str | None:
+        refusal = await self._models.pools["policy"].update(weights, only)
         await self._executor.engines_heard()
         return refusal
 

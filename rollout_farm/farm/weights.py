@@ -12,6 +12,7 @@ from rollout_farm.errors import ConfigError, RunError, counted
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.farm.scheduler.scheduler import Schedule
 from rollout_farm.farm.task_source import held_out_groups
+from rollout_farm.farm.weight_sender import WeightSender
 from rollout_farm.store.events import OfferAccepted, OfferRefused
 from rollout_farm.store.exchange import Offer, read_offer, read_released
 from rollout_farm.store.folder import RunFolder
@@ -37,12 +38,12 @@ class WeightWatcher:
         output: RunFolder,
         run_state: RunState,
         schedule: Schedule,
-        update: Callable[[Weights], Awaitable[str | None]],
+        sender: WeightSender,
         commit: Callable[..., Awaitable[None]],
         say: Callable[[str], None],
     ) -> None:
         self._config, self._output, self._run_state, self._schedule = config, output, run_state, schedule
-        self._update, self._commit, self._say = update, commit, say
+        self._sender, self._commit, self._say = sender, commit, say
         self._poll = 0.1 if output.local else 1
         self._evaluated = -1
         self._copies: dict[int, tuple[str, str | None]] = {}
@@ -76,6 +77,7 @@ class WeightWatcher:
             await self._evaluate_if_due()
             self.busy = False
             if not await self._answer_next_offer():
+                await self._sender.catch_up()
                 await self._prune()
                 await asyncio.sleep(self._poll)
 
@@ -123,7 +125,7 @@ class WeightWatcher:
         try:
             assert self._config.model is not None
             await asyncio.to_thread(check_weights, _weights(number, offer), self._config.model)
-            return await self._update(_weights(number, offer))
+            return await self._sender.send(_weights(number, offer), to_all=True)
         except ConfigError as error:
             return str(error)
 
@@ -141,7 +143,7 @@ class WeightWatcher:
                 )
             assert self._config.model is not None
             await asyncio.to_thread(check_weights, _weights(number, offer), self._config.model)
-            refusal = await self._update(_weights(number, offer))
+            refusal = await self._sender.send(_weights(number, offer), to_all=restores)
         except ConfigError as error:
             refusal = str(error)
         if refusal is None:
@@ -162,7 +164,7 @@ class WeightWatcher:
             return
         groups = await asyncio.to_thread(lambda: list(held_out_groups(version, self._run_state)))
         # No replica can run them yet, and the trainer may never save this version.
-        while groups and self._needs_checkpoint:
+        while groups and (self._needs_checkpoint or not await self._sender.level()):
             if not await self._answer_next_offer():
                 await asyncio.sleep(self._poll)
             elif self._run_state.version > version:

@@ -1,6 +1,7 @@
 """A `serve` whose latest weights came by NCCL, and so are lost to a replica that starts later."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +10,9 @@ from rollout_farm.config.source import Source
 from rollout_farm.farm import weights as weight_watcher
 from rollout_farm.farm.plan import split_group_id
 from rollout_farm.farm.run_state import RunState
+from rollout_farm.farm.scheduler.rotation import Rotation
 from rollout_farm.farm.scheduler.scheduler import Schedule
+from rollout_farm.farm.weight_sender import WeightSender
 from rollout_farm.farm.weights import WeightWatcher, current_weights
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.events import OfferAccepted
@@ -29,7 +32,7 @@ def at_version_one(folder, kind):
 
 
 class Served:
-    """A weight watcher with no replicas or workers, so an evaluation never ends. It resumes what the folder has."""
+    """A weight watcher with two busy replicas and no workers, so an evaluation never ends. It resumes the folder."""
 
     def __init__(self, folder, model_folder, **sections):
         sections |= {"model": {"name": str(model_folder), "engine": "vllm"}, "run": {"output": "out"}}
@@ -38,8 +41,11 @@ class Served:
         self.run_state.replay(self.output, self.journal)
         self.run_state.steps += [{}, {}]
         self.schedule, self.path = Schedule(config, "serve", self.run_state), str(checkpoint(folder / "weights"))
+        self.held = dict.fromkeys("ab", self.run_state.version)
+        rotation = Rotation(config, self.schedule.policy, SimpleNamespace(agents_on=lambda url: 10_000))
+        sender = WeightSender(rotation, lambda: self.held, self.update)
         self.weight_watcher = WeightWatcher(
-            config, self.output, self.run_state, self.schedule, self.update, self.commit, print
+            config, self.output, self.run_state, self.schedule, sender, self.commit, print
         )
 
     async def __aenter__(self):
@@ -49,7 +55,8 @@ class Served:
     async def __aexit__(self, *_):
         self.running.cancel()
 
-    async def update(self, weights):
+    async def update(self, weights, only):
+        self.held |= dict.fromkeys(only or self.held, weights.version)
         self.loaded.append((weights.version, weights.kind))
 
     async def commit(self, **fields):
@@ -80,6 +87,17 @@ async def test_a_resumed_run_evaluates_the_first_checkpoint_that_comes(tmp_path,
         await served.publish(version)
         await until(lambda: served.schedule.evaluating, 60)
     assert {split_group_id(id)[1] for id in served.schedule.open_groups.open} == {version}
+
+
+async def test_an_evaluation_waits_until_every_replica_has_its_version(tmp_path, model_folder):
+    async with Served(tmp_path, model_folder, **HELD_OUT | {"serve": {"eval_every": 2}}) as served:
+        await until(lambda: served.schedule.evaluating, 60)
+        served.schedule.open_groups.open.clear()
+        await served.publish(1)
+        assert served.held == {"a": 1, "b": 0}
+        await served.publish(2)
+        await until(lambda: served.schedule.evaluating, 60)
+        assert served.held == {"a": 2, "b": 2}
 
 
 async def test_an_evaluation_lets_its_own_version_be_restored_and_no_later_one_in(tmp_path, model_folder, monkeypatch):

@@ -66,6 +66,8 @@ class Dispatcher:
         """Ray's id of each node, by the name that outcomes have for it."""
         self.quarantine = Quarantine()
         self._group_claims: dict[str, GroupClaim] = {}
+        self._group_workers: defaultdict[str, dict[Actor, None]] = defaultdict(dict)
+        """Where the members of each group have been set up, as those on one worker can share a set-up."""
         self._numbers = itertools.count()
         self._setup_seconds, self._setups = 0.0, 0
         self._resize_at = -math.inf
@@ -134,8 +136,11 @@ class Dispatcher:
             queue = placeable[need]
             job = queue[0].job
             node = self._nodes.get(job.work.node) if isinstance(job, ReviewJob) and job.work.node else None
-            if actors := self.placement.place(need, queue[0].requirements.image, node):
+            beside = self._group_workers[job.group.id]
+            if actors := self.placement.place(need, queue[0].requirements.image, node, beside):
                 active = queue.popleft()
+                if active.requirements.sets_up:
+                    beside[actors[0]] = None
                 active.actors, active.placed_at = actors, now
                 assignments[actors[0]].orders.append(self._begin(active))
             if not queue:
@@ -194,6 +199,7 @@ class Dispatcher:
         active.claim.group.members -= 1
         if not active.claim.group.members:
             del self._group_claims[active.job.group.id]
+            self._group_workers.pop(active.job.group.id, None)
 
     def settle(self, id: str, now: float) -> None:
         """Its outcome has been heard."""

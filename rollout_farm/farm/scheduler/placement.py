@@ -9,7 +9,7 @@ import heapq
 import itertools
 import math
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -125,9 +125,15 @@ class Placement:
         self.ready(self.workers[-1], now)
         self.ready(self.proxies[-1], now)
 
-    def place(self, need: Need, image: str | None = None, node: str | None = None) -> tuple[Actor, Actor] | None:
-        """Work that belongs on `node` goes there even if it is full, and what comes after makes up for that."""
-        if not (actors := self._on(node, need)) and (actors := self._oldest(need)) and image:
+    def place(
+        self, need: Need, image: str | None = None, node: str | None = None, beside: Iterable[Actor] = ()
+    ) -> tuple[Actor, Actor] | None:
+        """Work that belongs on `node` goes there even if it is full, and what comes after makes up for that.
+
+        Other work goes to the first worker of `beside` that has room.
+        """
+        actors = self._on(node, need) or self._beside(beside, need)
+        if not actors and (actors := self._oldest(need)) and image:
             actors = self._with_image(need, image, actors)
         if actors:
             actors[0].free = actors[0].free.plus(need, -1)
@@ -141,6 +147,13 @@ class Placement:
             return None
         worker = next((actor for actor in host.workers if actor.made_for.solo_task == need.solo_task), None)
         return host.actors_for(need) or ((worker, host.proxies[0]) if worker and host.proxies else None)
+
+    def _beside(self, workers: Iterable[Actor], need: Need) -> tuple[Actor, Actor] | None:
+        for worker in workers:
+            host = self._hosts.get(worker.node) if worker.fits(need) else None
+            if host and worker in host.workers and (actors := host.actors_for(need)):
+                return worker, actors[1]
+        return None
 
     def _oldest(self, need: Need) -> tuple[Actor, Actor] | None:
         if need not in self._with_room:

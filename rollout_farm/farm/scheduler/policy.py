@@ -30,6 +30,16 @@ class RunPolicy:
         self.planner = planner
         """None where no steps are written."""
         self._step_size = config.shards.groups_per_step
+        self.oldest_held: int | None = None
+        """The version of the replica that is furthest behind, once that is known."""
+
+    def sampling_version(self, newest: int) -> int:
+        """The oldest version that may sample a group which begins now."""
+        return newest if self.oldest_held is None else min(self.oldest_held, newest)
+
+    def held_up_by_lag(self) -> bool:
+        """Whether a group could begin if only every replica had the newest weights."""
+        return False
 
     @property
     def wants_steps(self) -> bool:
@@ -143,7 +153,13 @@ class ServePolicy(_TrainerPolicy):
         return 0 if upcoming or self.holding_for() else self.planner.size
 
     def holding_for(self) -> str | None:
-        return super().holding_for() or (None if self.planner.has_room(self._run_state.version) else self._new_weights)
+        return super().holding_for() or (None if self._has_room() else self._new_weights)
+
+    def held_up_by_lag(self) -> bool:
+        return not self._has_room() and self.planner.has_room(self._run_state.version)
+
+    def _has_room(self) -> bool:
+        return self.planner.has_room(self.sampling_version(self._run_state.version))
 
     def skips(self, group: Group) -> bool:
         """So too one that was drawn under settings which have changed since."""

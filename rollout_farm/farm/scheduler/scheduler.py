@@ -156,7 +156,7 @@ class Schedule:
             self._alarm.allow_for(group.size)
             earlier = self.policy.resumed(group, self._run_state.open_earlier.pop(group.id, {}).values())
             began = oldest_version(earlier)
-            version = self._run_state.version if began is None else began
+            version = self.policy.sampling_version(self._run_state.version) if began is None else began
             self._training[group.id] = group, version
             if self._planner:
                 self._planner.open_versions[version] += 1

@@ -81,6 +81,9 @@ class Admission:
     def has_choice(self) -> bool:
         return len(self._replicas) > 1
 
+    def agents_on(self, url: str) -> int:
+        return len(replica.agents) if (replica := self._replicas.get(url)) else 0
+
     def set_fixed(self, fixed: int) -> None:
         self._fixed = fixed
         self.set_replicas(list(self._replicas))

@@ -15,6 +15,7 @@ from rollout_farm.farm.plan import Group
 from rollout_farm.farm.scheduler.dispatch import FIXED_SLOTS, Dispatcher, Requirements
 from rollout_farm.farm.scheduler.groups import OpenGroups
 from rollout_farm.farm.scheduler.jobs import ReviewJob
+from rollout_farm.farm.scheduler.placement import Actor
 from rollout_farm.rollout.review import GroupReview
 from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.outcome import Outcome
@@ -114,3 +115,26 @@ def test_a_review_needs_no_slot():
     )
     stages.dispatcher.dispatch(stages.now)
     assert stages.dispatcher.jobs["review"].stage == "review"
+
+
+def test_the_members_of_a_group_are_set_up_on_one_worker_while_it_has_room():
+    dispatcher = Dispatcher(Config.load(Source({"run": {"output": "unused"}}, Path())))
+    placement, open_groups, workers = dispatcher.placement, OpenGroups(1, 0), {}
+    for name, kind in [("a", "worker"), ("b", "worker"), ("proxy", "proxy")]:
+        actor = Actor(name, kind, 2 if kind == "worker" else 9, 0, "node", address=NOWHERE)
+        (placement.workers if kind == "worker" else placement.proxies).append(actor)
+        placement.ready(actor, 0)
+    for name, size in [("first", 2), ("second", 3)]:
+        open_groups.admit(Group(name, "taskset", "chat", Task(id="t", prompt=""), "", size))
+
+    def place_next():
+        dispatcher.take(job := open_groups.ready.popleft(), Requirements(b"", sets_up=True))
+        [worker] = dispatcher.dispatch(0)
+        workers[job.id] = worker.id
+
+    for _ in range(3):
+        place_next()
+    dispatcher.settle(next(iter(workers)), 0)
+    place_next()
+    place_next()
+    assert "".join(workers.values()) == "aabba"
