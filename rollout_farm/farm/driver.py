@@ -25,6 +25,7 @@ from rollout_farm.farm.requests import RequestSource
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.farm.scheduler.dispatch import Dispatcher
 from rollout_farm.farm.scheduler.placement import Actor
+from rollout_farm.farm.scheduler.prefetch import Prefetcher
 from rollout_farm.farm.scheduler.requirements import RequirementsFinder
 from rollout_farm.farm.scheduler.rotation import Rotation
 from rollout_farm.farm.scheduler.scheduler import Schedule
@@ -62,6 +63,7 @@ class Driver:
         self._source, self._executor, self._reporter, self._recovery = source, executor, reporter, recovery
         self._committer = Committer(output, journal, run_state, self.wake)
         self._dispatcher, self._requirements = Dispatcher(config), RequirementsFinder(config)
+        self._prefetcher = Prefetcher(schedule, self._dispatcher, self._requirements)
         self._revision = run_state.revision
         self._weight_watcher: WeightWatcher | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -186,6 +188,8 @@ class Driver:
             if recovery := self._recovery:
                 jobs = ((order, dispatcher.jobs[order.id]) for order in assignment.orders)
                 assignment.orders = [recovery.prepare(order, active.job, active.actors[1]) for order, active in jobs]
+            self._executor.send(worker, assignment)
+        for worker, assignment in self._prefetcher.plan(now).items():
             self._executor.send(worker, assignment)
         self._executor.resize(now)
         if now - self._shown_at >= _TICK / 2:

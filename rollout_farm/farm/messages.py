@@ -30,6 +30,16 @@ class Order:
     """An interrupted attempt at the same rollout, whose turns this one goes on from."""
 
 
+@dataclass(frozen=True, slots=True)
+class ComingGroup:
+    """What a worker needs to know to pull a group's images."""
+
+    taskset: str
+    harness: str
+    task: bytes
+    revision: Revision | None
+
+
 @dataclass(slots=True)
 class Assignment:
     """From the driver to one worker."""
@@ -37,6 +47,8 @@ class Assignment:
     orders: list[Order] = field(default_factory=list)
     grants: list[tuple[str, str]] = field(default_factory=list)
     """Each is a job that gets a slot, and the URL of its replica. The URL is empty where there is no choice."""
+    images: dict[str, ComingGroup | None] = field(default_factory=dict)
+    """By id, the groups whose images it should pull and keep on its node, and None for those that have ended."""
 
 
 @dataclass(slots=True)

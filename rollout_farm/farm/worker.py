@@ -9,6 +9,7 @@ from functools import partial
 import msgspec
 
 from rollout_farm.errors import ConfigError, Failure, RunError, StorageError, describe
+from rollout_farm.farm.coming_images import ComingImages
 from rollout_farm.farm.contexts import Contexts
 from rollout_farm.farm.messages import Assignment, Order, Report
 from rollout_farm.farm.plan import Regrade
@@ -43,6 +44,7 @@ class Worker:
     ) -> None:
         self._contexts, self._output = contexts, output
         self._halted = False
+        self._coming_images = ComingImages(contexts)
         self._scores = ScoreSpool(output, self._on_stored, batching)
         self._jobs_in_spool: dict[str, str] = {}
         """By the trace id of their first outcome."""
@@ -88,6 +90,7 @@ class Worker:
             self._running.add(task)
             task.add_done_callback(self._running.discard)
             task.add_done_callback(self._storing.discard)
+        self._coming_images.update({} if self._halted else assignment.images)
         for id, replica in assignment.grants:
             if slot := self._slots.get(id):
                 slot.grant(replica)
@@ -115,7 +118,7 @@ class Worker:
 
     async def close(self) -> None:
         """Wait until the cancelled rollouts have removed their sandboxes."""
-        await asyncio.gather(*self._running, return_exceptions=True)
+        await asyncio.gather(*self._running, self._coming_images.close(), return_exceptions=True)
 
     def _request_slot(self, id: str, wanted: bool) -> None:
         self._report.slot_requests.append((id, wanted))

@@ -1,6 +1,7 @@
 """The config keys that the runtimes with images share."""
 
 from ipaddress import ip_network
+from typing import TYPE_CHECKING
 
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, field_validator
 
@@ -9,6 +10,9 @@ from rollout_farm.runtimes.base import Runtime
 from rollout_farm.runtimes.images.registries import Registry, check_hosts
 from rollout_farm.runtimes.policy import Firewall, narrow, parse_service
 from rollout_farm.runtimes.spec import Network, Phase, SandboxSpec
+
+if TYPE_CHECKING:
+    from rollout_farm.runtimes.images.cache import Store
 
 
 class IsolatedRuntime(Runtime):
@@ -72,6 +76,10 @@ class IsolatedRuntime(Runtime):
             raise ConfigError(f"the task names no image, and the {self.id} runtime needs one: set runtime.image")
         limits = {key: getattr(spec, key) or getattr(self, key) for key in ("cpus", "memory_mb", "pids", "disk_mb")}
         return spec.model_copy(update={"image": image and self.images.get(image, image), **limits})
+
+    def image_store(self) -> "Store | None":
+        """The images that this runtime has put on this node, if it keeps any here."""
+        return None
 
     def tighten(self, phase: Phase, network: Network) -> Network:
         return narrow(network, self.ceilings.get(phase), phase)

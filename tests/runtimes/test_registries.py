@@ -7,7 +7,9 @@ import os
 import tempfile
 import time
 import uuid
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import docker
 import pytest
@@ -15,6 +17,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from rollout_farm.errors import BadImage, ConfigError, Failure
+from rollout_farm.rollout.sandbox import Sandboxes
 from rollout_farm.runtimes.base import Owner
 from rollout_farm.runtimes.bubblewrap import Bubblewrap
 from rollout_farm.runtimes.docker import Docker
@@ -55,7 +58,7 @@ def runtime_with(request, tmp_path, image_registry, mirror):
         runtime, keys = Docker, {"host": request.getfixturevalue(f"{kind}_host")}
     for registry in (image_registry, mirror):
         registry.requests.clear()
-        if kind == "docker":
+        if kind != "skopeo":
             registry.reach_from(keys["host"])
     return lambda registries: runtime.parse(keys | {"registries": registries}, tmp_path)
 
@@ -137,7 +140,7 @@ async def test_each_refusal_says_whose_fault_it_is(runtime_with, image_registry,
 
 
 @heavy
-@both
+@pytest.mark.parametrize("runtime_with", ["docker", "podman", "skopeo"], indirect=True)
 async def test_a_mirror_goes_first_and_never_sees_the_registry_s_login(runtime_with, image_registry, mirror):
     runtime = runtime_with({image_registry.address: LOGIN | {"mirrors": ["127.0.0.1:1", f"{mirror.address}/copies"]}})
     copy = mirror.push(f"copies/{(name := fresh())}")
@@ -209,6 +212,21 @@ async def test_a_rate_limit_is_waited_out_for_as_long_as_the_registry_asks(runti
     image_registry.requests.clear()
     assert await asyncio.gather(name_inside(runtime, image=first), name_inside(runtime, image=second)) == names
     assert 429 not in {status for *_, status in image_registry.requests}
+
+
+async def test_waiting_for_an_image_does_not_use_up_the_time_for_set_up():
+    @asynccontextmanager
+    async def keep_images(spec, owner):
+        deadlines.append(deadline.when())
+        if len(deadlines) == 1:
+            raise pulling.RateLimited("image", "not now")
+        yield
+
+    deadlines, context = [], SimpleNamespace(runtime=SimpleNamespace(keep_images=keep_images), owner=None)
+    async with asyncio.timeout(600) as deadline, AsyncExitStack() as stack:
+        due = deadline.when()
+        await Sandboxes(context).keep_images(SandboxSpec(), stack, deadline)
+        assert deadlines == [None, None] and deadline.when() > due + 0.9 * pulling.RateLimited.seconds
 
 
 def test_without_retry_after_each_pause_is_longer(monkeypatch):

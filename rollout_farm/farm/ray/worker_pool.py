@@ -215,6 +215,7 @@ class WorkerPool:
                 for later in (outbox.get_nowait() for _ in range(outbox.qsize())):
                     due.orders += later.orders
                     due.grants += later.grants
+                    due.images |= later.images
                 news = frozenset() if denied is self.sandbox_nodes.addresses else self.sandbox_nodes.addresses
                 denied = self.sandbox_nodes.addresses
                 await result(handle.submit.remote(due, news), self._settings.silence_timeout)

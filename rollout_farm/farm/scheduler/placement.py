@@ -8,7 +8,7 @@ the image goes before that.
 import heapq
 import itertools
 import math
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -101,7 +101,7 @@ class Placement:
         """What nobody had reserved on each of the live ones, at the last look."""
         self._settings, self._per_proxy = settings, rollouts_per_proxy
         self.set_concurrency(concurrency)
-        self._numbers, self._ages = itertools.count(), itertools.count()
+        self._numbers, self._ages, self._turns = itertools.count(), itertools.count(), itertools.count()
         self._hosts: dict[str | None, _Host] = {}
         self._with_room: dict[Need, list[tuple[int, _Host]]] = {}
         """For each shape, a heap of the nodes that have not been found full since they last gained room."""
@@ -168,15 +168,41 @@ class Placement:
         return None
 
     def _with_image(self, need: Need, image: str, actors: tuple[Actor, Actor]) -> tuple[Actor, Actor]:
-        holders = self._images[image] = self._images.pop(image, {})
-        if len(self._images) > _IMAGES:
-            self._images.popitem(last=False)
+        holders = self._holders(image)
         if actors[0].node not in holders:
             for node in itertools.islice(reversed(holders), _NODES_TRIED):
                 if node in self._hosts and (better := self._hosts[node].actors_for(need)):
                     return better
             holders[str(actors[0].node)] = None
         return actors
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self._images)
+
+    def expect(self, image: str, need: Need, copies: int) -> list[Actor]:
+        """A worker on each of `copies` nodes that should have the image, and that `place` will prefer for it.
+
+        Those that have had it come first. The rest take turns, but for nodes that falling demand should let go.
+        """
+        workers: dict[str, Actor] = {}
+        for host in self._hosts.values():
+            suitable = (each for each in host.workers if need.within(self.capacity(each.block)) or not each.block.cpus)
+            if worker := next((each for each in suitable if not each.made_for.solo_task), None):
+                workers[host.node] = worker
+                if len(workers) >= copies and host.actors_for(need):
+                    break
+        holders, in_turn = self._holders(image), deque(workers)
+        in_turn.rotate(-next(self._turns) * copies)
+        nodes = sorted(in_turn, key=lambda node: node not in holders)[:copies]
+        holders.update(dict.fromkeys(nodes))
+        return [workers[node] for node in nodes]
+
+    def _holders(self, image: str) -> dict[str, None]:
+        holders = self._images[image] = self._images.pop(image, {})
+        if len(self._images) > _IMAGES:
+            self._images.popitem(last=False)
+        return holders
 
     def _gained_room(self, host: _Host) -> None:
         for need in self._with_room.keys() - host.listed_for:

@@ -21,11 +21,11 @@ class RequirementsFinder:
         if isinstance(job, RegradeJob):
             return Requirements(b"")
         if self._last is None or self._last[0] is not job.group:
-            self._last = job.group, self._of_group(job.group)
+            self._last = job.group, self.of_group(job.group)
         needs_no_sandbox = isinstance(job, ReviewJob) and job.work.node is None
         return Requirements(self._last[1].task) if needs_no_sandbox else self._last[1]
 
-    def _of_group(self, group: Group) -> Requirements:
+    def of_group(self, group: Group) -> Requirements:
         config = (group.revision.config if group.revision else self._config).of(group.taskset)
         taskset = config.taskset(group.taskset)
         hooks = self._hooks[group.taskset] = self._hooks.get(group.taskset) or Hooks(taskset)

@@ -39,6 +39,8 @@ class Schedule:
         for outcome in run_state.graded.values():
             self.open_groups.note_graded(outcome)
         self._upcoming: deque[Group] = deque()
+        self.look_ahead = 0
+        """How many groups to draw earlier than the policy would, so that their images can be pulled."""
         self._source_ended = self._source_idle = False
         self._config, self._run_state = config, run_state
         self.policy = policy_for(config, mode, run_state)
@@ -53,6 +55,11 @@ class Schedule:
         """The open groups that are not held out, each with the version that it began under."""
         self._busy = 0
         self._dropped: dict[str, Drop] = {}
+
+    @property
+    def upcoming(self) -> Iterable[Group]:
+        """In the order in which they will begin."""
+        return self._upcoming
 
     @property
     def evaluating(self) -> bool:
@@ -119,7 +126,7 @@ class Schedule:
     async def next_jobs(self, source: TaskSource, room: int, now: float, under_way: int, uncommitted: int) -> list[Job]:
         """Up to `room` jobs to start. `uncommitted` counts all that were handed out, and are not committed or held."""
         self._admit(room, now, under_way)
-        while not self._source_ended and (count := self.policy.to_fetch(len(self._upcoming))):
+        while not self._source_ended and (count := self._to_fetch()):
             self._add_upcoming(groups := await source.take(count))
             self._source_ended, self._source_idle = source.ended, not groups
             self._admit(room, now, under_way)
@@ -127,6 +134,9 @@ class Schedule:
                 break
         ready, room = self.open_groups.ready, self._within_budget(room, uncommitted)
         return [ready.popleft() for _ in range(min(room, len(ready)))]
+
+    def _to_fetch(self) -> int:
+        return self.policy.to_fetch(max(len(self._upcoming) - self.look_ahead, 0))
 
     def _add_upcoming(self, groups: Sequence[Group]) -> None:
         """The longest of each step's worth go first. Sorting more would change what the steps hold."""

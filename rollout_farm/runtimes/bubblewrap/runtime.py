@@ -5,7 +5,7 @@ import shutil
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import PrivateAttr, ValidationInfo, field_validator, model_validator
 
@@ -15,6 +15,9 @@ from rollout_farm.runtimes.images.registries import check_passwords
 from rollout_farm.runtimes.isolated import IsolatedRuntime
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.settings import Settings, beside_config, config_folder
+
+if TYPE_CHECKING:
+    from rollout_farm.runtimes.images.cache import Store
 
 FOLDER, ARCHIVE = "dir:", "archive:"
 _LIMITS = ("cpus", "memory_mb", "pids")
@@ -87,6 +90,11 @@ class Bubblewrap(IsolatedRuntime):
                 f"bubblewrap does not work on this node ({failure.message}). It takes Linux 5.11 or later, and root or "
                 f"unprivileged user namespaces, which most containers lack. Choose another runtime, {_UNISOLATED}"
             ) from failure
+
+    def image_store(self) -> "Store":
+        from rollout_farm.runtimes.bubblewrap.unpacked import UnpackedImages
+
+        return UnpackedImages()
 
     def keep_images(
         self, spec: SandboxSpec, owner: Owner, ahead: asyncio.Semaphore | None = None

@@ -31,8 +31,8 @@ class UnpackedImages:
                     shutil.rmtree(folder, ignore_errors=True)
         return {folder.name: _size(folder) for folder in self._roots.iterdir() if not folder.suffix}
 
-    def free(self) -> int:
-        return shutil.disk_usage(self._roots).free
+    def folder(self) -> Path:
+        return self._roots
 
     def remove(self, key: str) -> bool:
         self._discard(self._roots / key)

@@ -4,9 +4,10 @@ Each has a second tag, its *mark*, made from its name. Only a marked image is ev
 mark are taken from it. The engine keeps the marks, so they outlast our cache folder.
 """
 
-import shutil
+import os
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import xxhash
 
@@ -97,11 +98,11 @@ class MarkedImages:
         marks = [[tag for tag in image["RepoTags"] or () if tag.startswith(f"{MARKS}:")] for image in images]
         return {tag: image["Size"] // len(tags) for image, tags in zip(images, marks, strict=True) for tag in tags}
 
-    def free(self) -> int:
+    def folder(self) -> Path:
         """A worker in a container may not see the engine's folder. Its cache folder is the node's, though."""
-        with self._engine.client() as client, suppress(OSError):
-            return shutil.disk_usage(client.info()["DockerRootDir"]).free
-        return shutil.disk_usage(cache_folder("locks")).free
+        with self._engine.client() as client:
+            folder = Path(client.info()["DockerRootDir"])
+        return folder if os.access(folder, os.F_OK) else cache_folder("locks")
 
     def remove(self, key: str) -> bool:
         with self._engine.client() as client, suppress(OSError):

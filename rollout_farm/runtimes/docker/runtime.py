@@ -27,6 +27,7 @@ from rollout_farm.runtimes.docker.project import (
     remove_container,
     remove_volume,
 )
+from rollout_farm.runtimes.docker.pulls import MarkedImages
 from rollout_farm.runtimes.docker.sandbox import DockerSandbox
 from rollout_farm.runtimes.entrypoint import run_entrypoint
 from rollout_farm.runtimes.gateway import Gateway
@@ -58,6 +59,9 @@ class Docker(IsolatedRuntime):
     async def probe(self) -> None:
         check_passwords(self.registries)
         await Engine(self.host).probe()
+
+    def image_store(self) -> MarkedImages:
+        return MarkedImages(Engine(self.host))
 
     @asynccontextmanager
     async def keep_images(

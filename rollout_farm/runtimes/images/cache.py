@@ -8,6 +8,8 @@ last use.
 import asyncio
 import fcntl
 import os
+import shutil
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
@@ -26,8 +28,8 @@ class Store(Protocol):
     def sizes(self) -> dict[str, int]:
         """In bytes."""
 
-    def free(self) -> int:
-        """The bytes left on their disk."""
+    def folder(self) -> Path:
+        """One that is on their disk."""
 
     def remove(self, key: str) -> bool:
         """False if it has to stay."""
@@ -40,7 +42,7 @@ def make_room(store: Store, budget_gb: float | None, for_another: bool = False) 
         if not (sizes := store.sizes()):
             return True
         total = sum(sizes.values())
-        budget = (total + store.free()) / 2 if budget_gb is None else budget_gb * 2**30
+        budget = (total + shutil.disk_usage(store.folder()).free) / 2 if budget_gb is None else budget_gb * 2**30
         excess = total + for_another * total / len(sizes) - budget
         for key in sorted(sizes, key=_last_use) if excess > 0 else ():
             with if_unused(key) as is_unused:
@@ -78,14 +80,13 @@ async def kept(key: str) -> AsyncIterator[None]:
         try:
             yield
         finally:
-            os.utime(file)
+            os.utime(file, ns=(time.time_ns(),) * 2)  # The file system's own clock is too coarse.
 
 
 @contextmanager
 def kept_blocking(key: str) -> Iterator[None]:
     with _lock_file(key) as file:
         fcntl.flock(file, fcntl.LOCK_SH)
-        os.utime(file)
         yield
 
 

@@ -179,3 +179,37 @@ def test_only_so_many_causes_are_kept_but_all_are_counted():
     run = Struck("eval", lambda job: {"mishaps": (Mishap("crash", job.identity.trace_id, "x" * 10**5),)}).finish()
     summary = run.run_state.summary()
     assert (summary["mishaps"]["crash"], len(summary["mishap_causes"])) == (80, 20) and len(str(summary)) < 10**5
+
+
+NO_IMAGE = {"status": "failed", "reward": None, "component": "image", "retry": False}
+NO_IMAGE |= {"error": "image: no access", "blame": Blame("task", "image: no access")}
+
+
+@modes
+def test_missing_images_at_the_start_do_not_stop_the_run(mode):
+    def strike(job):
+        return NO_IMAGE if tasks.setdefault(job.identity.task_id, len(tasks)) < 150 else None
+
+    tasks = {}
+    run = Struck(mode, strike, count=170)
+    run.finish()
+    assert run.run_state.summary()["broken_tasks"] == 150 and run.run_state.summary()["scored"] >= 12 * 4
+
+
+@modes
+@pytest.mark.parametrize(("count", "working"), [(20, 0), (400, 0), (400, 5)])
+def test_a_registry_that_refuses_everything_stops_the_run_with_its_cause(mode, count, working):
+    def strike(job):
+        return NO_IMAGE if tasks.setdefault(job.identity.task_id, len(tasks)) >= working else None
+
+    tasks = {}
+    with pytest.raises(RunError, match="image: no access"):
+        Struck(mode, strike, count=count).run()
+    assert len(tasks) < 300
+
+
+def test_a_resume_that_brings_all_the_missing_images_together_is_not_stopped(tmp_path):
+    for _ in range(2):
+        run = Struck("eval", lambda job: parity(job) and NO_IMAGE, count=500, folder=tmp_path, run={"group_size": 1})
+        run.finish()
+        assert run.run_state.summary()["broken_tasks"] > 200
