@@ -2,12 +2,13 @@
 
 A real `generate` runs them all at once, against a scripted engine with the synthetic experts of `routing.py`. It
 holds each rollout's last call until all have come, so every context is full at one moment and all seal together.
-The step needs up to 30 GB of disk. For fewer rollouts: `python -m benchmarks.real_size ROLLOUTS [--packed]`.
+The step needs up to 30 GB of disk. For fewer rollouts: `python -m benchmarks.real_size ROLLOUTS`.
 """
 
 import argparse
 import asyncio
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -32,6 +33,7 @@ from rollout_farm.trainers.sample import Sample
 
 ROLLOUTS, TOKENS, TURNS, WINDOW = 256, 125_000, 35, 131_072
 _PER_RANK = 32
+_COLUMNS = ["sample_id", "token_ids", "routed_experts", "routed_experts_dtype", "routed_experts_shape"]
 _THOUGHT = "I have read that page, and it does not yet say what each part of the library does. " * 12
 _READER = """
 import re, sys, torch, rollout_farm as rf, rollout_farm.trainers.dataset
@@ -76,27 +78,40 @@ class _Engine(ScriptedEngine):
 
 
 class _Meter:
-    """The most that each kind of actor and each folder of the run has held, in bytes."""
+    """The most that each kind of actor and each folder of the run has held, in bytes.
+
+    An actor's memory is what is resident without mapped files, which processes share and the kernel can drop.
+    """
 
     def __init__(self, pid, run):
-        self._pid, self._run, self.peaks, self.now, self.cpu = pid, run, Counter(), Counter(), {}
+        self._pid, self._run, self._actors, self.peaks, self.cpu = pid, run, {}, Counter(), {}
 
-    def read(self):
-        now = Counter()
+    def look_around(self):
+        """Find the actors, and measure the folders. That costs too much for each reading."""
         for process in family(self._pid):
             with suppress(psutil.Error):
                 title = "".join(process.cmdline()[:1])
-                for kind in (kind for kind in ("Proxy", "Writer") if f"{kind}Actor" in title):
-                    now[kind] += process.memory_info().rss
-                    self.cpu[kind, process.pid] = sum(process.cpu_times()[:2])
-        now.update(_sizes(self._run))
-        self.now, self.peaks = now, self.peaks | now
+                if kind := re.match(r"ray::(Proxy|Writer)Actor", title):
+                    self._actors[process] = kind[1]
+        self.peaks |= _sizes(self._run)
+
+    def read(self):
+        now = Counter()
+        for process, kind in self._actors.items():
+            with suppress(psutil.Error):
+                memory = process.memory_info()
+                now.update({kind: memory.rss - memory.shared, f"{kind} RSS": memory.rss})
+                self.cpu[kind, process.pid] = sum(process.cpu_times()[:2])
+        self.peaks |= now
+        return now
 
     async def keep_reading(self):
         with suppress(psutil.NoSuchProcess):
             while True:
-                self.read()
-                await asyncio.sleep(0.5)
+                self.look_around()
+                for _ in range(40):
+                    self.read()
+                    await asyncio.sleep(0.25)
 
     def seconds(self, kind):
         return sum(seconds for (each, _), seconds in self.cpu.items() if each == kind)
@@ -112,7 +127,7 @@ def _sizes(run):
     return sizes
 
 
-async def _play(bench, rollouts, packed):
+async def _play(bench, rollouts):
     tokens, group = 3000 if bench.quick else TOKENS, min(rollouts, 16)
     proxy_work.write_tokenizer(folder := bench.scratch / "tokenizer", real=not bench.quick)
     pages = {"count": rollouts // group, "characters": 500 if bench.quick else 11_700}
@@ -125,7 +140,6 @@ async def _play(bench, rollouts, packed):
             model={"name": str(folder), "engine": "vllm", "base_url": engine.url, "routed_experts": True},
             run={"group_size": group, "concurrency": rollouts},
             shards={"groups_per_step": pages["count"], "ranks": -(-rollouts // _PER_RANK)},
-            **({"signals": {"pack_experts": True}} if packed else {}),
         )
         async with running(command) as process:
             meter = _Meter(process.pid, command.folder / "run")
@@ -133,7 +147,9 @@ async def _play(bench, rollouts, packed):
             waits = [asyncio.create_task(each.wait()) for each in (engine.all_full, process)]
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             await asyncio.sleep(3)
-            full = meter.now
+            meter.look_around()
+            full = meter.read()
+            print(f"Every context is full, and the proxies hold {full['Proxy'] / 1e6:,.0f} MB.", flush=True)
             engine.may_end.set()
         reading.cancel()
     command.check(rollouts)
@@ -143,7 +159,7 @@ async def _play(bench, rollouts, packed):
 def _checked_tokens(run, routes):
     """The step's tokens, once every one of them has been found to have the experts that the engine gave."""
     tokens = 0
-    for batch in open_run(run).iter_samples(0):
+    for batch in open_run(run).iter_samples(0, columns=_COLUMNS):
         for sample in (Sample(batch, row) for row in range(batch.num_rows)):
             length = len(sample.array("token_ids"))
             if not np.array_equal(sample.experts()[:-1], routes[: length - 1]):
@@ -152,17 +168,17 @@ def _checked_tokens(run, routes):
     return tokens
 
 
-def figures(bench, rollouts=ROLLOUTS, packed=True):
+def figures(bench, rollouts=ROLLOUTS):
     rollouts = 2 if bench.quick else rollouts
-    meter, full, run, routes = uvloop.run(_play(bench, rollouts, packed))
+    meter, full, run, routes = uvloop.run(_play(bench, rollouts))
     tokens, sizes, peaks = _checked_tokens(run, routes), _sizes(run), meter.peaks
     raw = tokens * routing.LAYERS * routing.TOP_K / 1e6
     note = f"{rollouts} rollouts, {tokens:,} tokens. {full['Proxy'] / 1e6:,.0f} MB with every context full"
-    note += f"; {meter.seconds('Proxy'):.0f} CPU-s."
+    note += f"; peak RSS {peaks['Proxy RSS'] / 1e6:,.0f} MB; {meter.seconds('Proxy'):.0f} CPU-s."
     limit = 3000 * -(-rollouts // 32) / 8
-    yield Figure("The proxies' peak", "MB RSS", peaks["Proxy"] / 1e6, limit, "the limit", reach=1, aim=2, note=note)
+    yield Figure("The proxies' peak", "MB", peaks["Proxy"] / 1e6, limit, "the limit", reach=1, aim=2, note=note)
     note = f"{sum(kind == 'Writer' for kind, _ in meter.cpu)} of them, with {meter.seconds('Writer'):.0f} CPU-s."
-    yield Figure("The shard writers' peak", "MB RSS", peaks["Writer"] / 1e6, note=note)
+    yield Figure("The shard writers' peak", "MB", peaks["Writer"] / 1e6, note=note)
     yield Figure("Durable turns at their peak", "MB", peaks["turns"] / 1e6, raw, "the experts as sent")
     yield Figure("Traces", "MB", sizes["traces"] / 1e6, raw, "the experts as sent")
     unpacked = raw + tokens * 8.375 / 1e6  # An id, a logprob and three masks.
@@ -175,8 +191,7 @@ def figures(bench, rollouts=ROLLOUTS, packed=True):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rollouts", type=int)
-    parser.add_argument("--packed", action="store_true", help="set signals.pack_experts")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
-        for figure in figures(Bench(Path(scratch), Path(scratch), None), flags.rollouts, flags.packed):
+        for figure in figures(Bench(Path(scratch), Path(scratch), None), flags.rollouts):
             print(describe(figure), flush=True)

@@ -131,9 +131,11 @@ class Proxy:
         recording.gate = entry.gate.halts if request.gated else None
         recording.observer = self.observer
         if self.turns:
-            await self.turns.park(request.identity, recording.trace)
-            self.turns.follow(request.identity, recording.trace)
-            recording.write_ahead = self.turns.write_ahead
+            for node in recording.trace.nodes:
+                await self.turns.park(request.identity, node.tokens)
+            if not recording.ended.is_set():  # Its worker may have died meanwhile.
+                self.turns.follow(request.identity, recording.trace)
+            recording.park, recording.write_ahead = self.turns.park, self.turns.write_ahead
         max_tokens = terms.sampling.max_tokens if terms.sampling else None
         dialect = self._dialects.get(request.model, "chat")
         window = (replay and replay.prefix.context_window) or terms.answerer.context_window

@@ -29,7 +29,7 @@ from rollout_farm.trace.graph import Graph, Position
 from rollout_farm.trace.messages import Message, Tools, in_call_order
 from rollout_farm.trace.outcome import Identity
 from rollout_farm.trace.secrets import Secrets
-from rollout_farm.trace.trace import Cause, Stop, Trace
+from rollout_farm.trace.trace import Cause, Stop, Tokens, Trace
 
 _REPLAYABLE = 8
 
@@ -86,6 +86,8 @@ class Recording:
         self.gate: Callable[[], Awaitable[bool]] | None = None
         """Asked before each turn after the first; true stops the agent."""
         self.observer: Observer | None = None
+        self.park: Callable[[Identity, Tokens | None], Awaitable[None]] | None = None
+        """Awaited before a sampled reply is recorded."""
         self.write_ahead: Callable[[Identity], Awaitable[None]] | None = None
         """Awaited before a sampled reply leaves."""
         self.ended = asyncio.Event()
@@ -305,6 +307,8 @@ class Recording:
                 call.sampling, call.seconds, call.error = question.sampling, time.time() - call.started, str(error)
                 self.trace.calls.append(call)
             raise
+        if self.park and not self.ended.is_set():
+            await self.park(self.identity, turn.tokens)
         # A reply that comes after the end would reach nobody, and may come after the seal.
         self._refuse_if_ended()
         return turn

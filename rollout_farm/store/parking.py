@@ -41,21 +41,16 @@ class Parking:
         self._folder = folder
         self._names = (f"turns/{log}{SUFFIX}/{number:09}.zst" for number in itertools.count())
         self._traces: dict[str, _Files] = {}
-        self._under_way: set[int] = set()
 
-    async def park(self, identity: Identity, trace: Trace) -> None:
-        """Write the experts that `trace` holds, and leave the files' names in their place."""
-        for tokens, experts in list(_packed(trace)):
-            data = experts.packed
-            if isinstance(data, bytes) and len(data) >= _LEAST_BYTES and id(tokens) not in self._under_way:
-                files, name = self._traces.setdefault(identity.trace_id, _Files(identity.attempt_id)), next(self._names)
-                files.names.append(name)
-                self._under_way.add(id(tokens))
-                try:
-                    await asyncio.to_thread(self._folder.put, name, data)
-                finally:
-                    self._under_way.remove(id(tokens))
-                tokens.experts = replace(experts, packed=Parked(name, len(data), xxhash.xxh3_64_intdigest(data)))
+    async def park(self, identity: Identity, tokens: Tokens | None) -> None:
+        """Write the experts of `tokens`, and leave the file's name in their place."""
+        if not tokens or not isinstance(experts := tokens.experts, PackedExperts):
+            return
+        if isinstance(data := experts.packed, bytes) and len(data) >= _LEAST_BYTES:
+            name = next(self._names)
+            self._traces.setdefault(identity.trace_id, _Files(identity.attempt_id)).names.append(name)
+            await asyncio.to_thread(self._folder.put, name, data)
+            tokens.experts = replace(experts, packed=Parked(name, len(data), xxhash.xxh3_64_intdigest(data)))
 
     def close(self, trace_id: str, stored_in: str | None) -> None:
         """The trace is on its way to that file, or will never be stored by this proxy."""

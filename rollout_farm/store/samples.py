@@ -35,9 +35,12 @@ def write_shard(folder: RunFolder, plan: StepPlan, rank: int, metadata: Mapping[
     ours["sizes"] = msgspec.json.encode(rank_sizes(plan)).decode()
     ours["echo"] = msgspec.json.encode(signals.echo, order="sorted").decode()
     schema = SAMPLES.with_metadata(dict(sorted(escape({**metadata, **ours}).items())))
-    write_file(
-        folder, shard_path(plan.step, rank), schema, _batches(_rows(folder, plan, rank, signals)), compress=False
-    )
+    if not plan.has_experts:
+        signals = signals.model_copy(update={"pack_experts": False})
+    if signals.pack_experts:  # A reader that expects the column must fail, and not take it for null.
+        schema = schema.remove(schema.get_field_index("routed_experts"))
+    batches = _batches(_rows(folder, plan, rank, signals), schema)
+    write_file(folder, shard_path(plan.step, rank), schema, batches, compress=False)
 
 
 def delete_step(folder: RunFolder, step: int) -> None:
@@ -102,7 +105,7 @@ def _samples(
         earlier.update(branch.nodes)
 
 
-def _batches(rows: Iterable[dict[str, Any]]) -> Iterator[pa.RecordBatch]:
+def _batches(rows: Iterable[dict[str, Any]], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
     held: list[dict[str, Any]] = []
     size = 0
     for row in rows:
@@ -112,14 +115,14 @@ def _batches(rows: Iterable[dict[str, Any]]) -> Iterator[pa.RecordBatch]:
         size += sum(len(piece["data"]) for piece in row.get("packed_experts", ()))
         del row
         if size >= _BATCH_BYTES:
-            yield _batch(held)
+            yield _batch(held, schema)
             held, size = [], 0
     if held:
-        yield _batch(held)
+        yield _batch(held, schema)
 
 
-def _batch(rows: list[dict[str, Any]]) -> pa.RecordBatch:
-    return pa.record_batch([_column([row.get(field.name) for row in rows], field.type) for field in SAMPLES], SAMPLES)
+def _batch(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.RecordBatch:
+    return pa.record_batch([_column([row.get(field.name) for row in rows], field.type) for field in schema], schema)
 
 
 def _column(values: list[Any], kind: pa.DataType) -> pa.Array:

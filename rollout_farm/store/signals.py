@@ -15,5 +15,5 @@ class Signals(Settings):
     """By role, the weight in `ce_weights` of text that the model read after its first reply: `{ tool = 0.1 }`."""
     teacher: str | None = None
     """The `[models.NAME]` whose logprobs for the sampled tokens fill `ref_logprobs`."""
-    pack_experts: bool = False
-    """Compress the routed experts in shards. The feed and `open_run` unpack them, and plain pyarrow does not."""
+    pack_experts: bool = True
+    """Compress the routed experts in shards. Turn it off for a trainer that reads them with plain pyarrow."""

@@ -56,6 +56,7 @@ class StepPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     traces: tuple[PlannedTrace, ...]
     baselines: dict[str, float] = {}
     """The estimator's running means after this step, from which a resumed run goes on."""
+    has_experts: bool = False
 
     @property
     def num_samples(self) -> int:
@@ -219,4 +220,5 @@ def plan_step(
             for trace, samples in zip(traces, placed, strict=True)
         ),
         dict(baselines),
+        any(outcome.receipt.expert_bytes for group in groups for outcome, _ in group if outcome.receipt),
     )

@@ -25,7 +25,7 @@ from rollout_farm.store.traces import TraceFile
 from rollout_farm.trace.calls import Call
 from rollout_farm.trace.messages import Message, Tools
 from rollout_farm.trace.outcome import Identity, Receipt
-from rollout_farm.trace.trace import Node, Trace
+from rollout_farm.trace.trace import Node, Tokens, Trace
 
 BATCH_SECONDS = 2.0
 _MOST_OBJECTS = 32
@@ -124,18 +124,16 @@ class TurnLog:
         for id in attempt_ids:
             self._committed += (each for each in self._attempts.pop(id, ()) if self._written.pop(each, None))
 
-    async def park(self, identity: Identity, trace: Trace) -> None:
-        """Take the trace's routed experts out of memory. Records that are written later only name their files."""
+    async def park(self, identity: Identity, tokens: Tokens | None) -> None:
+        """Take routed experts out of memory. Call it before their node is followed, so that the log only names them."""
         try:
             if not self._spool.error:
-                await self.parking.park(identity, trace)
+                await self.parking.park(identity, tokens)
         except StorageError as error:
             self._spool.error = error
 
     async def write_ahead(self, identity: Identity) -> None:
         """In a folder, the trace's calls so far will outlive this process."""
-        if (logged := self._attempts.get(identity.attempt_id, {}).get(identity.trace_id)) and logged.trace:
-            await self.park(identity, logged.trace)
         if self._end is None:
             if self._folder.local:
                 await asyncio.shield(self.flush())

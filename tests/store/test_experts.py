@@ -1,6 +1,6 @@
 """Routed experts come back as they went in, wherever they have been: packed, parked, in a log, a trace or a shard."""
 
-import asyncio
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 import rollout_farm as rf
 from rollout_farm.errors import StorageError
-from rollout_farm.store import layout, turns
+from rollout_farm.farm import proxy_host
+from rollout_farm.store import layout, parking, turns
 from rollout_farm.store.audit import audit
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.scores import write_outcomes
@@ -18,6 +19,7 @@ from rollout_farm.store.spool import Batching, TraceSpool
 from rollout_farm.store.steps import shard_path, step_summary
 from rollout_farm.store.traces import TraceFile, receipt_of, to_row, write_traces
 from rollout_farm.store.turns import TurnLog, delete_log, log_names, read_log, running
+from rollout_farm.testing.engine import experts_of
 from rollout_farm.trace.experts import Parked, RoutedExperts
 from rollout_farm.trace.outcome import Outcome
 from rollout_farm.trace.prefix import Prefix
@@ -25,6 +27,8 @@ from rollout_farm.trace.trace import Trace
 from rollout_farm.trainers.collation import Collation
 from rollout_farm.trainers.packing import Packing
 from rollout_farm.trainers.step import Step
+from tests.conversations import call
+from tests.fixtures.resuming import take_up
 from tests.store.runs import RunBuilder, identity, reply, say
 
 ROUTES = np.random.default_rng(0).integers(128, size=(400, 45, 8), dtype=np.uint8)
@@ -42,6 +46,11 @@ def routed_trace(overlap=0, packs=True):
         experts = RoutedExperts(start - again, 45, 8, "uint8", bytes(360 * again) + ROUTES[start:end].tobytes())
         tokens[-1].experts = experts.pack() if packs else experts
     return trace
+
+
+async def park(log, trace):
+    for node in trace.nodes:
+        await log.park(WHO, node.tokens)
 
 
 def in_memory(trace):
@@ -65,7 +74,7 @@ async def test_parked_experts_reach_a_resume_and_the_trace_and_go_with_the_commi
     monkeypatch.setattr(turns, "BATCH_SECONDS", 0.01)
     trace, spool = routed_trace(), TraceSpool(run_folder, Batching(seconds=600))
     async with TurnLog(run_folder, spool) as log:
-        await log.park(WHO, trace)
+        await park(log, trace)
         log.follow(WHO, trace)
         await log.flush()
         assert not in_memory(trace)
@@ -89,7 +98,7 @@ async def test_parked_experts_reach_a_resume_and_the_trace_and_go_with_the_commi
 
 async def test_a_damaged_file_is_named_and_a_dead_proxy_leaves_none(tmp_path):
     log, trace = TurnLog(folder := RunFolder(tmp_path), TraceSpool(folder)), routed_trace()
-    await asyncio.gather(log.park(WHO, trace), log.park(WHO, trace))
+    await park(log, trace)
     first, _, _ = folder.list("turns")
     assert log_names(folder) == [log.name]
     async with log:
@@ -104,8 +113,29 @@ async def test_a_damaged_file_is_named_and_a_dead_proxy_leaves_none(tmp_path):
 async def test_experts_that_cannot_be_parked_are_kept_and_the_fault_is_the_proxys(tmp_path):
     (tmp_path / "turns").touch()
     log, trace = TurnLog(folder := RunFolder(tmp_path), spool := TraceSpool(folder)), routed_trace()
-    await log.park(WHO, trace)
+    await park(log, trace)
     assert trace == routed_trace() and "cannot write" in str(spool.error)
+
+
+async def test_a_proxy_holds_none_and_a_rollout_that_is_taken_up_from_its_log_keeps_them(rig, monkeypatch):
+    def script(prompt):
+        (entry,) = farm.host.proxy._open_traces.values()
+        held.append(in_memory(entry.recording.trace))
+        if (turn := prompt.text.count("Turn ")) == 2 and not logged:
+            logged.extend(trace for _, trace in farm.run.running())
+        return f"Turn {turn}. {call('bash', command='true') if turn < 3 else 'Done.'}"
+
+    monkeypatch.setattr(parking, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(proxy_host, "hosted_proxy", partial(proxy_host.hosted_proxy, logs_turns=True))
+    held, logged, tasks = [], [], [{"id": "arithmetic", "count": 1}]
+    farm = await rig(script, tasksets=tasks, harnesses=[{"id": "bash"}], model={"routed_experts": True})
+    ((outcome, _),) = await farm.play()
+    _, trace = await take_up(farm, outcome, Prefix(logged[0], 2))
+    assert ([each.replayed for each in trace.calls], held) == ([1, 1, 0, 0], [[]] * 6)
+    for sample in (samples := farm.run.samples().to_pylist()):
+        experts = np.frombuffer(sample["routed_experts"], np.uint8).reshape(-1, 3, 2)
+        assert experts[:-1].tolist() == [experts_of(token) for token in sample["token_ids"][:-1]]
+    assert (len(samples), farm.audit().problems) == (2, [])
 
 
 def sharded(path, trace, packs):
@@ -143,6 +173,7 @@ def test_every_reader_gets_the_same_experts(tmp_path, trace, packs):
 
     stored = pa.ipc.open_file(tmp_path / shard_path(0, 0)).read_all().to_pylist()[0]
     if packs:  # As docs/run-format.md says.
+        assert "routed_experts" not in stored
         parts = [
             np.frombuffer(pa.decompress(each["data"], each["rows"] * 360, "zstd"), np.uint8).reshape(45, -1, 8)
             for each in stored["packed_experts"]

@@ -167,7 +167,7 @@ class _Recorder:
             id = uuid.uuid4().hex
             self._open[name] = Recording(Identity(id, id, 1, id, name, "", "proxy", "proxy"), key, self._terms)
             self._turns.follow(self._open[name].identity, self._open[name].trace)
-            self._open[name].write_ahead = self._turns.write_ahead
+            self._open[name].park, self._open[name].write_ahead = self._turns.park, self._turns.write_ahead
         self._open[name].allowance.last_active = time.monotonic()
         return self._open[name]
 

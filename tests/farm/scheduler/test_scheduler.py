@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from benchmarks.simulator.virtual_time import InstantSource, at_once
@@ -264,6 +265,16 @@ def test_a_paused_trainer_stops_admission(serve, steps):
     run = Simulation("serve", train=math.inf, serve=serve).run(until=100)
     assert (len(run.plans), run.running) == (steps, [])
     assert run.schedule.holding_for() == "the trainer's weights after version 0"
+
+
+def test_routed_experts_count_towards_the_unread_shards():
+    class WithExperts(Simulation):
+        def ended(self, job, outcome):
+            return msgspec.structs.replace(outcome, receipt=msgspec.structs.replace(outcome.receipt, expert_bytes=360))
+
+    serve = {"max_staleness": 20, "max_unread_mb": 0.1}
+    plain, routed = (kind("serve", train=math.inf, serve=serve).run(until=100) for kind in (Simulation, WithExperts))
+    assert len(routed.plans) <= 4 < len(plain.plans)
 
 
 def test_groups_with_equal_rewards_are_replaced_but_still_measured():
