@@ -148,7 +148,9 @@ def _launch(source: Source, mode: "Mode", json: bool, fresh: bool, keep_scores: 
     report(summary)
     if summary["budget_spent"] or mode != "serve":
         raise_if_stopped(summary)
-    if summary["failed"] > run.max_failed * summary["planned"]:
+    # `serve` has drawn other tasks in place of those without an image, so its steps lack nothing.
+    made_up_for = summary["failures"].get("image", 0) if mode == "serve" and summary["scored"] else 0
+    if summary["failed"] - made_up_for > run.max_failed * summary["planned"]:
         raise RunError(
             f"{summary['failed']:,} of {counted(summary['planned'], 'rollout')} failed, which is over run.max_failed "
             f"({run.max_failed:g}); the same command runs them again"

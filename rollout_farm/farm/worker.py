@@ -62,11 +62,13 @@ class Worker:
                 continue
             task = await asyncio.to_thread(context.taskset.localize, pickle.loads(tasks[label]))
             if spec := sandbox_spec(task, context.hooks, context.harness, context.runtime, context.program):
-                # An image that does not build is for that task's own rollouts to report.
+                # An image that does not build, or meets a rate limit, is left to that task's own rollouts.
+                spec = spec.model_copy(update={"mounts": context.mounts})
                 with suppress(Failure):
-                    async with context.runtime.open(
-                        spec.model_copy(update={"mounts": context.mounts}), context.owner
-                    ) as sandbox:
+                    async with (
+                        context.runtime.keep_images(spec, context.owner),
+                        context.runtime.open(spec, context.owner) as sandbox,
+                    ):
                         try:
                             await context.harness.probe(sandbox)
                         except ConfigError as error:

@@ -30,7 +30,7 @@ class Limits(Settings):
     timeout: PositiveFloat | None = None
     """The agent's own seconds in each step, without its waits for the engine. By default the task's, or an hour."""
     setup_timeout: PositiveFloat = 1800
-    """Seconds allowed for making the sandbox and running the taskset's `setup`."""
+    """Seconds allowed for making the sandbox and running the taskset's `setup`. Getting its image is not counted."""
     tool_timeout: PositiveFloat = 600
     """Seconds allowed for one call of a taskset's tool."""
     reward_timeout: PositiveFloat = 120
