@@ -37,7 +37,7 @@ def describe_experts(batch: pa.RecordBatch, row: int) -> Description:
         experts = experts_of(batch, row)
     except _UNREADABLE as error:
         return str(error)
-    return experts.shape, experts.dtype.name, batch["routed_experts_rows"][row].as_py(), xxhash.xxh3_128_digest(experts)
+    return experts.shape, experts.dtype.name, batch["routed_experts_rows"][row].as_py(), _digest(experts)
 
 
 def true_experts(path: list[Tokens]) -> Description:
@@ -55,4 +55,8 @@ def true_experts(path: list[Tokens]) -> Description:
             real += len(new)
     except _UNREADABLE:
         return "the trace's cannot be read"
-    return experts.shape, experts.dtype.name, real, xxhash.xxh3_128_digest(experts)
+    return experts.shape, experts.dtype.name, real, _digest(experts)
+
+
+def _digest(experts: np.ndarray) -> bytes:
+    return xxhash.xxh3_128_digest(experts.data)

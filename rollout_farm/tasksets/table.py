@@ -103,9 +103,11 @@ class Table(RowTaskset):
                 if columns is None or header != tuple(row.values):
                     columns, header = self._columns(row, prompts), tuple(row.values)
                 task = self._task(row, columns)
-                if name is None and (name := task.digest()) in places:
-                    repeats[name] += 1
-                    name += f"-{repeats[name] + 1}"
+                if name is None:
+                    name = task.digest()
+                    if name in places:
+                        repeats[name] += 1
+                        name += f"-{repeats[name] + 1}"
                 task.__dict__["id"] = name  # Nothing else holds it yet.
                 made: Task | Refused = self.complete(task)
             except ConfigError as error:

@@ -25,7 +25,8 @@ def pull_archive(name: str, registries: Registries, scratch: Path) -> Path:
             return program(source, options, archive, file.fileno())
 
     archive = scratch / "image.tar"
-    if not (program := _skopeo if shutil.which("skopeo") else _podman if shutil.which("podman") else None):
+    program = _skopeo if shutil.which("skopeo") else _podman
+    if program is _podman and not shutil.which("podman"):
         remedy = "install skopeo or podman, or map it to 'archive:FILE' or 'dir:FOLDER' in runtime.images"
         raise Failure("image", f"nothing on this node can pull {name}: {remedy}", retry=False)
     pull(name, sources_of(name, registries), registries, copy)
