@@ -86,6 +86,8 @@ class Recovery:
         self._logs: dict[Actor, set[str]] = {}
         """By proxy: its uncommitted attempts."""
         self._lost_here: set[str] = set()
+        self._replays: dict[str, str] = {}
+        """By uncommitted attempt: the trace that goes on from recorded turns. A fresh start has another."""
         self._taken_up: Counter[str] = Counter()
         self._to_hold: list[Outcome] = []
         self._held_earlier: dict[str, Outcome] = {}
@@ -129,6 +131,7 @@ class Recovery:
         elif lost.identity.trace_id not in self._lost_here and not self._is_recent(lost):
             self._taken_up["stale"] += 1
         else:
+            self._replays[who.attempt_id] = who.trace_id
             return replace(order, lost=lost)
         del self._run_state.interrupted_rollouts[who.rollout_id]
         return order
@@ -148,10 +151,13 @@ class Recovery:
         await self._store_held()
         ids = {each.identity.attempt_id: each for each in outcomes}
         # A third job means that a review was made twice, maybe because the first was lost.
+        # A replay that was given up may have paid for side calls and consultations.
         partial = [
             id
             for id, outcome in ids.items()
-            if not all(each.receipt for each in every_agent([outcome])) or len(self._hosts.get(id, ())) > 2
+            if self._replays.pop(id, outcome.identity.trace_id) != outcome.identity.trace_id
+            or not all(each.receipt for each in every_agent([outcome]))
+            or len(self._hosts.get(id, ())) > 2
         ]
         lost = await self._commit_lost(
             partial, {each.identity.trace_id for each in every_agent(outcomes) if each.receipt}, commit

@@ -151,32 +151,37 @@ class Worker:
         task = pickle.loads(order.task)
         if isinstance(work, GroupReview):
             return await review(work, task, order.seed, context, proxy, self._output)
+        logs = {}
         if order.lost:
-            if outcome := await self._resume(order, order.lost, identity, task, context, proxy):
+            outcome = await self._resume(order, order.lost, identity, task, context, proxy)
+            if isinstance(outcome, Outcome):
                 return [outcome], not is_held(outcome, context)
+            logs["replay"] = f"it was interrupted, and started afresh: {outcome}"
             identity = msgspec.structs.replace(identity, trace_id=uuid.uuid4().hex)
         prefix = await asyncio.to_thread(order.origin.prefix, self._output) if order.origin else None
         outcome = await play(identity, task, order.seed, context, proxy, self._slots[order.id].held, prefix)
-        return [outcome], not is_held(outcome, context)
+        return [msgspec.structs.replace(outcome, logs=outcome.logs | logs)], not is_held(outcome, context)
 
     async def _resume(
         self, order: Order, lost: Outcome, identity: Identity, task: Task, context: RolloutContext, proxy: ProxyClient
-    ) -> Outcome | None:
-        """None if the attempt must begin afresh. Finding that out has cost no model call."""
-        who, receipt, outcome, fate = lost.identity, lost.receipt, None, "not_replayable"
+    ) -> Outcome | str:
+        """Or why the attempt must begin afresh. Finding that out has cost no model call."""
+        who, receipt = lost.identity, lost.receipt
         assert receipt is not None
-        refused = why_not_replayable(task, context.taskset, context.harness, context.program)
-        if who.agent == identity.agent and not refused:
-            try:
-                _, trace = await asyncio.to_thread(lambda: TraceFile(self._output, receipt.file).read(who.trace_id))
-            except StorageError:
-                fate = "unreadable"
-            else:
-                prefix = order.origin.resumed(trace) if order.origin else Prefix(trace, trace.num_turns)
-                outcome = await play(identity, task, order.seed, context, proxy, self._slots[order.id].held, prefix)
-                outcome, fate = (None, "world_differs") if outcome.component == "replay" else (outcome, "resumed")
-        self._report.taken_up.append(fate)
-        return outcome
+        refusal = why_not_replayable(task, context.taskset, context.harness, context.program)
+        if refusal or who.agent != identity.agent:
+            self._report.taken_up.append("not_replayable")
+            return refusal or "its agent had no turn yet"
+        try:
+            _, trace = await asyncio.to_thread(lambda: TraceFile(self._output, receipt.file).read(who.trace_id))
+        except StorageError as error:
+            self._report.taken_up.append("unreadable")
+            return str(error)
+        prefix = order.origin.resumed(trace) if order.origin else Prefix(trace, trace.num_turns)
+        outcome = await play(identity, task, order.seed, context, proxy, self._slots[order.id].held, prefix)
+        differs = outcome.component == "replay"
+        self._report.taken_up.append("world_differs" if differs else "resumed")
+        return (outcome.error or "").removeprefix("replay: ") if differs else outcome
 
     async def _regrade(self, order: Order, regrade: Regrade, proxy: ProxyClient) -> None:
         """A stored rollout cannot be run again, so an error here ends the run."""

@@ -17,10 +17,13 @@ from rollout_farm import open_run
 from rollout_farm.cli import app
 from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError, RunError
+from rollout_farm.farm.forks.fork import prepare_fork
+from rollout_farm.farm.forks.recorded import source_of, with_overrides
 from rollout_farm.farm.forks.search import Search, TurnValue
 from rollout_farm.farm.launch import launch
 from rollout_farm.store.audit import audit
 from rollout_farm.testing.endpoint import ScriptedEndpoint
+from rollout_farm.testing.engine import ScriptedEngine
 from rollout_farm.trace.messages import Message
 from tests.fixtures.forks import FATAL, TASKS, TURNS, agent
 
@@ -114,6 +117,35 @@ async def test_another_model_goes_on_from_the_recorded_turns(farm):
     assert [message.text for message in seen[-1].messages if message.role == "assistant"] == [
         f"Turn {turn}." for turn in (1, 2, 3)
     ]
+
+
+async def test_an_interrupted_ending_of_another_model_goes_on_from_its_own_turns(farm, forge, model_folder, tmp_path):
+    old = await farm()
+    lost, held, asked = with_reward(old, 0), asyncio.Event(), len(farm.engine.requests)
+
+    async def script(prompt):
+        if prompt.text.count("Turn ") == 4 and not held.is_set():
+            held.set()
+            await over.wait()
+        return agent(prompt, lambda: False)
+
+    def fork():
+        source = with_overrides(source_of(old, [lost], tmp_path), changes)
+        made = prepare_fork(old, [lost], source, [2], 1, "new")
+        return launch(made.source, "eval", forge, plan=made.plan)
+
+    async with ScriptedEngine(model_folder, script, name="other") as other:
+        changes = ["model.name=other", f"model.tokenizer={model_folder}", f"model.base_url={other.url}"]
+        over, first = asyncio.Event(), asyncio.create_task(fork())
+        await asyncio.wait([first, asyncio.create_task(held.wait())], return_when=asyncio.FIRST_COMPLETED)
+        assert first.cancel(), first.result()
+        await asyncio.wait([first])
+        over.set()
+        summary = await fork()
+    assert (summary["resumed"], summary["spent"]["calls"], len(other.requests)) == (1, 4, 5)
+    ((ending, trace),) = (new := open_run("new")).rollouts()
+    assert [trace.nodes[node].excluded for node in trace.turn_nodes] == ["replayed"] * 2 + [None] * 4
+    assert ending.reward == 1 and audit(new).ok and len(farm.engine.requests) == asked
 
 
 async def test_bad_input_is_named_before_anything_starts(farm, tmp_path):

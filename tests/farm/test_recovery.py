@@ -13,42 +13,7 @@ from rollout_farm.store import turns
 from rollout_farm.store.audit import audit
 from rollout_farm.testing.engine import ScriptedEngine
 from tests.conversations import call
-
-TASKS = """
-import random
-
-import rollout_farm as rf
-from rollout_farm.tasksets.base import GROUP_NOTE, GroupScore
-
-class Count(rf.Taskset):
-    secret: bool = False
-
-    def tasks(self):
-        yield rf.Task(id="count", prompt="Count.")
-
-    def setup(self, state):
-        state["total"] = 0
-
-    @rf.tool
-    def add(self, state) -> str:
-        "Add one."
-        state["total"] += 1
-        return "".join(random.choices("ghjkmnpq ", k=60)) if self.secret else str(state["total"])
-
-    @rf.reward(isolated=False)
-    def total(self, state) -> float:
-        return state["total"]
-
-class Ranked(Count):
-    scores_groups = True
-
-    async def conduct(self, attempt):
-        await super().conduct(attempt)
-        attempt.logs[GROUP_NOTE] = "a note"
-
-    async def score_group(self, review, notes):
-        return [GroupScore("total", 10 * len(notes), {}) for note in notes if note == "a note"]
-"""
+from tests.fixtures.resuming import COUNTING_TASKS
 
 
 class Counting:
@@ -56,7 +21,7 @@ class Counting:
 
     def __init__(self, served):
         self.served, self.config, self.answered, self.holds, self.held = served, served.config, 0, 2, 0
-        (served.folder / "counting.py").write_text(TASKS)
+        (served.folder / "counting.py").write_text(COUNTING_TASKS)
         self.config |= {"tasksets": [{"id": "counting.py:Count"}], "serve": {}, "shards": {}}
         self.config["run"] |= {"group_size": 2, "attempts": 1}
 
@@ -123,6 +88,7 @@ async def test_the_next_command_goes_on_from_the_last_turn(counting, how):
         ({"secret": True}, {}, "world_differs"),
         ({"outside_effects": True}, {}, "not_replayable"),
         ({}, {"sampling": {"temperature": 0.5}}, "changed"),
+        ({}, {"tasksets": [{"id": "counting.py:Count", "prompt": "Count again."}]}, "changed"),
     ],
 )
 async def test_what_cannot_go_on_starts_afresh_and_is_counted(counting, keys, later, cause):
@@ -131,6 +97,31 @@ async def test_what_cannot_go_on_starts_afresh_and_is_counted(counting, keys, la
     counting.config |= later
     check(counting, summary := await counting.run(), calls=16)
     assert (summary["resumed"], summary["started_afresh"]) == (0, {cause: 2})
+
+
+async def test_a_replay_that_is_given_up_says_why_and_its_own_calls_count(counting):
+    counting.config["tasksets"] = [{"id": "counting.py:Consulting"}]
+    await counting.interrupt("kill")
+    summary, run = await counting.run(), open_run(counting.served.output)
+    assert summary["spent"]["calls"] == counting.answered == 2 * (1 + 3) + 2 * 1 + 2 * (1 + 5)
+    said = [each.logs["replay"] for each in run.outcomes(logs=True) if each.lead]
+    assert len(said) == 2 and all("the world differs from the record after turn 1" in each for each in said)
+
+
+async def test_a_torn_last_record_costs_one_turn(counting):
+    await counting.interrupt("kill")
+    (log,) = counting.served.output.glob("turns/*/*.log")
+    log.write_bytes(log.read_bytes()[:-20])
+    summary = await counting.run()
+    assert (summary["resumed"], summary["mean_reward"], counting.answered) == (2, 4, 11)
+
+
+async def test_turns_whose_file_is_gone_are_sampled_afresh(counting):
+    await counting.interrupt("stop")
+    for file in counting.served.output.glob("traces/interrupted-*"):
+        file.unlink()
+    summary = await counting.run()
+    assert (summary["started_afresh"], summary["mean_reward"], summary["spent"]["calls"]) == ({"unreadable": 2}, 4, 16)
 
 
 async def test_the_budget_counts_cancelled_attempts(counting):
