@@ -19,6 +19,7 @@ from rollout_farm.dialects.refusals import Provoked, is_overflow
 from rollout_farm.dialects.writing import settled
 from rollout_farm.errors import ApiError, Failure
 from rollout_farm.proxy.comparing import difference, difference_of_tools
+from rollout_farm.proxy.notices import Notices
 from rollout_farm.proxy.renaming import Names, with_texts
 from rollout_farm.trace.calls import Call, CallKind
 from rollout_farm.trace.messages import Message, Tools
@@ -60,7 +61,7 @@ class Replay:
         self._due = deque(each for each in self._expected if each.call.kind != "side" and self._was_delivered(each))
         self._expected += _next_calls(calls, kept)
         self._refusals = deque(index for index, call in enumerate(self.trace.calls) if call.node is None)
-        self._names = Names()
+        self._names, self._notices = Names(), Notices(each.prompt for each in self._expected)
         self._stand_ins: dict[tuple[int | None, bytes], Message] = {}
         """By the place and the digest of what the agent sends. The place is None for a message that may move."""
         self._tool_lists: dict[bytes, Tools] = {}
@@ -105,7 +106,7 @@ class Replay:
 
         Raises Failure if the world differs, and ApiError where the record has a refusal.
         """
-        found, problem = self._match(messages, tools, kind)
+        found, problem = self._match(self._notices.in_place(messages, self._names.as_recorded), tools, kind)
         if found is None and kind != "side":
             if self._refusals and self._due and self._refusals[0] < self._due[0].index:
                 error = self.trace.calls[self._refusals.popleft()].error or ""
@@ -155,7 +156,7 @@ class Replay:
     def for_model(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         """A request as it would be had the recorded play gone on."""
         stand_ins, shown = self._stand_ins, []
-        for at, sent in enumerate(messages):
+        for at, sent in enumerate(self._notices.in_place(messages, self._names.as_recorded)):
             if (message := stand_ins.get((at, sent.digest)) or stand_ins.get((None, sent.digest))) is None:
                 message = stand_ins[at, sent.digest] = self._with_recorded_names(sent, self._names)
                 if self._names and self.done and sent.role != "assistant":

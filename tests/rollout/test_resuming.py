@@ -4,6 +4,7 @@ import asyncio
 import random
 import re
 import sys
+import uuid
 from datetime import datetime
 from typing import ClassVar
 
@@ -18,10 +19,10 @@ from rollout_farm.programs.best_of_n import BestOfN
 from rollout_farm.rollout.resuming import paused_at, why_not_replayable
 from rollout_farm.testing.endpoint import ScriptedEndpoint
 from rollout_farm.trace.branches import branches
-from rollout_farm.trace.messages import ToolCall, Tools
+from rollout_farm.trace.messages import Tool, ToolCall, Tools
 from rollout_farm.trace.prefix import Prefix
 from tests.conversations import call, hosted
-from tests.fixtures.resuming import as_if_lost, parts_of, take_up, tokens_of
+from tests.fixtures.resuming import SHELL_PROGRAM, as_if_lost, parts_of, take_up, tokens_of
 
 
 class Tally(rf.Taskset):
@@ -302,6 +303,36 @@ async def test_concurrent_subagents_and_side_calls_get_their_own_replies(record,
     assert run.audit().problems == []
 
 
+class Notified(rf.Harness):
+    """Like Codex, it tells of a subagent's end whenever that comes: here, after so many tool results."""
+
+    after: int
+
+    async def run(self, assignment):
+        messages, id = list(assignment.prompt), uuid.uuid4()
+        for turn in range(1, 6):
+            reply = (await ask(assignment, messages, Tools((Tool("bash"),)))).message
+            result = f'{{"agent_id":"{id}"}}' if turn == 1 else "Done."
+            messages += [reply, rf.Message.of("tool", result, tool_call_id=reply.tool_calls[0].id)]
+            if turn == self.after:
+                messages.append(rf.Message.of("user", f"<subagent_notification>{id}</subagent_notification>"))
+        await ask(assignment, messages, Tools((Tool("bash"),)))
+
+
+@pytest.mark.parametrize(
+    ("recorded", "now", "shown"), [(1, 2, 1), (2, 1, 2), (3, 1, 3), (2, 5, 2), (5, 1, 4), (5, 5, 5)]
+)
+async def test_codexs_notice_of_a_subagents_end_may_come_at_another_turn(record, start, recorded, now, shown):
+    script, harness = by_turn(*[shell("true")] * 6), {"id": f"{__name__}:Notified"}
+    _, outcome, whole = await record(script, harness=harness | {"after": recorded})
+    run = await start(script, harness=harness | {"after": now})
+    new, trace = await take_up(run, outcome, as_if_lost(whole, 4))
+    assert (new.error, len(trace.leaves), len(run.engine.requests)) == (None, 1, 2)
+    before, _ = run.engine.requests[-1].text.split("<subagent_notification>")
+    assert before.count("<tool_response>") == shown
+    assert recorded != shown or tokens_of(trace)[:9] == tokens_of(whole)[:9]
+
+
 async def test_a_conversation_that_begins_otherwise_is_found_out(record, start, monkeypatch):
     harness = {"id": f"{__name__}:Parallel"}
     _, outcome, whole = await record(lambda _: "OK.", harness=harness)
@@ -333,26 +364,11 @@ async def test_a_hosted_api_is_sent_the_recorded_results(rig):
     assert api.requests[4].messages == api.requests[2].messages
 
 
-PROGRAM = """
-import json, os, subprocess, urllib.request
-
-messages = [{"role": "user", "content": "Count."}]
-while True:
-    body = json.dumps({"model": os.environ["ROLLOUT_FARM_MODEL"], "messages": messages}).encode()
-    headers = {"authorization": "Bearer " + os.environ["ROLLOUT_FARM_KEY"]}
-    request = urllib.request.Request(os.environ["ROLLOUT_FARM_URL"] + "/v1/chat/completions", body, headers)
-    reply = json.load(urllib.request.urlopen(request))["choices"][0]["message"]
-    if "$ " not in reply["content"]:
-        break
-    messages += [reply, {"role": "user", "content": subprocess.getoutput(reply["content"].partition("$ ")[2])}]
-"""
-
-
 async def test_any_program_is_taken_up(rig):
     run = await rig(
         by_turn("$ echo a >>log; date -Ins", "$ echo b >>log; pwd", "$ echo c >>log; pwd", "Done."),
         tasksets=[{"id": f"{__name__}:Plain"}],
-        harnesses=[{"id": "command", "command": [sys.executable, "-c", PROGRAM]}],
+        harnesses=[{"id": "command", "command": [sys.executable, "-c", SHELL_PROGRAM]}],
     )
     ((outcome, whole),) = await run.play()
     new, trace = await take_up(run, outcome, Prefix(whole, 2))
