@@ -41,9 +41,10 @@ def parse_load(metrics: str) -> Load | None:
         return None
     if len(gauges) < len(_GAUGES) or not (tokens := int(sum(gauges["cache_config_info"]))):
         return None
-    usage = gauges["kv_cache_usage_perc"]
+    # With several API servers, an engine that has had no work yet reports its cache's size, but not its use.
+    usage, engines = gauges["kv_cache_usage_perc"], len(gauges["cache_config_info"])
     running, waiting = (int(sum(gauges[f"num_requests_{state}"])) for state in ("running", "waiting"))
-    return Load(running, waiting, tokens * sum(usage) / len(usage), tokens, len(usage))
+    return Load(running, waiting, tokens * sum(usage) / engines, tokens, engines)
 
 
 def _cache_tokens(labels: dict[str, str]) -> int:

@@ -12,9 +12,9 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import aiohttp
 import msgspec
@@ -28,17 +28,36 @@ from rollout_farm.engines.weights import Weights, update_replica
 from rollout_farm.errors import RunError
 from rollout_farm.process import lifetime
 
+T = TypeVar("T")
+
 _GRACE_SECONDS = 5
+_PROGRESS_SECONDS = 120
 _ERROR_LINE = re.compile(r"(\w+(Error|Exception)|\berror): .*")
+_WARNING_LINE = re.compile(r"\bWARNING [\d:. -]+\[[^]]*\] (.*)")
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 log = logging.getLogger(__name__)
 
 
+async def with_progress(
+    starting: Awaitable[T], last_line: Callable[[], Awaitable[str]], name: str, say: Callable[[str], None]
+) -> T:
+    """A large model takes up to an hour to download and load. Meanwhile, say what its replica last printed."""
+    start, said = asyncio.ensure_future(starting), None
+    try:
+        while not (await asyncio.wait([start], timeout=_PROGRESS_SECONDS))[0]:
+            if (line := await last_line()) != said:
+                say(f"{name} is still starting, and " + (f"its log says: {line}" if line else "has printed nothing"))
+            said = line
+        return start.result()
+    finally:
+        start.cancel()
+
+
 class Replica:
     """Entering starts the process; `ready` waits until it serves.
 
-    `on_output` gets each line that it prints, with the key blanked, on another thread. So does this module's logger.
+    `on_output` gets each line that it prints, with the key blanked, on another thread.
     """
 
     url: str
@@ -64,6 +83,7 @@ class Replica:
         self._port_closed = False
         self._lines: deque[str] = deque(maxlen=5)
         self._errors: deque[str] = deque(maxlen=4)
+        self._warnings: deque[str] = deque(maxlen=4)
         self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -98,13 +118,18 @@ class Replica:
             await asyncio.sleep(0.1)
         raise RunError(f"{self._name} did not start: it {exit_reason}")
 
-    async def update(self, weights: Weights) -> None:
-        """Load new weights. Meanwhile `watch` does not take the replica's silence for a hang."""
+    async def update(self, weights: Weights) -> list[str]:
+        """Load new weights, and give what it warned of. Meanwhile `watch` does not take its silence for a hang."""
+        self._warnings.clear()
         self._updates += 1
         try:
             await update_replica(self.url, weights, self._model, self._api_key, self._http)
         finally:
             self._updates -= 1
+        return list(self._warnings)
+
+    async def last_line(self) -> str:
+        return self._lines[-1] if self._lines else ""
 
     async def watch(self) -> str:
         """After `ready`: returns, with the reason, once the replica has died or hung."""
@@ -200,7 +225,8 @@ class Replica:
                     self._lines.append(line[:500])
                     if (error := _ERROR_LINE.search(line)) and error[0][:500] not in self._errors:
                         self._errors.append(error[0][:500])
-                    log.info("%s", line)
+                    if (warning := _WARNING_LINE.search(line)) and warning[1][:500] not in list(self._warnings):
+                        self._warnings.append(warning[1][:500])
                     if self._on_output:
                         # Were this thread to end, the replica would block on its next line.
                         with suppress(OSError, ValueError):

@@ -15,6 +15,7 @@ from rollout_farm.farm.messages import Assignment
 from rollout_farm.farm.models import child_replica
 from rollout_farm.farm.proxy_host import Engines, ProxyHost, hosted_proxy
 from rollout_farm.farm.replica_pool import Launcher
+from rollout_farm.farm.report.logs import Log, replica_log, secrets_of
 from rollout_farm.farm.run_context import RunContext
 from rollout_farm.farm.scheduler.dispatch import Dispatcher
 from rollout_farm.farm.scheduler.placement import Actor
@@ -53,7 +54,12 @@ class InProcess:
         self._dispatcher, self._listener = dispatcher, listener
 
     def launcher(self, role: str) -> Launcher:
-        return partial(child_replica, self.models[role], self._run_context.output)
+        output, values = self._run_context.output, self._run_context.source.values
+
+        def log(index: int) -> Log:
+            return replica_log(output, role, f"child{index}", secrets_of(self._config, values))
+
+        return partial(child_replica, self.models[role], self._listener.say, output=output, log=log)
 
     def set_engines(self, engines: Engines) -> None:
         self._engines = engines

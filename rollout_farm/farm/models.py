@@ -2,20 +2,21 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
 import aiohttp
 
 from rollout_farm.config.config import Config
-from rollout_farm.engines.replica import Replica
+from rollout_farm.engines.replica import Replica, with_progress
 from rollout_farm.engines.settings import Model
 from rollout_farm.engines.weights import Weights
 from rollout_farm.errors import first_of
 from rollout_farm.farm.node_weights import NodeWeights
 from rollout_farm.farm.proxy_host import Engines, ProxyHost, serving_proxy
 from rollout_farm.farm.replica_pool import Launcher, ReplicaPool, RunningReplica
+from rollout_farm.farm.report.logs import Log
 from rollout_farm.proxy.answerers import http_session
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.spool import TraceSpool
@@ -56,12 +57,19 @@ class Models:
 
 @asynccontextmanager
 async def child_replica(
-    model: Model, output: RunFolder | None, index: int, api_key: str | None
+    model: Model,
+    say: Callable[[str], None],
+    index: int,
+    api_key: str | None,
+    output: RunFolder | None = None,
+    log: Callable[[int], Log] | None = None,
 ) -> AsyncIterator[RunningReplica]:
-    """With its first two arguments given, a `Launcher` of replicas that are children of this process."""
-    async with NodeWeights(model, output) as weights, Replica(model, api_key=api_key) as replica:
-        await replica.ready()
-        yield RunningReplica(index, replica.url, replica.update, replica.watch, weights.fetch)
+    """With all but `index` and `api_key` given, a `Launcher` of replicas that are children of this process."""
+    with log(index) if log else nullcontext() as kept:
+        replica = Replica(model, api_key=api_key, on_output=kept.write if kept else None)
+        async with NodeWeights(model, output) as weights, replica:
+            await with_progress(replica.ready(), replica.last_line, f"replica {index} of {model.name}", say)
+            yield RunningReplica(index, replica.url, replica.update, replica.watch, weights.fetch)
 
 
 @asynccontextmanager
@@ -81,7 +89,7 @@ async def local_proxy(
         async with http_session() as http, asyncio.TaskGroup() as group:
             wanted = {role: model for role, model in config.engines.items() if roles is None or role in roles}
             models = Models(
-                wanted, lambda role: partial(child_replica, config.engine(role), None), [], http, changed, say
+                wanted, lambda role: partial(child_replica, config.engine(role), say), [], http, changed, say
             )
             running = group.create_task(models.run())
             while (engines := models.engines) is None:

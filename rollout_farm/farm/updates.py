@@ -6,6 +6,7 @@ replica has loaded them, and `Switching` has stopped waiting for the rest.
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -32,7 +33,8 @@ async def _as_they_are(weights: Weights) -> Weights:
 class RunningReplica:
     index: int
     url: str
-    update: Callable[[Weights], Awaitable[None]]
+    update: Callable[[Weights], Awaitable[Sequence[str] | None]]
+    """Gives the warnings that the engine logged meanwhile."""
     watch: Callable[[], Awaitable[str]]
     fetch: Callable[[Weights], Awaitable[Weights]] = _as_they_are
     """Brings weights to its node and checks them, and changes nothing in the replica. `update` takes the result."""
@@ -84,6 +86,8 @@ class Updates:
         self._followers: dict[int, _Follower] = {}
         self._offer: _Offer | None = None
         self._groups = NcclGroups(model)
+        self._warnings: deque[str] = deque(maxlen=100)
+        """Each is said once."""
 
     @property
     def policies(self) -> dict[str, Policy]:
@@ -256,7 +260,10 @@ class Updates:
     async def _load(self, follower: _Follower, fetched: Sequence[Weights]) -> None:
         replica, follower.loading = follower.replica, True
         for weights in fetched:
-            await replica.update(weights)
+            for warning in await replica.update(weights) or ():
+                if warning not in self._warnings:
+                    self._warnings.append(warning)
+                    self._say(f"replica {replica.index} warned as it loaded version {weights.version}: {warning}")
             replica.holds = _after(replica.holds, weights)
             self._groups.loaded(replica.index, weights)
         follower.loading = False

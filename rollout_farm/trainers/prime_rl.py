@@ -72,15 +72,24 @@ def follow(
     if start not in (None, version):
         raise ConfigError(f"the trainer in {output_dir} is at step {version}, not at start={start}")
     link.begin(version, folder)
-    while version != last and (step := next(feed.steps(version), None)):
+    unpublished = False
+    while version != last:
+        # A step that is ready goes first, so that the trainer works while its weights are sent to a bucket.
+        if unpublished and version not in feed.run.steps:
+            link.publish(version, folder, wait=False)
+            unpublished = False
+        if not (step := next(feed.steps(version), None)):
+            break
         write_step(step, output_dir, seq_len, overlong, ranks=ranks, pad_to=pad_to)
+        if unpublished:
+            link.publish(version, folder, wait=False)
         # The trainer deletes a broadcast two steps after it, so the farm may not fall further behind than this.
         feed.wait_for_weights()
         version, folder = broadcasts.next()
-        if version == step.number + 1:
-            link.publish(version, folder, wait=False)
-        else:
+        if not (unpublished := version == step.number + 1):
             link.begin(version, folder)
+    if unpublished:
+        link.publish(version, folder, wait=False)
     feed.wait_for_weights()
 
 

@@ -25,6 +25,11 @@ def test_data_parallel_engines_count_as_one():
     assert parse_load(PAGE + PAGE.replace("0.25", "0.75").replace('"0"', '"1"')) == Load(6, 4, 8000, 16_000)
 
 
+def test_an_engine_that_has_had_no_work_yet_is_counted():
+    load = parse_load(PAGE + PAGE.splitlines()[-1].replace('"0"', '"1"'))
+    assert (load, load.engines) == (Load(3, 2, 2000, 16_000), 2)
+
+
 @pytest.mark.parametrize(
     "page", ["", "<html>", PAGE.replace("0.25", "NaN"), PAGE.replace("3.0", "x"), PAGE.partition("vllm:cache")[0]]
 )

@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
+import shutil
 from array import array
+from functools import partial
 
 import pytest
 from tokenizers import Tokenizer
@@ -12,11 +14,19 @@ from rollout_farm.engines.load import read_load
 from rollout_farm.engines.routing import Route
 from rollout_farm.engines.weights import Weights, check_weights, policy_of, update_replica
 from rollout_farm.errors import ApiError, ConfigError
+from rollout_farm.farm.node_weights import NodeWeights
+from rollout_farm.farm.updates import RunningReplica, Updates
+from rollout_farm.farm.weights import _weights
+from rollout_farm.store.exchange import read_offer
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.format import encode_record
 from rollout_farm.trace.calls import SamplingParams
 from rollout_farm.trace.trace import VersionSpan
+from rollout_farm.trainers.feed import Feed
 from tests.engines import reference
 from tests.engines.calls import client_of, metric, sample, sample_to_train, until
 from tests.engines.reference import chat, logprobs, mean_error
+from tests.engines.test_weights import save
 
 pytestmark = pytest.mark.heavy
 
@@ -178,6 +188,48 @@ async def test_a_reload_in_the_middle_of_a_reply(server, engine, engine_http, sm
     assert mean_error(reply.logprobs[cut:], by_old[cut:]) > 0.15
     assert later.versions == (VersionSpan(3, 0, len(later.ids)),)
     assert mean_error(later.logprobs, logprobs(new, prompt, later.ids)) < tolerance
+
+
+async def test_weights_from_a_bucket_reach_vllm(
+    vllm_smollm, engine_http, in_s3, smollm, base, changed, tmp_path, monkeypatch
+):
+    """The trainer's folders are gone before the replica's node hears of them."""
+    monkeypatch.setenv("ROLLOUT_FARM_CACHE", str(tmp_path / "node"))
+    server, (whole, new), output, said = vllm_smollm, changed, RunFolder(in_s3), []
+    model, trainers = server.model, tmp_path / "trainer"
+    output.put("run.json", encode_record({"command": "serve", "config": {"model": {"name": smollm}}}))
+    feed, engine = Feed(in_s3), client_of(server.url, model, engine_http, server.key)
+    prompt = chat(smollm, LONG_STORY)
+
+    async def publish(version, write):
+        write(trainers)
+        feed.publish(version, trainers, wait=False)
+        shutil.rmtree(trainers)
+        return await updates.offer(_weights(version - 1, read_offer(output, version - 1)))
+
+    async def errors():
+        reply = await sample(engine, prompt, max_tokens=24, seed=4)
+        by_each = (mean_error(reply.logprobs, logprobs(each, prompt, reply.ids)) for each in (base, new))
+        return {span.version for span in reply.versions}, *by_each
+
+    async def update(weights):
+        await update_replica(server.url, weights, model, server.key, engine_http)
+
+    async with NodeWeights(model, output) as node:
+        updates = Updates(model, [], lambda: None, said.append)
+        running = RunningReplica(0, server.url, update, None, node.fetch)
+        following = asyncio.create_task(updates.follow(running, lambda: asyncio.sleep(0, True), asyncio.Event()))
+        try:
+            one_tensor = {"model.norm.weight": (576,)}
+            assert "it lacks" in await publish(1, lambda folder: save(folder / "model.safetensors", one_tensor))
+            versions, from_base, from_new = await errors()
+            assert versions == {0} and from_base < TOLERANCE["vllm"] and from_new > 0.15
+            assert await publish(2, partial(shutil.copytree, whole)) is None
+            versions, from_base, from_new = await errors()
+            assert versions == {2} and from_base > 0.15 and from_new < TOLERANCE["vllm"]
+        finally:
+            following.cancel()
+            await update(Weights(0, "checkpoint", smollm))
 
 
 async def test_each_adapter_and_the_base_keep_their_own_logprobs(

@@ -18,6 +18,9 @@ from rollout_farm.engines.inspection import inspect_server
 from rollout_farm.engines.replica import Replica
 from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ConfigError, RunError
+from rollout_farm.farm.models import child_replica
+from rollout_farm.farm.report.logs import replica_log
+from rollout_farm.store.folder import RunFolder
 from tests.engines.calls import client_of, sample, until
 
 SCRIPT = """
@@ -210,6 +213,41 @@ def test_a_missing_program_or_extra_is_named(monkeypatch):
 def test_args_cannot_undo_what_the_farm_sets(flag, tmp_path):
     with pytest.raises(ConfigError, match="the farm sets"):
         Model.parse({"name": "m", "engine": "vllm", "args": [flag, "2"]}, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"pipeline_parallel": 2},
+        {"args": ["-dcp", "2"]},
+        {"args": ["--prefill_context_parallel_size=2"]},
+        {"args": ["--no-enable-prefix-caching"]},
+    ],
+)
+def test_what_vllm_refuses_beside_routed_experts_is_refused_with_the_config(settings, tmp_path):
+    Model.parse({"name": "m", "engine": "vllm", **settings}, tmp_path)
+    with pytest.raises(ConfigError, match="no routed experts with"):
+        Model.parse({"name": "m", "engine": "vllm", "routed_experts": True, **settings}, tmp_path)
+
+
+@pytest.mark.parametrize("args", [("-dp", "4"), ("-dp=4",), ("--data_parallel_size", "4")])
+def test_a_data_parallel_replica_has_gpus_for_all_its_engines_and_takes_adapters(args):
+    engine = program("pass", tensor_parallel=2, lora=True, args=args).plugin
+    assert engine.default_gpus(True) == 8
+    assert "--api-server-count 1" in " ".join(engine.command("127.0.0.1", 1, None))
+
+
+async def test_a_slow_start_says_what_the_replica_prints_and_its_log_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollout_farm.engines.replica._PROGRESS_SECONDS", 0.01)
+    model, said = program("import time; print('Downloading 3%'); time.sleep(600)"), []
+    launch = child_replica(
+        model, said.append, 0, None, log=lambda _: replica_log(RunFolder(tmp_path), "policy", "", ())
+    )
+    starting = asyncio.create_task(launch.__aenter__())
+    await until(lambda: "replica 0 of m is still starting, and its log says: Downloading 3%" in said)
+    starting.cancel()
+    await asyncio.wait([starting])
+    assert len(said) == len(set(said)) and "Downloading 3%" in next(tmp_path.glob("logs/*replica*")).read_text()
 
 
 def looks_until_hung(look):

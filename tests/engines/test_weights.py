@@ -39,6 +39,35 @@ async def server(model_folder, model):
         yield server
 
 
+@pytest.mark.parametrize("place", ["HF_HOME", "HF_HUB_CACHE", "--download-dir"])
+def test_the_model_is_found_where_its_replicas_download_it(tmp_path, place):
+    repository, commit = tmp_path / "hub/models--some--model", "a" * 40
+    save_to = repository / "snapshots" / commit
+    save_to.mkdir(parents=True)
+    save(save_to / "model.safetensors", SHAPES)
+    (save_to / "config.json").write_text("{}")
+    (repository / "refs").mkdir()
+    (repository / "refs/v2").write_text(commit)
+    where = str(tmp_path if place == "HF_HOME" else tmp_path / "hub")
+    args, env = ((place, where), {}) if place.startswith("-") else ((), {place: where})
+    model = Model(name="some/model", engine="vllm", args=("--revision", "v2", *args), env=env)
+    one = save(tmp_path / "new/model.safetensors", {"model.embed.weight": (10, 4)})
+    with pytest.raises(ConfigError, match=f"it lacks {PROJECTION}"):
+        check_weights(Weights(1, path=str(one.parent)), model)
+
+
+@pytest.mark.parametrize("configured", ["base", "new"])
+def test_without_the_models_weights_a_checkpoint_still_needs_every_layer(tmp_path, configured):
+    weights = Weights(1, path=str(save(tmp_path / "new/model.safetensors", SHAPES).parent))
+    (tmp_path / "base").mkdir()
+    model = Model(name=str(tmp_path / "base"), engine="vllm")
+    (tmp_path / configured / "config.json").write_text('{"num_hidden_layers": 1}')
+    check_weights(weights, model)
+    (tmp_path / configured / "config.json").write_text('{"num_hidden_layers": 2}')
+    with pytest.raises(ConfigError, match="no tensor of the model's layer 1"):
+        check_weights(weights, model)
+
+
 def test_a_sharded_checkpoint_passes_until_a_shard_is_missing(model, tmp_path):
     places = {name: f"part-{at}.safetensors" for at, name in enumerate([*SHAPES, "lm_head.weight"])}
     files = [save(tmp_path / "new" / file, {name: SHAPES.get(name, (10, 4))}) for name, file in places.items()]

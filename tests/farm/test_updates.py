@@ -7,7 +7,9 @@ from collections import Counter
 from contextlib import asynccontextmanager
 
 import pytest
+from aiohttp import web
 
+from rollout_farm.engines import server as server_module
 from rollout_farm.engines import switching
 from rollout_farm.engines.client import TokenEngine
 from rollout_farm.engines.routing import Route
@@ -19,6 +21,7 @@ from rollout_farm.farm.replica_pool import ReplicaPool, RunningReplica
 from rollout_farm.testing.engine import Say, ScriptedEngine
 from rollout_farm.trace.calls import SamplingParams
 from tests.engines.calls import until
+from tests.engines.test_load import PAGE
 from tests.engines.test_weights import SHAPES, save
 
 NAMES = list(SHAPES)
@@ -45,7 +48,7 @@ class Fleet:
 
     def changed(self):
         if access := self.pool.access:
-            self.engine.set_replicas(access.replicas)
+            self.engine.set_replicas(access.replicas, access.engine_counts)
             self.engine.set_policy(access.policy, access.other_policies)
 
     @property
@@ -82,9 +85,10 @@ class Fleet:
         async def update(weights):
             if weights.kind != "nccl":
                 await update_replica(server.url, weights, self.model, None, self.http)
-                return
+                return None
             self.received.append((weights.version, index, weights.transfer.get("init_info")))
             await self.reach("load", index)
+            return ["the group is slow"]
 
         async with server, NodeWeights(self.model, None) as node:
             self.servers[index], self.deaths[index] = server, asyncio.Future()
@@ -155,6 +159,25 @@ async def test_a_rollout_keeps_its_salt_across_a_switch_unless_a_cache_may_outli
         await outside.generate(array("i", [1]), SamplingParams(), route, stop_ids=())
     salts = [prompt.request.cache_salt for prompt in fleet.servers[0].requests]
     assert salts[0] == salts[2] and salts[1] != salts[3]
+
+
+async def test_a_rollout_stays_on_one_engine_of_a_data_parallel_replica(fleet, monkeypatch):
+    ranks, generate = [], server_module._Routes.generate
+
+    async def noting(routes, request):
+        ranks.append(request.headers.get("X-data-parallel-rank"))
+        return await generate(routes, request)
+
+    async def metrics(routes, request):
+        return web.Response(text=PAGE + PAGE.replace('"0"', '"1"'))
+
+    monkeypatch.setattr(server_module._Routes, "generate", noting)
+    monkeypatch.setattr(server_module._Routes, "metrics", metrics)
+    await fleet.start(1)
+    ranks.clear()
+    for route in [Route("g"), Route("g")] * 2:
+        await fleet.ask(0, route)
+    assert ranks[:2] == ranks[2:] and {*ranks} == {"0", "1"}
 
 
 async def test_a_checkpoint_that_does_not_fit_pauses_nobody_even_if_it_comes_before_the_replicas(fleet):
@@ -257,6 +280,7 @@ async def test_a_shared_nccl_group_that_has_lost_a_member_pauses_nobody(fleet):
     await fleet.start(2)
     assert await fleet.pool.update(by_nccl(1, {"world_size": 3})) is None
     assert sorted(joining["rank_offset"] for _, _, joining in fleet.received) == [1, 2]
+    assert sum("warned as it loaded version 1: the group is slow" in news for news in fleet.said) == 1
     fleet.deaths[1].set_result("killed")
     await until(lambda: fleet.versions == [1, None])
     assert "replica 1 cannot take part" in await fleet.pool.update(by_nccl(2))

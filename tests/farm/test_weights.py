@@ -34,9 +34,9 @@ def at_version_one(folder, kind):
 class Served:
     """A weight watcher with two busy replicas and no workers, so an evaluation never ends. It resumes the folder."""
 
-    def __init__(self, folder, model_folder, **sections):
-        sections |= {"model": {"name": str(model_folder), "engine": "vllm"}, "run": {"output": "out"}}
-        config, self.output = Config.load(Source(sections, folder)), RunFolder(folder / "out")
+    def __init__(self, folder, model_folder, output=None, **sections):
+        sections |= {"model": {"name": str(model_folder), "engine": "vllm", "lora": True}, "run": {"output": "out"}}
+        config, self.output = Config.load(Source(sections, folder)), output or RunFolder(folder / "out")
         self.run_state, self.journal, self.loaded = RunState(config, "serve"), Journal(self.output), []
         self.run_state.replay(self.output, self.journal)
         self.run_state.steps += [{}, {}]

@@ -69,6 +69,9 @@ class VllmEngine(Engine):
         if model.lora:
             # Replies that began under one adapter go on beside those under the next.
             flags |= {"--enable-lora": True, "--max-loras": 2, "--max-lora-rank": _MAX_LORA_RANK}
+        if model.lora and self._size("data-parallel", "-dp") > 1:
+            # vLLM would start one for each engine, and then refuse to load adapters while it runs.
+            flags["--api-server-count"] = 1
         if stage:
             flags |= {
                 "--nnodes": model.pipeline_parallel,

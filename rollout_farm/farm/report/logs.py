@@ -123,6 +123,11 @@ class CommandLog:
         self._reporter.show(progress)
 
 
+def replica_log(folder: RunFolder, role: str, host: str, secrets: Iterable[str]) -> Log:
+    """`host` tells it from the logs of the role's other replicas in processes with the same id."""
+    return Log(folder, re.sub(r"[^\w.-]", "_", f"replica-{role}-{host}-{os.getpid()}"), secrets)
+
+
 def secrets_of(config: Config, values: dict[str, Any]) -> set[str]:
     """What this node's environment and the config, whose raw `values` these are, hold that a log must not."""
     found = [value for name, value in os.environ.items() if _SECRET_NAME.search(name)]

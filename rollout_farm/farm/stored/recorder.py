@@ -15,12 +15,13 @@ from rollout_farm.config.budget import Budget
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.engines.inspection import inspect_server
-from rollout_farm.engines.replica import Replica
+from rollout_farm.engines.replica import Replica, with_progress
 from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ApiError, ConfigError, Failure, RunError
 from rollout_farm.farm.launch import adopt, manifest_of, on_signals
 from rollout_farm.farm.plan import Group
 from rollout_farm.farm.preflight import Survey, check_model
+from rollout_farm.farm.report.logs import Log, replica_log, secrets_of
 from rollout_farm.farm.report.progress import Reporter
 from rollout_farm.farm.run_context import check_output
 from rollout_farm.farm.run_state import RunState
@@ -65,7 +66,8 @@ async def run_proxy(source: Source, port: int, reporter: Reporter) -> dict[str, 
         left = {each.identity: each.read(folder) for each in logged}
         run_state = await _replay(config, output, {identity.trace_id for identity in left})
         http = await stack.enter_async_context(http_session())
-        answerer, replicas = await _start_model(config.model, stack, http)
+        log = stack.enter_context(replica_log(output.folder, "policy", "child0", secrets_of(config, source.values)))
+        answerer, replicas = await _start_model(config.model, stack, http, log, output.log.say)
         max_turns = config.limits.max_turns if "max_turns" in config.limits.model_fields_set else None
         terms = Terms(
             answerer, config.proxy, config.sampling, rules, max_turns, config.limits.max_tokens, False, trains=True
@@ -108,15 +110,16 @@ async def _replay(config: Config, output: OutputRun, unpaid: set[str]) -> RunSta
 
 
 async def _start_model(
-    model: Model, stack: AsyncExitStack, http: aiohttp.ClientSession
+    model: Model, stack: AsyncExitStack, http: aiohttp.ClientSession, log: Log, say: Callable[[str], None]
 ) -> tuple[Answerer, list[Replica]]:
     """What answers the agents' calls, and the replica that was started for it if the model has no `base_url`."""
     api_key, urls, replicas, window = model.api_key(), model.base_url, [], None
     if not urls:
         api_key = secrets.token_hex(24)
-        replicas = [await stack.enter_async_context(Replica(model, api_key=api_key))]
-        await replicas[0].ready()
+        replicas = [await stack.enter_async_context(Replica(model, api_key=api_key, on_output=log.write))]
+        await with_progress(replicas[0].ready(), replicas[0].last_line, model.name, say)
         urls = (replicas[0].url,)
+    servers = {}
     if model.yields_tokens:
         servers = {url: await inspect_server(url, model, api_key, http) for url in urls}
         for url, server in servers.items():
@@ -124,7 +127,7 @@ async def _start_model(
         window = min(server.context_window for server in servers.values())
     answerer = answerer_for(model, api_key, window, http)
     if isinstance(answerer, Sampler):
-        answerer.engine.set_replicas(urls)
+        answerer.engine.set_replicas(urls, {url: each.engines for url, each in servers.items() if each.engines > 1})
     return answerer, replicas
 
 
