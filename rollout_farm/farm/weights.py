@@ -189,7 +189,7 @@ class WeightWatcher:
         def needed() -> set[str]:
             for number in accepted:
                 if number not in self._copies and (offer := read_offer(output, number)):
-                    self._copies[number] = offer.kind, offer.copy and offer.copy.name
+                    self._copies[number] = offer.kind, offer.copy.name if offer.copy else None
             kinds = [self._copies[number] for number in accepted]
             names = {name for (_, name), (after, _) in pairwise(kinds) if after == "lora"} | {n for _, n in kinds[-1:]}
             waiting = takewhile(bool, (read_offer(output, number) for number in count(answered)))
