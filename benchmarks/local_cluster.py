@@ -24,6 +24,16 @@ _PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNode
 _COMMANDS = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
 _STORE_BYTES = 100 * 2**20
 _AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
+# Unless it is told this port, a raylet dies if its agent takes over 15 s to start, as on a busy machine.
+_TELL_PORT = """
+import re
+from ray._private import services
+def start(command, kind, *arguments, start=services.start_ray_process, **options):
+    ports = re.findall(r"--listen-port=(\\d+)", " ".join(command)) if kind == "raylet" else []
+    return start([*command, *(f"--dashboard_agent_listen_port={port}" for port in ports)], kind, *arguments, **options)
+services.start_ray_process = start
+"""
+_RAY = (sys.executable, "-c", _TELL_PORT + "from ray.scripts.scripts import main; main()")
 # `ray start --address` refuses to run in the mode that keeps Ray on loopback.
 _JOIN = """
 import json, sys, time
@@ -119,7 +129,7 @@ class LocalCluster:
             "min_worker_port": 0,
             "max_worker_port": 0,
         }
-        said = self._run([*wrapper, sys.executable, "-c", _JOIN, json.dumps(params)], {"LOCAL_NODE": name})
+        said = self._run([*wrapper, sys.executable, "-c", _TELL_PORT + _JOIN, json.dumps(params)], {"LOCAL_NODE": name})
         self.node_ids[name] = said.split()[-1]
 
     def kill_node(self, name):
@@ -224,7 +234,7 @@ class LocalCluster:
             scaling = f"--autoscaling-config={bootstrap}"
             env |= {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
             env |= {"RAY_CLOUD_INSTANCE_ID": _HEAD_ID, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": _HEAD_ID}
-        self._run(["ray", "start", "--head", scaling, *(f"--{name}={value}" for name, value in flags.items())], env)
+        self._run([*_RAY, "start", "--head", scaling, *(f"--{name}={value}" for name, value in flags.items())], env)
 
     def _autoscaling(self):
         switches = ("use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check", "launch_multiple")
