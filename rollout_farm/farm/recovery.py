@@ -38,7 +38,7 @@ _MOST_EXCUSED = 20
 
 def settings_digest(manifest: Mapping[str, Any]) -> str:
     """Of all that must be the same for one command to go on with the uncommitted work of another."""
-    config = manifest.get("config", {})
+    config = manifest.get("given") or manifest.get("config", {})  # Under `serve`, "config" follows the live changes.
     parts = [manifest.get(name) for name in ("command", "fingerprint", "code")] + list(map(config.get, _SECTIONS))
     keys = ("model", "name"), ("model", "engine"), ("proxy", "history"), ("run", "seed")
     parts += [(config.get(section) or {}).get(key) for section, key in keys]
@@ -229,11 +229,13 @@ class Recovery:
         """Whether an earlier command's work is of the present settings, and of weights that a step may still take."""
         run_state, who = self._run_state, outcome.identity
         version, bound = outcome.receipt.policy_start if outcome.receipt else None, self._config.serve.max_staleness
-        if any(change.step >= (version or 0) for change in run_state.changes):
+        requested = requested_step(who.group_id)
+        # Only an edit of the config can change the settings of a step that has been requested.
+        if any(each.step >= (version or 0) and (each.edited or requested is None) for each in run_state.changes):
             return False
         if version is None or version == run_state.version:
             return True
-        step = requested_step(who.group_id) or run_state.next_step + 1
+        step = requested or run_state.next_step + 1
         return who.taskset not in run_state.held_out_labels and (bound is None or version + bound >= step)
 
 

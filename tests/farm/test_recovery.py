@@ -136,3 +136,26 @@ async def test_a_rollout_that_waits_for_its_ranking_is_not_run_again(counting, h
     await counting.interrupt(how, lambda: any(counting.served.output.glob("held/*.arrow")))
     check(counting, summary := await counting.run(), calls=5 + 3 + 5, rewards=(20, 20))
     assert summary["started_afresh"] == {"not_replayable": 1}
+
+
+async def test_a_requested_group_goes_on_whatever_has_changed_for_other_steps(counting):
+    served, counting.over = counting.served, asyncio.Event()
+    counting.config["serve"], counting.holds = {"tasks": "requested"}, 0
+
+    def ask():
+        feed = served.feed(None)
+        feed.request(0, ["count"])
+        feed.step(0)
+        counting.holds = 2
+        feed.change({"sampling.temperature": 0.5}, 1)
+        feed.request(1, ["count"])
+        feed.change({"sampling.temperature": 0.25}, 2)
+
+    async with served.running(), asyncio.timeout(120):
+        await asyncio.to_thread(ask)
+        while counting.held < 2:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+    counting.over.set()
+    step = await served.train(lambda: served.feed(None).step(1))
+    assert counting.answered == 20
+    assert {span["temperature"] for spans in step.samples["spans"].to_pylist() for span in spans} - {None} == {0.5}
