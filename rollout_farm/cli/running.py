@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated, Any, TypeVar
@@ -36,7 +36,7 @@ def evaluate(
     keep_scores: KeepScores = False,
 ) -> None:
     """Store traces and scores, with any engine."""
-    _launch(read_source(config, overrides or ()), "eval", json, fresh, keep_scores)
+    _launch(config, overrides or (), "eval", json, fresh, keep_scores)
 
 
 def generate(
@@ -47,7 +47,7 @@ def generate(
     keep_scores: KeepScores = False,
 ) -> None:
     """Store traces and scores, and shards for a trainer."""
-    _launch(read_source(config, overrides or ()), "generate", json, fresh, keep_scores)
+    _launch(config, overrides or (), "generate", json, fresh, keep_scores)
 
 
 def serve(
@@ -58,7 +58,7 @@ def serve(
     keep_scores: KeepScores = False,
 ) -> None:
     """Generate without end, following a trainer's weights."""
-    _launch(read_source(config, overrides or ()), "serve", json, fresh, keep_scores)
+    _launch(config, overrides or (), "serve", json, fresh, keep_scores)
 
 
 def proxy(
@@ -126,14 +126,26 @@ def run_async(work: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(work)
 
 
-def _launch(source: Source, mode: "Mode", json: bool, fresh: bool, keep_scores: bool) -> None:
+def _launch(config: Path, overrides: Sequence[str], mode: "Mode", json: bool, fresh: bool, keep_scores: bool) -> None:
+    from rollout_farm.farm.ray.job import supervise_in_ray_job, this_job
+
+    if fresh and keep_scores:
+        raise ConfigError("--fresh begins again, and --keep-scores resumes; give only one of them")
+    supervise_in_ray_job()
+    job = this_job()
+    source = (job and job.state.source) or read_source(config, overrides)
+    if job:
+        job.note(source=source)
+    is_first = not (job and job.state.has_begun)
+    _run(source, mode, json, fresh and is_first, keep_scores and is_first)
+
+
+def _run(source: Source, mode: "Mode", json: bool, fresh: bool, keep_scores: bool) -> None:
     from rollout_farm.cli.display import Display
     from rollout_farm.config.config import Config
     from rollout_farm.farm.launch import launch
     from rollout_farm.store.format import encode_record
 
-    if fresh and keep_scores:
-        raise ConfigError("--fresh begins again, and --keep-scores resumes; give only one of them")
     stdout = take_stdout() if json else None
     run = Config.load(source).run
 

@@ -19,6 +19,7 @@ from rollout_farm.farm.commits import Committer
 from rollout_farm.farm.executor import Executor
 from rollout_farm.farm.messages import Report
 from rollout_farm.farm.models import Models
+from rollout_farm.farm.ray.job import this_job
 from rollout_farm.farm.recovery import Recovery
 from rollout_farm.farm.report.progress import Progress, Reporter
 from rollout_farm.farm.requests import RequestSource
@@ -142,7 +143,8 @@ class Driver:
         executor, schedule = self._executor, self._schedule
         await executor.start(self._dispatcher, self)
         weights = await asyncio.to_thread(current_weights, self._output, self._run_state)
-        self._models = Models(executor.models, executor.launcher, weights, http, self._replicas_changed, self.say)
+        key = job.state.replica_key if (job := this_job()) else None
+        self._models = Models(executor.models, executor.launcher, weights, http, self._replicas_changed, self.say, key)
         self._replicas_changed()
         if not schedule.drained:
             self._spawn(self._models.run())
@@ -203,6 +205,8 @@ class Driver:
         """Gives the last outcome of each rollout that has now ended."""
         open_groups, proxies = self._schedule.open_groups, self._dispatcher.placement.proxies
         outcomes = await self._committer.commit_results(open_groups.open)
+        if (job := this_job()) and job.state.deaths and any(each.status != "failed" for each in outcomes):
+            job.note(deaths=0)
         if recovery := self._recovery:
             for identity in await recovery.settle(outcomes, proxies, self._committer.commit, self._executor.release):
                 open_groups.excuse(identity)

@@ -18,6 +18,7 @@ from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError, StorageError
 from rollout_farm.farm.plan import Mode
 from rollout_farm.farm.preflight import Survey
+from rollout_farm.farm.ray.job import this_job
 from rollout_farm.farm.ray.session import kept_up, with_ray
 from rollout_farm.farm.readiness import check_ready, set_refused_aside
 from rollout_farm.farm.recovery import Recovery, replay_with_turns, settings_digest
@@ -106,7 +107,8 @@ async def _launch(
     if fresh and (place := await set_aside(output.uri, source.folder)):
         reporter.say(f"the earlier run is now at {place}")
     adopt(output, start.manifest)  # A refusal should leave the folder untouched, so this comes before the lease too.
-    async with Lease(output) as lease, Checkpointer(output):
+    job = this_job()
+    async with Lease(output, job=job.state.id if job else None) as lease, Checkpointer(output):
         with (
             CommandLog(reporter, output, secrets_of(given, source.values)) as log,
             kept_up() if mode == "serve" else nullcontext(),
@@ -175,6 +177,8 @@ async def _run(
     if mode == "serve":
         manifest |= await asyncio.to_thread(take_up, output, journal, run_state, log.say)
     write_manifest(output, manifest)
+    if job := this_job():
+        job.note(has_begun=True)
     for taskset in config.tasksets if mode != "serve" and not start.plan else ():
         own = config.of(taskset.label)
         for harness in own.harnesses:

@@ -31,10 +31,13 @@ class Models:
         http: aiohttp.ClientSession,
         changed: Callable[[], None],
         say: Callable[[str], None],
+        api_key: str | None = None,
     ) -> None:
         """The policy's replicas load `weights` first. `changed` is called whenever `engines` may have changed."""
         self.pools = {
-            role: ReplicaPool(model, role, launcher(role), weights if role == "policy" else [], http, changed, say)
+            role: ReplicaPool(
+                model, role, launcher(role), weights if role == "policy" else [], http, changed, say, api_key
+            )
             for role, model in models.items()
         }
 

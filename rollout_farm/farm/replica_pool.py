@@ -40,10 +40,12 @@ class ReplicaPool:
         http: aiohttp.ClientSession,
         changed: Callable[[], None],
         say: Callable[[str], None],
+        api_key: str | None = None,
     ) -> None:
+        """`api_key` is for replicas of our own, if they may outlive this pool."""
         self._model, self._role, self._launch, self._http = model, role, launch, http
         self._changed, self._say = changed, say
-        self._api_key = model.api_key() if model.base_url else secrets.token_urlsafe(24).replace("-", "x")
+        self._api_key = model.api_key() if model.base_url else api_key or secrets.token_hex(24)
         self._updates = Updates(model, weights, changed, say)
         self._window: int | None = None
         self._may_be_cpu = self._running = False

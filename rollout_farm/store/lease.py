@@ -2,6 +2,7 @@
 
 Each driver creates the next numbered file in lease/ and keeps rewriting it. A newcomer watches the newest: if it
 changes, the run is live. This only refuses early: what protects the data is that a commit number is taken once.
+A driver need not watch an earlier one of its own Ray job, since their supervisor has seen that one end.
 
 The file also says how many commits there are, so that a reader can tell a journal that has lost its end. Beside it lies
 the driver's anchor: if that goes, the folder has been deleted or replaced, and the driver and its actors write no more.
@@ -24,12 +25,12 @@ _BEATS_MISSED = 5
 
 class Lease:
     # GCS allows one write a second to an object.
-    def __init__(self, folder: RunFolder, beat_seconds: float = 1.0) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, beat_seconds: float = 1.0, job: str | None = None) -> None:
+        self._folder, self._job = folder, job
         self._beat_seconds = beat_seconds
         self.holder = uuid.uuid4().hex
-        self._holder = {"holder": self.holder, "host": socket.gethostname()}
-        self._anchor = f"lease/{self.holder}.anchor"
+        self._holder = {"holder": self.holder, "host": socket.gethostname()} | ({"job": job} if job else {})
+        self._anchor = _anchor(self.holder)
         self._stop = threading.Event()
 
     async def __aenter__(self) -> Self:
@@ -37,6 +38,8 @@ class Lease:
         earlier = await self._wait_for_silence(_path(newest)) if newest >= 0 else None
         self._folder.commits = (earlier or {}).get("commits", 0)
         await asyncio.to_thread(self._claim, path := _path(newest + 1))
+        if earlier and self._is_of_this_job(earlier):  # Its actors may not all have ended yet.
+            await asyncio.to_thread(self._folder.delete, _anchor(earlier["holder"]))
         # A thread of its own, so that a busy event loop does not look like a dead driver.
         self._thread = threading.Thread(target=self._write_heartbeats, args=(path,), name="lease", daemon=True)
         self._thread.start()
@@ -51,13 +54,16 @@ class Lease:
         """Returns the earlier driver's last record. Raises RunError if that driver is still writing."""
         first = now = await asyncio.to_thread(read_record, self._folder, path)
         for _ in range(2 * _BEATS_MISSED):
-            if now is None or now.get("released"):
+            if now is None or now.get("released") or self._is_of_this_job(now):
                 break
             await asyncio.sleep(self._beat_seconds / 2)
             now = await asyncio.to_thread(read_record, self._folder, path)
             if now and now != first and not now.get("released"):
                 raise self._refusal(now.get("host"))
         return now
+
+    def _is_of_this_job(self, record: dict[str, Any]) -> bool:
+        return self._job is not None and record.get("job") == self._job
 
     def _claim(self, path: str) -> None:
         if not self._folder.create(path, self._record()):
@@ -94,6 +100,10 @@ def newest_lease(folder: RunFolder) -> dict[str, Any] | None:
 
 def _newest(folder: RunFolder) -> int:
     return max(record_numbers(folder, "lease"), default=-1)
+
+
+def _anchor(holder: str) -> str:
+    return f"lease/{holder}.anchor"
 
 
 def _path(number: int) -> str:

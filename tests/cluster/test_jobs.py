@@ -5,14 +5,17 @@ import re
 import shlex
 import subprocess
 import sys
+import urllib.request
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 from benchmarks import known_tasks
 from benchmarks.local_cluster import free_ports, until
-from rollout_farm import open_run
+from rollout_farm import Feed, open_run
 from tests.cluster.user_package import write_package, write_wheel
 from tests.fixtures.cluster import PROVIDER_KEY
 
@@ -24,9 +27,11 @@ def ray_client(cluster):
     return cluster.env | {"RAY_API_SERVER_ADDRESS": cluster.dashboard}
 
 
-def submit(cluster, run, *overrides):
+def submit(cluster, run, *overrides, command="generate"):
     (line,) = re.findall(r"^ray job submit .*CONFIG$", MANUAL.read_text(), re.MULTILINE)
-    run.spawn(*shlex.split(line.replace("CONFIG", "config.toml")), *overrides, env=ray_client(cluster))
+    run.spawn(
+        *shlex.split(line.replace("generate CONFIG", f"{command} config.toml")), *overrides, env=ray_client(cluster)
+    )
 
 
 def job_id(run):
@@ -79,6 +84,7 @@ def test_stopping_a_job_commits_and_cleans_up_and_the_same_command_resumes(clust
     assert "stopped before the end" in run.log
     assert [open_run(run.output).summary[key] for key in ("state", "scored", "failed")] == ["stopped", 10, 0]
     assert not any((cluster.home / "tmp").glob("rollout-farm.*"))
+    assert "started again" not in run.log and cluster.processes("replica") == []
 
     run.release()
     before = len(run.notes("attempts"))
@@ -86,6 +92,65 @@ def test_stopping_a_job_commits_and_cleans_up_and_the_same_command_resumes(clust
     run.wait()
     run.check()
     assert [note["task"] for note in run.notes("attempts")[before:]] == [0, 0]
+
+
+def requests_on(replica):
+    port = replica.cmdline()[replica.cmdline().index("--port") + 1]
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as page:
+        return float(re.search(r"^vllm:num_requests_running\S* (\S+)", page.read().decode(), re.MULTILINE)[1])
+
+
+def test_a_killed_driver_starts_again_and_its_replica_serves_on(cluster, on_cluster, tmp_path):
+    from safetensors.numpy import save_file
+
+    save_file({"weight": np.zeros(2, np.float32)}, tmp_path / "model.safetensors")
+    run = on_cluster(2, harnesses=[{"id": "bash"}], serve={"steps": 2, "max_staleness": 0})
+    submit(cluster, run, "--fresh", command="serve")
+    feed = Feed(run.output, timeout=240, grace=240)
+    run.until(run.commits, "a commit")
+    feed.step(0)
+    run.hold("second")
+    feed.publish(1, tmp_path)
+    run.until(lambda: len(run.notes("calls")) == 16, "the second turns of step 1")
+    (replica,), (driver,) = cluster.processes("replica"), cluster.processes("driver")
+    replica_key, run_id = replica.environ()["VLLM_API_KEY"], open_run(run.output).manifest["run_id"]
+    (tmp_path / "model.safetensors").unlink()  # Only this replica has version 1 now.
+
+    driver.kill()
+    run.until(lambda: len(run.notes("calls")) == 20, "those turns again")
+    run.until(lambda: requests_on(replica) == 4, "the dead driver's requests to end")
+    assert cluster.processes("replica") == [replica]
+    run.release()
+    run.wait()
+
+    stored = open_run(run.output)
+    assert {call["pid"] for call in run.notes("calls")} == {replica.pid}
+    versions = Counter((each.receipt.policy_start, each.receipt.policy_end) for each in run.scored())
+    assert versions == {(0, 0): 4, (1, 1): 4} and stored.summary["resumed"] == 4
+    assert stored.manifest["run_id"] == run_id and list(Path(run.output).parent.glob("*-old-*")) == []
+    assert run.log.count("the driver died of signal 9") == 1 and "Traceback" not in run.log
+    assert places_of(replica_key, cluster, run) == []
+
+
+def test_a_replica_that_died_unclaimed_is_replaced_and_all_ends_with_a_killed_job(cluster, on_cluster):
+    run = on_cluster(2)
+    run.hold()
+    submit(cluster, run)
+    run.until(lambda: run.notes("calls"), "a model call")
+    (replica,), (driver,) = cluster.processes("replica"), cluster.processes("driver")
+    supervisor = driver.parent()
+    driver.kill()
+    replica.kill()
+    run.until(lambda: run.notes("calls")[-1]["pid"] != replica.pid, "a call to a new replica")
+
+    supervisor.kill()
+    run.wait(1)
+    until(lambda: not cluster.leftovers(), "the driver and the replica to end")
+
+
+def test_a_kept_replica_goes_only_to_an_equal_claim_and_ends_without_one(cluster):
+    env = cluster.env | {"RAY_ADDRESS": cluster.address}
+    subprocess.run([sys.executable, Path(__file__).with_name("claims.py")], env=env, check=True, timeout=400)
 
 
 def test_a_package_runs_in_a_job_with_a_library_that_no_node_has(cluster, on_cluster):
@@ -103,7 +168,7 @@ def test_an_output_in_the_jobs_folder_is_refused(cluster, on_cluster):
     run = on_cluster(2)
     submit(cluster, run, "run.output=runs/first")
     run.wait(1)
-    assert "run.output is inside the job's working folder" in run.log
+    assert "run.output is inside the job's working folder" in run.log and "started again" not in run.log
 
 
 def test_a_sandbox_gets_no_key_and_no_way_to_a_node(cluster, on_cluster, model_folder, bubblewrap_runtime):

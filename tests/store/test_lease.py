@@ -72,3 +72,14 @@ async def test_nothing_is_written_to_a_folder_that_was_deleted_or_replaced(run_f
                 folder.delete("scores/b")
     assert plain.list() == before
     assert not plain.local or plain.local.exists() == replaced
+
+
+async def test_a_driver_follows_one_of_its_own_job_at_once_and_stops_its_actors_writing(run_folder):
+    async with Lease(run_folder, beat_seconds=0.05, job="one"):
+        actors = pickle.loads(pickle.dumps(run_folder))
+        with pytest.raises(RunError, match="another driver"):
+            await Lease(RunFolder(run_folder.uri), beat_seconds=2, job="other").__aenter__()
+        actors.put("scores/a", b"")
+        async with Lease(RunFolder(run_folder.uri), beat_seconds=3600, job="one"):
+            with pytest.raises(StorageError):
+                actors.put("scores/b", b"")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING
 
-from rollout_farm.errors import ConfigError, Failure, FarmError, describe
+from rollout_farm.errors import ConfigError, Failure, FarmError, RunError, describe
 from rollout_farm.farm.ray.connect import this_host, this_node
 from rollout_farm.farm.run_context import RunContext
 
@@ -133,13 +133,36 @@ class ProxyActor(_Actor):
 
 
 class InferenceActor(_Actor):
+    """It may outlive its driver. The next one makes the same calls, and finds the work done or under way."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._meeting: tuple[str, int] | None = None
+        self._starting: asyncio.Task[str] | None = None
+        self._watching: asyncio.Task[str] | None = None
+        self._updating = asyncio.Lock()
+        self._holds: list[Weights] | None = []
+        """None after an update that failed."""
+
     async def rendezvous(self) -> tuple[str, int]:
         """Where the stages of a replica that spans nodes meet."""
-        with socket.socket() as listener:
-            listener.bind((this_host(), 0))
-            return this_host(), listener.getsockname()[1]
+        if self._meeting is None:
+            with socket.socket() as listener:
+                listener.bind((this_host(), 0))
+                self._meeting = this_host(), listener.getsockname()[1]
+        return self._meeting
 
     async def start(self, run_context: RunContext, role: str, api_key: str | None, stage: "Stage | None") -> str:
+        if self._starting is None:
+            self._output = run_context.output
+            self._starting = asyncio.create_task(self._start(run_context, role, api_key, stage))
+        self._output.anchor = run_context.output.anchor  # Its log goes on under the new driver's lease.
+        url = await self._starting
+        if self._watching and self._watching.done():
+            raise RunError(self._watching.result())
+        return url
+
+    async def _start(self, run_context: RunContext, role: str, api_key: str | None, stage: "Stage | None") -> str:
         from rollout_farm.engines.replica import Replica
         from rollout_farm.farm.node_weights import NodeWeights
         from rollout_farm.farm.report.logs import Log, secrets_of
@@ -159,11 +182,23 @@ class InferenceActor(_Actor):
     async def fetch(self, weights: "Weights") -> "Weights":
         return await self._weights.fetch(weights)
 
+    async def holds(self) -> list["Weights"]:
+        """The last full weights that it has loaded, and the last adapter if it came after them."""
+        async with self._updating:
+            if self._holds is None:
+                raise RunError("an update of its weights failed, so what it holds is not known")
+            return self._holds
+
     async def update(self, weights: "Weights") -> None:
-        await self._replica.update(weights)
+        async with self._updating:
+            before, self._holds = self._holds, None
+            await self._replica.update(weights)
+            if before is not None:
+                self._holds = [*(each for each in before if each.kind != "lora" and weights.kind == "lora"), weights]
 
     async def watch(self) -> str:
-        return await self._replica.watch()
+        self._watching = self._watching or asyncio.create_task(self._replica.watch())
+        return await self._watching
 
 
 class WriterActor:

@@ -1,16 +1,20 @@
-"""Starts one model's replicas as Ray actors, on the GPUs that they need."""
+"""Starts one model's replicas as Ray actors, on the GPUs that they need, or claims those of a driver that has died."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
+import xxhash
+
 from rollout_farm.engines.base import Stage
 from rollout_farm.engines.settings import Model
 from rollout_farm.engines.weights import Weights
-from rollout_farm.errors import ConfigError, RunError, counted
-from rollout_farm.farm.ray.actors import InferenceActor
-from rollout_farm.farm.ray.connect import PlacementGroupSchedulingStrategy, RayError, brief, ray, result
+from rollout_farm.errors import ConfigError, FarmError, RunError, counted, describe
+from rollout_farm.farm.ray.connect import RayError, brief, result
+from rollout_farm.farm.ray.job import this_job
+from rollout_farm.farm.ray.replica_keeper import ReplicaKeeper, ReplicaSpec, SupervisorsKeeper
 from rollout_farm.farm.replica_pool import ReplicaLost, RunningReplica, first_reason
 from rollout_farm.farm.run_context import RunContext
 from rollout_farm.farm.scheduler.nodes import Node
@@ -20,6 +24,9 @@ class RayLauncher:
     def __init__(self, model: Model, role: str, run_context: RunContext, pending_timeout: float) -> None:
         self._model, self._role, self._run_context, self._pending_timeout = model, role, run_context, pending_timeout
         self._gpus = 0
+        self._keeper = SupervisorsKeeper(job) if (job := this_job()) else ReplicaKeeper()
+        settings = json.dumps([run_context.run_id, model.model_dump(mode="json")], sort_keys=True)
+        self._settings = xxhash.xxh3_128_hexdigest(settings.encode())
 
     def reserve(self, nodes: Sequence[Node], taken: int) -> int:
         """Settle how many GPUs a replica takes, and give the total. Refuses what the cluster can never hold."""
@@ -43,17 +50,26 @@ class RayLauncher:
 
     @asynccontextmanager
     async def launch(self, index: int, api_key: str | None) -> AsyncIterator[RunningReplica]:
+        name, stages = f"{self._role}-{index}", self._model.pipeline_parallel
+        spec = ReplicaSpec(stages, self._gpus // stages, dict(self._model.labels), self._settings)
+        actors, is_claimed = self._keeper.take(name, spec)
         try:
-            async with self._launched(index, api_key) as replica:
+            async with self._launched(actors, index, api_key) as replica:
                 yield replica
         except RayError as error:
             raise ReplicaLost(brief(error)) from None
+        except FarmError as error:
+            # What has befallen it since its driver died says nothing about the config.
+            if is_claimed:
+                raise ReplicaLost(describe(error)) from None
+            raise
+        finally:
+            self._keeper.end(name)
 
     @asynccontextmanager
-    async def _launched(self, index: int, api_key: str | None) -> AsyncIterator[RunningReplica]:
+    async def _launched(self, actors: Sequence[Any], index: int, api_key: str | None) -> AsyncIterator[RunningReplica]:
         pending_timeout = self._pending_timeout
         async with AsyncExitStack() as stack:
-            actors = self._actors(stack)
             try:
                 await asyncio.gather(*(result(actor.node.remote(), pending_timeout) for actor in actors))
             except TimeoutError:
@@ -76,26 +92,8 @@ class RayLauncher:
                 update=lambda weights: _call(actors[0].update.remote(weights)),
                 watch=lambda: first_reason([_call(actor.watch.remote()) for actor in actors]),
                 fetch=lambda weights: _fetch(actors, weights),
+                holds=await result(actors[0].holds.remote()),
             )
-
-    def _actors(self, stack: AsyncExitStack) -> list[Any]:
-        """One for each pipeline stage. They get their GPUs together or not at all, so two replicas cannot deadlock."""
-        model = self._model
-        stages, gpus = model.pipeline_parallel, self._gpus // model.pipeline_parallel
-        places: list[dict[str, Any]] = [
-            {"label_selector": dict(model.labels), "scheduling_strategy": "SPREAD"}
-        ] * stages
-        if stages > 1 and gpus:
-            selectors = [dict(model.labels)] * stages if model.labels else None
-            group = ray.util.placement_group([{"GPU": gpus}] * stages, "PACK", bundle_label_selector=selectors)
-            stack.callback(ray.util.remove_placement_group, group)
-            places = [{"scheduling_strategy": PlacementGroupSchedulingStrategy(group, at)} for at in range(stages)]
-        actors: list[Any] = [
-            ray.remote(InferenceActor).options(num_cpus=0, num_gpus=gpus, **place).remote() for place in places
-        ]
-        for actor in actors:
-            stack.callback(ray.kill, actor)
-        return actors
 
 
 async def _call(reference: Any) -> Any:
