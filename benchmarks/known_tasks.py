@@ -7,6 +7,7 @@ the engine and record where things ran.
 import asyncio
 import json
 import os
+import random
 import re
 from pathlib import Path
 
@@ -56,6 +57,30 @@ async def script(prompt):
         command = f"echo $(({number} * {number})); {os.environ.get('COMMAND', 'true')}"
         return f"<tool_call>{json.dumps({'name': 'bash', 'arguments': {'command': command}})}</tool_call>"
     return f"{number * number}, with the seed {prompt.sampling.seed}"
+
+
+async def long_script(prompt):
+    """Takes TURNS turns. Each command counts on in a file, and the answer is right only if no count was wrong.
+
+    The file "answered" gets a byte for each reply. A call whose client hangs up is cancelled, and gets none.
+    """
+    number, control = int(re.search(r"Square (\d+)\.", prompt.text)[1]), Path(os.environ["CONTROL"])
+    counts = re.findall(r"<tool_response>(\d*)", prompt.text)
+    while _holds(control, ()):  # noqa: ASYNC110
+        await asyncio.sleep(0.2)
+    await asyncio.sleep(random.uniform(0.1, 0.5))
+    _count_answer(control)
+    if counts != [str(count + 1) for count in range(len(counts))]:
+        return "The sandbox has lost count."
+    if len(counts) + 1 == int(os.environ["TURNS"]):
+        return f"{number * number}, with the seed {prompt.sampling.seed}"
+    command = "[ -e count ] && read n < count; echo $((n + 1)) > count; echo $((n + 1))"
+    return f"<tool_call>{json.dumps({'name': 'bash', 'arguments': {'command': command}})}</tool_call>"
+
+
+def _count_answer(control):
+    with (control / "answered").open("ab") as file:
+        file.write(b".")
 
 
 def _holds(control, which):

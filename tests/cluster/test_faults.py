@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from benchmarks.chaos import WEIGHTS, chaos
+from benchmarks.chaos import CONCURRENCY, WEIGHTS, chaos
 from benchmarks.local_cluster import kill, until
 from rollout_farm import Feed, open_run
 from tests.needs import need
@@ -232,6 +232,14 @@ def test_a_slow_disk_holds_admission_by_bytes(moody):
 
 
 def test_nothing_is_lost_when_each_kind_of_part_is_killed(cluster, tmp_path, model_folder):
-    figures = chaos(cluster, "ab", tmp_path, model_folder, len(WEIGHTS), seed=0)
+    figures = chaos(cluster, "ab", tmp_path, model_folder, len(WEIGHTS), seed=0, turns=12)
     assert figures["kills"] == dict.fromkeys(WEIGHTS, 1)
-    assert figures["attempts begun"] > figures["rollouts"]
+    assert figures["resumed"] > 0 and figures["started afresh"] == {}
+    # A kill may cost each rollout the reply that was on its way.
+    lost = CONCURRENCY * len(WEIGHTS)
+    assert (
+        figures["calls needed"]
+        <= figures["calls in spent"]
+        <= figures["calls answered"]
+        <= figures["calls needed"] + lost
+    )

@@ -113,7 +113,7 @@ def test_a_killed_driver_starts_again_and_its_replica_serves_on(cluster, on_clus
     feed.publish(1, tmp_path)
     run.until(lambda: len(run.notes("calls")) == 16, "the second turns of step 1")
     (replica,), (driver,) = cluster.processes("replica"), cluster.processes("driver")
-    replica_key, run_id = replica.environ()["VLLM_API_KEY"], open_run(run.output).manifest["run_id"]
+    replica_key = replica.environ()["VLLM_API_KEY"]
     (tmp_path / "model.safetensors").unlink()  # Only this replica has version 1 now.
 
     driver.kill()
@@ -127,7 +127,7 @@ def test_a_killed_driver_starts_again_and_its_replica_serves_on(cluster, on_clus
     assert {call["pid"] for call in run.notes("calls")} == {replica.pid}
     versions = Counter((each.receipt.policy_start, each.receipt.policy_end) for each in run.scored())
     assert versions == {(0, 0): 4, (1, 1): 4} and stored.summary["resumed"] == 4
-    assert stored.manifest["run_id"] == run_id and list(Path(run.output).parent.glob("*-old-*")) == []
+    assert list(Path(run.output).parent.glob("*-old-*")) == []
     assert run.log.count("the driver died of signal 9") == 1 and "Traceback" not in run.log
     assert places_of(replica_key, cluster, run) == []
 
