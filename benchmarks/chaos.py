@@ -12,8 +12,11 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
+
+import psutil
 
 from benchmarks import chaos_trainer
 from benchmarks.known_run import KnownRun
@@ -93,6 +96,7 @@ def chaos(cluster, nodes, root, model_folder, kills, seed, turns=30):
         "calls answered": killer.calls,
         "calls in spent": summary["spent"]["calls"],
         "median seconds from a driver's death to the next attempt": round(median(killer.restarts), 1),
+        "median CPU-seconds of the processes started in that time": round(median(killer.restarts_cpu), 1),
         "tasks quarantined": run.log.count("a worker of its own"),
         "most attempts of a rollout": max(outcome.identity.attempt for outcome in outcomes),
         "steps": sum(len(commit.steps) for commit in run.commits()),
@@ -107,7 +111,7 @@ class _Killer:
         self._cluster, self._nodes, self._run, self._trainer = cluster, nodes, run, trainer
         self._calls_per_kill, self._answered = calls_per_kill, run.control / "answered"
         self._answered.touch()
-        self.mid_rollout, self.restarts = 0, []
+        self.mid_rollout, self.restarts, self.restarts_cpu = 0, [], []
 
     @property
     def calls(self):
@@ -142,12 +146,14 @@ class _Killer:
     def _kill_driver(self, driver):
         cluster, run = self._cluster, self._run
         actors, replicas = cluster.processes("sandbox actor") + cluster.processes("proxy"), cluster.processes("replica")
+        earlier = set(cluster.processes())
         kill([driver])
         killed = time.monotonic()
         until(lambda: not any(each.is_running() for each in actors), "the actors to end with their driver")
         attempts = len(run.notes("attempts"))
         run.until(lambda: len(run.notes("attempts")) > attempts, "the new driver's rollouts", 900)
         self.restarts.append(time.monotonic() - killed)
+        self.restarts_cpu.append(sum(map(_cpu_seconds, set(cluster.processes()) - earlier)))
         assert all(each.is_running() for each in replicas), "a replica has ended with its driver"
 
     def _processes(self, kind, mark):
@@ -162,6 +168,13 @@ class _Killer:
             return self._run.until(found, f"a {kind} to kill", 900)
         finally:
             self._run.release()
+
+
+def _cpu_seconds(process):
+    """With those of its children that have ended."""
+    with suppress(psutil.NoSuchProcess):
+        return sum(process.cpu_times()[:4])
+    return 0
 
 
 class _Trainer:

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from rollout_farm.errors import RunError
+from rollout_farm.farm.ray import replica_keeper
 from rollout_farm.farm.ray.replica_keeper import ReplicaKeeper
 from rollout_farm.farm.ray.supervisor import MOST_DEATHS, Supervisor
 
@@ -18,8 +19,8 @@ with open(sys.argv[1], "a") as starts:
 """
 
 
-def supervisor_of(ending, starts):
-    return Supervisor([sys.executable, "-c", DRIVER + ending, str(starts)], ReplicaKeeper())
+def supervisor_of(ending, starts, **keeping):
+    return Supervisor([sys.executable, "-c", DRIVER + ending, str(starts)], ReplicaKeeper(**keeping))
 
 
 @pytest.mark.parametrize(
@@ -44,3 +45,23 @@ def test_a_driver_that_dies_while_it_is_being_stopped_is_not_started_again(tmp_p
     keeper.end = supervisor.stop
     assert supervisor.run() == 137
     assert (tmp_path / "starts").read_text() == "x"
+
+
+@pytest.mark.parametrize(("bound", "ended"), [(0, ["a", "b"]), (3600, [])])
+def test_a_replica_ends_only_if_the_bound_passes_after_its_drivers_death(tmp_path, monkeypatch, bound, ended):
+    def actors(spec, stack):
+        stack.callback(found.append, spec)
+        return []
+
+    found = []
+    monkeypatch.setattr(replica_keeper, "_actors", actors)
+    ending = """
+if start == 1:
+    for name in "ab":
+        this_job().ask("take", name, name)
+    assert this_job().ask("take", "a", "a")[1]
+    os.kill(os.getpid(), 9)
+sys.exit(10 + this_job().ask("take", "a", "a")[1])
+"""
+    assert supervisor_of(ending, tmp_path / "starts", claim_seconds=bound).run() == (10 if ended else 11)
+    assert found == ended
