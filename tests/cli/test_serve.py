@@ -77,6 +77,21 @@ def test_a_trainer_and_the_farm_take_turns_across_a_restart(project):
     assert audit(run).problems == []
 
 
+WARNS = """
+from rollout_farm.testing.engine import ScriptedEngine
+
+async def reload(engine, path):
+    print("WARNING 01-02 03:04:05 [gpu_model_runner.py:1] Following weights were not loaded", flush=True)
+
+ScriptedEngine.reload = reload
+"""
+IMPATIENT = """
+from rollout_farm.engines import replica
+
+replica._PROGRESS_SECONDS = 0.05
+"""
+
+
 def test_weights_come_through_the_bucket_and_a_restart_needs_no_folder_of_the_trainers(project, in_s3):
     project.config["run"]["output"] = project.output = in_s3
     project.config["tasksets"] = [{"id": "tasks.py:Endless"}]
@@ -84,6 +99,9 @@ def test_weights_come_through_the_bucket_and_a_restart_needs_no_folder_of_the_tr
     project.config["serve"] = {"first_step": 1, "checkpoint": "weights", "steps": 4, "max_staleness": 0}
     weights, cache = checkpoint(project.folder / "weights"), project.folder / "cache"
     feed = Feed(in_s3, timeout=400)
+    for name, more in {"script.py": WARNS, "tasks.py": IMPATIENT}.items():
+        with (project.folder / name).open("a") as file:
+            file.write(more)
 
     def publish(version):
         feed.publish(version, checkpoint(weights), wait=False)
@@ -98,7 +116,8 @@ def test_weights_come_through_the_bucket_and_a_restart_needs_no_folder_of_the_tr
     publish(2)
     feed.step(2)
     first.send_signal(signal.SIGTERM)
-    project.finish(first)
+    said = project.finish(first)
+    assert "is still starting" in said and said.count("Following weights were not loaded") == 1
 
     second = project.start("serve", ROLLOUT_FARM_CACHE=str(cache))
     project.until(lambda: list(cache.glob("weights/*/.whole")), second)

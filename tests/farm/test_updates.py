@@ -276,6 +276,21 @@ async def test_with_a_group_each_a_dead_replica_fails_no_nccl_update_and_can_joi
     ]
 
 
+async def test_with_a_group_each_a_late_replica_holds_no_nccl_update_up_and_can_be_restored(fleet, monkeypatch):
+    await fleet.start(2)
+    monkeypatch.setattr(switching, "GRACE_SECONDS", 0.05)
+    fleet.before["load", 1] = fleet.release.wait
+    for weights in (by_nccl(1, [{"master_port": 1}, {"master_port": 2}]), by_nccl(2)):
+        assert await fleet.pool.update(weights) is None
+        assert fleet.versions == [weights.version, None]
+    fleet.release.set()
+    await until(lambda: any("missed weights sent by NCCL" in news for news in fleet.said))
+    assert fleet.versions == [2, None]
+    assert await fleet.pool.update(fleet.checkpoint(2)) is None
+    await until(lambda: fleet.versions == [2, 2])
+    assert fleet.starts == {0: 1, 1: 1}
+
+
 async def test_a_shared_nccl_group_that_has_lost_a_member_pauses_nobody(fleet):
     await fleet.start(2)
     assert await fleet.pool.update(by_nccl(1, {"world_size": 3})) is None

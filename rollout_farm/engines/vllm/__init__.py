@@ -109,7 +109,7 @@ class VllmEngine(Engine):
 
     @property
     def gpu_memory_share(self) -> float:
-        return float(self.model.flag("--gpu-memory-utilization") or 0.9)
+        return float(self.model.flag("--gpu-memory-utilization") or 0.92)
 
     @property
     def max_lora_rank(self) -> int | None:

@@ -179,6 +179,9 @@ class InferenceActor(_Actor):
         await self._replica.ready()
         return self._replica.url
 
+    async def last_line(self) -> str:
+        return await self._replica.last_line() if hasattr(self, "_replica") else ""
+
     async def fetch(self, weights: "Weights") -> "Weights":
         return await self._weights.fetch(weights)
 
@@ -189,12 +192,13 @@ class InferenceActor(_Actor):
                 raise RunError("an update of its weights failed, so what it holds is not known")
             return self._holds
 
-    async def update(self, weights: "Weights") -> None:
+    async def update(self, weights: "Weights") -> list[str]:
         async with self._updating:
             before, self._holds = self._holds, None
-            await self._replica.update(weights)
+            warnings = await self._replica.update(weights)
             if before is not None:
                 self._holds = [*(each for each in before if each.kind != "lora" and weights.kind == "lora"), weights]
+            return warnings
 
     async def watch(self) -> str:
         self._watching = self._watching or asyncio.create_task(self._replica.watch())

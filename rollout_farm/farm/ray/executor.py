@@ -45,7 +45,7 @@ class RayExecutor:
         self._workers.sandbox_nodes.refuse_impossible(self._survey.sizes)
         gpus = 0
         for role, model in self.models.items():
-            launcher = RayLauncher(model, role, self._run_context, self._config.workers.pending_timeout)
+            launcher = RayLauncher(model, role, self._run_context, self._config.workers.pending_timeout, listener.say)
             gpus += launcher.reserve(nodes, gpus)
             self._launchers[role] = launcher.launch
         if not cluster.EMBEDDED:

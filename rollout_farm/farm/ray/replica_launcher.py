@@ -2,13 +2,14 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import xxhash
 
 from rollout_farm.engines.base import Stage
+from rollout_farm.engines.replica import with_progress
 from rollout_farm.engines.settings import Model
 from rollout_farm.engines.weights import Weights
 from rollout_farm.errors import ConfigError, FarmError, RunError, counted, describe
@@ -21,7 +22,15 @@ from rollout_farm.farm.scheduler.nodes import Node
 
 
 class RayLauncher:
-    def __init__(self, model: Model, role: str, run_context: RunContext, pending_timeout: float) -> None:
+    def __init__(
+        self,
+        model: Model,
+        role: str,
+        run_context: RunContext,
+        pending_timeout: float,
+        say: Callable[[str], None] = print,
+    ) -> None:
+        self._say = say
         self._model, self._role, self._run_context, self._pending_timeout = model, role, run_context, pending_timeout
         self._gpus = 0
         self._keeper = SupervisorsKeeper(job) if (job := this_job()) else ReplicaKeeper()
@@ -80,12 +89,14 @@ class RayLauncher:
                 meeting = await result(actors[0].rendezvous.remote())
                 stages = [Stage(rank, *meeting) for rank in range(len(actors))]
             stack.push_async_callback(_close, actors)
-            url, *_ = await asyncio.gather(
+            starting = asyncio.gather(
                 *(
                     result(actor.start.remote(self._run_context, self._role, api_key, stage))
                     for actor, stage in zip(actors, stages, strict=True)
                 )
             )
+            name = f"replica {index} of {self._model.name}"
+            url, *_ = await with_progress(starting, lambda: result(actors[0].last_line.remote()), name, self._say)
             yield RunningReplica(
                 index,
                 url,

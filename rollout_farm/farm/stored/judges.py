@@ -51,7 +51,9 @@ class JudgesExecutor(InProcess):
             stack.enter_context(cluster.connected())
             nodes, gpus = await asyncio.to_thread(cluster.nodes), 0
             for role, model in ours.items():
-                launcher = RayLauncher(model, role, self._run_context, self._config.workers.pending_timeout)
+                launcher = RayLauncher(
+                    model, role, self._run_context, self._config.workers.pending_timeout, self._log.say
+                )
                 gpus += launcher.reserve(nodes, gpus)
                 self._on_ray[role] = launcher.launch
             self._stack = stack.pop_all()
