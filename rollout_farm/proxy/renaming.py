@@ -16,13 +16,13 @@ _PLACES = {
     kind: re.compile(pattern, re.MULTILINE)
     for kind, pattern in {
         "session": r'(?:\bsession ID |"session_id\\?": ?)(\d+)\b',
-        "pid": r"(?:\b(?i:p?pid|process id)\\?\"?[:= ] ?|/proc/|&\s+\[\d+\] |\bps -f?p ?|server process \["
+        "pid": r"(?:\b(?i:p?pid|pgid|process id)\\?\"?[:= ] ?|/proc/|&\s+\[\d+\] |\bps -f?p ?|server process \["
         r"|(?:\b|\\n)kill(?: -s \w+| -\w+)? )(\d+(?: \d+)*)\b",
         "port": r"(?:localhost:|127\.0\.0\.1:|0\.0\.0\.0:|\bport )((?:3[2-9]|[45]\d|60)\d{3})\b",
         "temporary": r"(?:/|\b(?=tmp\.))(tmp\.[A-Za-z0-9]{10}|tmp[a-z0-9_]{8}|pytest-\d+|pip-[a-z-]+-[a-z0-9_]{8}"
-        r"|rollout-farm\.[\w.-]+\.[a-z0-9_]{8})(?![\w-])",
+        r"|rollout-farm\.[\w.-]+\.[a-z0-9_]{8}|[0-9a-f]{64}/background-shells/[0-9a-f-]{36})(?![\w-])",
         "agent": r'\b(?:agent_id|agentId|submission_id)\\?"?: ?\\?"?([0-9a-f-]{16,})',
-        "job": r"\bbackground with ID: (\w+)",
+        "job": r"(?:\bbackground with ID: |\bBackground shell started\.\nid: )(\w+)",
         "host": r"\w@([0-9a-f]{12})\b",
         "commit": r"(?:\bcommit |\[[\w./-]+ (?:\(root-commit\) )?)([0-9a-f]{7,40})"
         r"(?=\b.{0,200}(?:\n|\\n)(?:Author: | \d+ files? changed))",

@@ -9,6 +9,7 @@ from rollout_farm.proxy.renaming import Names
 from rollout_farm.trace.messages import Image, Message, ToolCall
 
 CODEX = "Chunk ID: {}\nWall time: {} seconds\nProcess running with session ID {}\nOriginal token count: {}\nOutput:\n"
+QWEN = "Background shell started.\nid: {0}\noutput file: /root/tmp/{1}/background-shells/{2}/shell-{0}.output"
 UUID, OTHER_UUID = "0199a0c1-5f3e-7c10-9d2b-0123456789ab", "0199a0c2-1111-7abc-8def-ba9876543210"
 
 
@@ -31,6 +32,8 @@ def compare(command, recorded, new, names=None):
         ("time make", r'{"output": "real\t0m0.004s\n"}', r'{"output": "real\t0m0.014s\n"}'),
         ("python a.py", "<A object at 0x7f3a2c1d9e50>", "<A object at 0x7fbb00112230>"),
         ("", CODEX.format("4f1a2b", "0.2511", 4711, 9), CODEX.format("0c9d77", "10.0003", 93012, 10)),
+        ("", QWEN.format("bg_7e476008", "a" * 64, UUID), QWEN.format("bg_ceb32153", "b" * 64, OTHER_UUID)),
+        ("", "Exit Code: 0\nProcess Group PGID: 156", "Exit Code: 0\nProcess Group PGID: 159"),
         ("mktemp", "/tmp/tmp.Ab3dEf9hIj", "/tmp/tmp.zzY81kLmn0"),
         ("pytest", "/tmp/pytest-of-root/pytest-0/a", "/tmp/pytest-of-root/pytest-1/a"),
         ("git commit -m x", "[main 1a2b3c4] x\n 1 file changed", "[main 9f8e7d6] x\n 1 file changed"),
