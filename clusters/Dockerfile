@@ -5,10 +5,11 @@
 # The CUDA of vLLM's PyTorch, which needs driver 580 or later. vLLM compiles kernels as it starts, hence `devel`.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 
-# `ray up` needs rsync and ssh, KubeRay's probes wget, Harbor's datasets git, and Codex and its like npm.
+# `ray up` needs rsync and ssh, KubeRay's probes wget, Harbor's datasets git, and Codex and its like npm. The
+# credential helper logs in to ECR for task images.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates git npm openssh-client python3-dev python3-venv rsync wget \
+        amazon-ecr-credential-helper ca-certificates git npm openssh-client python3-dev python3-venv rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
 # In an environment of its own, so that its pins and the farm's never meet.

@@ -1,7 +1,9 @@
 # Six H200 nodes on AWS, and CPU nodes for sandboxes that come and go with demand. It has never been launched.
 # Replace each YOUR_..., then: ray up clusters/aws.yaml
 #
-# YOUR_NODE_PROFILE is an instance profile that may pull the image, and read, write and delete in the run's bucket.
+# YOUR_REGISTRY is the host of your ECR registry. YOUR_KEYS is a SecureString in Parameter Store, which holds
+# DOCKER_HUB_TOKEN and any other keys as NAME=VALUE lines.
+# YOUR_NODE_PROFILE is an instance profile that may read both, and read, write and delete in the run's bucket.
 # YOUR_HEAD_PROFILE may also manage EC2 instances, pass the nodes' role (iam:PassRole) and call ssm:GetParameters.
 
 cluster_name: rollout-farm
@@ -29,7 +31,8 @@ docker:
     - --ulimit=memlock=-1
     - --env=AWS_REGION=us-east-2
     - --env-file=$HOME/rollout-farm.env
-    - --volume=rollout-farm-downloads:/root/.cache
+    - --volume=rollout-farm-downloads:/root/.cache # For the model.
+    - --volume=/var/cache/rollout-farm:/var/cache/rollout-farm # For agents, and the trainer's weights.
 
 head_node_type: head
 available_node_types:
@@ -84,12 +87,12 @@ available_node_types:
         - --privileged
         - --pid=host
         - --volume=/var/run/docker.sock:/var/run/docker.sock
-        - --volume=/var/cache/rollout-farm:/var/cache/rollout-farm
         - --volume=/tmp/ray:/tmp/ray
 
 initialization_commands:
-  # Keys go in this file, as NAME=VALUE lines. Add a command that fetches them from your secret store.
-  - umask 077 && touch ~/rollout-farm.env
+  - >-
+    umask 077 && aws ssm get-parameter --region us-east-2 --name YOUR_KEYS --with-decryption
+    --query Parameter.Value --output text >~/rollout-farm.env
   - aws ecr get-login-password --region us-east-2 | docker login --username AWS --password-stdin YOUR_REGISTRY
 
 # Left out, these would default to installing a nightly Ray.
@@ -103,5 +106,8 @@ head_start_ray_commands:
     --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
+  # The login above is the machine's and expires. With this, Ray's container gets its own for task images in ECR.
+  - >-
+    mkdir -p ~/.docker && echo '{"credHelpers": {"YOUR_REGISTRY": "ecr-login"}}' >~/.docker/config.json
   - ray stop
   - ray start --address="$RAY_HEAD_IP:6379" --object-store-memory=4000000000

@@ -2,7 +2,8 @@
 # Replace each YOUR_..., then: ray up clusters/gcp.yaml
 #
 # YOUR_SUBNET belongs to a network of the cluster's own, whose firewall lets in SSH and the subnet, and nothing else.
-# YOUR_NODE_ACCOUNT is a service account that may pull the image, and read, write and delete in the run's bucket.
+# YOUR_KEYS is a secret in Secret Manager, which holds DOCKER_HUB_TOKEN and any other keys as NAME=VALUE lines.
+# YOUR_NODE_ACCOUNT is a service account that may read it, pull the image, and read, write and delete in the bucket.
 # YOUR_HEAD_ACCOUNT also has the roles compute.instanceAdmin.v1 and iam.serviceAccountUser.
 
 cluster_name: rollout-farm
@@ -29,7 +30,8 @@ docker:
     - --ulimit=nofile=1048576
     - --ulimit=memlock=-1
     - --env-file=$HOME/rollout-farm.env
-    - --volume=rollout-farm-downloads:/root/.cache
+    - --volume=rollout-farm-downloads:/root/.cache # For the model.
+    - --volume=/var/cache/rollout-farm:/var/cache/rollout-farm # For agents, and the trainer's weights.
 
 head_node_type: head
 available_node_types:
@@ -106,7 +108,6 @@ available_node_types:
         - --privileged
         - --pid=host
         - --volume=/var/run/docker.sock:/var/run/docker.sock
-        - --volume=/var/cache/rollout-farm:/var/cache/rollout-farm
         - --volume=/tmp/ray:/tmp/ray
 
 initialization_commands:
@@ -120,8 +121,7 @@ initialization_commands:
     if command -v nvidia-smi; then
     { command -v nvidia-ctk || sudo apt-get -o DPkg::Lock::Timeout=600 install --yes nvidia-container-toolkit; } &&
     sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl reload docker; fi
-  # Keys go in this file, as NAME=VALUE lines. Add a command that fetches them from your secret store.
-  - umask 077 && touch ~/rollout-farm.env
+  - umask 077 && gcloud secrets versions access latest --secret=YOUR_KEYS >~/rollout-farm.env
   - gcloud auth print-access-token | docker login --username oauth2accesstoken --password-stdin YOUR_REGISTRY
   # Also outlasts the shared SSH connection that Ray opened before this user was in the docker group.
   - docker pull YOUR_REGISTRY/rollout-farm:latest

@@ -3,15 +3,19 @@
 #
 # Replace each YOUR_..., here and in the config. Then, in a namespace of its own that allows privileged pods:
 #   kubectl create configmap rollout-farm --from-file=clusters/glm-4.5-air-scaleswe.toml
-#   kubectl create secret generic rollout-farm-keys --from-env-file=KEYS_FILE   # The bucket's, and any others.
+#   kubectl create secret generic rollout-farm-keys --from-env-file=KEYS_FILE
 #   kubectl apply -f clusters/kuberay.yaml
+#
+# KEYS_FILE holds DOCKER_HUB_TOKEN, the bucket's keys and any others, as NAME=VALUE lines. YOUR_STORAGE_CLASS should
+# give fast disks, such as the nodes' own. The trainer needs only the bucket, for its steps and its weights.
+# To rehearse, first apply a copy with `doctor` for `serve` and a backoffLimit of 0.
 
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: rollout-farm
 spec:
-  entrypoint: rollout-farm generate /etc/rollout-farm/glm-4.5-air-scaleswe.toml
+  entrypoint: rollout-farm serve /etc/rollout-farm/glm-4.5-air-scaleswe.toml
   backoffLimit: 2 # Each retry gets a new cluster, and resumes the run.
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 300
@@ -32,7 +36,7 @@ spec:
               name: ray
               image: YOUR_REGISTRY/rollout-farm:latest
               envFrom:
-                - secretRef: {name: rollout-farm-keys, optional: true}
+                - secretRef: {name: rollout-farm-keys}
               resources:
                 limits: {cpu: "8", memory: 96Gi}
               volumeMounts:
@@ -59,9 +63,19 @@ spec:
                 volumeMounts:
                   - *config-mount
                   - {name: shm, mountPath: /dev/shm}
+                  - {name: disk, subPath: downloads, mountPath: /root/.cache}
+                  - &cache-mount {name: disk, subPath: cache, mountPath: /var/cache/rollout-farm}
             volumes:
               - *config
               - {name: shm, emptyDir: {medium: Memory}}
+              # The model takes 220 GB, and the trainer's latest weights as much again.
+              - name: disk
+                ephemeral:
+                  volumeClaimTemplate:
+                    spec:
+                      accessModes: [ReadWriteOnce]
+                      storageClassName: YOUR_STORAGE_CLASS
+                      resources: {requests: {storage: 600Gi}}
 
       # Each pod has a Docker engine of its own. docs/cluster.md gives the reason for what the two containers share.
       - groupName: sandboxes
@@ -89,9 +103,9 @@ spec:
                   timeoutSeconds: 10
                   failureThreshold: 60
                 volumeMounts:
-                  - {name: images, mountPath: /var/lib/docker}
+                  - {name: disk, subPath: images, mountPath: /var/lib/docker}
                   - &engine-mount {name: engine, mountPath: /run/engine}
-                  - &cache-mount {name: cache, mountPath: /var/cache/rollout-farm}
+                  - *cache-mount
                   - &tmp-mount {name: tmp, mountPath: /tmp}
             containers:
               - <<: *ray
@@ -103,9 +117,15 @@ spec:
                 volumeMounts: [*config-mount, *engine-mount, *cache-mount, *tmp-mount]
             volumes:
               - *config
-              - {name: images, emptyDir: {}}
+              # Ray's container cannot see the images, so the cache is on their disk to show how much room it has.
+              - name: disk
+                ephemeral:
+                  volumeClaimTemplate:
+                    spec:
+                      accessModes: [ReadWriteOnce]
+                      storageClassName: YOUR_STORAGE_CLASS
+                      resources: {requests: {storage: 2Ti}}
               - {name: engine, emptyDir: {}}
-              - {name: cache, emptyDir: {}}
               - {name: tmp, emptyDir: {}}
 ---
 # Keeps Ray's and vLLM's ports to this namespace, and lets the operator ask after the job.

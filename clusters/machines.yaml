@@ -3,6 +3,7 @@
 #
 # Each machine needs Docker, NVIDIA's container toolkit and a login to the image's registry, and must run no other
 # Ray: `ray stop` here ends them all. Nothing sets up a firewall; docs/security.md says what to keep private.
+# Each also needs the file ~/rollout-farm.env, with DOCKER_HUB_TOKEN and any other keys as NAME=VALUE lines.
 
 cluster_name: rollout-farm
 auth_mode: token
@@ -26,19 +27,18 @@ docker:
     - --ulimit=nofile=1048576
     - --ulimit=memlock=-1
     - --env-file=$HOME/rollout-farm.env
-    - --volume=rollout-farm-downloads:/root/.cache
-    - --volume=/YOUR_SHARED_FOLDER:/YOUR_SHARED_FOLDER # For run.output and the trainer's weights.
+    - --volume=rollout-farm-downloads:/root/.cache # For the model.
+    - --volume=/var/cache/rollout-farm:/var/cache/rollout-farm # For agents, and the trainer's weights.
+    - --volume=/YOUR_SHARED_FOLDER:/YOUR_SHARED_FOLDER # For run.output. With a bucket, remove it.
   # Sandboxes are siblings of Ray's container. docs/cluster.md gives the reason for each line.
   worker_run_options:
     - --privileged
     - --pid=host
     - --volume=/var/run/docker.sock:/var/run/docker.sock
-    - --volume=/var/cache/rollout-farm:/var/cache/rollout-farm
     - --volume=/tmp/ray:/tmp/ray
 
 initialization_commands:
-  # Keys go in this file, as NAME=VALUE lines.
-  - umask 077 && touch ~/rollout-farm.env
+  - test -s ~/rollout-farm.env || { echo "$HOME/rollout-farm.env is missing or empty on this machine" >&2; exit 1; }
 
 head_start_ray_commands:
   - ray stop

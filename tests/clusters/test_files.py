@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from docker.auth import load_config
 
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import read_source
@@ -26,6 +27,9 @@ TERMINAL_BENCH = ROOT / "examples/terminal-bench.toml"
 CHECKS = TOOLS / "cluster-checks"
 RAY_UP = ["aws.yaml", "gcp.yaml", "machines.yaml"]
 CLOUDS = RAY_UP[:2]
+MODEL_BYTES = 221e9
+BYTES_PER_TOKEN = 9 + 45 * 8
+"""Its id, logprob and masks, and eight experts in each of 45 layers."""
 QUIET = {
     "RAY_AUTH_MODE": "token",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -196,7 +200,7 @@ def test_the_ray_job_runs_the_config_on_this_ray_with_a_token():
         pod = group["template"]["spec"]
         mounts = {m["name"]: m["mountPath"] for c in pod["containers"] for m in c["volumeMounts"]}
         assert set(mounts) <= {volume["name"] for volume in pod["volumes"]}
-        assert job["spec"]["entrypoint"] == f"rollout-farm generate {mounts['config']}/{GLM.name}"
+        assert job["spec"]["entrypoint"] == f"rollout-farm serve {mounts['config']}/{GLM.name}"
 
 
 @pytest.mark.heavy
@@ -250,7 +254,9 @@ def test_the_bootstrap_file_keeps_ray_from_asking_metadata_addresses(tmp_path, m
 @pytest.mark.parametrize("name", RAY_UP)
 def test_a_sandbox_node_shares_pids_and_paths_with_its_engine(name, image_env):
     config = cluster(name)
-    options = config.get("available_node_types", {}).get("sandboxes", config)["docker"]["worker_run_options"]
+    own = config.get("available_node_types", {}).get("sandboxes", config)["docker"]["worker_run_options"]
+    options = [*config["docker"]["run_options"], *own]
+    assert len(options) == len(set(options))  # Docker refuses a mount that is given twice.
     paths = ["/var/run/docker.sock", "/tmp/ray", image_env["ROLLOUT_FARM_CACHE"]]
     assert {"--privileged", "--pid=host", *(f"--volume={path}:{path}" for path in paths)} <= set(options)
 
@@ -264,6 +270,50 @@ def test_a_sandbox_pod_shares_pids_and_paths_with_its_engine(image_env):
     assert engine["args"] == ["dockerd", f"--host={host}"]
     shared = {mount["mountPath"] for mount in ray["volumeMounts"] if mount in engine["volumeMounts"]}
     assert shared == {str(Path(host.removeprefix("unix://")).parent), "/tmp", image_env["ROLLOUT_FARM_CACHE"]}
+
+
+@pytest.mark.heavy
+def test_every_gpu_node_has_a_volume_for_the_model_and_for_one_version_of_its_weights(image_env):
+    folders = {f"{image_env['HOME']}/.cache", image_env["ROLLOUT_FARM_CACHE"]}
+    for name in RAY_UP:
+        volumes = [option for option in cluster(name)["docker"]["run_options"] if option.startswith("--volume=")]
+        assert folders <= {volume.rpartition(":")[2] for volume in volumes}
+    pod = groups(cluster("kuberay.yaml"))["inference"]["template"]["spec"]
+    mounts = [mount for mount in pod["containers"][0]["volumeMounts"] if mount["mountPath"] in folders]
+    (volume,) = [volume for volume in pod["volumes"] if volume["name"] in {mount["name"] for mount in mounts}]
+    size = volume["ephemeral"]["volumeClaimTemplate"]["spec"]["resources"]["requests"]["storage"]
+    assert len({mount["subPath"] for mount in mounts}) == 2 and int(size.removesuffix("Gi")) * 2**30 > 2 * MODEL_BYTES
+
+
+@pytest.mark.parametrize("name", RAY_UP)
+def test_the_keys_reach_rays_container_and_a_machine_without_them_does_not_start(name, tmp_path):
+    config, line = cluster(name), f"{farm().runtime.registries['docker.io'].password_env}=secret\n"
+    assert "--env-file=$HOME/rollout-farm.env" in config["docker"]["run_options"]
+    (command,) = [each for each in config["initialization_commands"] if "rollout-farm.env" in each]
+
+    def run(store):
+        script = f"aws() {{ {store}; }}; gcloud() {{ {store}; }}; {command}"
+        return subprocess.run(["bash", "-c", script], env={"HOME": str(tmp_path)}, capture_output=True).returncode
+
+    assert run("false") != 0
+    if name not in CLOUDS:
+        (tmp_path / "rollout-farm.env").write_text(line)
+    assert run(f"echo {line.strip()}") == 0 and (tmp_path / "rollout-farm.env").read_text() == line
+
+
+def test_every_pod_gets_the_keys_and_a_container_on_aws_can_log_in_to_ecr(tmp_path):
+    for group in groups(cluster("kuberay.yaml")).values():
+        assert group["template"]["spec"]["containers"][0]["envFrom"] == [{"secretRef": {"name": "rollout-farm-keys"}}]
+    subprocess.run(["bash", "-c", cluster("aws.yaml")["worker_start_ray_commands"][0]], env={"HOME": str(tmp_path)})
+    assert load_config(str(tmp_path / ".docker/config.json")).get_credential_store("YOUR_REGISTRY") == "ecr-login"
+    assert " amazon-ecr-credential-helper " in text("Dockerfile")
+
+
+def test_the_config_bounds_a_reply_and_has_room_for_the_steps_that_may_be_unread():
+    config = farm()
+    assert config.sampling.max_tokens <= config.model.context_window / 8
+    tokens = config.shards.groups_per_step * config.run.group_size * config.model.context_window
+    assert config.serve.max_unread_mb * 2**20 > (config.serve.steps_ahead + 1) * tokens * BYTES_PER_TOKEN
 
 
 @pytest.mark.parametrize("name", CLOUDS)
@@ -311,6 +361,28 @@ def test_slurms_overrides_let_bubblewrap_take_the_configs_tasks(monkeypatch):
         farm(overrides[0]).runtime.resolve(spec)
 
 
+def on_slurm(home, driver, srun="", **env):
+    """Runs slurm.sh, with these scripts in place of the farm and of Slurm."""
+    for name, body in {"srun": srun, "ray": "", "python": "", "rollout-farm": driver}.items():
+        (home / name).write_text(f"#!/bin/bash\n{body}\n")
+        (home / name).chmod(0o755)
+    env |= {"PATH": f"{home}:/usr/bin:/bin", "HOME": str(home), "SLURMD_NODENAME": "localhost"}
+    env |= {"SLURM_JOB_ID": "1", "SLURM_JOB_NUM_NODES": "6", "SLURM_CPUS_ON_NODE": "8"}
+    command = [CLUSTERS / "slurm.sh", "generate", "my config.toml", "run.output=/a b"]
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+
+
+def test_on_slurm_images_and_compile_caches_go_to_a_private_folder_on_the_nodes_own_disk(tmp_path):
+    srun, disk = 'while [[ $1 == --* ]]; do shift; done; exec "$@"', tmp_path / "local disk"
+    assert "LOCAL_DISK: set it" in on_slurm(tmp_path, "env", srun).stderr
+    env = dict(re.findall(r"^(\w+)=(.*)$", on_slurm(tmp_path, "env", srun, LOCAL_DISK=str(disk)).stdout, re.MULTILINE))
+    (own,) = disk.iterdir()
+    caches = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE")
+    assert {Path(env[name]).parent for name in ("ROLLOUT_FARM_CACHE", *caches)} == {own}
+    assert own.stat().st_mode & 0o777 == 0o700
+    assert "check LOCAL_DISK" in on_slurm(tmp_path, "env", srun, LOCAL_DISK=str(tmp_path / "srun")).stderr
+
+
 @pytest.mark.parametrize(
     ("driver", "status"),
     [
@@ -321,14 +393,7 @@ def test_slurms_overrides_let_bubblewrap_take_the_configs_tasks(monkeypatch):
     ],
 )
 def test_the_slurm_script_passes_signals_to_the_driver_and_ends_as_it_does(tmp_path, driver, status):
-    programs = {"srun": "", "ray": "", "python": "", "rollout-farm": f'printf "%s\\n" "$@"; {driver}'}
-    for name, body in programs.items():
-        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "HOME": str(tmp_path), "SLURMD_NODENAME": "localhost"}
-    env |= {"SLURM_JOB_ID": "1", "SLURM_JOB_NUM_NODES": "6", "SLURM_CPUS_ON_NODE": "8"}
-    command = [CLUSTERS / "slurm.sh", "generate", "my config.toml", "run.output=/a b"]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+    done = on_slurm(tmp_path, f'printf "%s\\n" "$@"; {driver}', LOCAL_DISK=str(tmp_path))
     assert done.returncode == status, done.stderr
     words = done.stdout.splitlines()
     assert (words[:2], words[-1]) == (["generate", "my config.toml"], "run.output=/a b")
