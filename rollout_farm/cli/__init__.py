@@ -8,6 +8,7 @@ import typer
 
 from rollout_farm.cli import (
     converting,
+    doctor,
     feeding,
     forging,
     forking,
@@ -37,6 +38,7 @@ app.command("try")(trying.try_one)
 app.command("eval")(running.evaluate)
 for command in (
     *(running.generate, running.serve, feeding.feed, running.proxy, running.check, running.validate),
+    doctor.doctor,
     *(steering.change, steering.pause, steering.resume, steering.drain, steering.roll_back),
     *(viewing.view, status.status, stored.audit, stored.export, stored.reshard, judging.rescore, judging.review),
     *(forking.fork, forking.shell),
