@@ -92,10 +92,13 @@ def _process(pid):
 
 
 class LocalCluster:
-    """A head without CPUs. `addable` is the autoscaler's `available_node_types`; `jobs` starts the jobs API."""
+    """A head without CPUs. `addable` is the autoscaler's `available_node_types`; `jobs` starts the jobs API.
 
-    def __init__(self, addable=None, jobs=False, env=None):
-        self.node_ids = {}
+    `wrapper` is a command that runs the rest of its arguments, which start the head.
+    """
+
+    def __init__(self, addable=None, jobs=False, env=None, wrapper=()):
+        self.node_ids, self._wrapper = {}, wrapper
         self._addable, self._jobs, self._env, self._nodes = addable, jobs, env or {}, {}
 
     def __enter__(self):
@@ -234,7 +237,8 @@ class LocalCluster:
             scaling = f"--autoscaling-config={bootstrap}"
             env |= {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
             env |= {"RAY_CLOUD_INSTANCE_ID": _HEAD_ID, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": _HEAD_ID}
-        self._run([*_RAY, "start", "--head", scaling, *(f"--{name}={value}" for name, value in flags.items())], env)
+        words = [f"--{name}={value}" for name, value in flags.items()]
+        self._run([*self._wrapper, *_RAY, "start", "--head", scaling, *words], env)
 
     def _autoscaling(self):
         switches = ("use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check", "launch_multiple")
