@@ -2,6 +2,7 @@
 
 # mypy: ignore-errors
 
+import gc
 import json
 import os
 import sys
@@ -12,7 +13,8 @@ def set_environment(variables: dict[str, str]) -> None:
     os.environ.update(variables)
 
 
-def main() -> str | int:
+def main() -> int:
+    gc.disable()  # Its 3,000 modules make no garbage worth the search, which would take a third of their time.
     settings = json.load(sys.stdin)
     shell_variables = dict(os.environ)
     os.environ.update(
@@ -42,9 +44,17 @@ def main() -> str | int:
         own = config["agent"]["system_template"].rstrip() + "\n\n" if settings["system_prompt_mode"] == "append" else ""
         config["agent"]["system_template"] = own + "{{ system_prompt }}"
     agent = DefaultAgent(get_model(config=config["model"]), Shell(**config["environment"]), **config["agent"])
+    gc.freeze()
+    gc.set_threshold(100_000)  # LiteLLM imports hundreds more at its first call.
+    gc.enable()
     status = agent.run(settings["task"], system_prompt=settings["system_prompt"]).get("exit_status")
-    return 0 if status == "Submitted" else f"It gave up with {status}."
+    if status != "Submitted":
+        print(f"It gave up with {status}.", file=sys.stderr)
+    return int(status != "Submitted")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    code = main()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # Python would take a second to free the modules one by one.
