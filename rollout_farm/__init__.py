@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from rollout_farm.tasksets.hooks import Score as Score
     from rollout_farm.tasksets.hooks import metric as metric
     from rollout_farm.tasksets.hooks import reward as reward
+    from rollout_farm.tasksets.hooks import shared_setup as shared_setup
     from rollout_farm.tasksets.hooks import stop as stop
     from rollout_farm.tasksets.hooks import tool as tool
     from rollout_farm.tasksets.task import Refused as Refused
@@ -85,6 +86,7 @@ _EXPORTS = {
     "reward": "tasksets.hooks",
     "run": "notebook",
     "sampled_logprobs": "trainers.logprobs",
+    "shared_setup": "tasksets.hooks",
     "stop": "tasksets.hooks",
     "tool": "tasksets.hooks",
     "try_rollout": "trying.rollout",

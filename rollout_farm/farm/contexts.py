@@ -16,6 +16,7 @@ from rollout_farm.engines.settings import Sampling
 from rollout_farm.rollout.context import RolloutContext
 from rollout_farm.rollout.controls import Controls
 from rollout_farm.rollout.running_tasks import RunningTasks
+from rollout_farm.rollout.shared_setups import SharedSetups
 from rollout_farm.runtimes.base import Owner, Runtime
 from rollout_farm.runtimes.isolated import IsolatedRuntime
 from rollout_farm.scoring.scorer import Scorer
@@ -32,6 +33,8 @@ class Contexts(_ByLabels):
     def __init__(self, folder: Path, owner: Owner, http: aiohttp.ClientSession, stack: AsyncExitStack) -> None:
         self._folder, self._owner, self._http, self._stack = folder, owner, http, stack
         self._running_tasks = stack.enter_context(closing(RunningTasks(owner)))
+        self._shared_setups = SharedSetups()
+        stack.push_async_callback(self._shared_setups.aclose)
         self._controls: list[tuple[object, Controls]] = []
         """By a runtime's settings, as a control speaks only for the runtime that it ran in."""
         self._scorers: dict[float, Scorer] = {}
@@ -65,7 +68,7 @@ class Contexts(_ByLabels):
         shared = [mount for harness in config.agents_harnesses for mount in await harness.install()]
         # Tokens to train on must not depend on what a harness asks for, even where the config is silent.
         default_sampling = Sampling() if config.model and config.model.yields_tokens else None
-        made = {}
+        made, held_out = {}, {taskset.label for taskset in config.held_out}
         for label, own in config.per_taskset.items():
             if label not in self._tasksets:
                 taskset = config.taskset(label)  # Finding its hooks may install and load an environment.
@@ -87,6 +90,8 @@ class Contexts(_ByLabels):
                     pass_reward=config.run.pass_reward,
                     judges=config.judges_of(label),
                     program=config.program,
+                    shared_setups=self._shared_setups,
+                    group_size=1 if label in held_out else own.run.group_size,
                 )
         return made
 

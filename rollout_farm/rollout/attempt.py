@@ -7,7 +7,12 @@ of ours gets no reward. Where it could be either, the outcome is left in doubt: 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+)
 from typing import Any
 
 from rollout_farm.errors import Component, Failure, Unexplained
@@ -103,12 +108,7 @@ class LiveAttempt:
         stack.callback(self.thread.close)
         async with self.stage("setup", "setup", context.limits.setup_timeout) as deadline:
             await self.localize()
-            program = context.program if self.has_the_task else None
-            if self.sandboxes.own is None and (
-                spec := sandbox_spec(self.task, context.hooks, context.harness, context.runtime, program)
-            ):
-                await self.sandboxes.keep_images(spec, stack, deadline)
-                await self.sandboxes.open(spec, stack)
+            await self._open_sandbox(stack, deadline)
             await stack.enter_async_context(self._held_by_taskset)
             await self._held_by_taskset.enter_async_context(context.taskset.attend(self))
             with self._in_tasks_code():
@@ -225,6 +225,28 @@ class LiveAttempt:
 
     # What those steps lean on.
 
+    async def _open_sandbox(self, stack: AsyncExitStack, deadline: asyncio.Timeout) -> None:
+        """Open its own, if it needs one and shares no other agent's, and see to the taskset's shared set-up."""
+
+        async def shared_setup(sandbox: Sandbox) -> dict[str, Any]:
+            with self._in_tasks_code():
+                return await context.hooks.shared_setup(self, sandbox)
+
+        context, sandboxes = self.context, self.sandboxes
+        program = context.program if self.has_the_task else None
+        if sandboxes.own:
+            self.state |= await shared_setup(sandboxes.own)
+        elif spec := sandbox_spec(self.task, context.hooks, context.harness, context.runtime, program):
+            await sandboxes.keep_images(spec, stack, deadline)
+            if context.shared_setups:
+                membership = context.shared_setups.member(self.identity, context.group_size)
+                sandboxes.group = await stack.enter_async_context(membership)
+            if context.hooks.of("shared_setup"):
+                key = self.given_task.digest()
+                self.state |= await sandboxes.open_set_up(spec, stack, key, shared_setup, self.logs, deadline)
+            else:
+                await sandboxes.open(spec, stack)
+
     @asynccontextmanager
     async def stage(
         self, name: str, component: Component, seconds: float | None = None
@@ -329,3 +351,8 @@ class LiveAttempt:
 
     def open_sandbox(self, spec: SandboxSpec) -> AbstractAsyncContextManager[Sandbox]:
         return self.sandboxes.another(spec)
+
+    def open_prepared(
+        self, spec: SandboxSpec, name: str, prepare: Callable[[Sandbox], Awaitable[Any]]
+    ) -> AbstractAsyncContextManager[tuple[Sandbox, Any]]:
+        return self.sandboxes.another_set_up(spec, (name, self.given_task.digest()), prepare, self.logs)

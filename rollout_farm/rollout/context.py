@@ -12,6 +12,7 @@ from rollout_farm.judges.base import Judge
 from rollout_farm.programs.base import Program
 from rollout_farm.proxy.settings import Limits
 from rollout_farm.rollout.running_tasks import RunningTasks
+from rollout_farm.rollout.shared_setups import SharedSetups
 from rollout_farm.runtimes.base import Owner, Runtime
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.scoring.blame import Trial
@@ -59,6 +60,8 @@ class RolloutContext:
     pass_reward: float
     judges: tuple[Judge, ...] = ()
     program: Program | None = None
+    shared_setups: SharedSetups | None = None
+    group_size: int = 1
 
     @property
     def pipeline(self) -> Pipeline:

@@ -1,14 +1,22 @@
 """An attempt's sandboxes: the agent's own, if it has one, and any that are opened only for grading."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.rollout.consultations import is_cancelled
 from rollout_farm.rollout.context import RolloutContext
 from rollout_farm.rollout.outcomes import blaming
+from rollout_farm.rollout.shared_setups import Group, Setup
 from rollout_farm.runtimes.base import Downloads, Evidence, Sandbox
 from rollout_farm.runtimes.images.pulling import patiently
 from rollout_farm.runtimes.spec import Network, SandboxSpec
@@ -34,6 +42,8 @@ class Sandboxes:
         """Whether the attempt has had any sandbox, be it only for grading."""
         self.latest = _NO_EVIDENCE
         """What `evidence` last gave."""
+        self.group: Group | None = None
+        """With which it shares set-ups."""
         self._context, self._closing = context, AsyncExitStack()
         self._own: _AgentSandbox | None = None
         self._of_others: list[Evidence] = []
@@ -49,20 +59,32 @@ class Sandboxes:
 
     async def keep_images(self, spec: SandboxSpec, stack: AsyncExitStack, deadline: asyncio.Timeout) -> None:
         """They stay until `stack` ends, for grading too. A pull has its own limits, so `deadline` stands still."""
-        context, now = self._context, asyncio.get_running_loop().time
-        due, began = deadline.when(), now()
-        deadline.reschedule(None)
-        await patiently(lambda: stack.enter_async_context(context.runtime.keep_images(spec, context.owner)))
-        deadline.reschedule(due and due + now() - began)
+        context = self._context
+        with _paused(deadline):
+            await patiently(lambda: stack.enter_async_context(context.runtime.keep_images(spec, context.owner)))
 
     async def open(self, spec: SandboxSpec, stack: AsyncExitStack) -> None:
         """It ends with `stack` at the latest."""
         await stack.enter_async_context(self._closing)
-        spec = spec.model_copy(update={"mounts": spec.mounts + self._context.mounts})
-        self._own = _AgentSandbox(
-            await self._closing.enter_async_context(self._context.runtime.open(spec, self._context.owner)), spec
-        )
-        self.used = True
+        spec = self._with_mounts(spec)
+        self._own, self.used = _AgentSandbox(await self._closing.enter_async_context(self._open(spec)), spec), True
+
+    async def open_set_up(
+        self,
+        spec: SandboxSpec,
+        stack: AsyncExitStack,
+        key: Hashable,
+        run: Callable[[Sandbox], Awaitable[Any]],
+        logs: dict[str, str],
+        deadline: asyncio.Timeout,
+    ) -> Any:
+        """`open`, and what `run` returned in that sandbox or in the one that it is a copy of. See `Setup`."""
+        await stack.enter_async_context(self._closing)
+        spec = self._with_mounts(spec)
+        setup = Setup(key, spec, self._open, run, logs, partial(_paused, deadline))
+        sandbox, result = await self._set_up(setup, self._closing)
+        self._own, self.used = _AgentSandbox(sandbox, spec), True
+        return result
 
     def share(self, host: "Sandboxes") -> None:
         if host._own is None:
@@ -75,11 +97,32 @@ class Sandboxes:
             self._own = None
             await self._closing.aclose()
 
-    @asynccontextmanager
-    async def another(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
+    def another(self, spec: SandboxSpec) -> AbstractAsyncContextManager[Sandbox]:
         """A sandbox that the agent never touched."""
-        runtime, self.used = self._context.runtime, True
-        async with runtime.open(runtime.resolve(spec), self._context.owner) as sandbox:
+        return self._watched(self._context.runtime.resolve(spec))
+
+    @asynccontextmanager
+    async def another_set_up(
+        self, spec: SandboxSpec, key: Hashable, run: Callable[[Sandbox], Awaitable[Any]], logs: dict[str, str]
+    ) -> AsyncIterator[tuple[Sandbox, Any]]:
+        async with AsyncExitStack() as stack:
+            yield await self._set_up(Setup(key, self._context.runtime.resolve(spec), self._watched, run, logs), stack)
+
+    async def _set_up(self, setup: Setup, stack: AsyncExitStack) -> tuple[Sandbox, Any]:
+        if self.group and self._context.runtime.can_copy(setup.spec):
+            return await self.group.open(setup, stack)
+        return await setup.afresh(stack)
+
+    def _with_mounts(self, spec: SandboxSpec) -> SandboxSpec:
+        return spec.model_copy(update={"mounts": spec.mounts + self._context.mounts})
+
+    def _open(self, spec: SandboxSpec) -> AbstractAsyncContextManager[Sandbox]:
+        return self._context.runtime.open(spec, self._context.owner)
+
+    @asynccontextmanager
+    async def _watched(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
+        self.used = True
+        async with self._open(spec) as sandbox:
             try:
                 yield sandbox
             finally:
@@ -142,3 +185,12 @@ class Sandboxes:
         if not own.agents_running:
             with blaming("sandbox"):
                 await own.sandbox.set_network(runtime.network(own.spec, "grading"))
+
+
+@contextmanager
+def _paused(deadline: asyncio.Timeout) -> Iterator[None]:
+    now = asyncio.get_running_loop().time
+    due, began = deadline.when(), now()
+    deadline.reschedule(None)
+    yield
+    deadline.reschedule(due and due + now() - began)

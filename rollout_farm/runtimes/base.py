@@ -157,6 +157,10 @@ class Runtime(Settings, ABC):
     def hide(self, sections: Iterable[Settings]) -> None:
         """For a runtime that shows the node's files: keep from sandboxes those that `sections` of the config name."""
 
+    def can_copy(self, spec: SandboxSpec) -> bool:
+        """For the built-in runtimes: whether such a sandbox has a `snapshot`, and `open` takes a `CopySpec`."""
+        return False
+
     async def probe(self) -> None:
         """Raise ConfigError, saying what to install or start, if this node cannot make sandboxes."""
 

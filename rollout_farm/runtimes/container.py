@@ -4,6 +4,7 @@ import asyncio
 import errno
 import posixpath
 import tempfile
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,7 @@ from rollout_farm.runtimes.jobs import KILLED, ShellJob, job_line
 from rollout_farm.runtimes.output import Output
 from rollout_farm.runtimes.shell import ShellSandbox
 from rollout_farm.runtimes.shielding import finish
+from rollout_farm.runtimes.snapshots import LEFT_OUT, SETTLE_SECONDS, NotCopyable, Snapshot, snapshot_of
 from rollout_farm.runtimes.spec import Network, SandboxSpec
 
 HOSTNAME = "sandbox"
@@ -80,7 +82,7 @@ class Container(ShellSandbox):
                 raise Failure("sandbox", message, retry=not await self.alive()) from error
             self._ids = (uid, gid)
         parents = mounts_parents(spec)
-        if parents or self.workdir != "/":
+        if (parents or self.workdir != "/") and not snapshot_of(spec):
             try:
                 await self._script(_PREPARE, [self.workdir, *parents])
             except OSError as error:
@@ -135,6 +137,33 @@ class Container(ShellSandbox):
         if not self._evidence:
             self._note(await self._find_fault())
         return replace(self._evidence or Evidence(), downloads=self._egress.downloads())
+
+    async def left_out(self) -> tuple[int, str]:
+        """How many processes its commands have left running, and the other state that no snapshot holds."""
+        result = await self.exec(["/bin/sh", "-c", LEFT_OUT], user=ROOT, workdir="/", timeout=FILE_TIMEOUT)
+        count, _, rest = result.stdout.partition("\n")
+        return int(count) if count.isdecimal() else -1, rest
+
+    async def snapshot(self, before: tuple[int, str]) -> Snapshot:
+        """`before` is what `left_out` gave when the sandbox was new. Raises NotCopyable or Failure."""
+        deadline = time.monotonic() + SETTLE_SECONDS
+        while True:
+            is_last, (processes, rest) = time.monotonic() > deadline, await self.left_out()
+            if not processes:
+                break
+            if is_last:
+                raise NotCopyable("it left a process running")
+            await asyncio.sleep(SETTLE_SECONDS / 4)
+        if rest != before[1]:
+            raise NotCopyable("it changed /dev, /etc/hosts, /etc/hostname, /etc/resolv.conf or shared memory")
+        evidence = await self.evidence()
+        faults = (each.fault for each in evidence.downloads.values() if each.failures)
+        if fault := evidence.outside or evidence.over_limit or next(faults, None):
+            raise NotCopyable(f"something went wrong while it ran: {fault}")
+        return await self._snapshot()
+
+    async def _snapshot(self) -> Snapshot:
+        raise NotCopyable("this runtime makes no copies")
 
     def _note(self, found: Evidence | None) -> None:
         """Record evidence of a fault, unless there is some already."""

@@ -18,6 +18,7 @@ from rollout_farm.runtimes.base import Downloads
 from rollout_farm.runtimes.downloads import Download, DownloadLog
 from rollout_farm.runtimes.hosts import Hosts
 from rollout_farm.runtimes.policy import NO_ROUTE, Address, Firewall, is_withheld, may_look_up
+from rollout_farm.runtimes.snapshots import NotCopyable
 from rollout_farm.runtimes.spec import Network
 
 MAX_CONNECTIONS = 128
@@ -36,7 +37,8 @@ class Gateway:
     def __init__(self, source: SocketSource, firewall: Firewall, network: Network) -> None:
         self._source = source
         self._firewall = firewall
-        self._network = network
+        self._network = self._first_network = network
+        self._port = 0
         self._spare: list[socket.socket] = []
         self._fetching = asyncio.Lock()
         self._local_names: list[str] = []
@@ -51,12 +53,19 @@ class Gateway:
     def downloads(self) -> dict[str, Downloads]:
         return self._downloads.snapshot()
 
-    async def start(self, local_names: Sequence[str]) -> dict[str, str]:
+    async def start(self, local_names: Sequence[str], port: int = 0) -> dict[str, str]:
         """Start the proxy, and return the environment that leads programs to it."""
-        url = f"http://127.0.0.1:{await self._listen(self._proxy)}"
+        self._port = await self._listen(self._proxy, port)
+        url = f"http://127.0.0.1:{self._port}"
         self._local_names = ["localhost", "127.0.0.1", "::1", "0.0.0.0", *(name.lower() for name in local_names)]
         env = {"http_proxy": url, "https_proxy": url, "no_proxy": ",".join(self._local_names)}
         return env | {name.upper(): value for name, value in env.items()}
+
+    def port_for_copies(self) -> int:
+        """The proxy's port. Raises NotCopyable unless a new gateway on that port would be the same as this one."""
+        if self._exposed or self._network != self._first_network:
+            raise NotCopyable("it exposed a service, or changed the network policy")
+        return self._port
 
     async def expose(self, url: str) -> str:
         parts = urlsplit(url)
@@ -79,7 +88,7 @@ class Gateway:
         for spare in self._spare:
             spare.close()
 
-    async def _listen(self, handler: Handler) -> int:
+    async def _listen(self, handler: Handler, port: int = 0) -> int:
         def accept(reader: StreamReader, writer: StreamWriter) -> None:
             if len(ours) >= MAX_CONNECTIONS:
                 writer.transport.abort()
@@ -98,8 +107,8 @@ class Gateway:
 
         ours: set[asyncio.Task[None]] = set()
         listener = await self._socket()
-        listener.bind(("127.0.0.1", 0))
-        port: int = listener.getsockname()[1]
+        listener.bind(("127.0.0.1", port))
+        port = listener.getsockname()[1]
         # Noted before it serves: starting is a wait, and a cancellation there would leave it listening for good.
         server = await asyncio.start_server(accept, sock=listener, start_serving=False)
         self._servers.append(server)

@@ -92,6 +92,11 @@ class Attempt(Protocol):
     def outage_timeout(self) -> float:
         """How many seconds to wait for a service that is down."""
 
+    def open_prepared(
+        self, spec: SandboxSpec, name: str, prepare: Callable[[Sandbox], Awaitable[Any]]
+    ) -> AbstractAsyncContextManager[tuple[Sandbox, Any]]:
+        """`open_sandbox`, and what `prepare` returned there. Like a `@shared_setup`, it may run once for the group."""
+
     def note(self, mishap: Mishap) -> None:
         """Store it with the score. Those of one kind and cause are added up."""
 

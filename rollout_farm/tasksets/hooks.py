@@ -14,13 +14,14 @@ from math import isfinite
 from typing import Any, Literal, TypeVar, overload
 
 from rollout_farm.errors import ConfigError, Failure, describe
+from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.tasksets.base import Attempt, Taskset
 from rollout_farm.tasksets.thread import Overdue
 from rollout_farm.tasksets.toolbox import FunctionTool, FunctionToolbox
 from rollout_farm.tasksets.tools import Toolbox, ToolSource
 from rollout_farm.trace.trace import Trace
 
-Kind = Literal["reward", "metric", "stop", "tool", "setup"]
+Kind = Literal["reward", "metric", "stop", "tool", "setup", "shared_setup"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ROLE = "__rollout_farm_role__"
@@ -105,6 +106,15 @@ def tool(function: Function, /) -> Function:
     return function
 
 
+def shared_setup(function: Function, /) -> Function:
+    """A method that prepares the sandbox's files in the same way for every rollout of a task, before `setup`.
+
+    It may run only once for a group, whose members then get copies of the sandbox and of `state`.
+    """
+    _assign(function, Role("shared_setup"))
+    return function
+
+
 def role_of(function: object) -> Role | None:
     if not (callable(function) or isinstance(function, classmethod)):
         return None
@@ -119,17 +129,21 @@ class Hook:
         self.name = name
         self.function = function
         self.role = role
-        self.title = f"{role.kind} {owner}.{name}" if role.kind != "setup" else f"{owner}.setup"
+        self.title = f"{role.kind} {owner}.{name}" if "setup" not in role.kind else f"{owner}.{name}"
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(inspect.unwrap(function))
         parameters = inspect.signature(function).parameters
         self.wants = tuple(name for name in parameters if name in _INJECTED)
         for parameter in parameters.values():
             self._check(parameter)
+        if role.kind == "shared_setup" and "sandbox" not in self.wants:
+            raise ConfigError(f"{self.title}: @shared_setup is for a method that takes `sandbox`")
 
     def _check(self, parameter: inspect.Parameter) -> None:
         kind, name = self.role.kind, parameter.name
         withheld = "trace" if kind in ("tool", "setup") else "attempt" if self.role.isolated else None
         offered = [known for known in _INJECTED if known != withheld]
+        if kind == "shared_setup" and name in ("trace", "attempt"):
+            raise ConfigError(f"{self.title}: it serves a whole group, so it has no {name!r}; use that in `setup`")
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise ConfigError(f"{self.title}: arguments are passed by name, so {parameter} cannot be filled")
         if name == withheld == "attempt":
@@ -174,6 +188,9 @@ class Hooks:
         for cls in reversed(type(taskset).__mro__):
             roles |= {name: role for name, value in vars(cls).items() if (role := role_of(value))}
         functions = {name: getattr(taskset, name, None) for name in roles}
+        for name, role in roles.items():
+            if role.kind == "shared_setup" and not role_of(functions[name]):  # Only its own author can say so.
+                roles[name] = Role("setup")
         for name, function in taskset.configured_hooks().items():
             if (role := role_of(function)) is None:
                 raise ConfigError(f"{taskset.label}.{name} needs one of @reward, @metric, @stop and @tool")
@@ -197,13 +214,17 @@ class Hooks:
         return [hook for hook in self.named.values() if hook.role.kind == kind]
 
     async def setup(self, attempt: Attempt) -> None:
-        for hook in self.of("setup"):
-            try:
-                await hook.call(attempt, hook.arguments(attempt))
-            except Failure:
-                raise
-            except (Exception, SystemExit) as error:
-                raise Failure("setup", f"{hook.title} raised {describe(error)}") from error
+        # An override of a shared set-up comes first, as the method that it replaces would.
+        for hook in sorted(self.of("setup"), key=lambda hook: hook.name == "setup"):
+            await _set_up(hook, attempt, hook.arguments(attempt))
+
+    async def shared_setup(self, attempt: Attempt, sandbox: Sandbox) -> dict[str, Any]:
+        """Returns what they put in `state`."""
+        state: dict[str, Any] = {}
+        given = {"task": attempt.task, "state": state, "sandbox": sandbox}
+        for hook in self.of("shared_setup"):
+            await _set_up(hook, attempt, {name: given[name] for name in hook.wants})
+        return state
 
     def toolbox(
         self,
@@ -213,3 +234,12 @@ class Hooks:
     ) -> Toolbox:
         """`around` is entered for each call."""
         return FunctionToolbox(self._tools, attempt, timeout, self._source, around)
+
+
+async def _set_up(hook: Hook, attempt: Attempt, arguments: Mapping[str, Any]) -> None:
+    try:
+        await hook.call(attempt, arguments)
+    except Failure:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Failure("setup", f"{hook.title} raised {describe(error)}") from error

@@ -94,13 +94,16 @@ class ForkServer:
                 del _shared[loop]
                 await fork_server._stop()
 
-    async def launch(self, layout: Layout, argv: Sequence[str], info: int) -> Bwrap:
-        """Start a sandbox. `argv` is bwrap's, and `info` the file for its `--info-fd`. Raises OSError."""
+    async def launch(self, layout: Layout, argv: Sequence[str], info: int, archives: list[int]) -> Bwrap:
+        """Start a sandbox. `argv` is bwrap's, and `info` the file for its `--info-fd`. Raises OSError.
+
+        `archives` may have a file that `pack` wrote, which the sandbox then starts from.
+        """
         scratch = (str(layout.scratch), layout.tmpfs_options, layout.folders, layout.files, layout.overlays)
         lifeline, far_end = socket.socketpair()
         with lifeline, far_end:
             with pipes(we_write=(True, False, False)) as (ours, theirs):
-                await self._send(("launch", scratch, list(argv)), info, [far_end.fileno(), *theirs])
+                await self._send(("launch", scratch, list(argv)), info, [far_end.fileno(), *theirs, *archives])
             return Bwrap(lifeline.detach(), *ours)
 
     async def run(self, process: int, user: str, argv: Sequence[str], confinement: Confinement) -> ForkedProcess:
@@ -118,6 +121,10 @@ class ForkServer:
         except OSError as error:
             raise Failure("sandbox", f"cannot make the workdir {workdir}: {describe(error)}") from error
 
+    async def pack(self, bwrap: int, layout: Layout, archive: int) -> None:
+        """Write all that a sandbox has written to `archive`. `bwrap` is that program's /proc folder. Raises OSError."""
+        await self._call(("pack", str(layout.scratch), layout.written), bwrap, archive)
+
     async def sockets(self, process: int) -> list[socket.socket]:
         """A few unbound sockets in the sandbox's network."""
         try:
@@ -128,13 +135,13 @@ class ForkServer:
             os.set_inheritable(descriptor, False)
         return [socket.socket(fileno=descriptor) for descriptor in descriptors]
 
-    async def _call(self, request: Request, process: int) -> list[int]:
+    async def _call(self, request: Request, process: int, *files: int) -> list[int]:
         """Send a request, and return the descriptors that come with its answer."""
         loop, answered = asyncio.get_running_loop(), asyncio.Event()
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
-                await self._send(request, process, [theirs.fileno()])
+                await self._send(request, process, [theirs.fileno(), *files])
             loop.add_reader(ours.fileno(), answered.set)
             try:
                 async with asyncio.timeout(TIMEOUT):

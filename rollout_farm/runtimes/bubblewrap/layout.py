@@ -29,6 +29,11 @@ class Layout:
         # Empty files take memory too.
         return f"size={self.size_mb}m,nr_inodes={1024 + self.size_mb * _FILES_PER_MB},mode=755"
 
+    @property
+    def written(self) -> list[str]:
+        """The names in the scratch that hold what the sandbox has written."""
+        return [*self.folders, *self.files, *(f"{name}.upper" for name in self.overlays)]
+
     def overlay(self, source: Path, target: str) -> None:
         """Mount a folder of the node's so that writes to it are thrown away."""
         self.overlays[self._bind(target)] = str(source.absolute())

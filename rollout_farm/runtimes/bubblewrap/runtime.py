@@ -78,6 +78,9 @@ class Bubblewrap(IsolatedRuntime):
         self._check_limits(spec)
         return spec
 
+    def can_copy(self, spec: SandboxSpec) -> bool:
+        return not spec.entrypoint
+
     async def probe(self) -> None:
         check_passwords(self.registries)
         if not shutil.which("bwrap"):

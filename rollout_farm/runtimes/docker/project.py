@@ -206,6 +206,15 @@ async def remove_container(engine: Engine, name: str) -> None:
             await asyncio.sleep(0.25)
 
 
+async def remove_snapshot(engine: Engine, image: str) -> None:
+    try:
+        # Pruning would take the task's own image too, if that has lost its name.
+        await engine.call(lambda client: client.remove_image(image, noprune=True))
+    except Failure as failure:
+        if status(failure) != 404:
+            raise
+
+
 async def remove_volume(engine: Engine, name: str) -> None:
     try:
         await engine.call(lambda client: client.remove_volume(name))

@@ -5,6 +5,7 @@ import posixpath
 import uuid
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 from pydantic import PositiveInt
@@ -25,6 +26,7 @@ from rollout_farm.runtimes.docker.project import (
     Project,
     bind,
     remove_container,
+    remove_snapshot,
     remove_volume,
 )
 from rollout_farm.runtimes.docker.pulls import MarkedImages
@@ -37,6 +39,7 @@ from rollout_farm.runtimes.images.registries import check_passwords
 from rollout_farm.runtimes.init import Init
 from rollout_farm.runtimes.isolated import IsolatedRuntime
 from rollout_farm.runtimes.shielding import finish
+from rollout_farm.runtimes.snapshots import snapshot_of
 from rollout_farm.runtimes.spec import SandboxSpec
 
 CPU_PERIOD = 100_000
@@ -55,6 +58,9 @@ class Docker(IsolatedRuntime):
             if isinstance(source, Build):
                 check_dockerfile(source, under_policy=not self.build_network)
         return resolved
+
+    def can_copy(self, spec: SandboxSpec) -> bool:
+        return not (spec.compose or spec.entrypoint)
 
     async def probe(self) -> None:
         check_passwords(self.registries)
@@ -97,6 +103,9 @@ class Docker(IsolatedRuntime):
             await remove_container(engine, container["Id"])
         for volume in orphans((await engine.call(lambda client: client.volumes(labels)))["Volumes"]):
             await remove_volume(engine, volume["Name"])
+        snapshots = {"label": [labels["label"], f"{SERVICE_LABEL}=main"]}
+        for image in orphans(await engine.call(lambda client: client.images(filters=snapshots))):
+            await remove_snapshot(engine, image["Id"])
         return len(mains)
 
     def _sources(self, spec: SandboxSpec, services: Mapping[str, Service]) -> dict[str, str | Build]:
@@ -123,10 +132,12 @@ class Docker(IsolatedRuntime):
     ) -> Sandbox:
         main, image = services["main"], images["main"]
         names = [HOSTNAME, *(alias for name, service in services.items() for alias in (name, *service.aliases))]
+        if snapshot := snapshot_of(spec):
+            image = replace(image, id=snapshot.files)
         init = await self._start_main(spec, project, main, image, names, stack)
         gateway = Gateway(project.sockets, self.firewall, self.network(spec, "setup"))
         stack.push_async_callback(gateway.close)
-        proxy = await gateway.start(names)
+        proxy = await gateway.start(names, snapshot.proxy_port if snapshot else 0)
         workdir = posixpath.join(image.workdir, spec.workdir or main.working_dir or image.workdir)
         user = spec.user or main.user or image.user or ROOT
         sandbox = DockerSandbox(workdir, main.environment | spec.env | proxy, user, init, gateway, project)

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import IO
 from weakref import WeakKeyDictionary
 
@@ -12,10 +13,11 @@ from rollout_farm.runtimes.channels import Channel
 from rollout_farm.runtimes.container import ROOT, Container, NoTar
 from rollout_farm.runtimes.docker.engine import Client, is_timeout, status
 from rollout_farm.runtimes.docker.faults import Faults, was_dropped
-from rollout_farm.runtimes.docker.project import Project
+from rollout_farm.runtimes.docker.project import Project, remove_snapshot
 from rollout_farm.runtimes.gateway import Gateway
 from rollout_farm.runtimes.init import INIT, Init
 from rollout_farm.runtimes.jobs import ShellJob
+from rollout_farm.runtimes.snapshots import NotCopyable, Snapshot
 
 
 class DockerSandbox(Container):
@@ -23,7 +25,7 @@ class DockerSandbox(Container):
         self, workdir: str, env: dict[str, str], user: str, init: Init, gateway: Gateway, project: Project
     ) -> None:
         super().__init__(workdir, env, user, init, gateway)
-        self._project = project
+        self._project, self._gateway = project, gateway
         self._engine = project.engine
         self._faults = Faults(project)
         self._commands: WeakKeyDictionary[Channel, str] = WeakKeyDictionary()
@@ -73,6 +75,18 @@ class DockerSandbox(Container):
             return await self._faults.of_main(is_lost=True)
         fault = None if self._init.closed else self._faults.of_memory() or await self._faults.of_sidecars()
         return Evidence(fault) if fault else None
+
+    async def _snapshot(self) -> Snapshot:
+        """An image with no name. It has the container's labels, by which `reap` finds it."""
+
+        def commit(client: Client) -> str:
+            if volumes := [mount["Destination"] for mount in client.inspect_container(name)["Mounts"] if mount["RW"]]:
+                raise NotCopyable(f"its image has the volume {volumes[0]}")
+            return str(client.commit(name, pause=False)["Id"])
+
+        name, port = self._container("main"), self._gateway.port_for_copies()
+        image = await self._engine.call(commit)
+        return Snapshot(image, port, partial(remove_snapshot, self._engine, image))
 
     async def _kill(self, job: ShellJob, service: str) -> None:
         if service == "main":

@@ -3,7 +3,8 @@
 A request is one packet on SOCKET, with the name of a function below and its arguments. Its first descriptor is the open
 /proc folder of the sandbox's first process, or for `launch` the file in which bwrap names that process. The second is
 a lifeline that closes when the request is done. `launch` and `run` have the three standard streams as further
-descriptors. All but `run` answer on the lifeline, which is then a socket.
+descriptors. `pack` has an archive as its last, and `launch` may have. All but `run` answer on the lifeline,
+which is then a socket.
 
 `nsenter` would not do: it runs the image's own program before any privilege is dropped. Nothing may be imported once we
 are inside, since it would come from the image.
@@ -35,7 +36,9 @@ SOFT_LIMITS = {
     resource.RLIMIT_STACK: 8 << 20,
 }
 SOCKETS = 4
-MOST_BYTES, MOST_DESCRIPTORS = 1 << 18, 5
+MOST_BYTES, MOST_DESCRIPTORS = 1 << 18, 6
+# An overlay keeps deletions in device files and extended attributes.
+TAR = ("tar", "--format=posix", "--numeric-owner", "--xattrs", "--xattrs-include=*", "--warning=no-timestamp", "-f-")
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -91,22 +94,23 @@ def write_quietly(message: bytes, descriptor: int) -> None:
 
 def serve(request: bytes, descriptors: list[int]) -> None:
     """Handle one request in a forked child, which holds no other request's descriptors, and exit."""
-    process, lifeline, *streams = descriptors
+    process, lifeline, *rest = descriptors
+    streams, archives = (rest[:3], rest[3:]) if len(rest) >= 3 else ([], rest)
     try:
         _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
         for number, stream in enumerate(streams):
             os.dup2(stream, number)
             os.close(stream)
         name, *arguments = marshal.loads(request)
-        functions = {"launch": launch, "run": run, "prepare": prepare, "send_sockets": send_sockets}
-        functions[name](process, lifeline, *arguments)  # type: ignore[operator]
+        functions = {"launch": launch, "run": run, "prepare": prepare, "send_sockets": send_sockets, "pack": pack}
+        functions[name](process, lifeline, *arguments, *archives)  # type: ignore[operator]
     except Exception as error:
         write_error(error, 2 if streams else lifeline)
     finally:
         os._exit(0)
 
 
-def launch(info: int, lifeline: int, scratch: tuple[object, ...], argv: list[str]) -> None:
+def launch(info: int, lifeline: int, scratch: tuple[object, ...], argv: list[str], archive: int | None = None) -> None:
     """Stays as bwrap's parent until the lifeline closes, or bwrap ends: it then writes bwrap's exit code there."""
 
     def report(*_: object) -> None:
@@ -116,7 +120,7 @@ def launch(info: int, lifeline: int, scratch: tuple[object, ...], argv: list[str
             os._exit(0)
 
     unshare_mounts()
-    make_scratch(*scratch)  # type: ignore[arg-type]
+    make_scratch(archive, *scratch)  # type: ignore[arg-type]
     os.set_inheritable(lifeline, False)
     _signal.signal(_signal.SIGCHLD, report)
     argv = [argv[0], "--info-fd", str(info), *argv[1:]]
@@ -141,7 +145,12 @@ def unshare_mounts() -> None:
 
 
 def make_scratch(
-    path: str, options: str, folders: dict[str, int], files: dict[str, str], overlays: dict[str, str]
+    archive: int | None,
+    path: str,
+    options: str,
+    folders: dict[str, int],
+    files: dict[str, str],
+    overlays: dict[str, str],
 ) -> None:
     """See `bubblewrap/layout.py`. bwrap's own overlays have no limit on their size, and take its version 0.11."""
     check(libc.mount(b"tmpfs", os.fsencode(path), b"tmpfs", 0, options.encode()), "cannot mount a tmpfs")
@@ -152,12 +161,32 @@ def make_scratch(
     for name, text in files.items():
         with open(name, "wb") as file:  # noqa: PTH123
             file.write(text.encode())
+    if archive is not None:
+        run_tar(["--extract", "--same-owner", "--same-permissions"], archive, 0)
     for name, source in overlays.items():
         for suffix in ("", ".upper", ".work"):
-            os.mkdir(name + suffix)  # noqa: PTH102
+            os.makedirs(name + suffix, exist_ok=True)  # noqa: PTH103
         lower = os.open(source, os.O_PATH)  # Its name may have a comma.
         layers = f"lowerdir=/proc/self/fd/{lower},upperdir={name}.upper,workdir={name}.work,userxattr"
         check(libc.mount(b"overlay", name.encode(), b"overlay", 0, layers.encode()), f"cannot overlay {source}")
+
+
+def pack(bwrap: int, lifeline: int, scratch: str, names: list[str], archive: int) -> None:
+    """bwrap's own process is outside the sandbox, and sees the scratch."""
+    os.fchdir(os.open(f"root{scratch}", os.O_RDONLY, dir_fd=bwrap))
+    enter(bwrap, [])
+    run_tar(["--create", "--sparse", *names], archive, 1)
+    os.write(lifeline, b".")
+
+
+def run_tar(arguments: list[str], archive: int, stream: int) -> None:
+    """The node's GNU tar. What it cannot keep, such as a socket, it only warns of, so a warning is an error."""
+    with open(os.memfd_create("tar"), "rb") as said:  # noqa: PTH123
+        streams = [(os.POSIX_SPAWN_DUP2, archive, stream), (os.POSIX_SPAWN_DUP2, said.fileno(), 2)]
+        status = os.waitpid(os.posix_spawnp("tar", [*TAR, *arguments], {}, file_actions=streams), 0)[1]
+        os.close(archive)
+        if (message := os.pread(said.fileno(), 500, 0)) or status:
+            raise OSError(message.decode(errors="replace").strip() or "tar was killed")
 
 
 def enter(process: int, kinds: list[str]) -> None:

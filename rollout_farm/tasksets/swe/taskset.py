@@ -1,17 +1,20 @@
 """The `swe` taskset: its keys, and the course of one attempt."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from math import inf
 from pathlib import Path
+from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
-from rollout_farm.errors import ConfigError, Failure, Unexplained
+from rollout_farm.errors import Component, ConfigError, Failure, Unexplained
+from rollout_farm.runtimes.base import Sandbox
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.settings import ConfigPath
 from rollout_farm.tasksets.base import Attempt
-from rollout_farm.tasksets.hooks import Score, metric, reward
+from rollout_farm.tasksets.hooks import Score, metric, reward, shared_setup
 from rollout_farm.tasksets.rows import RowTaskset
 from rollout_farm.tasksets.swe.datasets import task_of
 from rollout_farm.tasksets.swe.grading import GradedTask, Grading
@@ -64,10 +67,16 @@ class Swe(RowTaskset):
             else:
                 yield task.model_copy(update={"prompt": f"{self.instructions}\n\n{task.prompt}".lstrip()})
 
+    def configured_hooks(self) -> Mapping[str, Callable[..., Any]]:
+        """What a subclass does to the sandbox comes before the repository is prepared, so that cannot be shared."""
+        cls = type(self)
+        is_first = not hasattr(cls, "setup") and cls.attend is Swe.attend and cls.conduct is Swe.conduct
+        return {"prepare_repository": _prepare_for_agent} if is_first else {}
+
     async def conduct(self, attempt: Attempt) -> None:
-        repository = await Repository.prepare(attempt.sandbox, _task(attempt), "setup")
-        attempt.state["swe"] = repository.snapshot, repository.path
-        await attempt.run_agent(attempt.task.prompt, env={"PATH": repository.path})
+        if "swe" not in attempt.state:
+            await _prepare_for_agent(_task(attempt), attempt.state, attempt.sandbox)
+        await attempt.run_agent(attempt.task.prompt, env={"PATH": _repository(attempt).path})
 
     @reward(isolated=False, timeout=inf)
     async def resolved(self, attempt: Attempt) -> Score:
@@ -80,8 +89,8 @@ class Swe(RowTaskset):
             attempt.keep("patch.diff", attempt.state["patch"])
             await attempt.close_sandbox()
         task = _task(attempt)
-        async with attempt.open_sandbox(task.sandbox) as sandbox:
-            repository = await Repository.prepare(sandbox, task, "grader")
+        async with attempt.open_prepared(task.sandbox, "grading", partial(_prepare, task, "grader")) as (sandbox, made):
+            repository = Repository(sandbox, *made)
             grading = Grading(repository, attempt.state["patch"], self.test_timeout, attempt.logs, self.log_parsers)
             return await task.grade(grading)
 
@@ -104,6 +113,16 @@ class Swe(RowTaskset):
     async def cheat(self, attempt: Attempt) -> None:
         result = await _repository(attempt).run(script("cheat.sh"), *files_of_tests(_task(attempt)))
         attempt.logs["cheat"] = clip(result.stdout + result.stderr)
+
+
+async def _prepare(task: SweTask, blame: Component, sandbox: Sandbox) -> tuple[str, str]:
+    repository = await Repository.prepare(sandbox, task, blame)
+    return repository.snapshot, repository.path
+
+
+@shared_setup
+async def _prepare_for_agent(task: SweTask, state: dict[str, Any], sandbox: Sandbox) -> None:
+    state["swe"] = await _prepare(task, "setup", sandbox)
 
 
 def _task(attempt: Attempt) -> GradedTask:
