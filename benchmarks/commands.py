@@ -64,21 +64,33 @@ class Ours(Command):
 
 class Theirs(Command):
     @classmethod
-    def of(cls, peer: Peer, folder: Path, url: str, count: int, concurrency: int, **agent: object) -> "Theirs":
+    def of(
+        cls,
+        peer: Peer,
+        folder: Path,
+        url: str,
+        count: int,
+        concurrency: int,
+        taskset: str = "verifiers_sums",
+        rollouts: int = 1,
+        **agent: object,
+    ) -> "Theirs":
+        """`taskset` is a module of this folder, with `count` tasks that each get `rollouts`."""
         config = {
             "model": "scripted",
             "push": False,
+            "num_rollouts": rollouts,
             "max_concurrent": concurrency,
             "client": {"base_url": url, "api_key_var": "BENCHMARK_KEY"},
             "run": {"name": "run"},
             "env": {
-                "taskset": {"id": "verifiers_sums", "count": count},
+                "taskset": {"id": taskset, "count": count},
                 "agent": {"harness": {"id": "null"}, "runtime": {"type": "subprocess"}, **agent},
             },
         }
         folder.mkdir()
         (folder / "config.toml").write_text(tomli_w.dumps(config))
-        (folder / "verifiers_sums.py").write_bytes((_HERE / "verifiers_sums.py").read_bytes())
+        (folder / f"{taskset}.py").write_bytes((_HERE / f"{taskset}.py").read_bytes())
         env = _fair(peer.environ) | {"PYTHONPATH": str(folder)}
         env["PATH"] += os.pathsep + str(Path(find_uv_bin()).parent)  # Without uv, it would download one.
         return cls([str(peer.bin / "vf-eval"), "@", "config.toml", "--no-rich"], env, folder)
