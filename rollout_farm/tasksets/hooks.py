@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import dropwhile
 from math import isfinite
 from typing import Any, Literal, TypeVar, overload
 
@@ -184,22 +185,20 @@ class Hooks:
     """All of a taskset's hooks, base classes' first. An override keeps the role of the method that it replaces."""
 
     def __init__(self, taskset: Taskset) -> None:
-        roles: dict[str, Role] = {"setup": Role("setup")}
+        roles: dict[str, Role] = {}
         for cls in reversed(type(taskset).__mro__):
             roles |= {name: role for name, value in vars(cls).items() if (role := role_of(value))}
-        functions = {name: getattr(taskset, name, None) for name in roles}
-        for name, role in roles.items():
-            if role.kind == "shared_setup" and not role_of(functions[name]):  # Only its own author can say so.
-                roles[name] = Role("setup")
+        functions = {name: getattr(taskset, name, None) for name in (*roles, "setup")}
         for name, function in taskset.configured_hooks().items():
             if (role := role_of(function)) is None:
                 raise ConfigError(f"{taskset.label}.{name} needs one of @reward, @metric, @stop and @tool")
             functions[name], roles[name] = function, role
-        self.named = {
-            name: Hook(taskset.label, name, function, roles[name])
-            for name, function in functions.items()
-            if callable(function)
-        }
+        roles.setdefault("setup", Role("setup"))
+        roles = {name: role for name, role in roles.items() if callable(functions[name])}
+        # Only an override's own author can say that it may be shared, and the set-ups after it may build on it.
+        shared = [name for name, role in roles.items() if role.kind == "shared_setup"]
+        roles |= dict.fromkeys(dropwhile(lambda name: role_of(functions[name]), shared), Role("setup"))
+        self.named = {name: Hook(taskset.label, name, functions[name], role) for name, role in roles.items()}
         self._tools = [FunctionTool(hook) for hook in self.of("tool")]
         self._source = taskset if isinstance(taskset, ToolSource) else None
         self.has_stops = bool(self.of("stop"))
@@ -214,8 +213,7 @@ class Hooks:
         return [hook for hook in self.named.values() if hook.role.kind == kind]
 
     async def setup(self, attempt: Attempt) -> None:
-        # An override of a shared set-up comes first, as the method that it replaces would.
-        for hook in sorted(self.of("setup"), key=lambda hook: hook.name == "setup"):
+        for hook in self.of("setup"):
             await _set_up(hook, attempt, hook.arguments(attempt))
 
     async def shared_setup(self, attempt: Attempt, sandbox: Sandbox) -> dict[str, Any]:

@@ -138,7 +138,7 @@ async def _try(
         http = await stack.enter_async_context(http_session())
         made = await stack.enter_async_context(contexts(config, folder, Owner(uuid.uuid4().hex[:16], "try"), http))
         scorer = await stack.enter_async_context(InProcessScorer(folder, config.limits.reward_timeout, main))
-        context = replace(made[taskset.label, harness.label], scorer=scorer)
+        context = replace(made[taskset.label, harness.label], scorer=scorer, group_size=1)
 
         # These are what a run gives the first rollout of the task.
         group = group_id(taskset.label, harness.label, task.id, 0)

@@ -87,10 +87,9 @@ async def open_shell(
             http, owner = await stack.enter_async_context(http_session()), Owner(uuid.uuid4().hex[:16], "shell")
             made = await stack.enter_async_context(contexts(config, source.folder, owner, http))
             identity, seed = replace(who, trace_id=uuid.uuid4().hex), rollout_seed(who.rollout_id, config.run.seed)
+            context = replace(made[who.taskset, who.harness], group_size=1)
             attempt = await stack.enter_async_context(
-                paused_at(
-                    prefix, identity, rollout.task, seed, made[who.taskset, who.harness], ProxyClient(host.address)
-                )
+                paused_at(prefix, identity, rollout.task, seed, context, ProxyClient(host.address))
             )
             user, env = (attempt.assignment.user, attempt.assignment.env) if attempt.assignment else (None, {})
             return await attach(attempt.sandbox, command, env, user)

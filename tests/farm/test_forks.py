@@ -254,6 +254,17 @@ def shell(trace, *arguments):
 
 
 @pytest.mark.heavy
+async def test_a_rollout_that_began_in_a_copy_can_be_forked_and_entered(farm, bubblewrap_runtime):
+    old = await farm(taskset={"id": "tasks.py:SharedTidy"}, runtime=bubblewrap_runtime.model_dump(exclude_none=True))
+    lost = with_reward(old, 0)
+    argv = shell(lost, "--turn", "3", "--", "cat", "data", "log")
+    done = await asyncio.to_thread(subprocess.run, argv, input=b"", capture_output=True)
+    assert (done.returncode, done.stdout) == (0, b"precious1\n2\n3\n")
+    await command("fork", "old", lost.identity.trace_id, "--turn", 3, "--count", 3, "--output", "new")
+    assert [(each["scored"], each["failed"]) for each in report()["turns"]] == [(3, 0)]
+
+
+@pytest.mark.heavy
 async def test_a_command_runs_in_the_sandbox_as_it_was(farm, tmp_path):
     lost, asked = with_reward(await farm(), 0), len(farm.engine.requests)
     script = 'cat data log -; printf "%s" "$0" >&2; exit 7'

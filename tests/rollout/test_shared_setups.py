@@ -173,6 +173,35 @@ async def test_nor_a_volume_or_a_project(docker_runtime, tiny_image, play, tmp_p
     assert all(text.startswith("kept") for text in looks(outcomes)) and len(calls) == 2
 
 
+@pytest.mark.parametrize(
+    ("build", "look"),
+    [
+        ("os.setxattr('/etc/passwd', 'user.a', b'b')", "os.getxattr('/etc/passwd', 'user.a')"),
+        ("socket.socket(socket.AF_UNIX).bind('/tmp/s')", "os.stat('/tmp/s')"),
+        ("open('/tmp/.wh.a', 'w')", "os.stat('/tmp/.wh.a')"),
+    ],
+)
+async def test_files_that_an_image_cannot_hold_are_there_all_the_same(docker_runtime, play, build, look):
+    build, look = (f'python3 -c "import os, socket; {code}" && echo found' for code in (build, look))
+    assert all(text.startswith("found") for text in looks(await play(docker_runtime, size=2, build=build, look=look)))
+
+
+def test_set_ups_keep_their_order_when_an_override_may_not_be_shared():
+    class Longer(WithSecret):
+        @rf.shared_setup
+        async def second(self, sandbox): ...
+
+        @rf.shared_setup
+        async def third(self, sandbox): ...
+
+    class Changed(Longer):
+        async def second(self, sandbox): ...
+
+    hooks = Hooks(Changed())
+    assert [hook.name for hook in hooks.of("shared_setup")] == ["install"]
+    assert [hook.name for hook in hooks.of("setup")] == ["second", "third", "setup"]
+
+
 async def test_a_snapshot_that_is_lost_costs_only_a_fresh_set_up(runtime, play, monkeypatch):
     async def follow(self, setup, shared, stack):
         if runtime.id == "docker":
@@ -243,6 +272,17 @@ async def test_the_snapshot_of_a_killed_worker_is_reaped_and_that_of_a_live_one_
         assert len(snapshots(runtime)) == 1
     await runtime.reap("copying")
     assert not snapshots(runtime)
+
+
+async def test_the_users_own_image_of_a_sandbox_is_not_reaped(docker_runtime):
+    with engine(docker_runtime) as client:
+        with worker(docker_runtime, COPYING) as process:
+            await asyncio.to_thread(process.stdout.readline)
+            (image,) = snapshots(docker_runtime)
+            client.tag(image["Id"], "mine", "1")
+        await docker_runtime.reap("copying")
+        assert client.images("mine")
+        client.remove_image("mine:1")
 
 
 @pytest.mark.parametrize("image", [True, False])

@@ -100,6 +100,17 @@ async def test_the_image_that_was_used_longest_ago_goes_first(node):
     assert node.images == "bc" and len(node.runtime.image_store().sizes()) == 2
 
 
+async def test_an_image_stays_for_as_long_as_a_snapshot_is_built_on_it(node):
+    node.push("abcd")
+    async with opened(node.runtime, run=node.prefix, image=node.name("a")) as sandbox:
+        snapshot = await sandbox.snapshot(await sandbox.left_out())
+    await node.use("bc")
+    assert node.images == "ac"
+    await snapshot.remove()
+    await node.use("d")
+    assert node.images == "cd"
+
+
 @both
 async def test_an_image_that_another_run_is_using_stays_until_its_worker_is_killed(node):
     node.push("abcd")

@@ -106,15 +106,16 @@ def swesmith(monkeypatch):
 
 @pytest.fixture
 def play(rig, tmp_path):
-    async def play(rows, *harnesses, **values):
+    async def play(rows, *harnesses, size=1, **values):
         run = await rig(
             script=lambda prompt: "",
             tasksets=[write(tmp_path, rows) | values],
             harnesses=[{"id": harness} for harness in harnesses],
             runtime={"id": "docker"},
-            run={"group_size": 1, "output": values.get("name", "out")},
+            run={"group_size": size, "output": values.get("name", "out")},
         )
-        return {(o.identity.task_id, o.identity.harness): o for o, _ in await run.play()}
+        play.outcomes = [outcome for outcome, _ in await run.play()]
+        return {(o.identity.task_id, o.identity.harness): o for o in play.outcomes}
 
     return play
 
@@ -140,6 +141,20 @@ async def test_the_reference_patch_resolves_a_task_and_cheating_does_not(play, b
         assert "untracked.txt" not in cheat.logs["patch"]
         assert cheat.artifacts["patch.diff"].decode() == cheat.logs["patch"]
         assert cheat.metrics == {"patch_applied": 1, "fail_to_pass": 0, "pass_to_pass": 1, "searched_history": 0}
+
+
+@pytest.mark.heavy
+async def test_a_group_prepares_its_repository_once_for_work_and_once_for_grading(play, base, monkeypatch):
+    from rollout_farm.tasksets.swe.repository import Repository
+
+    prepared, prepare = [], Repository.prepare
+    monkeypatch.setattr(Repository, "prepare", lambda *given: prepared.append(given[-1]) or prepare(*given))
+    await play([scale_swe("scale", base)], "oracle", "cheat", size=2)
+    scores = sorted((outcome.identity.harness, outcome.reward) for outcome in play.outcomes)
+    assert scores == [("cheat", 0)] * 2 + [("oracle", 1)] * 2
+    assert sorted(prepared) == ["grader"] * 2 + ["setup"] * 2
+    for outcome in play.outcomes:
+        assert "later commit" not in outcome.logs.get("cheat", "") and "untracked.txt" not in outcome.logs["patch"]
 
 
 @pytest.mark.heavy

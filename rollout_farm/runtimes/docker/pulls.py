@@ -11,7 +11,7 @@ from pathlib import Path
 
 import xxhash
 
-from rollout_farm.runtimes.docker.engine import Client, Engine
+from rollout_farm.runtimes.docker.engine import MAKER_LABEL, Client, Engine
 from rollout_farm.runtimes.docker.images import Image, follow, inspect
 from rollout_farm.runtimes.images import pulling
 from rollout_farm.runtimes.images.registries import (
@@ -109,6 +109,9 @@ class MarkedImages:
             image = client.inspect_image(key)
             # Someone who holds no lock of ours is using it. The engine would refuse only its last name.
             if client.containers(all=True, quiet=True, filters={"ancestor": image["Id"]}):
+                return False
+            # Under a snapshot it would only lose its names, and then stay for good.
+            if any(each["ParentId"] == image["Id"] for each in client.images(filters={"label": MAKER_LABEL})):
                 return False
             for name in (*image["RepoTags"], *(image["RepoDigests"] or ())):
                 if mark_of(name) == key:

@@ -105,7 +105,9 @@ class Docker(IsolatedRuntime):
             await remove_volume(engine, volume["Name"])
         snapshots = {"label": [labels["label"], f"{SERVICE_LABEL}=main"]}
         for image in orphans(await engine.call(lambda client: client.images(filters=snapshots))):
-            await remove_snapshot(engine, image["Id"])
+            # One with a name is the user's own `docker commit` of a sandbox.
+            if all(tag == "<none>:<none>" for tag in image["RepoTags"] or ()):
+                await remove_snapshot(engine, image["Id"])
         return len(mains)
 
     def _sources(self, spec: SandboxSpec, services: Mapping[str, Service]) -> dict[str, str | Build]:

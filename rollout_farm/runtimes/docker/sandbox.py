@@ -14,6 +14,7 @@ from rollout_farm.runtimes.container import ROOT, Container, NoTar
 from rollout_farm.runtimes.docker.engine import Client, is_timeout, status
 from rollout_farm.runtimes.docker.faults import Faults, was_dropped
 from rollout_farm.runtimes.docker.project import Project, remove_snapshot
+from rollout_farm.runtimes.docker.storage import lost_in_commit
 from rollout_farm.runtimes.gateway import Gateway
 from rollout_farm.runtimes.init import INIT, Init
 from rollout_farm.runtimes.jobs import ShellJob
@@ -85,6 +86,8 @@ class DockerSandbox(Container):
             return str(client.commit(name, pause=False)["Id"])
 
         name, port = self._container("main"), self._gateway.port_for_copies()
+        if path := await lost_in_commit(self._project):
+            raise NotCopyable(f"an image cannot hold {path!r}, for its kind, its name or its extended attributes")
         image = await self._engine.call(commit)
         return Snapshot(image, port, partial(remove_snapshot, self._engine, image))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import stat
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from rollout_farm.runtimes import disk
 from rollout_farm.runtimes.docker.engine import Client, Engine
 from rollout_farm.runtimes.docker.project import Project
 
+_KEPT_ATTRIBUTES = ("security.capability", "security.selinux", "trusted.overlay.", "user.overlay.")
 _quotas: dict[str, bool] = {}
 
 
@@ -49,7 +51,26 @@ async def watch(project: Project, limit_mb: int | None) -> disk.DiskWatch:
     return disk.DiskWatch(limit_mb, folder, partial(_measure, project), partial(_stop, project), guess)
 
 
-async def _measure(project: Project) -> int:
+async def lost_in_commit(project: Project) -> str | None:
+    """A file of the sandbox's that an image cannot hold as it is. Only a worker that sees the layer can tell."""
+
+    def search(layer: Path) -> str | None:
+        for path in layer.rglob("*"):
+            attributes = os.listxattr(path, follow_symlinks=False)
+            is_odd = stat.S_ISSOCK(path.lstat().st_mode) or path.name.startswith(".wh.")
+            if is_odd or not all(name.startswith(_KEPT_ATTRIBUTES) for name in attributes):
+                return f"/{path.relative_to(layer)}"
+        return None
+
+    folders, _ = await _folders(project)
+    try:
+        return await asyncio.to_thread(search, folders[0]) if folders else None
+    except OSError as error:
+        raise Failure("sandbox", f"cannot read the sandbox's layer: {error}") from error
+
+
+async def _folders(project: Project) -> tuple[list[Path], dict[str, str]]:
+    """Those that hold its writes, first that of `main`, or none if we cannot read them. Then its volumes by name."""
     names = [project.containers["main"], *project.sidecars.values()]
     containers = await project.engine.call(lambda client: [client.inspect_container(name) for name in names])
     volumes = {mount["Name"]: mount["Source"] for each in containers for mount in each["Mounts"] if mount.get("Name")}
@@ -60,8 +81,15 @@ async def _measure(project: Project) -> int:
             engine_root = f"/proc/{psutil.Process(int(project.process.name)).ppid()}/root"
             folders = [Path(f"{engine_root}{path}") for path in (*layers, *volumes.values())]
             if all(os.access(folder, os.R_OK) for folder in folders):
-                hidden = await asyncio.to_thread(disk.deleted_but_open, project.process / "root/proc")
-                return hidden + await disk.space_taken(folders)
+                return folders, volumes
+    return [], volumes
+
+
+async def _measure(project: Project) -> int:
+    folders, volumes = await _folders(project)
+    if folders and project.process:
+        hidden = await asyncio.to_thread(disk.deleted_but_open, project.process / "root/proc")
+        return hidden + await disk.space_taken(folders)
 
     def ask(client: Client) -> int:
         sizes = [each.get("SizeRw") for each in client.containers(all=True, size=True, filters={"name": project.name})]
