@@ -67,6 +67,7 @@ class Cost:
     """CPU-seconds, each for one rollout."""
 
     whole: float
+    """From the start of the command to the removal of its last container."""
     agent: float
     set_up: float
     rest: float
@@ -77,7 +78,7 @@ class Cost:
         shares = ", ".join(f"{name} {each:.2f}" for name, each in self.by_program.most_common() if each >= 0.005)
         return (
             f"the agent and its commands {self.agent:.2f}, set-up {self.set_up:.2f}, the rest of the rollout "
-            f"{self.rest:.2f} ({shares}), starting and ending the run "
+            f"{self.rest:.2f} ({shares}), starting the run "
             f"{self.whole - self.agent - self.set_up - self.rest:.2f}"
         )
 
@@ -168,7 +169,8 @@ async def _cost(command: Command, coder: Coder, size: Size, host: str, first_con
     with _readings(host) as readings:
         async with running(command):
             pass
-    whole = _descendants_seconds().total() - before.total()
+    # Not read after the command has ended: Ray does not wait for its actors, whose time is then lost.
+    whole = readings["destroy"][-1].total() - before.total()
     command.check(size.rollouts)
     if len(coder.agents) != size.rollouts:
         raise RuntimeError(f"{len(coder.agents)} agents came to their end, for {size.rollouts} rollouts")
