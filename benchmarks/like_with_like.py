@@ -202,7 +202,8 @@ def _descendants_seconds() -> Counter[str]:
     spent = Counter({"ended": sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])})
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            spent[process.name()] += cpu_seconds([process])
+            # An actor's name ends in the method that it is running.
+            spent[process.name().partition(".")[0]] += cpu_seconds([process])
     return spent
 
 
