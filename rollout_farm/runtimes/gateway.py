@@ -108,7 +108,7 @@ class Gateway:
         ours: set[asyncio.Task[None]] = set()
         listener = await self._socket()
         listener.bind(("127.0.0.1", port))
-        port = listener.getsockname()[1]
+        port = int(listener.getsockname()[1])
         # Noted before it serves: starting is a wait, and a cancellation there would leave it listening for good.
         server = await asyncio.start_server(accept, sock=listener, start_serving=False)
         self._servers.append(server)

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from pydantic import InstanceOf
 
@@ -42,7 +42,7 @@ class CopySpec(SandboxSpec):
     snapshot: InstanceOf[Snapshot]
 
     @classmethod
-    def of(cls, spec: SandboxSpec, snapshot: Snapshot) -> Self:
+    def of(cls, spec: SandboxSpec, snapshot: Snapshot) -> "CopySpec":
         return cls.model_construct(**dict(spec), snapshot=snapshot)
 
 

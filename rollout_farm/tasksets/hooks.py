@@ -188,7 +188,7 @@ class Hooks:
         roles: dict[str, Role] = {}
         for cls in reversed(type(taskset).__mro__):
             roles |= {name: role for name, value in vars(cls).items() if (role := role_of(value))}
-        functions = {name: getattr(taskset, name, None) for name in (*roles, "setup")}
+        functions: dict[str, Any] = {name: getattr(taskset, name, None) for name in (*roles, "setup")}
         for name, function in taskset.configured_hooks().items():
             if (role := role_of(function)) is None:
                 raise ConfigError(f"{taskset.label}.{name} needs one of @reward, @metric, @stop and @tool")

@@ -1,6 +1,7 @@
 """`rollout-farm shell`: replays a stored rollout in this process, and runs a command in its sandbox at some turn."""
 
 import asyncio
+import dataclasses
 import signal
 import uuid
 from collections.abc import Callable, Sequence
@@ -87,7 +88,7 @@ async def open_shell(
             http, owner = await stack.enter_async_context(http_session()), Owner(uuid.uuid4().hex[:16], "shell")
             made = await stack.enter_async_context(contexts(config, source.folder, owner, http))
             identity, seed = replace(who, trace_id=uuid.uuid4().hex), rollout_seed(who.rollout_id, config.run.seed)
-            context = replace(made[who.taskset, who.harness], group_size=1)
+            context = dataclasses.replace(made[who.taskset, who.harness], group_size=1)
             attempt = await stack.enter_async_context(
                 paused_at(prefix, identity, rollout.task, seed, context, ProxyClient(host.address))
             )

@@ -103,10 +103,10 @@ class Docker(IsolatedRuntime):
             await remove_container(engine, container["Id"])
         for volume in orphans((await engine.call(lambda client: client.volumes(labels)))["Volumes"]):
             await remove_volume(engine, volume["Name"])
-        snapshots = {"label": [labels["label"], f"{SERVICE_LABEL}=main"]}
-        for image in orphans(await engine.call(lambda client: client.images(filters=snapshots))):
+        for image in orphans(await engine.call(lambda client: client.images(filters=labels))):
             # One with a name is the user's own `docker commit` of a sandbox.
-            if all(tag == "<none>:<none>" for tag in image["RepoTags"] or ()):
+            has_name = any(tag != "<none>:<none>" for tag in image["RepoTags"] or ())
+            if image["Labels"].get(SERVICE_LABEL) == "main" and not has_name:
                 await remove_snapshot(engine, image["Id"])
         return len(mains)
 
