@@ -150,9 +150,7 @@ class Examination:
             is_live = bool(read_manifest(self._output)) and read_status(self._output)["state"] == "running"
             run_context = RunContext.issue(f"doctor-{uuid.uuid4().hex[:8]}", self._source, scratch)
             self._has_storage = True
-            if [scratch.create("lease/once", b"") for _ in range(2)] != [True, False]:
-                why = "the storage overwrites a file that is to be made only if absent, so commits are not safe"
-                findings.problem("storage", why, "use storage that honours If-None-Match, as S3 and GCS do")
+            check_creates_once(scratch, findings)
 
         self._reporter.say("checking each node")
         takes_weights = self._mode == "serve" and not scratch.local
@@ -213,6 +211,12 @@ class Examination:
             findings.problem(at, str(error), "mend that; a run would stop in the same way")
             return findings.skip_rest("the rehearsal stopped before it", _OF_THE_MODEL)
         return None
+
+
+def check_creates_once(scratch: RunFolder, findings: Findings) -> None:
+    if [scratch.create("lease/once", b"") for _ in range(2)] != [True, False]:
+        why = "the storage overwrites a file that is to be made only if absent, so commits are not safe"
+        findings.problem("storage", why, "use storage that honours If-None-Match, as S3 and GCS do")
 
 
 def _remove(scratch: RunFolder, only: str) -> None:

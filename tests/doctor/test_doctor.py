@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -14,7 +15,9 @@ from benchmarks.known_run import KnownRun
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.doctor import disks, node
+from rollout_farm.doctor.examination import check_creates_once
 from rollout_farm.doctor.findings import Findings
+from rollout_farm.store.folder import RunFolder
 from rollout_farm.testing import ScriptedEngine
 from tests.doctor.reports import Report
 
@@ -120,6 +123,32 @@ def test_what_a_stand_in_for_nvidia_smi_says_is_judged(tmp_path, monkeypatch, pr
     assert [(each.kind, words in each.text) for each in findings.all] == [(kind, True)]
 
 
+@contextmanager
+def served(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def test_a_bucket_that_ignores_if_none_match_is_a_problem(monkeypatch):
+    class Handler(BaseHTTPRequestHandler):
+        def do_PUT(self):
+            self.send_response(200)
+            self.send_header("ETag", '"any"')
+            self.end_headers()
+
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    with served(Handler) as url:
+        for name, value in {"ENDPOINT_URL": url, "ACCESS_KEY_ID": "key", "SECRET_ACCESS_KEY": "secret"}.items():
+            monkeypatch.setenv(f"AWS_{name}", value)
+        check_creates_once(RunFolder("s3://runs/scratch"), findings := Findings())
+    assert ["If-None-Match" in each.fix for each in findings.problems("storage")] == [True]
+
+
 @pytest.fixture
 def hub(monkeypatch):
     """A stand-in for the hub, whose every model has 220 GB in two files. That of `org/gated` cannot be fetched."""
@@ -136,10 +165,8 @@ def hub(monkeypatch):
             self.end_headers()
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+    with served(Handler) as url:
+        yield url
 
 
 @pytest.mark.parametrize(
