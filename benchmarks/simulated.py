@@ -14,6 +14,8 @@ HASH_CONCURRENCY = 896
 """The baseline's best, as `python -m benchmarks simulated_tuning` finds it on another seed."""
 _TRANSFER_SECONDS = 212 / 2.5
 """Assumed: the checkpoint's gigabytes, at 2.5 a second to or from one node."""
+_DISK_SECONDS = 212 / 7
+"""Assumed: the same, at 7 a second from a node's own disk, where they do not stay in its memory."""
 
 _SCHEDULERS = {
     "ours": Setup(),
@@ -24,6 +26,7 @@ _BUCKET = Updates(upload_seconds=_TRANSFER_SECONDS, fetch_seconds=_TRANSFER_SECO
 _UPDATES = {
     "through the bucket": _BUCKET,
     "through the bucket, with a trainer that waits": replace(_BUCKET, trainer_waits=True),
+    "through the bucket, and loaded from the node's disk": replace(_BUCKET, pause_seconds=_DISK_SECONDS),
     "all replicas pause to read a shared disk": Updates(pause_seconds=_TRANSFER_SECONDS, together=True),
 }
 
@@ -51,11 +54,12 @@ def _steps(quick):
 
 
 def _lost_time(quick):
-    ours, waiting, before = (simulate(name, Setup(updates=each), quick) for name, each in _UPDATES.items())
+    results = {name: simulate(name, Setup(updates=each), quick) for name, each in _UPDATES.items()}
+    ours = results.pop("through the bucket")
     targets = {"against": "limit", "within": True, "reach": 1, "aim": 1 / 3}
-    note = f"with a trainer that waits: {waiting.paused:.1%}; if all replicas pause to read: {before.paused:.1%}"
+    note = "; ".join(f"{name}: {each.paused:.1%}" for name, each in results.items())
     yield Figure("Simulated: engine time paused for new weights", "%", 100 * ours.paused, 3, note=note, **targets)
-    note = f"with a trainer that waits: {waiting.lost:.1%}; if all replicas pause to read: {before.lost:.1%}"
+    note = "; ".join(f"{name}: {each.lost:.1%}" for name, each in results.items())
     yield Figure("Simulated: the same, and reading contexts again", "%", 100 * ours.lost, 3, note=note, **targets)
 
 
