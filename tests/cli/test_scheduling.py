@@ -4,6 +4,10 @@ from collections import Counter
 
 import pytest
 
+from rollout_farm import Feed
+from rollout_farm.store.audit import audit
+from tests.cli.test_serve import checkpoint, versions
+
 TASKS = """
 import asyncio, uuid
 from pathlib import Path
@@ -25,7 +29,7 @@ class Long(rf.Taskset):
         return 1.0
 """
 SCRIPT = """
-import asyncio, os, uuid
+import asyncio, contextlib, os, re, uuid
 from pathlib import Path
 
 HERE, open_calls = Path(__file__).parent, set()
@@ -69,3 +73,44 @@ def test_the_caches_set_how_many_agents_run_and_neither_set_up_nor_grading_holds
     assert len(calls()) == project.summary["scored"] == 48
     assert max(int(at_once) for _, at_once in calls()) <= 16
     assert all("slot" in outcome.timing for outcome in project.committed())
+
+
+HELD = """
+import asyncio, contextlib, os, re, uuid
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+async def answer(prompt):
+    task = re.search(r"What is [0-9]+", prompt.text)[0]
+    with contextlib.suppress(FileExistsError):
+        os.symlink(task, HERE / "first")
+    if task != os.readlink(HERE / "first"):
+        (HERE / f"call-{os.getpid()}-{uuid.uuid4().hex}").touch()
+        while not (HERE / "answer").exists():
+            await asyncio.sleep(0.05)
+    return "Done."
+"""
+
+
+@pytest.mark.heavy
+def test_one_of_two_busy_replicas_takes_a_checkpoint_and_the_tokens_say_which(project):
+    folder = project.folder
+    (folder / "script.py").write_text(HELD)
+    project.config["tasksets"], project.config["shards"] = [{"id": "tasks.py:Endless"}], {"groups_per_step": 1}
+    project.config["serve"] = {"steps": 7, "max_staleness": 8}
+    project.config["model"]["replicas"] = 2
+
+    def both_hold_more_than_a_step():
+        calls = Counter(path.name.split("-")[1] for path in folder.glob("call-*"))
+        return len(calls) == 2 and min(calls.values()) > 4
+
+    process, feed = project.start("serve"), Feed(project.output, timeout=400)
+    feed.step(0)
+    project.until(both_hold_more_than_a_step, process)
+    feed.publish(1, checkpoint(folder / "weights"))
+    (folder / "answer").touch()
+    project.finish(process)
+
+    assert set().union(*(versions(project, step) for step in range(1, 7))) == {0, 1}
+    assert audit(project.opened()).problems == []
