@@ -152,7 +152,7 @@ async def test_a_group_prepares_its_repository_once_for_work_and_once_for_gradin
     await play([scale_swe("scale", base)], "oracle", "cheat", size=2)
     scores = sorted((outcome.identity.harness, outcome.reward) for outcome in play.outcomes)
     assert scores == [("cheat", 0)] * 2 + [("oracle", 1)] * 2
-    assert sorted(prepared) == ["grader"] * 2 + ["setup"] * 2
+    assert sorted(prepared) == ["grader"] * 2 + ["setup"] * 2, [o.logs.get("shared set-up") for o in play.outcomes]
     for outcome in play.outcomes:
         assert "later commit" not in outcome.logs.get("cheat", "") and "untracked.txt" not in outcome.logs["patch"]
 
