@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +15,7 @@ from rollout_farm.errors import ConfigError, counted
 from rollout_farm.store.folder import RunFolder
 from rollout_farm.store.held_out import held_out_tasksets
 from rollout_farm.store.reader import Run
-from rollout_farm.trace.outcome import Outcome, capped_floors
+from rollout_farm.trace.outcome import Identity, Outcome, capped_floors
 from rollout_farm.trace.trace import Trace
 from rollout_farm.trainers import chat
 from rollout_farm.trainers.table_file import OBJECTS, to_json, write_jsonl, write_parquet
@@ -46,6 +46,8 @@ class Export:
     final_only: bool = False
     _left_out: Counter[tuple[str, str]] = field(default_factory=Counter, init=False)
     """By a noun and what follows it."""
+    _outranked: dict[str, Identity] = field(default_factory=dict, init=False)
+    """The traces that were left out for their reward alone."""
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.min_reward or 0) or not 0 <= self.margin < math.inf:
@@ -96,9 +98,12 @@ class Export:
         return count
 
     def _sft(self) -> Iterator[dict[str, Any]]:
-        for outcome in self._selected():
+        taught: set[tuple[str, int]] = set()
+        for outcome in list(self._selected()):
+            inherited = set(_shared_turns(outcome.identity, self._outranked)) - taught
+            taught |= inherited
             shared = _task(outcome) | {"reward": outcome.reward, "trace_id": outcome.identity.trace_id}
-            rows = (row | shared for row in chat.conversations(self._trace(outcome), self.final_only))
+            rows = (row | shared for row in chat.conversations(self._owning(outcome, inherited), self.final_only))
             if first := next(rows, None):
                 yield from itertools.chain([first], rows)
             else:
@@ -107,11 +112,13 @@ class Export:
     def _pairs(self) -> Iterator[dict[str, Any]]:
         for group in _ranked_groups(self._candidates(needs_reward=True)):
             best, worst = group[0], group[-1]
+            members = {each.identity.trace_id: each.identity for each in group}
+            sides = (self._owning(each, _shared_turns(each.identity, members)) for each in (best, worst))
             if _reward(best) - _reward(worst) <= self.margin:
                 self._left_out["group", "whose rewards differ too little"] += 1
             elif self.min_reward is not None and _reward(best) < self.min_reward:
                 self._left_out["group", "below --min-reward"] += 1
-            elif row := chat.pair(self._trace(best), self._trace(worst)):
+            elif row := chat.pair(*sides):
                 for side, outcome in (("chosen", best), ("rejected", worst)):
                     row |= {f"{side}_reward": outcome.reward, f"{side}_trace_id": outcome.identity.trace_id}
                 yield row | _task(best)
@@ -122,13 +129,18 @@ class Export:
         outcomes = self._candidates(needs_reward=self.min_reward is not None or self.best is not None)
         if self.best is not None:
             groups = _ranked_groups(outcomes)
-            self._left_out["rollout", "beyond --best"] += sum(len(group[self.best :]) for group in groups)
+            for outcome in (outcome for group in groups for outcome in group[self.best :]):
+                self._pass_over(outcome, "beyond --best")
             outcomes = (outcome for group in groups for outcome in group[: self.best])
         for outcome in outcomes:
             if self.min_reward is not None and _reward(outcome) < self.min_reward:
-                self._left_out["rollout", "below --min-reward"] += 1
+                self._pass_over(outcome, "below --min-reward")
             else:
                 yield outcome
+
+    def _pass_over(self, outcome: Outcome, why: str) -> None:
+        self._left_out["rollout", why] += 1
+        self._outranked[outcome.identity.trace_id] = outcome.identity
 
     def _candidates(self, needs_reward: bool) -> Iterator[Outcome]:
         """ATIF is a record of what happened. The other formats are for training on."""
@@ -156,12 +168,31 @@ class Export:
         assert trace is not None
         return trace
 
+    def _owning(self, outcome: Outcome, shared_turns: Iterable[tuple[str, int]]) -> Trace:
+        """Its trace, as if it had sampled those turns itself."""
+        trace = self._trace(outcome)
+        replies = trace.turn_nodes
+        for _, turn in shared_turns:
+            if (node := trace.nodes[replies[turn]]).excluded == "replayed":
+                node.excluded = None
+        return trace
+
     def _at_least_one(self, items: Iterator[Any]) -> Iterator[Any]:
         """`datasets` cannot load an empty file."""
         if (first := next(items, None)) is None:
             reasons = ", ".join(self.left_out)
             raise ConfigError(f"there is nothing to export: {self.run.folder.uri} has {reasons or 'no rollouts'}")
         return itertools.chain([first], items)
+
+
+def _shared_turns(branch: Identity, ancestors: Mapping[str, Identity]) -> Iterator[tuple[str, int]]:
+    """The turns, from 0, that a tree's branch has from any of `ancestors`, each with the trace that sampled it."""
+    end = branch.parent_turn or 0
+    while branch.parent is not None and branch.parent in ancestors:
+        branch = ancestors[branch.parent]
+        start = min(branch.parent_turn or 0, end)
+        yield from ((branch.trace_id, turn) for turn in range(start, end))
+        end = start
 
 
 def _ranked_groups(outcomes: Iterable[Outcome]) -> list[list[Outcome]]:
