@@ -80,8 +80,14 @@ async def test_endings_keep_the_first_turns_and_are_not_sampled_again(farm):
     await command(*arguments, "--turn", 5)
     assert [each["turn"] for each in report()["turns"]] == [4, 5] and open_run("new").summary["planned"] == 6
     assert len(farm.engine.requests) - asked == 3 * 2 + 3 * 1
-    with pytest.raises(ConfigError, match=f"it is a fork of {lost.identity.trace_id}"):
+    advice = "Undo the change, or give the fork a new --output$"
+    with pytest.raises(ConfigError, match=f"it is a fork of {lost.identity.trace_id}. {advice}"):
         await command("fork", "old", with_reward(old, 1).identity.trace_id, *arguments[3:])
+    with pytest.raises(ConfigError, match=f"--count was 3 and is now 5. {advice}"):
+        await command(*arguments, "--count", 5)
+    Path("tasks.py").write_text(TASKS.replace("test -f", "test -e"))
+    with pytest.raises(ConfigError, match=f"tasks.py.* {advice}"):
+        await command(*arguments)
 
 
 async def test_the_search_finds_the_fatal_turn(farm, capsys):
@@ -229,6 +235,23 @@ async def test_a_tree_samples_shared_turns_once_and_blames_the_fatal_one(farm):
 
     await command("reshard", "old", "--output", "again")
     assert advantages_by_turn(open_run("again")) == advantages_by_turn(run)
+
+
+async def test_an_export_of_a_tree_keeps_the_turns_that_a_rollout_left_out_has_shared(farm):
+    errs = iter([True, False])
+    farm.engine.script = lambda prompt: agent(prompt, errs.__next__)
+    await farm("generate", 4, tree={"turns": [FATAL - 1, FATAL]})
+
+    async def weights(*options, column="messages"):
+        await command("export", "old", "--output", "data.jsonl", "--overwrite", *options)
+        rows = map(json.loads, Path("data.jsonl").read_text().splitlines())
+        return sorted("".join(str(message.get("weight", "")) for message in row[column]) for row in rows)
+
+    assert await weights() == ["000011", "000011", "000111", "111111"]
+    assert await weights("--min-reward", 1) in (["000011", "111111"], ["000111", "111011"])
+    assert await weights("--best", 1) == ["111111"]
+    for column in ("chosen", "rejected"):
+        assert await weights("--format", "preference", column=column) == ["111111"]
 
 
 async def test_a_branch_whose_world_differs_begins_from_nothing(farm):

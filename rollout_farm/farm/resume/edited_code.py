@@ -8,7 +8,7 @@ from typing import Any
 from rollout_farm.config.config import Config
 from rollout_farm.errors import ConfigError
 from rollout_farm.farm.resume.recheck import changes_between, has_steps, why_scores_differ
-from rollout_farm.farm.resume.same_run import check_same_run, check_same_tasks
+from rollout_farm.farm.resume.same_run import check_same_run, check_same_tasks, fork_refusal
 from rollout_farm.farm.run_state import RunState
 from rollout_farm.store.commits import Journal
 from rollout_farm.store.folder import RunFolder
@@ -47,6 +47,8 @@ async def why_begin_again(
     cheap = sum(each.lead for each in kept) <= max(_FEW_ROLLOUTS, len(owed))
     if fixing_a_bug and cheap and not (manifest["command"] == "serve" and has_steps(run)):
         return reason
+    if "forked" in manifest:
+        raise ConfigError(fork_refusal(output.uri, reason))
     raise ConfigError(
         f"cannot resume {output.uri}: {reason}. Undo the change; or add --fresh, to set the run aside and begin again; "
         "or score its traces anew with `rollout-farm rescore`; or add --keep-scores, if the stored ones are still right"

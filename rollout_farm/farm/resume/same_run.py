@@ -50,7 +50,8 @@ def check_same_run(stored: Mapping[str, Any], now: Mapping[str, Any], uri: str) 
         if not changes and key in ("tokenizer", "template") and now["fingerprint"].get(key, was) != was:
             changes.append(f"the model's {key} has changed")
     if changes:
-        raise ConfigError(_refusal(uri, "; ".join(changes[:5])))
+        refusal = fork_refusal if "forked" in now else _refusal
+        raise ConfigError(refusal(uri, "; ".join(changes[:5])))
 
 
 def check_same_tasks(config: Config, digests: dict[tuple[str, str], str], uri: str) -> None:
@@ -103,6 +104,12 @@ def _changes(was: Any, now: Any, path: tuple[str, ...]) -> Iterator[str]:
             yield from _changes(was.get(key), now.get(key), (*path, key))
     else:
         yield f"{'.'.join(path)} was {was!r:.80} and is now {now!r:.80}"
+
+
+def fork_refusal(uri: str, reason: str) -> str:
+    """In the terms of `fork`, whose options set the keys of [run], and which has no --fresh."""
+    reason = reason.replace("run.group_size", "--count")
+    return f"cannot resume {uri}: {reason}. Undo the change, or give the fork a new --output"
 
 
 def _refusal(uri: str, reason: str) -> str:
