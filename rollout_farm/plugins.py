@@ -3,7 +3,6 @@
 import traceback
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
-from inspect import isabstract
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -41,8 +40,11 @@ def load_plugin(group: Group, id: str, folder: Path) -> Any:
 
 def load_class(group: Group, base: type[T], id: str, folder: Path) -> type[T]:
     plugin = load_plugin(group, id, folder)
-    if not (isinstance(plugin, type) and issubclass(plugin, base)) or isabstract(plugin):
-        raise ConfigError(f"{id!r} is not a complete subclass of rollout_farm.{base.__name__}")
+    problem = f"{id!r} is not a complete subclass of rollout_farm.{base.__name__}"
+    if not (isinstance(plugin, type) and issubclass(plugin, base)):
+        raise ConfigError(problem)
+    if missing := getattr(plugin, "__abstractmethods__", ()):
+        raise ConfigError(f"{problem}: it lacks {', '.join(sorted(missing))}")
     return plugin
 
 

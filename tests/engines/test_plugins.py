@@ -116,6 +116,7 @@ def test_probing_finds_an_installed_format(tmp_path, model_folder, install):
     [
         ({"engine": "vlm"}, r"model: engine: 'vlm' is not among the installed engines \(endpoint, local, vllm\)"),
         ({"engine": "my_engine.py:shutil"}, "is not a complete subclass of rollout_farm.Engine"),
+        ({"tool_format": "rollout_farm:ToolFormat"}, "rollout_farm.ToolFormat: it lacks read, write$"),
         ({"engine": "my_engine.py:MyEngine", "max_batch": 2}, "'max_batch' does not apply to the 'my_engine.py"),
         ({"engine": "vllm", "base_url": "http://127.0.0.1:1", "replicas": 2}, "'replicas' is for replicas that"),
         ({"tool_format": "yaml"}, r"'yaml' is not among the installed tool_formats \(.*glm, granite, .*hermes"),
