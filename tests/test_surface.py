@@ -37,6 +37,7 @@ HOMONYMS = {
     "Attempt.stopped",
     "Attempt.waiting",
     "Node.tokens",
+    "Node.tools",
     "Outcome.receipt",
     "Program.agents",
     "Prompt.request",
