@@ -1,4 +1,4 @@
-// Runs Gemini CLI under the `command` harness. It reads its task from stdin. See docs/agents.md.
+// Runs Gemini CLI under the `command` harness. It reads its task from stdin. See docs/harnesses.md.
 import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { dirname } from "node:path";
 

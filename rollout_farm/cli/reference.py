@@ -14,8 +14,8 @@ from rollout_farm.settings import Settings
 
 _OPENING = """# Config reference
 
-Every section and key. [Config](config.md) says how a file is read. This page is made from the models' own docstrings,
-by `python -m rollout_farm.cli.reference > docs/reference.md`."""
+Every section and key. [Config](commands.md#config) says how a file is read. This page is made from the models' own
+docstrings, by `python -m rollout_farm.cli.reference > docs/reference.md`."""
 
 
 def page() -> str:

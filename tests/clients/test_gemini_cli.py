@@ -15,7 +15,7 @@ pytestmark = pytest.mark.heavy
 
 async def test_it_uses_its_shell_and_the_tasksets_tools_in_one_branch(rig, tmp_path, pytestconfig):
     need((TOOLS / "clients-npm/installed").exists(), "Gemini CLI (run .ci/install-clients)")
-    manual = (pytestconfig.rootpath / "docs/agents.md").read_text().partition("## Gemini CLI")[2]
+    manual = (pytestconfig.rootpath / "docs/harnesses.md").read_text().partition("## Gemini CLI")[2]
     (harness,) = tomllib.loads(re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1])["harnesses"]
     folder = shutil.copytree(pytestconfig.rootpath / "examples/gemini-cli", tmp_path / harness["path"])
     installed = [TOOLS / "node", TOOLS / "clients-npm/node_modules"]

@@ -1,4 +1,4 @@
-"""The commands of docs/from-documents.md, as they stand on the page, with a scripted model."""
+"""The commands of the guide in docs/forge.md, as they stand on the page, with a scripted model."""
 
 import asyncio
 import json
@@ -50,7 +50,8 @@ async def test_the_guide_leads_from_documents_to_shards(tmp_path, model_folder, 
     root = pytestconfig.rootpath
     shutil.copytree(root / "examples/handbook", tmp_path / "examples/handbook")
     config = tomllib.loads((root / "examples/from-documents.toml").read_text())
-    blocks = re.findall(r"^```(sh|python)\n(.*?)^```", (root / "docs/from-documents.md").read_text(), re.M | re.S)
+    guide = (root / "docs/forge.md").read_text().split("\n## From documents to training shards\n")[1].split("\n## ")[0]
+    blocks = re.findall(r"^```(sh|python)\n(.*?)^```", guide, re.M | re.S)
     env = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
 
