@@ -31,7 +31,7 @@ def _sections() -> Iterator[str]:
             if model in shown:
                 yield f"## `{heading}`\n\n{Config.manual()[name]} The keys are those of {shown[model].lstrip('# ')}."
                 continue
-            yield from _section(f"## `{heading}`", model, (), shown)
+            yield from _section(f"## `{heading}`", model, (), shown, Config.manual()[name])
             if name == "tasksets":
                 yield from _section("### `[tasksets.run]`", TasksetRun, (), shown)
             for group in (group for group, base in BASES.items() if base == model.__name__):
@@ -43,10 +43,12 @@ def _sections() -> Iterator[str]:
 
 
 def _section(
-    heading: str, model: type[Settings], inherited: Collection[str], shown: dict[type[Settings], str]
+    heading: str, model: type[Settings], inherited: Collection[str], shown: dict[type[Settings], str], about: str = ""
 ) -> Iterator[str]:
     shown[model] = heading
     yield heading
+    if about:
+        yield _cell(about)
     yield _table(model, inherited) or "It has no keys of its own."
     for name, field in model.model_fields.items():
         for inner in _models(field.annotation) if name not in inherited else ():
@@ -75,7 +77,13 @@ def _default(field: FieldInfo) -> str:
 def _meaning(field: FieldInfo, description: str) -> str:
     choices = [f"`{json.dumps(choice)}`" for choice in _choices(field.annotation)]
     tables = [model.__name__ for model in _models(field.annotation)]
-    kind = f"One of {', '.join(choices)}." if choices else f"Keys as in {' or '.join(tables)}." if tables else ""
+    kind = (
+        f"One of {', '.join(choices)}."
+        if choices
+        else f"Its keys are those of {' or '.join(tables)}."
+        if tables
+        else ""
+    )
     return _cell(f"{description} {kind}")
 
 

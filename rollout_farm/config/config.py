@@ -41,30 +41,48 @@ from rollout_farm.tasksets.source import load_taskset
 
 class Config(Settings):
     model: Model | None = None
-    """The policy. It may be left out if no harness uses a model."""
+    """This is the model that is evaluated or trained. It may be left out if no harness uses a model."""
     models: dict[str, Model] = {}
-    """Further models by name, for judges, other agents and a teacher."""
+    """These are further models, each under a name, for judges, other agents and a teacher."""
     sampling: Sampling | None = None
+    """These settings say how replies are sampled. They win over whatever a harness asks for."""
     tasksets: tuple[SerializeAsAny[Taskset], ...] = ()
+    """A taskset gives tasks, with their tools and rewards."""
     held_out: tuple[SerializeAsAny[Taskset], ...] = ()
-    """Tasksets that `serve` evaluates on, and never trains on."""
+    """`serve` evaluates on these tasksets, and never trains on them."""
     harnesses: tuple[SerializeAsAny[Harness], ...] = Field([{"id": "chat"}], validate_default=True)
+    """A harness is the program that drives the model. Every task runs under each one, and by default under `chat`."""
     runtime: SerializeAsAny[Runtime] = Field({"id": "bubblewrap"}, validate_default=True)
+    """The runtime makes the sandboxes in which commands run."""
     program: SerializeAsAny[Program] | None = None
-    """Runs several agents in each rollout."""
+    """A program runs several agents in each rollout."""
     judges: tuple[SerializeAsAny[Judge], ...] = ()
+    """A judge is a model that scores rollouts."""
     run: RunSettings
+    """These keys say where the run is stored, and how often each task is run."""
     budget: Budget = Budget()
     limits: Limits = Limits()
+    """These limits hold for each attempt. An agent that reaches `max_turns`, `max_tokens` or `timeout` is stopped and
+    scored.
+    """
     proxy: ProxySettings = ProxySettings()
+    """The proxy stands between an agent and the model, and records every call."""
     rewrites: tuple[Rewrite, ...] = ()
+    """A rule changes or blocks a tool's call or result as it passes through the proxy."""
     shards: Shards = Shards()
+    """`generate` and `serve` cut finished groups into steps, and each step into shards for the trainer."""
     advantages: Advantages = Advantages()
+    """These keys say how the rewards of a group become the advantages of its samples."""
     tree: Tree = Tree()
+    """In a tree, the rollouts of a training group share their first turns."""
     signals: Signals = Signals()
+    """These keys add columns to the samples, for other losses than the policy gradient."""
     serve: Serve = Serve()
+    """`serve` generates while a trainer works. These keys say how the two keep pace."""
     workers: Workers = Workers()
+    """A worker is a Ray actor that runs many rollouts and their sandboxes."""
     metrics: Metrics = Metrics()
+    """These keys say where a run's figures go while it runs."""
     forge: dict[str, Any] = Field({}, exclude=True)
     """Settings that only the `forge` command reads."""
     optimize: dict[str, Any] = Field({}, exclude=True)

@@ -9,6 +9,8 @@ class Metrics(Settings):
     """Where a run's figures go while it runs."""
 
     port: int | None = Field(None, ge=1024, le=65535)
-    """Where a Ray that the command starts serves Prometheus, on 127.0.0.1. A cluster has its own endpoint."""
+    """A Ray that the command starts itself serves Prometheus on this port of 127.0.0.1. A cluster
+    has its own endpoint.
+    """
     wandb_project: str | None = Field(None, pattern=r"^[^/\\#?%:]{1,128}$")
-    """The Weights & Biases project to log to. Needs the `wandb` extra."""
+    """The run logs its figures to this Weights & Biases project. That needs the `wandb` extra."""

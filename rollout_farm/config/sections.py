@@ -12,19 +12,23 @@ _STEPS_AHEAD = 4
 
 class RunSettings(Settings):
     output: str = Field(min_length=1)
-    """A folder, or an s3:// or gs:// URI. Running again with the same output resumes."""
+    """The run is stored in this folder, or under this s3:// or gs:// URI. A command with the same output resumes it."""
     group_size: PositiveInt = 1
-    """Rollouts of each task under each harness."""
+    """Each task is run this many times under each harness. Those rollouts are a group, whose rewards are compared."""
     concurrency: PositiveInt | None = None
-    """The most rollouts under way at once. By default, as many as the replicas' caches and queues allow."""
+    """At most this many rollouts are under way, from set-up to grading. By default the replicas' caches and queues
+    decide, and an `endpoint` gets 64 agents at once.
+    """
     seed: int = Field(0, ge=0, lt=2**63)
-    """Seeds the order of the tasks, and each rollout's sampling."""
+    """This seed decides the order of the tasks, and each rollout's sampling."""
     attempts: PositiveInt = 3
-    """How often one command samples a rollout whose work is lost through no fault of the agent's."""
+    """One command tries a rollout up to this many times, if its work is lost through no fault of the agent's."""
     max_failed: float = Field(0.1, ge=0, le=1)
-    """The share of rollouts that may fail before the exit status is 1. At 0 the first stops the run; at 1 none."""
+    """The command exits with status 1 if more than this share of the rollouts fail. With 0, the first failure stops the
+    run. With 1, the run goes on even if nearly all fail.
+    """
     pass_reward: float = 1.0
-    """The reward from which a rollout counts as a pass."""
+    """A rollout counts as a pass, as in `pass_at_k`, if its reward is at least this."""
 
     @field_validator("output")
     @classmethod
@@ -34,44 +38,55 @@ class RunSettings(Settings):
 
 class Shards(Settings):
     groups_per_step: PositiveInt = 16
-    """How many groups make one training step. The last step of `generate` may hold fewer."""
+    """This many groups make one training step. The last step of `generate` may hold fewer."""
     ranks: int = Field(1, gt=0, le=100_000)
-    """How many shards a step is split into, one for each rank of the trainer. They are balanced by tokens."""
+    """A step is split into this many shards of about equal tokens, one for each data-parallel rank of the trainer."""
     min_group_size: PositiveInt = 2
-    """A group with fewer scored rollouts is not sharded, unless `run.group_size` itself is smaller."""
+    """A group goes into a step only if this many of its rollouts were scored, or all of them if it is smaller."""
 
 
 class Serve(Settings):
     steps: PositiveInt | None = None
-    """End after this many steps. By default, never."""
+    """The run ends before the step of this number, counting from 0. By default it never ends."""
     first_step: int = Field(0, ge=0)
-    """A new run begins at this step, and its weights have this version."""
+    """A new run begins at this step, and its first weights have this version."""
     checkpoint: ConfigPath | None = None
-    """The weights that a new run begins with: a checkpoint or a LoRA adapter. By default, the folder `model.name`."""
+    """A new run begins with the checkpoint or LoRA adapter in this folder, and by default with `model.name`."""
     tasks: Literal["farm", "requested"] = "farm"
-    """Who chooses the tasks of each step: the farm, or the trainer with `feed.request`."""
+    """With "farm", the farm draws each step's tasks. With "requested", the trainer asks for them by `feed.request`."""
     max_staleness: int | None = Field(None, ge=0)
-    """Step N holds only tokens from weights of version N - max_staleness or later, and waits for slow groups. By
-    default the farm works 4 steps ahead, and a slow group goes into a later step, however old it is by then.
+    """Step N holds only tokens from weights of version N - max_staleness or later, and waits for slow groups, so 0 is
+    strictly on-policy. By default the farm works 4 steps ahead, and a slow group goes into a later step, however old it
+    is by then.
     """
     replica_lag: int | None = Field(None, ge=0)
-    """The most versions that a busy replica may be behind the newest checkpoint. With 0, all take every version. By
+    """A busy replica may be this many versions behind the newest checkpoint. With 0, all take every version. By
     default, `max_staleness` or the 4 steps ahead are the only limit.
     """
     straggler_seconds: float | None = Field(None, ge=0)
-    """The longest that a step waits for slow groups. Setting it biases training against them."""
+    """Under `max_staleness`, a step waits this many seconds for its slow groups, and then drops them. That biases
+    training against long rollouts, so by default it waits until they end.
+    """
     drop_equal_rewards: bool | str = False
-    """Replace a group whose rewards are all the same. The name of a reward compares that one, and not the sum."""
+    """If true, a group whose rewards are all the same goes into no step, and `serve` begins another. Give the name of a
+    reward to compare that one, and not the sum.
+    """
     curriculum: bool = False
-    """Halve a task's chance for each of its groups in a row with equal rewards, down to a tenth."""
+    """If true, a task is drawn half as often after each of its groups in a row whose rewards were equal, down to a
+    tenth of its first chance.
+    """
     eval_every: PositiveInt = 10
-    """Steps between evaluations on the `[[held_out]]` tasksets."""
+    """The `[[held_out]]` tasksets are evaluated once in this many steps."""
     prune: bool = False
-    """Delete the shards of steps that every rank has released."""
+    """If true, a step's shards are deleted once every rank has given them up with `feed.release`."""
     max_unread_mb: PositiveFloat = 65_536
-    """No rollout starts while the shards that the trainer has yet to train on are this large, experts unpacked."""
+    """No rollout starts while the shards that the trainer has yet to train on add up to this many megabytes. Routed
+    experts count at their unpacked size.
+    """
     trainer_timeout: PositiveFloat = 3600
-    """Seconds to wait, with nothing else to do, for the trainer's next weights or request."""
+    """The run fails if it has had nothing to do for this many seconds but wait for the trainer's next weights or
+    request.
+    """
 
     @model_validator(mode="after")
     def _requests_decide(self) -> Self:
@@ -96,18 +111,20 @@ class Workers(Settings):
     """The sandbox actors."""
 
     labels: dict[str, str] = {}
-    """Ray node labels that their nodes must have."""
+    """Workers run only on nodes that have these Ray labels."""
     rollouts: PositiveInt = 256
-    """The most rollouts that one actor runs at once."""
+    """One worker runs up to this many rollouts at once."""
     cpus: PositiveFloat = 8
-    """The largest block of CPUs that one actor reserves for its sandboxes."""
+    """One worker reserves a block of up to this many CPUs for its sandboxes."""
     overcommit: float = Field(1, ge=1)
-    """How many times over those CPUs are given out. Agents mostly wait for the model, so 4 is often safe."""
+    """Each of those CPUs is given to sandboxes this many times over. Agents mostly wait for the model, so 4 is often
+    safe. Memory is never shared.
+    """
     idle_seconds: PositiveFloat = 60
-    """After this long without work, a sandbox actor or a proxy lets its node go."""
+    """A worker or a proxy ends after this many seconds without work, so that Ray may remove its node."""
     pending_timeout: PositiveFloat = 1800
-    """Seconds that work may wait for a node, where the cluster has or may get one that fits."""
+    """Work may wait this many seconds for a node that fits it. The run then stops, and says what it needed."""
     max_unwritten_mb: PositiveFloat = 128
-    """While a proxy holds this much of sealed traces that storage has yet to take, its rollouts wait."""
+    """A proxy's rollouts wait while it holds this many megabytes of traces that storage has yet to take."""
     silence_timeout: PositiveFloat = 300
-    """An actor that answers nothing for this long is replaced."""
+    """A worker or a proxy that answers nothing for this many seconds is killed and replaced."""

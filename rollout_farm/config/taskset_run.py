@@ -22,19 +22,23 @@ class TasksetRun(Settings):
     """A taskset's own settings. What it leaves out comes from the run."""
 
     harnesses: tuple[str | dict[str, Any], ...] | None = Field(None, min_length=1)
-    """Each is the name of one of the run's `[[harnesses]]`, a harness's id, or a table with an `id`."""
+    """This taskset runs under these harnesses. Each is the name of one of the run's `[[harnesses]]`, a harness's id, or
+    a table with an `id`.
+    """
     runtime: str | dict[str, Any] | None = None
-    """An id, or a table. Unless it names another runtime than the run's, its keys are laid over `[runtime]`."""
+    """Give a runtime's id, or a table. Unless it names another runtime than the run's, its keys are laid over
+    `[runtime]`.
+    """
     group_size: PositiveInt | None = None
-    """In place of `run.group_size`."""
+    """This takes the place of `run.group_size`."""
     sampling: dict[str, Any] | None = None
-    """Keys that are laid over `[sampling]`."""
+    """These keys are laid over `[sampling]`."""
     limits: dict[str, Any] | None = None
-    """Keys that are laid over `[limits]`."""
+    """These keys are laid over `[limits]`."""
     advantages: dict[str, Any] | None = None
-    """Keys that are laid over `[advantages]`."""
+    """These keys are laid over `[advantages]`."""
     tree: dict[str, Any] | None = None
-    """Keys that are laid over `[tree]`."""
+    """These keys are laid over `[tree]`."""
 
     def sections(
         self, run: Mapping[str, Any], harnesses: Collection[Harness], folder: Path, where: str

@@ -7,9 +7,9 @@ from rollout_farm.settings import Settings
 
 class Tree(Settings):
     turns: tuple[PositiveInt, ...] = ()
-    """A training group branches after each of these turns. By default all its rollouts begin from nothing."""
+    """A training group branches after each of these turns. By default every rollout begins at the task's start."""
     width: int = Field(2, ge=2)
-    """How many ways a rollout goes on from each of them."""
+    """At each of those turns, a rollout goes on in this many ways."""
 
     @field_validator("turns")
     @classmethod

@@ -22,63 +22,76 @@ _COMMON_KEYS = {"name", "engine", "context_window", "timeout", "retries"}
 
 class Model(Settings):
     name: str = Field(min_length=1)
-    """A Hugging Face id or a model folder; for `endpoint`, the provider's name for the model."""
+    """The model is named by a Hugging Face id or a folder. For an `endpoint`, give the provider's name for it."""
     engine: str = "local"
-    """One of "local", "vllm" and "endpoint", an installed plug-in, or "file.py:Class"."""
+    """This engine answers the model's calls: "local", "vllm", "endpoint", an installed plug-in, or "file.py:Class"."""
     context_window: PositiveInt | None = None
-    """The most tokens in a prompt and its reply together. By default, the engine's own limit."""
+    """A prompt and its reply together may have this many tokens. By default the engine's own limit holds."""
     timeout: PositiveFloat = 3600
-    """Seconds that one call may take, retries included."""
+    """One model call may take this many seconds, retries included."""
     retries: int = Field(4, ge=0)
-    """How often a failed call is sent again. An outage is waited out for up to ten minutes, unless this is 0."""
+    """A failed call is sent again up to this many times. Unless this is 0, an outage is also waited out for up to ten
+    minutes.
+    """
 
     base_url: tuple[str, ...] = ()
-    """The API of an `endpoint`; for `vllm`, one or more running servers to use in place of our own."""
+    """An `endpoint` calls the API at this URL. With `vllm`, list running servers here, and the farm starts none."""
     api_key_env: str | None = None
-    """The environment variable that holds the key for `base_url`."""
+    """The key for `base_url` is read from the environment variable of this name."""
     dialect: str = "chat"
-    """What an `endpoint` speaks: "chat", "responses", "messages", "gemini" or "interactions"."""
+    """An `endpoint` speaks this format: "chat", "responses", "messages", "gemini" or "interactions"."""
     reasoning_effort: str | None = Field(None, min_length=1)
-    """What every call to an `endpoint` asks for, such as "high", whatever the harness does."""
+    """Every call to an `endpoint` asks for this effort, such as "high", in place of the harness's. It works in "chat",
+    "responses" and "messages". The other engines take an effort in `template_args`.
+    """
 
     tokenizer: str | None = None
-    """A Hugging Face id or a folder, where the tokenizer is not at `name`."""
+    """The tokenizer comes from this Hugging Face id or folder, and by default from `name`. A copy in the cache is used
+    without asking the hub.
+    """
     chat_template: ConfigPath | None = None
-    """A Jinja file to use in place of the model's template."""
+    """This Jinja file takes the place of the model's own chat template."""
     template_args: dict[str, Any] = {}
-    """Variables for the template, such as `enable_thinking`."""
+    """The chat template gets these variables, such as `{ enable_thinking = false }`."""
     tool_format: str | None = None
-    """How the model writes tool calls: a name or "file.py:Class". By default, found by probing the template."""
+    """The model writes tool calls in this format, given as a name or as "file.py:Class". By default the farm finds it
+    by probing the chat template.
+    """
     reasoning: Literal["keep", "strip"] = "keep"
-    """Where the template would drop earlier reasoning: "keep" stays in one branch, and "strip" begins a new one."""
+    """Some templates drop earlier reasoning when a user speaks again. With "keep" the model still sees it, and the
+    conversation stays one branch. With "strip" it is dropped, which begins a new branch.
+    """
     routed_experts: bool = False
-    """Record which experts each token went to, for router replay."""
+    """If true, samples record which experts each token went to, so that a trainer can replay the routing."""
 
     replicas: PositiveInt = 1
-    """How many copies the farm starts."""
+    """The farm starts this many copies of the engine."""
     gpus: int | None = Field(None, ge=0)
-    """GPUs reserved for each replica. By default `vllm` takes its parallel size, and `local` one if there is one."""
+    """Each replica reserves this many GPUs. By default `vllm` takes as many as its parallel sizes need, and `local`
+    takes one if there is one.
+    """
     tensor_parallel: PositiveInt = 1
-    """The GPUs that each stage of a replica is split over."""
+    """`vllm` splits each pipeline stage of a replica over this many GPUs of one node."""
     pipeline_parallel: PositiveInt = 1
-    """Above 1, each stage of a replica may be on another node."""
+    """`vllm` splits a replica's layers into this many stages, each of which may be on another node."""
     labels: dict[str, str] = {}
-    """Ray node labels that a replica's node must have."""
+    """Replicas run only on nodes that have these Ray labels."""
     executable: tuple[str, ...] = ("vllm",)
-    """The `vllm` command, which may belong to another environment."""
+    """This command starts vLLM. It may belong to another Python environment."""
     args: tuple[str, ...] = ()
-    """More flags for `vllm serve`."""
+    """These flags are added to `vllm serve`."""
     env: dict[str, str] = {}
-    """More environment variables for a replica. Their values are masked where the config is stored."""
+    """Each replica gets these further environment variables. Their values are masked where the config is stored."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Replicas compute in this type. With "auto" the engine chooses, and `local` takes float32 on a CPU."""
     max_batch: PositiveInt = 64
-    """How many requests `local` decodes together."""
+    """`local` decodes up to this many requests together."""
     lora: bool = False
-    """Start replicas so that they can load LoRA adapters."""
+    """If true, replicas start so that they can load a trainer's LoRA adapters."""
     start_timeout: PositiveFloat = 1800
-    """Seconds that a replica may take to start, or to load new weights."""
+    """A replica may take this many seconds to start, or to load new weights."""
     hang_timeout: PositiveFloat = 300
-    """Seconds without any progress, while it has work and is not paused, after which a replica counts as hung."""
+    """A replica is restarted if it has work, is not paused, and makes no progress for this many seconds."""
 
     _engine: type[Engine]
     _tool_format: ToolFormat | None
@@ -167,13 +180,17 @@ class Sampling(Settings):
     """How replies are sampled. These settings override whatever a harness asks for."""
 
     temperature: float = Field(1.0, ge=0, le=2)
-    """Stored logprobs are those of the distribution after the temperature is applied."""
+    """Replies are sampled at this temperature. Stored logprobs are those of the distribution after it is applied."""
     top_p: float = Field(1.0, gt=0, le=1)
-    """Sample among only the likeliest tokens that have this much probability. Shards then hold the kept ids."""
+    """Each token is drawn among the likeliest ones that together have this much probability. Below 1, shards also hold
+    the ids that were kept, which a trainer must apply.
+    """
     top_k: PositiveInt | None = None
-    """Sample among only this many likeliest tokens. Shards then hold the kept ids."""
+    """Each token is drawn among this many likeliest ones. Shards then hold the ids that were kept, as for `top_p`."""
     max_tokens: PositiveInt | None = None
-    """The most tokens in one reply. By default, what the harness asks for, or all the room left in the context."""
+    """One reply may have this many tokens. By default it has what the harness asks for, or all the room left in the
+    context.
+    """
 
     @property
     def warnings(self) -> tuple[str, ...]:

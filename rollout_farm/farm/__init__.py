@@ -1,1 +1,1 @@
-"""The actors, the scheduler and the driver. Only `cluster.py` imports Ray."""
+"""The actors, the scheduler and the driver. All that needs Ray is in `ray/`."""

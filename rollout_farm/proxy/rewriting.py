@@ -32,16 +32,19 @@ class Rewrite(Settings):
     """One `[[rewrites]]` section."""
 
     on: Target
+    """The rule reads this kind of text. A "hosted_result" comes from a provider's own tool, such as its web search."""
     tool: str = "*"
-    """A glob on the tool's name, or on the type of a hosted block."""
+    """The rule applies only where this glob matches the tool's name, or the type of a hosted block."""
     pattern: str | None = None
-    """A regular expression. A match blocks the whole result or call, unless there is a `replace`."""
+    """A match of this regular expression blocks the whole result or call, unless there is a `replace`."""
     replace: str | None = None
-    """What each match becomes, as in `re.sub`."""
+    """Each match becomes this text, as in `re.sub`."""
     message: str = Block().message
-    """What the agent is told in its place."""
+    """The agent is told this in place of a blocked result or call."""
     function: str | None = None
-    """In place of `pattern`: "file.py:name" of a quick function from a text to a new text, a `Block` or None."""
+    """In place of a `pattern`, name a quick function as "file.py:name". It takes the text, and returns a new one, an
+    `rf.Block`, or None for no change.
+    """
 
     @model_validator(mode="after")
     def _one_way_to_match(self) -> Self:

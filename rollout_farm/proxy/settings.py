@@ -9,31 +9,39 @@ from rollout_farm.settings import Settings
 
 class ProxySettings(Settings):
     rollouts: PositiveInt = 32
-    """How many rollouts one proxy takes."""
+    """One proxy process serves up to this many rollouts. The next starts while a quarter of the last is still free."""
     history: Literal["restored", "as-sent"] = "restored"
-    """Where a harness tidies one of the model's replies: show the model what it sampled, or what was sent."""
+    """Harnesses often tidy a reply before they send it back. With "restored" the model then sees what it sampled, and
+    with "as-sent" it sees the harness's version.
+    """
     hosted_tools: tuple[str, ...] = ()
-    """Provider-hosted tools that an `endpoint` may run, by the start of their type, such as "web_search"."""
+    """An `endpoint` may run the provider's own tools whose type starts with one of these, such as "web_search". Any
+    other hosted tool is refused.
+    """
     max_request_mb: PositiveFloat = 32
-    """How much larger a request may be than the largest of its rollout so far. Beyond that it gets a 413."""
+    """A request may be this many megabytes larger than its rollout's largest so far. Beyond that it gets a 413."""
     seal_after: PositiveFloat = 300
-    """For `rollout-farm proxy`: the idle seconds after which a trace is sealed."""
+    """`rollout-farm proxy` ends and stores a trace that has had no call for this many seconds."""
 
 
 class Limits(Settings):
     """The limits on one attempt. An agent that reaches `max_turns`, `max_tokens` or `timeout` is stopped and scored."""
 
     max_turns: PositiveInt = 200
-    """The most replies in one attempt, subagents' included."""
+    """An attempt may have this many replies of the model, its subagents' included."""
     max_tokens: PositiveInt | None = None
-    """The most tokens that may be sampled for one attempt, over all its calls."""
+    """The model may sample this many tokens for one attempt, over all its calls."""
     timeout: PositiveFloat | None = None
-    """The agent's own seconds in each step, without its waits for the engine. By default the task's, or an hour."""
+    """The agent has this many seconds for each step of its task. Its waits for the engine are not counted. By default
+    it has what the task allows, or else an hour.
+    """
     setup_timeout: PositiveFloat = 1800
-    """Seconds allowed for making the sandbox and running the taskset's `setup`. Getting its image is not counted."""
+    """Making the sandbox and running the taskset's `setup` may take this many seconds. Getting the image is not
+    counted.
+    """
     tool_timeout: PositiveFloat = 600
-    """Seconds allowed for one call of a taskset's tool."""
+    """One call of a taskset's tool may take this many seconds."""
     reward_timeout: PositiveFloat = 120
-    """Seconds allowed for one call of a reward, metric or stop condition."""
+    """One call of a reward, a metric or a stop condition may take this many seconds."""
     outage_timeout: float = Field(60, ge=0)
-    """How long grading is tried again while a service that it needs is down."""
+    """While a service that grading needs is down, grading is tried again for this many seconds."""

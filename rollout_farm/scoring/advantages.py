@@ -23,11 +23,11 @@ class Overlong(Settings):
     """DAPO's soft penalty: nothing up to `max_tokens - buffer` sampled tokens, and all of it from `max_tokens`."""
 
     max_tokens: PositiveInt
-    """How many sampled tokens cost a rollout the whole penalty."""
+    """A rollout that samples this many tokens gets the whole penalty. Tool results do not count."""
     buffer: PositiveInt
-    """Over how many tokens before that the penalty rises from nothing."""
+    """The penalty rises from nothing over this many tokens before `max_tokens`."""
     penalty: float = Field(1.0, ge=0, allow_inf_nan=False)
-    """The most that is taken from a reward."""
+    """At most this much is taken from a reward."""
 
     @model_validator(mode="after")
     def _buffer_fits(self) -> Self:
@@ -48,15 +48,19 @@ class Advantages(Settings):
     `file.py:function` is called with (rewards, outcomes), and returns a number or an `rf.Credit` for each.
     """
     decay: float = Field(0.95, ge=0, lt=1)
-    """For `rae`: how much of the running mean is left after each reward."""
+    """After each reward, the running mean of `rae` keeps this share of itself, and takes the rest from the reward."""
     within_rollout: tuple[str, ...] = ()
-    """Roles whose agents are compared only with those of their own rollout, such as the solvers of one proposal."""
+    """Agents of these roles are compared only within their own rollout, as the solvers of one proposal should be."""
     length_penalty: float = Field(0.0, ge=0)
-    """Taken first from the reward of the rollout that sampled the most tokens, and in proportion from the others."""
+    """Before the estimator runs, this much is taken from the reward of the rollout that sampled the most tokens in its
+    group, and from the others in proportion to their tokens.
+    """
     overlong: Overlong | None = None
-    """A penalty for coming near a limit of tokens: `{ max_tokens = 20480, buffer = 4096 }`."""
+    """This is DAPO's penalty for coming near a limit of tokens, as in `{ max_tokens = 20480, buffer = 4096 }`."""
     mask_truncated: bool = False
-    """Give no weight to a rollout that a limit cut off. Its reward still counts in the baseline."""
+    """If true, a rollout that a limit ended, or whose last reply was cut, gets the weight 0 and the advantage 0. Its
+    reward still counts in the baseline.
+    """
 
     @field_validator("estimator")
     @classmethod

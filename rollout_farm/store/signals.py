@@ -12,8 +12,10 @@ class Signals(Settings):
     """The `[signals]` section."""
 
     echo: dict[Role, Annotated[float, Field(ge=0)]] = Field(default_factory=dict)
-    """By role, the weight in `ce_weights` of text that the model read after its first reply: `{ tool = 0.1 }`."""
+    """With `{ tool = 0.1 }`, the text of tool results after the first reply gets the weight 0.1 in `ce_weights`, so
+    that a trainer can teach the model to predict it. Each key is a role.
+    """
     teacher: str | None = None
-    """The `[models.NAME]` whose logprobs for the sampled tokens fill `ref_logprobs`."""
+    """The model of this name in `[models]` reads the sampled tokens, and its logprobs fill `ref_logprobs`."""
     pack_experts: bool = True
-    """Compress the routed experts in shards. Turn it off for a trainer that reads them with plain pyarrow."""
+    """If true, shards hold routed experts compressed. Turn it off for a trainer that reads them with plain pyarrow."""
