@@ -34,8 +34,14 @@ HANDED = (
 # The docs show these words, but for something else.
 HOMONYMS = {
     "Assignment.cheat",
+    "Assignment.env",
+    "Assignment.skills",
+    "Assignment.solve",
     "Attempt.stopped",
     "Attempt.waiting",
+    "Call.seconds",
+    "Exit.reply",
+    "Failure.traceback",
     "Node.tokens",
     "Node.tools",
     "Outcome.receipt",
