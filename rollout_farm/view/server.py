@@ -17,6 +17,7 @@ from aiohttp import web
 from rollout_farm.errors import ConfigError, FarmError, describe
 from rollout_farm.store.labels import Label, add_label
 from rollout_farm.store.reader import Run
+from rollout_farm.store.run_names import distinct_names
 from rollout_farm.view import guard
 from rollout_farm.view.compare import compare
 from rollout_farm.view.detail import detail, outcome_of, takes_label
@@ -37,7 +38,7 @@ _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 
 @asynccontextmanager
 async def viewing(runs: Sequence[Run], port: int | None = None) -> AsyncIterator[str]:
-    """Yields the page's URL, which holds its token. The second run, if any, is compared with the first."""
+    """Yields the page's URL, which holds its token."""
     with _bound(port) as listener:
         api = _Api([Index(run) for run in runs])
         app = web.Application(middlewares=[guard.only_our_page])
@@ -99,7 +100,7 @@ async def _file(request: web.Request) -> web.Response:
 class _Api:
     def __init__(self, indexes: Sequence[Index]) -> None:
         self.indexes = indexes
-        self._sides = {name: (index, Search(index.run.folder)) for name, index in zip("ab", indexes, strict=False)}
+        self._sides = {_letters(at): (index, Search(index.run.folder)) for at, index in enumerate(indexes)}
         self._queues: dict[Index, Queue] = {}
 
     async def get(self, request: web.Request) -> web.Response:
@@ -113,7 +114,11 @@ class _Api:
         index, search = self._sides[choice(query, "run", self._sides)]
         match name:
             case "runs":
-                return [_state(each) for each in self.indexes]
+                names = distinct_names([each.run.folder.uri for each in self.indexes])
+                return [
+                    {"id": id, "name": name} | _state(each)
+                    for id, name, each in zip(self._sides, names, self.indexes, strict=True)
+                ]
             case "overview":
                 return overview(index)
             case "rollouts":
@@ -150,6 +155,11 @@ class _Api:
         add_label(index.run.folder, label := Label(outcome.identity.trace_id, given.grade, given.note))
         index.refresh_labels()
         return label
+
+
+def _letters(number: int) -> str:
+    """A run's id in an address: a to z, and then aa."""
+    return (_letters(number // 26 - 1) if number >= 26 else "") + chr(ord("a") + number % 26)
 
 
 def _state(index: Index) -> dict[str, Any]:

@@ -1,37 +1,14 @@
-from contextlib import contextmanager
-
 import pytest
 from playwright.sync_api import expect
 
 from rollout_farm.store.labels import read_labels
 from rollout_farm.store.manifest import write_summary
-from tests.view.runs import MARKUP, Writer, hostile_run, rollout, served
+from tests.view.browsing import opened, visit
+from tests.view.runs import MARKUP, Writer, hostile_run, rollout
 
 pytestmark = pytest.mark.heavy
-expect.set_options(timeout=60_000)
 
 SHOWN = f"{MARKUP}\\u001b[2J\\u202e"
-
-
-@contextmanager
-def opened(browser, *writers):
-    """A page on which nothing may go wrong, and that may ask for nothing but the viewer's files and answers."""
-    with served(*writers) as url, browser.new_context(base_url=url) as context:
-        page, problems, asked = context.new_page(), [], []
-        page.set_default_timeout(60_000)
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(error.stack))
-        page.on("request", lambda request: asked.append(request.url))
-        yield page
-        assert problems == []
-        allowed = (f"{url}static/", f"{url}api/", "data:image/png")
-        assert [each for each in asked if each != url and not each.startswith(allowed)] == []
-
-
-def visit(page, address, selector):
-    page.goto(f"#/{address}")
-    expect(page.locator(f"{selector}, [role=alert]").first).to_be_visible()
-    assert page.locator("[role=alert]").all_inner_texts() == []
 
 
 def test_hostile_text_stays_text_on_every_page(web_browser, tmp_path, model_folder):

@@ -1,111 +1,95 @@
 // Draws the page that the address names, and draws it again as the run grows.
 
 import { compare } from "./compare.js";
-import { h } from "./dom.js";
-import { lastPart, plural } from "./format.js";
+import { h, patch } from "./dom.js";
+import { drawHeader, shownRun, tell } from "./header.js";
 import { overview } from "./overview.js";
-import { chip } from "./parts.js";
 import { review } from "./review.js";
 import { rollouts } from "./rollouts.js";
-import { api, here, link } from "./route.js";
+import { api, go, here, link, parsed } from "./route.js";
 import { trace } from "./trace.js";
 
 const PAGES = new Map(Object.entries({ overview, rollouts, review, compare, trace }));
-const [header, notice, main] = ["header", "#notice", "main"].map((selector) => document.querySelector(selector));
+const main = document.querySelector("main");
 
 let runs = [];
-let drawn = { commits: "", seconds: 0, failed: false, subject: "" };
-let latest = 0;
+let drawn = { runs: "", seconds: 0, failed: false, subject: "", page: "", query: {} };
+let [latest, drawing, timer] = [0, false, null];
 
-const commits = () => runs.map((run) => run.commits).join();
-const shownRun = () => runs[here().query.run === "b" ? 1 : 0] ?? runs[0];
+/** How far down each entry of the browser's history was left. */
+const scrolls = new Map();
+let [entry, arriving] = [null, true];
 
-function drawHeader() {
-  const { page } = here();
-  const run = shownRun();
-  const names = ["Overview", "Rollouts", "Review", ...(runs.length > 1 ? ["Compare"] : [])];
-  const tab = (name, at) => {
-    const current = name.toLowerCase() === (page === "trace" ? (here().query.queue ? "review" : "rollouts") : page);
-    return h("a", { href: link(name.toLowerCase()), "aria-current": current && "page", "data-key": at + 1 }, name);
-  };
-  const side = (each, at) => {
-    const href = link(page === "trace" ? "rollouts" : page, { run: at ? "b" : null });
-    const letter = runs.length > 1 && h("b", "AB"[at]);
-    return h("a", { href, title: each.uri, "aria-current": each === run && "true" }, letter, lastPart(each.uri));
-  };
-  const state = run.state && chip(run.state, { running: "good", failed: "bad", dead: "bad" }[run.state]);
-  const about = [run.command, run.model && lastPart(run.model), plural(run.traces, "trace")].filter(Boolean);
-  const parts = [h("strong", "rollout-farm"), h("nav.pages", names.map(tab)), h("span.about", about.join(" · "))];
-  const made = h("div", parts, state, h("nav.tabs", runs.map(side)));
-  if (!made.isEqualNode(header.firstChild)) header.replaceChildren(made);
-  document.title = `${lastPart(run.uri)} · ${page}`;
-
-  const reading = runs.find((each) => !each.caught_up);
-  tell(
-    runs.find((each) => each.fault)?.fault ??
-      (reading && `Still reading: this is of the first ${plural(reading.traces, "trace")}.`),
-  );
-}
-
-function tell(news) {
-  notice.hidden = !news;
-  notice.replaceChildren(h("span", news));
-}
-
-/** A page function gives its content. If that is not final, it calls `again`. */
+/** A page function gives its content. If that is not final, it calls `again`, with the seconds to wait if any. */
 async function draw() {
+  clearTimeout(timer);
   const [turn, started, { page, query }] = [++latest, performance.now(), here()];
-  const now = { commits: commits(), failed: false, subject: [page, query.id, query.page].join() };
-  let [content, unfinished] = [null, false];
-  main.ariaBusy = "true";
+  const now = { runs: JSON.stringify(runs), failed: false, subject: [page, query.run, query.id].join(), page, query };
+  let [content, pause] = [null, null];
+  drawing = true;
   try {
     if (!PAGES.has(page)) throw new Error(`There is no page called “${page}”.`);
-    content = await PAGES.get(page)(query, { runs, again: () => (unfinished = true) });
+    content = await PAGES.get(page)(query, { runs, run: shownRun(runs), again: (seconds = 0) => (pause = seconds) });
   } catch (error) {
     [content, now.failed] = [h("p.error", { role: "alert" }, error.message), true];
   }
   if (turn !== latest) return;
-  replace(h("div", content));
-  if (now.subject !== drawn.subject) scrollTo(0, 0);
-  main.querySelector(".sought")?.scrollIntoView({ block: "center" });
-  main.ariaBusy = "false";
+  // A page that cannot be renewed stays, with what was typed into it.
+  if (now.failed && !drawn.failed && now.subject === drawn.subject) main.firstChild.prepend(content);
+  else if (!now.failed || now.subject !== drawn.subject) patch(main, h("div", { key: now.subject }, content));
+  else main.querySelector("[role=alert]").replaceWith(content);
+  if (arriving) arrive(now.subject !== drawn.subject || query.page !== drawn.query.page);
+  [drawing, main.ariaBusy] = [false, "false"];
   drawn = { ...now, seconds: (performance.now() - started) / 1000 };
-  if (unfinished) draw();
+  if (pause != null) timer = setTimeout(draw, 1000 * pause);
 }
 
-/** Keeps the focus, and what is being typed. */
-function replace(content) {
-  const focused = main.contains(document.activeElement) ? document.activeElement : null;
-  const { id, value, defaultValue, selectionStart } = focused ?? {};
-  const href = focused?.getAttribute("href");
-  main.replaceChildren(content);
-  const successor = id ? document.getElementById(id) : href && main.querySelector(`a[href="${CSS.escape(href)}"]`);
-  if (!successor) return;
-  successor.focus({ preventScroll: true });
-  if (selectionStart == null) return;
-  if (value !== defaultValue) successor.value = value;
-  successor.setSelectionRange(selectionStart, selectionStart);
+function arrive(elsewhere) {
+  arriving = false;
+  if (scrolls.has(entry)) return scrollTo(0, scrolls.get(entry));
+  if (elsewhere) scrollTo(0, 0);
+  main.querySelector(".sought")?.scrollIntoView({ block: "center" });
 }
 
-function isInUse() {
-  const typing = [...main.querySelectorAll("input:focus")].some(
-    (input) => input.value.trim() !== input.defaultValue && input.type !== "checkbox",
-  );
-  const open = main.querySelector(":is(details[open], select:open)");
-  return typing || open || !getSelection().isCollapsed || main.ariaBusy === "true";
+function navigate() {
+  if (!arriving) scrolls.set(entry, scrollY);
+  if (!history.state) history.replaceState(Math.random(), "");
+  [entry, arriving, main.ariaBusy] = [history.state, true, "true"];
+  if (!runs.length) return;
+  drawHeader(runs);
+  draw();
+}
+
+/** An answer that is on its way is of an older address, and is dropped. */
+function drawSoon({ detail }) {
+  clearTimeout(timer);
+  [latest, drawing] = [latest + 1, true];
+  timer = setTimeout(draw, 1000 * (detail?.seconds ?? 0));
+  drawHeader(runs);
 }
 
 async function follow() {
   try {
     runs = await api("runs", { run: null });
-    drawHeader();
-    const stale = commits() !== drawn.commits && (here().page !== "trace" || drawn.failed);
-    if (!latest || (stale && !isInUse())) await draw();
+    drawHeader(runs);
+    if (!drawing && (drawn.failed || JSON.stringify(runs) !== drawn.runs)) await draw();
   } catch (error) {
     tell(error.message);
   }
   const rest = runs.every((run) => run.caught_up || run.fault) ? 2 : 0.5;
   setTimeout(follow, 1000 * Math.min(Math.max(rest, 3 * drawn.seconds), 10));
+}
+
+/** A link to this page that was drawn before the latest typing keeps that typing. */
+function followLink(event) {
+  const href = event.target.closest("main a[href^='#']")?.getAttribute("href");
+  if (!href || event.defaultPrevented || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  const [to, { page, query }] = [parsed(href), here()];
+  const since = Object.keys({ ...drawn.query, ...query }).filter((key) => query[key] !== drawn.query[key]);
+  if (to.page !== page || page !== drawn.page || query.id !== to.query.id || !since.length) return;
+  for (const key of since) if (to.query[key] === drawn.query[key]) to.query[key] = query[key];
+  event.preventDefault();
+  go(link(page, to.query));
 }
 
 function press(event) {
@@ -122,13 +106,13 @@ function press(event) {
   if (!target) return;
   event.preventDefault();
   if (move || target.matches("input, textarea")) target.focus();
-  else target.click();
+  else if (!event.repeat) target.click();
 }
 
+history.scrollRestoration = "manual";
 addEventListener("keydown", press);
-addEventListener("hashchange", () => {
-  if (!runs.length) return;
-  drawHeader();
-  draw();
-});
+addEventListener("click", followLink);
+addEventListener("hashchange", navigate);
+addEventListener("redraw", drawSoon);
+navigate();
 follow();

@@ -2,9 +2,13 @@
 
 import { h } from "./dom.js";
 import { count, fixed } from "./format.js";
-import { amended, go, here } from "./route.js";
+import { amended, go, here, typed } from "./route.js";
 
-export const card = (title, hint, ...body) => h("section.card", h("h2", title, hint && h("small", hint)), body);
+/** A title without its counts, which change as a run grows. */
+const keyOf = (title) => (typeof title === "string" ? title.replace(/[\d,]+|s$/g, "") : null);
+
+export const card = (title, hint, ...body) =>
+  h("section.card", { key: keyOf(title) }, h("h2", title, hint && h("small", hint)), body);
 export const empty = (text) => h("p.empty", text);
 export const chip = (text, tone) => h("span.chip", { "data-tone": tone }, text);
 export const num = (...content) => h("td.num", ...content);
@@ -27,9 +31,9 @@ export function row(...cells) {
   const onclick = ({ target, currentTarget }) => {
     if (!target.closest("a") && getSelection().isCollapsed) currentTarget.querySelector("a").click();
   };
-  const made = h("tr.opens", { onclick }, cells);
-  made.querySelector("a").dataset.item = "";
-  return made;
+  const first = cells.flat(Infinity).find((cell) => cell?.querySelector?.("a")).querySelector("a");
+  first.dataset.item = "";
+  return h("tr.opens", { onclick, key: first.getAttribute("href") }, cells);
 }
 
 export function reward(value) {
@@ -60,8 +64,15 @@ export function select(key, name, values) {
   const current = here().query[key] ?? "";
   const option = (value) => h("option", { value, selected: value === current }, value || name);
   const onchange = ({ target }) => go(amended({ [key]: target.value }));
-  const attributes = { id: `by-${key}`, "aria-label": name, "data-set": !!current, onchange };
+  const attributes = { id: `by-${key}`, "aria-label": name, "data-set": !!current, bound: true, onchange };
   return h("select", attributes, [...new Set(["", ...values, current])].map(option));
+}
+
+/** A field for one parameter of the address. */
+export function field(key, name, more) {
+  const oninput = ({ target }) => typed({ [key]: target.value });
+  const described = { id: `by-${key}`, placeholder: name, "aria-label": name, autocomplete: "off" };
+  return h("input", { ...described, value: here().query[key], bound: true, oninput, ...more });
 }
 
 const SHOWN_CHARACTERS = 2500;
@@ -70,13 +81,14 @@ const SHOWN_CHARACTERS = 2500;
 export function text(content, selector = "div.text") {
   if (content.length <= 1.2 * SHOWN_CHARACTERS) return h(selector, content);
   const [start, end] = [0.8, 0.2].map((share) => share * SHOWN_CHARACTERS);
-  const onclick = () => made.replaceWith(h(selector, content));
+  const onclick = () => made.replaceChildren(...h("div", content).childNodes);
   const more = h("button.more", { onclick }, `Show ${count(content.length - SHOWN_CHARACTERS)} more characters`);
-  const made = h(selector, content.slice(0, start).toWellFormed(), more, content.slice(-end).toWellFormed());
+  const [first, last] = [content.slice(0, start), content.slice(-end)].map((part) => part.toWellFormed());
+  const made = h(selector, { keep: content }, first, more, last);
   return made;
 }
 
-export const folded = (title, ...body) => h("details", h("summary", title), body);
+export const folded = (title, ...body) => h("details", { key: keyOf(title) }, h("summary", title), body);
 export const facts = (pairs) =>
   h(
     "dl",

@@ -69,5 +69,5 @@ export function labelling(id, label, queue) {
   );
   if (label) show(label);
   const doubt = queue?.doubt && h("p.doubt", kind(queue.doubt), queue.doubt.reasons.join("; "));
-  return card("Label", null, h("div.body.labelling", doubt, standing, note, buttons));
+  return card("Label", null, h("div.body.labelling", { keep: id }, doubt, standing, note, buttons));
 }

@@ -1,6 +1,6 @@
 import { h } from "./dom.js";
 import { cause, count, duration, fixed, percent, plural, words } from "./format.js";
-import { chip, cut, empty, grade, num, pager, reward, row, select, table } from "./parts.js";
+import { chip, cut, empty, field, grade, num, pager, reward, row, select, table } from "./parts.js";
 import { amended, api, go, link } from "./route.js";
 
 const NUMBERS = {
@@ -13,8 +13,11 @@ const NUMBERS = {
 };
 const PINNED = { task_id: "task", group_id: "group", step: "step" };
 
+/** A number that is still being typed, such as "-", filters nothing. */
+const finished = (number) => (Number.isFinite(Number(number)) ? number?.trim() : null);
+
 export async function rollouts(query, { again }) {
-  const data = await api("rollouts", query);
+  const data = await api("rollouts", { ...query, min: finished(query.min), max: finished(query.max) });
   if (data.searched < 1) again();
   const searching = data.searched < 1 ? `, with ${percent(data.searched)} of the messages searched` : "";
   const headings = [
@@ -36,29 +39,24 @@ export async function rollouts(query, { again }) {
 }
 
 function filters(query, facets) {
-  const input = (key, placeholder, more) => {
-    const onchange = ({ target }) => go(amended({ [key]: target.value.trim() }));
-    const onkeydown = (event) => event.key === "Enter" && onchange(event);
-    const described = { id: `by-${key}`, placeholder, "aria-label": placeholder };
-    return h("input", { ...described, value: query[key], onchange, onkeydown, ...more });
-  };
   const useful = ([key, values]) => values.length > (key === "component" ? 0 : 1) || query[key];
   return h(
     "div.filters",
-    input("q", "Search tasks, errors and messages", { type: "search", "data-key": "/" }),
+    field("q", "Search tasks, errors and messages", { type: "search", "data-key": "/" }),
     Object.entries(facets)
       .filter(useful)
       .map(([key, values]) => select(key, key[0].toUpperCase() + key.slice(1), values)),
     select("label", "Label", ["good", "bad", "hack"]),
-    input("min", "Min reward", { type: "number", step: "any" }),
-    input("max", "Max reward", { type: "number", step: "any" }),
+    field("min", "Min reward", { inputmode: "decimal" }),
+    field("max", "Max reward", { inputmode: "decimal" }),
   );
 }
 
 function toggles(query) {
   const toggle = (key, value, name) => {
     const onchange = ({ target }) => go(amended({ [key]: target.checked ? value : null }));
-    return h("label", h("input", { id: `by-${key}`, type: "checkbox", checked: query[key] === value, onchange }), name);
+    const box = h("input", { id: `by-${key}`, type: "checkbox", checked: query[key] === value, bound: true, onchange });
+    return h("label", box, name);
   };
   return [
     toggle("flagged", "1", "Only held back"),
@@ -89,6 +87,7 @@ function groupLine(members) {
   const name = h("a", { href: link("rollouts", { group_id }), title: "The whole group" }, task_id);
   return h(
     "tr.group",
+    { key: group_id },
     h("td.cut", { colspan: 3 }, name, h("span.quiet", about)),
     num(fixed(mean)),
     h("td", { colspan: 5 }),

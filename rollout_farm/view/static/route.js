@@ -1,7 +1,9 @@
 // All that a page shows follows from its address, such as #/rollouts?status=failed&page=2, so any link can be shared.
 
-export function here() {
-  const [, page, search] = location.hash.match(/^#?\/?([^?]*)\??(.*)$/s);
+export const here = () => parsed(location.hash);
+
+export function parsed(address) {
+  const [, page, search] = address.match(/^#?\/?([^?]*)\??(.*)$/s);
   return { page: page || "overview", query: Object.fromEntries(new URLSearchParams(search)) };
 }
 
@@ -23,6 +25,17 @@ export function amended(changes) {
 
 export function go(address) {
   location.hash = address;
+}
+
+/** Draws this page again, as after a change to something that its address does not hold. */
+export function redraw() {
+  dispatchEvent(new Event("redraw"));
+}
+
+/** Puts what is being typed into the address at once, with no step for Back. The page follows after a pause. */
+export function typed(changes) {
+  history.replaceState(history.state, "", amended(changes));
+  dispatchEvent(new CustomEvent("redraw", { detail: { seconds: 0.25 } }));
 }
 
 export async function api(name, query = {}, body) {
