@@ -1,4 +1,4 @@
-"""The values here are those that prime-rl's own receiver decoded, at the commits that docs/trainers.md names."""
+"""The values here are those that prime-rl's own receiver decoded, at the commits in docs/compatibility.md."""
 
 import itertools
 import shutil

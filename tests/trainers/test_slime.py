@@ -1,4 +1,4 @@
-"""The values here are those that slime's own batching took, at the commit that docs/trainers.md names."""
+"""The values here are those that slime's own batching took, at the commit in docs/compatibility.md."""
 
 import itertools
 import shutil
