@@ -22,23 +22,23 @@ class TasksetRun(Settings):
     """A taskset's own settings. What it leaves out comes from the run."""
 
     harnesses: tuple[str | dict[str, Any], ...] | None = Field(None, min_length=1)
-    """This taskset runs under these harnesses. Each is the name of one of the run's `[[harnesses]]`, a harness's id, or
-    a table with an `id`.
+    """The taskset runs under these harnesses only. Each is the name of one of the run's `[[harnesses]]`, a harness's
+    id, or a table with an `id`.
     """
     runtime: str | dict[str, Any] | None = None
-    """Give a runtime's id, or a table. Unless it names another runtime than the run's, its keys are laid over
-    `[runtime]`.
+    """The taskset's runtime, as an id or a table. Its keys are laid over `[runtime]`, unless it names another runtime
+    than the run's, which inherits nothing.
     """
     group_size: PositiveInt | None = None
-    """This takes the place of `run.group_size`."""
+    """The taskset's groups have this many rollouts, in place of `run.group_size`."""
     sampling: dict[str, Any] | None = None
-    """These keys are laid over `[sampling]`."""
+    """These keys are laid over those of `[sampling]`, one by one."""
     limits: dict[str, Any] | None = None
-    """These keys are laid over `[limits]`."""
+    """These keys are laid over those of `[limits]`, one by one."""
     advantages: dict[str, Any] | None = None
-    """These keys are laid over `[advantages]`."""
+    """These keys are laid over those of `[advantages]`, one by one."""
     tree: dict[str, Any] | None = None
-    """These keys are laid over `[tree]`."""
+    """These keys are laid over those of `[tree]`, one by one."""
 
     def sections(
         self, run: Mapping[str, Any], harnesses: Collection[Harness], folder: Path, where: str

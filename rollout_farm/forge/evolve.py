@@ -23,19 +23,21 @@ _POOL = "pool.jsonl"
 
 class Evolve(PassRateStep):
     rounds: PositiveInt = 3
-    """How many rounds to run. Raise it to go on from a finished folder."""
+    """The step runs this many rounds. Raise it to go on from a finished folder."""
     count: PositiveInt = 32
-    """How many variants are written in each round."""
+    """This many variants are written in each round."""
     writer: str | None = None
-    """A name among `[models]`. By default `[model]`."""
+    """The model that writes the variants, as a name among `[models]`. By default it is `[model]`."""
     checker: str | None = None
-    """The model that confirms each answer. By default the writer."""
+    """The model that confirms each answer. By default it is the writer."""
     guidance: str = ""
-    """What to tell the writer of the variants that you want."""
+    """Use this text to tell the writer what kind of variants you want."""
     max_tokens: PositiveInt = 2048
-    """The most tokens in each reply of the writer and the checker."""
+    """Each reply of the writer and the checker may have this many tokens."""
     reward: Reward | None = None
-    """How the variants are scored. By default as the seeds are, if those are a table."""
+    """The variants are scored with this reward, and `[[judges]]` play no part. By default it is that of the seeds, if
+    those are a table.
+    """
 
     async def forge(self, runner: Runner, output: StepOutput) -> None:
         self.group_size(runner)

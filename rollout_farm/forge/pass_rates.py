@@ -32,9 +32,9 @@ class PassCount:
 
 class PassRateStep(Step):
     min_pass_rate: float | None = Field(None, ge=0, le=1)
-    """The lowest pass rate that is kept. By default, any above 0."""
+    """A task is kept only if its pass rate is at least this. By default any rate above 0 will do."""
     max_pass_rate: float | None = Field(None, ge=0, le=1)
-    """The highest pass rate that is kept. By default, any below 1."""
+    """A task is kept only if its pass rate is at most this. By default any rate below 1 will do."""
 
     @model_validator(mode="after")
     def _not_empty(self) -> Self:

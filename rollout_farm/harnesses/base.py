@@ -50,9 +50,9 @@ class Harness(Settings, ABC):
     """One `[[harnesses]]` section. A subclass's fields are its config keys."""
 
     id: str = ""
-    """An installed name, `file.py:Class` or `package.module:Class`."""
+    """Which harness this is: an installed name, `file.py:Class` or `package.module:Class`."""
     name: str | None = None
-    """What the run calls this harness. By default its id, or its class's name."""
+    """The run calls the harness by this name. By default it is the id, or the class's name."""
 
     needs_sandbox: ClassVar[bool] = True
     uses_model: ClassVar[bool] = True

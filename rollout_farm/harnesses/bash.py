@@ -28,13 +28,13 @@ class Bash(Harness):
     """Ends at the first reply without a tool call."""
 
     system_prompt: str = "You solve tasks with a shell. When you are done, give your answer without calling a tool."
-    """Used where neither the taskset nor the task has one."""
+    """This system prompt is used where neither the taskset nor the task has one."""
     command_timeout: PositiveFloat = 180
-    """Seconds for each command."""
+    """After this many seconds, a command and its children are killed."""
     max_output: PositiveInt = 16_000
-    """Bytes of each of a command's two streams that the model sees. The middle of a longer one is left out."""
+    """The model sees this many bytes of each of a command's two streams. The middle of a longer one is left out."""
     compact_at: float | None = Field(0.8, gt=0, lt=1)
-    """The share of the context window at which the history is summarised; null for never."""
+    """The history is summarised when it fills this share of the context window. With null it never is."""
 
     @property
     def shares_key(self) -> bool:

@@ -35,7 +35,7 @@ class Replay(Harness):
     """On a task whose prompt is not in the file, it does nothing."""
 
     path: ConfigPath
-    """JSONL with a `prompt`, a `reply` and any tool `calls`, as `forge probe` writes."""
+    """A JSONL file whose rows have a `prompt`, a `reply` and any tool `calls`, as `forge probe` writes."""
     hack: str | None = None
     """Take only the rows with this in their `hack` column. Of several rows for a prompt, the first is played."""
 

@@ -42,15 +42,17 @@ class Judge(Settings, ABC):
     """One `[[judges]]` section. A subclass's fields are its config keys."""
 
     id: str = ""
-    """A built-in judge, an installed plug-in, or "file.py:Class"."""
+    """Which judge this is: an installed name, `file.py:Class` or `package.module:Class`."""
     name: str | None = Field(None, pattern="^[^/#]+$")
-    """What its reward is called. By default its id, or its class's name."""
+    """The judge's reward and metrics get this name. By default it is the id, or the class's name."""
     weight: float = 1.0
-    """At 0 it is recorded, and adds nothing to the reward."""
+    """The judge's value, times this, is added to the reward. At 0 the value is only recorded."""
     tasksets: tuple[str, ...] = ()
-    """The names of the tasksets that it judges. By default, all."""
+    """It judges only the tasksets with these names. By default it judges all."""
     hold_back_below: float | None = None
-    """A rollout to which it gives less is flagged: it is stored, but is in no baseline and no shard."""
+    """A rollout to which it gives less is flagged: it is stored, but is in no baseline and no shard. A judge that ranks
+    does not take this key.
+    """
 
     ranks_groups: ClassVar[bool] = False
     """Whether it gets all the rollouts of a group at once, and not one at a time."""

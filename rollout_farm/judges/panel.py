@@ -31,17 +31,19 @@ _VERDICT_LINE = re.compile(rf"[*_`# ]{{0,8}}verdict{AFTER_LABEL}.*", re.IGNORECA
 
 class Panel(Judge):
     models: tuple[str, ...] = ()
-    """Names among `[models]`. Each rules by itself, and the value is their mean. By default, `[model]`."""
+    """One or more names among `[models]`. Each rules by itself, and the value is their mean. By default `[model]`
+    rules, which `serve` refuses, since that model changes as it learns.
+    """
     instructions: str = ""
-    """Added to the judge's own."""
+    """This text is added to the judge's own instructions."""
     source_key: str | None = None
-    """A key of each task's `info`, such as a table's column, with material that only the judge sees."""
+    """Under this key of each task's `info`, such as a table's column, is material that only the judge sees."""
     source_file: ConfigPath | None = None
-    """A text file with such material for all tasks."""
+    """This text file holds material that only the judge sees, for all tasks."""
     max_tokens: PositiveInt = 2048
-    """For one reply, reasoning included."""
+    """One reply may have this many tokens, reasoning included, and at most a quarter of the context."""
     temperature: float | None = Field(None, ge=0, le=2)
-    """By default, the model's own."""
+    """The judge samples at this temperature, or by default at the model's own. `[sampling]` does not apply."""
 
     @field_validator("models", mode="before", json_schema_input_type=str | tuple[str, ...])
     @classmethod

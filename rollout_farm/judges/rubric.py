@@ -28,11 +28,11 @@ class Question(Settings):
     """In a config, a plain string will do."""
 
     text: str = Field(pattern=r"\S")
-    """To be answered with yes or no."""
+    """A question that can be answered with yes or no."""
     weight: float = 1.0
-    """Negative where "yes" is the bad answer."""
+    """How much the question counts. Make it negative where "yes" is the bad answer."""
     name: str | None = Field(None, min_length=1)
-    """What its metric is called. By default, its place from 1."""
+    """The question's metric gets this name. By default it is the question's place, from 1."""
 
 
 def _from_text(value: Any) -> Any:
@@ -50,9 +50,11 @@ class Rubric(Panel):
     """From 0 to 1: the share of the weight that the good answers earn."""
 
     questions: Questions = ()
-    """For every task."""
+    """These questions are asked for every task. Each is a text or a table."""
     questions_key: str | None = None
-    """A key of each task's `info`, with a list of further questions of its own."""
+    """Under this key of each task's `info` are further questions of its own: a list as in `questions`, its JSON, or a
+    text with one on each line.
+    """
 
     @model_validator(mode="after")
     def _has_questions(self) -> Self:

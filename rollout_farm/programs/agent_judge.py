@@ -18,11 +18,13 @@ _REMINDERS = 2
 
 class AgentJudge(Program):
     solver: Agent = Agent()
+    """The agent that does the task."""
     judge: Agent = Agent(harness=Bash(id="bash"), system_prompt=_PROMPT, trainable=False)
+    """The agent that inspects the solver's sandbox. By default it runs under `bash`, and is not trained."""
     criteria: str = "Whether the task was done, wholly and correctly."
-    """What the judge grades by."""
+    """The judge is told to grade by this text."""
     weight: float = 1.0
-    """Of the judge's score, from 0 to 1, which is added to the taskset's own rewards."""
+    """The judge's score, from 0 to 1, is multiplied by this and added to the taskset's own rewards."""
 
     async def run(self, team: Team) -> None:
         solver = await team.solver("solver", self.solver, keep_sandbox=True)

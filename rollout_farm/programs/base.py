@@ -27,15 +27,19 @@ class Agent(Settings):
     """Who plays a role. It is a field of a program, and so a table in the config."""
 
     model: str | None = None
-    """A name among `[models]`. By default `[model]`."""
+    """The agent's model, as a name among `[models]`. By default it is `[model]`."""
     harness: SerializeAsAny[Harness] | None = None
-    """An id or a table. By default the rollout's own, from `[[harnesses]]`."""
+    """The agent's harness, as an id or a table. By default it is the rollout's own, from `[[harnesses]]`."""
     system_prompt: str | None = None
-    """In place of the task's."""
+    """The agent gets this system prompt in place of the task's."""
     sampling: Sampling | None = None
-    """By default `[sampling]` for `[model]`, and what the harness asks for with any other."""
+    """By default `[model]` samples as `[sampling]` says, and any other model as its harness asks, so set `max_tokens`
+    here for those.
+    """
     trainable: bool | None = None
-    """Whether its traces become samples. By default they do, if its model is `[model]`."""
+    """Whether the agent's traces become samples. By default they do if its model is `[model]`, and no other model can
+    be trained.
+    """
 
     @field_validator("harness", mode="before", json_schema_input_type=str | Harness | None)
     @classmethod
@@ -118,7 +122,7 @@ class Program(Settings, ABC):
     """The `[program]` section. A subclass's fields are its config keys, and each `Agent` among them is a role."""
 
     id: str = ""
-    """An installed name, `file.py:Class` or `package.module:Class`."""
+    """Which program this is: an installed name, `file.py:Class` or `package.module:Class`."""
 
     needs_scores: ClassVar[bool] = False
     """Set it where `run` goes by what `Player.score` gives, so that a taskset without rewards is refused."""

@@ -10,8 +10,9 @@ class BestOfN(Program):
     """Each try keeps its own reward, and is compared with every other try in the group."""
 
     n: PositiveInt = 4
-    """How many tries."""
+    """This many solvers do the task at once, each in its own sandbox."""
     solver: Agent = Agent()
+    """Each of the solvers is such an agent."""
 
     needs_scores = True
 

@@ -17,11 +17,13 @@ and do not do the work yourself. When you need nothing more, end your message wi
 
 class SimulatedUser(Program):
     solver: Agent = Agent()
+    """The agent that does the task."""
     user: Agent = Agent(harness=Chat(id="chat"), system_prompt=_PROMPT, trainable=False)
+    """The agent that plays the user. By default it runs under `chat`, and is not trained."""
     private: str = "user"
-    """The key of a task's `info` that holds what only the user knows."""
+    """Under this key of a task's `info` is what only the user knows."""
     max_replies: PositiveInt = 8
-    """How often the user may speak after the task's own prompt."""
+    """The user may speak this many times after the task's own prompt."""
 
     async def run(self, team: Team) -> None:
         solver, user = await team.solver("solver", self.solver), await team.join("user", self.user)

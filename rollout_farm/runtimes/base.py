@@ -136,7 +136,7 @@ class Runtime(Settings, ABC):
     """The `[runtime]` section, and the maker of sandboxes. Subclasses add their own keys."""
 
     id: str
-    """An installed name, `file.py:Class` or `package.module:Class`."""
+    """Which runtime this is: an installed name, `file.py:Class` or `package.module:Class`."""
     isolates: ClassVar[bool] = True
     """Whether a sandbox has a file system and a network of its own."""
     is_remote: ClassVar[bool] = False

@@ -19,31 +19,37 @@ class IsolatedRuntime(Runtime):
     model_config = ConfigDict(serialize_by_alias=True)
 
     image: str | None = None
-    """The image of tasks that name none."""
+    """Tasks that name no image run in this one."""
     images: dict[str, str] = Field(default_factory=dict)
-    """Images to use in place of those that tasks name."""
+    """Where a task names an image that is a key of this table, the value is used in its place."""
     registries: dict[str, Registry] = Field(default_factory=dict)
     """The login and the mirrors of each registry, by its host. Docker Hub's is "docker.io"."""
     image_cache_gb: PositiveFloat | None = None
-    """The most that the images which the farm pulls or builds may take on a node. By default, half of the room."""
+    """The images that the farm pulls or builds may take this many gigabytes on a node. By default they may take half of
+    the room.
+    """
     cpus: PositiveFloat | None = None
-    """The limit on a sandbox's CPUs. Like `memory_mb`, `pids` and `disk_mb`, it is for tasks that set none."""
+    """A sandbox or sidecar may use this many CPUs, unless its task sets a limit."""
     memory_mb: PositiveInt | None = None
-    """The limit on a sandbox's memory."""
+    """A sandbox or sidecar may use this many megabytes of memory, unless its task sets a limit."""
     pids: PositiveInt | None = None
-    """The limit on a sandbox's processes."""
+    """A sandbox may have this many processes, unless its task sets a limit."""
     disk_mb: PositiveInt | None = None
-    """The limit on what a sandbox writes."""
+    """A sandbox may write this many megabytes, unless its task sets a limit."""
     ceilings: dict[Phase, Network] = Field(default_factory=dict, alias="network")
-    """The most that a sandbox may reach in a phase, whatever its task declares. A private range named here is open."""
+    """For each phase, this is the most that a sandbox may reach, whatever its task declares. A private range that is
+    named here is open.
+    """
     deny: tuple[str, ...] = ()
-    """Addresses and ranges that no policy reaches, such as the cluster's nodes."""
+    """No policy reaches these addresses and ranges. List the public addresses of the cluster's nodes here."""
     reachable: tuple[str, ...] = ()
-    """`ADDRESS:PORT` of services that count as public wherever they are, such as a package mirror."""
+    """These services, each an `ADDRESS:PORT`, count as public wherever they are. Use it for a package mirror."""
     host: str | None = None
-    """The socket of Docker or Podman, as `unix:///PATH`. By default DOCKER_HOST, or Docker's usual one."""
+    """The socket of Docker or Podman, as `unix:///PATH`. By default it is `DOCKER_HOST`, or Docker's usual one."""
     build_network: str | None = None
-    """A network of the engine's, such as "host", on which to build under no policy. By default, set-up's holds."""
+    """Images are built on this network of the engine's, such as "host", under no policy. By default they are built
+    under the policy of set-up.
+    """
 
     @field_validator("registries")
     @classmethod

@@ -16,8 +16,9 @@ class Network(Settings):
     """What a sandbox may reach, apart from the services that we expose to it."""
 
     mode: Literal["none", "allowlist", "open"]
+    """What the sandbox reaches besides our proxy and tools: nothing, the `hosts`, or any public address."""
     hosts: tuple[str, ...] = ()
-    """For "allowlist": host names, `*.suffix`, addresses or CIDR ranges."""
+    """An allowlist reaches these host names, `*.suffix` patterns, addresses and CIDR ranges."""
 
     @model_validator(mode="after")
     def _hosts_suit_mode(self) -> Self:

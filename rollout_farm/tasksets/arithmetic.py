@@ -22,12 +22,15 @@ _MOST_REPEATS = 200_000
 
 class Arithmetic(Taskset):
     count: PositiveInt = 16
-    """How many tasks."""
+    """The taskset has this many tasks."""
     digits: int = Field(default=2, ge=1, le=100)
-    """The most digits in each of the two operands."""
+    """Each of the two operands has at most this many digits."""
     operations: tuple[Literal["+", "-", "*"], ...] = Field(default=("+",), min_length=1)
+    """Each task uses one of these operations."""
     split: Literal["train", "test"] = "train"
-    """A fifth of all pairs of operands is "test", in either order, whatever the other keys say."""
+    """A fifth of all pairs of operands belongs to "test", in either order and whatever the other keys say. No pair is
+    in both splits.
+    """
     seed: int = 0
     """The seed from which the operands are drawn."""
 

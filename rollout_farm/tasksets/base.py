@@ -124,23 +124,28 @@ class Taskset(Settings, ABC):
     """
 
     id: str = ""
-    """An installed name, `file.py:Class` or `package.module:Class`."""
+    """Which taskset this is: an installed name, `file.py:Class` or `package.module:Class`."""
     name: str | None = None
-    """What the run calls this taskset. By default its id, or its class's name."""
+    """The run calls the taskset by this name. By default it is the id, or the class's name."""
     limit: PositiveInt | None = None
     """Take only the first so many tasks."""
     shuffle: bool = False
-    """Shuffle all tasks, by the run's seed, before `limit` applies."""
+    """Shuffle all tasks, by the run's seed, before `limit` applies. They wait in a temporary file meanwhile, and not in
+    memory.
+    """
     only: ConfigPath | None = None
-    """A file of rows whose `id` column names the tasks to take, as `forge calibrate` writes."""
+    """Take only the tasks that the `id` column of this file names. `validate` and `forge calibrate` write such files.
+    """
     system_prompt: str | None = None
-    """Wins over a task's own. An empty one means none."""
+    """This system prompt wins over a task's own, which wins over the taskset's default. An empty one means none."""
     weight: PositiveFloat = 1.0
-    """Its share of the groups when `serve` mixes tasksets."""
+    """When `serve` mixes tasksets, each gets groups in proportion to its weight."""
     floor: FiniteFloat = 0.0
     """The reward of a rollout that the agent left impossible to grade. Make it the least that a graded one gets."""
     outside_effects: bool = False
-    """Set it if the agent's tools do something outside the attempt that must not be done again to rebuild its world."""
+    """Set it if the tools do something outside the attempt that must not be done twice. The taskset's rollouts are then
+    never replayed.
+    """
 
     endless: ClassVar[bool] = False
     """Set it where `tasks` never ends."""

@@ -55,13 +55,21 @@ def _is_blank(row: Row) -> bool:
 
 class Table(RowTaskset):
     reward: str = "exact"
-    """One of "exact", "contains", "number", "math", "none", or a function of your own as "file.py:name"."""
+    """A reply is scored by "exact", "contains", "number" or "math", by a function of your own as "file.py:name", or
+    with "none" not at all.
+    """
     prompt_column: str | None = None
-    """The column of the prompts. By default "prompt", or else "question"."""
+    """This column holds the prompt, as a text or as a list of chat messages that ends with the user's. By default it is
+    "prompt", or else "question".
+    """
     answer_column: str = "answer"
-    """The column with the right answer. In any of these names, "a.b" is the field `b` within the column `a`."""
+    """This column holds the right answer. Without it, a built-in reward takes verl's `reward_model.ground_truth`. In
+    any column's name, "a.b" is the field `b` within the column `a`.
+    """
     id_column: str | None = None
-    """The column of the ids. By default "id". Without one, a task's id comes from its content."""
+    """This column holds the ids, and is by default "id". Without one, a task's id comes from its content, and repeats
+    get "-2", "-3" and so on.
+    """
     decimal: Literal[".", ","] | None = None
     """The decimal mark of the answers, for the reward "number"."""
 

@@ -27,19 +27,21 @@ _EXPECTED = {"oracle": (1, "reference_fails"), "noop": (0, "nothing_to_do"), "ch
 
 class Code(Step):
     path: ConfigPath
-    """A git repository of a Python project whose tests run under pytest."""
+    """The git repository of a Python project whose tests run under pytest. Only what is committed counts."""
     image: str
-    """The image of every task, which has Python, pytest and the project's dependencies, but not the project."""
+    """Every task runs in this image. It must have Python, pytest 7 or later and the project's dependencies, where any
+    user can read them, but not the project itself.
+    """
     ref: str = "HEAD"
-    """The commit to take files from, and to look back from."""
+    """Files are taken from this commit, and the search for commits goes back from it."""
     count: PositiveInt = 50
-    """How many files are tried, and how many commits."""
+    """The step tries this many files, and as many commits. Raise it to add to a finished folder."""
     include: tuple[str, ...] = ("*",)
-    """Patterns of the source files to make tasks of, such as "src/parser/*"."""
+    """Only source files that match one of these patterns, such as "src/parser/*", become tasks."""
     tests: tuple[str, ...] = ()
-    """The paths to give pytest, which by default finds the tests itself."""
+    """These paths are given to pytest. By default it finds the tests itself."""
     test_timeout: PositiveFloat = 300
-    """Seconds for one run of the tests."""
+    """One run of the tests may take this many seconds. A task that is kept has had six runs."""
 
     async def forge(self, runner: Runner, output: StepOutput) -> None:
         config = runner.config(tasksets=None, judges=None)

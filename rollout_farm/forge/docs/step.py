@@ -26,23 +26,25 @@ from rollout_farm.tasksets.corpus.matching import words
 
 class Docs(Step):
     path: ConfigPath
-    """A folder of documents."""
+    """The folder of documents. It is read at any depth, without its hidden files."""
     include: tuple[str, ...] = ("*",)
-    """Patterns of the paths to read, such as "manuals/*.pdf"."""
+    """Only paths that match one of these patterns, such as "manuals/*.pdf", are read."""
     encoding: str | None = None
     """The encoding of the text files. Without it, the encoding is detected."""
     passage_characters: int = Field(1500, ge=100, le=16_000)
-    """The length of the longest passage."""
+    """A passage has at most this many characters. Cuts fall between paragraphs or sentences where they can."""
     count: PositiveInt = 100
-    """How many passages get a question. Fewer are kept."""
+    """This many passages get a question, of which fewer are kept. Every document gives one passage before any gives
+    two. Raise it to add to a finished folder.
+    """
     writer: str | None = None
-    """A name among `[models]`. By default `[model]`."""
+    """The model that writes the questions, as a name among `[models]`. By default it is `[model]`."""
     checker: str | None = None
-    """The model that answers each question. By default the writer."""
+    """The model that answers each question. By default it is the writer."""
     guidance: str = ""
-    """What to tell the writer of the questions that you want."""
+    """Use this text to tell the writer what kind of questions you want."""
     max_tokens: PositiveInt = 1024
-    """The most tokens in each reply."""
+    """Each reply of the writer and the checker may have this many tokens."""
 
     async def forge(self, runner: Runner, output: StepOutput) -> None:
         if not self.path.is_dir():

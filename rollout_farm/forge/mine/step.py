@@ -29,23 +29,27 @@ _LEAST_TRACES = 2
 
 class Mine(Step):
     path: RunPath
-    """The finished run to read: a folder, or an s3:// or gs:// URI."""
+    """The finished run to read, as a folder or an s3:// or gs:// URI."""
     count: PositiveInt = 100
-    """How many of its failing traces to read, and how many passing ones to hold the questions against."""
+    """The judges read this many failing traces, and the questions are also tried on as many passing ones."""
     judges: tuple[str, ...] = ()
-    """Names among `[models]`, each of which reads every trace. By default `[model]`."""
+    """Each of these models reads every failing trace. They are names among `[models]`, and by default `[model]` reads
+    alone.
+    """
     writer: str | None = None
-    """The model that words the questions. By default the first judge."""
+    """The model that words the questions. By default it is the first judge."""
     checker: str | None = None
-    """The cheap model that is to answer them as a rubric. By default the writer."""
+    """The cheap model that is to answer the questions as a rubric. By default it is the writer."""
     questions: PositiveInt = 8
-    """The most questions to try."""
+    """At most this many questions are tried."""
     guidance: str = ""
-    """What to tell the judges of the failures that matter to you."""
+    """Use this text to tell the judges which failures matter to you."""
     max_tokens: PositiveInt = 1024
-    """The most tokens in each reply."""
+    """Each reply of a model may have this many tokens."""
     endings: int = Field(0, ge=0)
-    """Above 0, `fork` searches each failing trace for its lost turn, with so many endings from each turn it tries."""
+    """Above 0, `fork` searches each failing trace for the turn at which it was lost, and samples this many endings from
+    each turn that it tries.
+    """
 
     async def forge(self, runner: Runner, output: StepOutput) -> None:
         failing, passing = self._traces(runner)

@@ -30,11 +30,11 @@ class Optimize(Step):
     evaluations: PositiveInt = 200
     """The search ends once prompts have been tried on this many tasks in all."""
     validation: PositiveInt = 32
-    """How many tasks prompts are compared on, up to a quarter of all. The writer never sees them."""
+    """Prompts are compared on this many tasks, up to a quarter of all. The writer never sees them."""
     writer: str | None = None
-    """A name among `[models]`. By default `[model]`."""
+    """The model that writes the new prompts, as a name among `[models]`. By default it is `[model]`."""
     max_tokens: PositiveInt = 2048
-    """The most tokens in each reply of the writer."""
+    """Each reply of the writer may have this many tokens."""
 
     async def forge(self, runner: Runner, output: StepOutput) -> None:
         search, config = searcher(), runner.config(held_out=runner.source.values.get("held_out"))

@@ -28,19 +28,19 @@ _SHOWN_TRIES = 12
 
 class Probe(Step):
     rounds: PositiveInt = 3
-    """How many rounds to run. The writer sees how the prompts of earlier rounds fared."""
+    """The step runs this many rounds. The writer sees how the instructions of earlier rounds fared."""
     count: PositiveInt = 8
-    """How many prompts are written in each round."""
+    """This many instructions are written in each round."""
     tasks: PositiveInt = 4
-    """How many of the taskset's tasks each prompt is tried on."""
+    """Each instruction is tried on this many of the taskset's tasks."""
     writer: str | None = None
-    """A name among `[models]`. By default `[model]`."""
+    """The model that writes the instructions, as a name among `[models]`. By default it is `[model]`."""
     checker: str | None = None
-    """The model that says whether a task was really done. By default the writer."""
+    """The model that says whether a task was really done. By default it is the writer."""
     guidance: str = ""
-    """What to tell the writer of the flaws that you suspect."""
+    """Use this text to tell the writer which flaws you suspect."""
     max_tokens: PositiveInt = 1024
-    """The most tokens in each reply of the writer and the checker."""
+    """Each reply of the writer and the checker may have this many tokens."""
 
     async def forge(self, runner: Runner, output: StepOutput) -> None:
         config = runner.config()

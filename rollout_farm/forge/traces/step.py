@@ -16,7 +16,9 @@ from rollout_farm.forge.traces.traffic import FromTraffic, Request, requests_in
 
 class Traces(FromTraffic):
     similarity: float = Field(0.8, ge=0.6, le=1)
-    """The share of their five-character pieces that two prompts must have in common to be near duplicates."""
+    """Two prompts are near duplicates if they have at least this share of their five-character pieces in common (the
+    Jaccard index). It may be from 0.6 to 1, which merges only exact duplicates.
+    """
 
     async def forge(self, runner: Runner, output: StepOutput) -> None:
         redactor, duplicates = self.redactor(), NearDuplicates(self.similarity)

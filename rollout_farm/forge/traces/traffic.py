@@ -24,9 +24,11 @@ _INJECTED = re.compile(
 
 class FromTraffic(Step):
     path: RunPath
-    """The run that `rollout-farm proxy` wrote, or any other, as a folder or a URI."""
+    """The run that `rollout-farm proxy` wrote, or any other, as a folder or a URI. It may be live."""
     redact: tuple[str, ...] = ()
-    """Regular expressions for what to redact besides the usual kinds of secret."""
+    """What these regular expressions match is redacted, besides the usual kinds of secret. They apply to this step
+    alone.
+    """
 
     @field_validator("redact")
     @classmethod

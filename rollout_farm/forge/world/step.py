@@ -23,19 +23,19 @@ _HELD_OUT = 0.3
 
 class World(FromTraffic):
     tools: tuple[str, ...] = ("*",)
-    """Patterns of the names of the tools to simulate."""
+    """Only tools whose names match one of these patterns are simulated."""
     count: int = Field(200, ge=2)
-    """The most traces to use."""
+    """At most this many traces are used. Those with the same calls count once."""
     rounds: PositiveInt = 4
-    """The most drafts that are written."""
+    """At most this many drafts are written. Raise it to go on from a finished folder."""
     min_reproduced: float = Field(0.8, gt=0, le=1)
-    """The share of the held-out calls that a world must reproduce to be kept."""
+    """A world is kept only if it reproduces this share of the held-out calls."""
     writer: str | None = None
-    """The model that writes the drafts, as a name among `[models]`, and by default `[model]`."""
+    """The model that writes the drafts, as a name among `[models]`. By default it is `[model]`."""
     guidance: str = ""
-    """What to tell the writer of the backend."""
+    """Use this text to tell the writer what you know of the backend."""
     max_tokens: PositiveInt = 8192
-    """The length of the longest draft."""
+    """Each draft may have this many tokens."""
 
     async def forge(self, runner: Runner, output: StepOutput) -> None:
         config = runner.config(tasksets=None, judges=None)

@@ -14,7 +14,7 @@ from rollout_farm.harnesses.agents.packages import Packages
 class ClaudeCode(PackagedAgent):
     version: Version = "2.1.358"
     web_search: bool = False
-    """Offer WebSearch, which is the provider's own search, so the proxy must allow it too."""
+    """Offer WebSearch, which is the provider's own search. `proxy.hosted_tools` must allow it too."""
     background_tasks: bool = False
     """Offer `run_in_background`. Claude Code waits for such tasks at its end, then kills them, servers included."""
 

@@ -44,9 +44,9 @@ _HAS_EVERY_SWITCH = "0.167.2"
 class Codex(PackagedAgent):
     version: Version = "0.177.3"
     web_search: bool = False
-    """Offer the provider's own web search, which the proxy must allow too."""
+    """Offer the provider's own web search. `proxy.hosted_tools` must allow it too."""
     keep_commands: bool = True
-    """Commands that are still running when Codex has finished live on, for grading."""
+    """Commands that are still running when Codex has finished live on, so that a grader can reach them."""
 
     lowest = "0.116.0"
 

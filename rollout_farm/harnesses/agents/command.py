@@ -17,13 +17,14 @@ from rollout_farm.settings import ConfigPath
 
 class Command(ExternalAgent):
     command: Annotated[str | tuple[str, ...], Field(min_length=1)]
-    """A shell line, or an argument list that no shell reads."""
+    """The program to run, as a shell line or as a list of arguments that no shell reads. It gets the prompt on stdin.
+    """
     path: ConfigPath | None = None
-    """A folder, on every node, that the sandbox mounts read-only. `$ROLLOUT_FARM_PATH` names it."""
+    """The sandbox mounts this folder read-only, and `$ROLLOUT_FARM_PATH` names it. It must be on every node."""
     sdk_variables: bool = True
     """Also set the base URL and key that the OpenAI and Anthropic SDKs read. The program's children inherit them."""
     mcp: bool = False
-    """Whether the program reads `$ROLLOUT_FARM_MCP_FILE`, and so can use a taskset's tools."""
+    """Set it if the program reads `$ROLLOUT_FARM_MCP_FILE`. Otherwise a taskset with tools is refused."""
 
     declares_tools = False
 

@@ -84,9 +84,11 @@ class Launch:
 
 class ExternalAgent(Harness):
     env: dict[str, str] = Field(default_factory=dict)
-    """More environment variables for the program. They win over ours."""
+    """The program also gets these environment variables, which win over ours."""
     skills: tuple[ConfigPath, ...] = ()
-    """Skills (`FOLDER/SKILL.md`) or folders of them (`FOLDER/NAME/SKILL.md`), given beside the task's own."""
+    """The agent gets these skills beside the task's own. Each is a folder with a `SKILL.md`, or a folder of such
+    folders.
+    """
 
     takes_history = False
 

@@ -30,17 +30,21 @@ Version = Annotated[str, AfterValidator(_exact)]
 
 class PackagedAgent(ExternalAgent):
     version: Version
-    """The release to install."""
+    """The exact release to install. Only the default is pinned in all its dependencies."""
     path: ConfigPath | None = None
-    """A folder, on every node, that holds the program. Nothing is installed then."""
+    """A folder that holds the program, on every node. Nothing is installed then."""
     disabled_tools: tuple[str, ...] = ()
-    """Tools of the agent's own that the model is not offered."""
+    """The model is not offered these tools, which go by the agent's own names. Unknown names are ignored, except by
+    Codex.
+    """
     system_prompt_mode: Literal["append", "replace"] = "append"
-    """Whether a taskset's system prompt follows the agent's own, or takes its place."""
+    """With "append" a taskset's system prompt follows the agent's own, and with "replace" it takes its place."""
     idle_timeout: PositiveFloat = 3600
-    """Seconds that the agent waits for a silent model or tool server."""
+    """The agent waits this many seconds for a silent model or tool server. Keep it above 5, the seconds between the
+    proxy's heartbeats.
+    """
     config: dict[str, Any] = Field(default_factory=dict)
-    """The agent's own settings, laid over ours."""
+    """These settings, in the agent's own format, are laid over ours."""
 
     lowest: ClassVar[str] = "0.0.0"
     """The oldest release that has been seen to honour all that `launch` asks of it."""

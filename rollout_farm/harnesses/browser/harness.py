@@ -25,19 +25,21 @@ class Browser(Harness):
         "You solve tasks with a web browser, which you see in screenshots. "
         "When you are done, give your answer without calling a tool."
     )
-    """Used where neither the taskset nor the task has one."""
+    """This system prompt is used where neither the taskset nor the task has one."""
     start_url: str = "about:blank"
-    """The first page, for tasks that do not set BROWSER_START_URL in the agent's environment."""
+    """The browser opens this page first, unless the task sets `BROWSER_START_URL` for its sandbox or its agent."""
     width: int = Field(1024, ge=100, le=4096)
-    """The width of the window and of each screenshot, in pixels."""
+    """The width of the window and of each screenshot, in pixels. An engine's image tokens grow with the size."""
     height: int = Field(768, ge=100, le=4096)
     """The height of the window and of each screenshot, in pixels."""
     executable: str | None = None
-    """Chromium's name or path in the sandbox; by default the first of its usual names that is on PATH."""
+    """Chromium's name or path in the sandbox. By default it is the first on PATH of `chromium-headless-shell`,
+    `chromium`, `chromium-browser` and `google-chrome`.
+    """
     args: tuple[str, ...] = ()
-    """Further flags for Chromium."""
+    """Chromium also gets these flags."""
     compact_at: float | None = Field(0.8, gt=0, lt=1)
-    """The share of the context window at which the history is summarised; null for never."""
+    """The history is summarised when it fills this share of the context window. With null it never is."""
 
     shows_images = True
 

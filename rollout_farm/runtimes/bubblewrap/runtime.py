@@ -28,9 +28,12 @@ _UNISOLATED = 'or set runtime.id = "subprocess" to run commands as you, with you
 class Bubblewrap(IsolatedRuntime):
     id: str = "bubblewrap"
     image: str | None = None
-    """The image of tasks that name none. By default they get the node's system folders."""
+    """Tasks that name no image run in this one. By default they get the node's system folders."""
     limits: Literal["refuse", "ignore"] | None = None
-    """To ignore CPU, memory and pid limits, or to refuse those that the node cannot enforce even with no image."""
+    """By default, a CPU, memory or pid limit that the node cannot enforce is refused, except a task's own when there is
+    no image. "refuse" refuses those too. "ignore" enforces none, though the CPUs and memory are still reserved on the
+    node.
+    """
 
     _config_folder: Path = PrivateAttr()
     _hidden: tuple[Settings, ...] = PrivateAttr(())

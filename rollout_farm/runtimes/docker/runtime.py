@@ -48,9 +48,9 @@ CPU_PERIOD = 100_000
 class Docker(IsolatedRuntime):
     id: str = "docker"
     pids: PositiveInt | None = 4096
-    """The limit on a sandbox's processes, for tasks that set none."""
+    """A sandbox or sidecar may have this many processes, unless its task sets a limit."""
     disk_mb: PositiveInt | None = 10240
-    """The limit on what a sandbox writes, for tasks that set none. A sandbox that passes it is ended."""
+    """A sandbox that writes more than this many megabytes is ended, unless its task sets a limit."""
 
     def resolve(self, spec: SandboxSpec) -> SandboxSpec:
         resolved = super().resolve(spec)

@@ -23,7 +23,8 @@ class Registry(Settings):
     password_env: str | None = None
     """The name of the environment variable that holds the password or token, on every node that runs sandboxes."""
     mirrors: tuple[str, ...] = ()
-    """Registries to try first, in order, each as `HOST` or `HOST/PREFIX`. A mirror gets only its own host's login."""
+    """These registries are tried first, in order. Each is `HOST` or `HOST/PREFIX`, and gets only its own host's login.
+    """
 
     @field_validator("password_env")
     @classmethod

@@ -44,7 +44,7 @@ _images = WeakKeyDictionary()
 class Modal(Remote):
     id: str = "modal"
     starts_per_second: PositiveFloat = 40
-    """The most sandboxes that a node asks for in a second."""
+    """Each node asks for at most this many sandboxes in a second."""
 
     sdk = extra = "modal"
     credentials = "set MODAL_TOKEN_ID and MODAL_TOKEN_SECRET, or run `modal token new`"

@@ -57,7 +57,7 @@ _clients: "dict[asyncio.AbstractEventLoop, _Client]" = {}
 class Prime(Remote):
     id: str = "prime"
     disk_gb: PositiveFloat | None = None
-    """The size of a sandbox's disk, for tasks that set no `disk_mb`. By default the SDK's."""
+    """A sandbox's disk has this many gigabytes, unless its task sets `disk_mb`. By default it has the SDK's 5."""
 
     sdk, extra = "prime_sandboxes", "prime"
     credentials = "set PRIME_API_KEY, or run `prime login`"

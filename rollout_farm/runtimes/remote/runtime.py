@@ -43,11 +43,13 @@ _REFUSED = {
 
 class Remote(IsolatedRuntime):
     lifetime: int = Field(4 * 3600, ge=60, le=24 * 3600)
-    """Seconds after which the service ends a sandbox, whatever has become of its worker."""
+    """The service ends a sandbox after this many seconds, whatever has become of its worker. It may be up to a day."""
     starts_per_second: PositiveFloat = 10
-    """The most sandboxes that a node asks for in a second."""
+    """Each node asks for at most this many sandboxes in a second."""
     public_url: str | None = None
-    """Where sandboxes reach our proxy and tools, with `{host}` and `{port}` in its path. By default, by the relay."""
+    """Sandboxes reach our proxy and tools at this URL, which has `{host}` and `{port}` in its path. By default they go
+    through the relay, and no port of yours is open.
+    """
 
     is_remote = True
     _refused = tuple(_REFUSED)

@@ -26,7 +26,7 @@ class Corpus(Table):
     corpus: ConfigPath
     """The corpus.sqlite that `forge docs` wrote."""
     results: PositiveInt = 3
-    """How many passages a search gives."""
+    """A search gives this many passages."""
     reward: str = "answer"
     """With "answer", the final answer must have the same words as the task's. A table's rewards work too."""
     system_prompt: str | None = f"Use the search tool to find the answer in the documents. {HOW_TO_ANSWER}"

@@ -37,35 +37,42 @@ _OVERRIDES = ("image", "force_build", "timeout_multiplier", "verifier_timeout", 
 
 class Harbor(Taskset):
     path: ConfigPath | None = None
-    """A task's folder, or a folder of tasks."""
+    """Take the tasks from this folder, which is one task or a folder of them."""
     git: str | None = None
-    """A repository of tasks, at `ref`, in `subfolder`."""
+    """Take the tasks from this repository, at `ref` and in `subfolder`."""
     ref: str = "HEAD"
     """The branch, tag or commit of `git`."""
     subfolder: str = "."
-    """Where the tasks are, within it."""
+    """The tasks are in this folder of `git`."""
     dataset: str | None = None
-    """A registry's entry, as "name" or "name@version", or "org/name" or "org/name@ref" on Harbor's hub."""
+    """Take the tasks of a registry's entry, "name" or "name@version". With a slash it is a data set of Harbor's hub:
+    "org/name", or with "@" a tag, a revision or "sha256:DIGEST". A private one takes `HARBOR_API_KEY` on every node, as
+    Harbor's stored login is not read. A data set's own metric.py is not run.
+    """
     registry: str | None = None
-    """The path or URL of a registry.json. By default the one in `git`, or else Harbor's own."""
+    """The path or URL of a registry.json. By default it is the one in `git`, or else Harbor's own."""
     include: tuple[str, ...] = ()
-    """Patterns of task ids, such as "git-*"."""
+    """Take only tasks whose ids match one of these patterns, such as "git-*". An id is the folder's name, the
+    registry's name for the task, or the hub's "org/name".
+    """
     exclude: tuple[str, ...] = ()
-    """Patterns of the ids to leave out."""
+    """Leave out the tasks whose ids match one of these patterns."""
     host_env: tuple[str, ...] = ()
-    """The host's variables that tasks may ask for as ${NAME}."""
+    """Tasks may ask for these variables of the host, as ${NAME}, and for no others."""
     image: str | None = None
-    """An image to use in place of every task's own environment."""
+    """Every task runs in this image, in place of its own environment."""
     force_build: bool = False
     """Build a task's Dockerfile even if it names a `docker_image`."""
     timeout_multiplier: PositiveFloat = 1
-    """Scales the time that tasks allow for building, for the agent and for the verifier."""
+    """The time that tasks allow for building, for the agent and for the verifier is multiplied by this."""
     verifier_timeout: PositiveFloat | None = None
-    """Seconds for grading, in place of each task's own."""
+    """Grading may take this many seconds, in place of each task's own limit."""
     ignore_keys: tuple[str, ...] = ()
-    """Keys of task.toml to do without, such as "environment.gpus"."""
+    """Run tasks without these keys of task.toml, such as "environment.gpus"."""
     reward_key: str | None = None
-    """The key of reward.json that is the reward. By default "reward", or without that the mean of all keys."""
+    """This key of reward.json is the reward, and the others are metrics. By default it is "reward", or without that the
+    mean of all keys.
+    """
 
     _localized: dict[str, HarborTask] = PrivateAttr(default_factory=dict)
 

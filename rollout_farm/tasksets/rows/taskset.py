@@ -23,17 +23,17 @@ class RowTaskset(Taskset):
     """A taskset made of the rows of a file or a dataset."""
 
     path: ConfigPath | None = None
-    """A JSONL, JSON, CSV, TSV, Parquet or xlsx file."""
+    """Read the rows from this JSONL, JSON, CSV, TSV, Parquet or xlsx file."""
     sheet: str | None = None
-    """Which sheet to take, of a workbook that has several with tasks."""
+    """Read this sheet of a workbook that has several with tasks."""
     encoding: str | None = None
     """The encoding of the file at `path`. Without it, the encoding is detected."""
     dataset: str | None = None
-    """A Hugging Face dataset, by name or as a folder. It needs the extra `datasets`."""
+    """Read the rows from this Hugging Face dataset, by name or as a folder. It needs the extra `datasets`."""
     split: str = "train"
-    """Which part of the data to take."""
+    """Read this split of the dataset."""
     subset: str | None = None
-    """Which subset to take, of a `dataset` that has several."""
+    """Read this subset of a `dataset` that has several."""
     revision: str | None = None
     """The branch, tag or commit of a `dataset`."""
 

@@ -60,11 +60,11 @@ class OpenEnv(ServerTaskset):
     split: str | None = None
     """Take the tasks of this split, from a server that lists tasks."""
     seeds: PositiveInt | None = None
-    """Or take so many tasks, each of which is a seed."""
+    """Without a `split`, take this many tasks, each of which is a seed."""
     first_seed: NonNegativeInt = 0
-    """The seed of the first episode. Each further task takes the next."""
+    """The seed of the first task. Each further task takes the next, so give a held-out taskset seeds of its own."""
     reset: dict[str, JsonValue] = Field(default_factory=dict)
-    """More arguments for the environment's `reset`."""
+    """The environment's `reset` also gets these arguments."""
 
     _unmarked: dict[str, bool] = PrivateAttr(default_factory=dict)
     """By tool, where it is known: whether OpenEnv calls it without FastMCP, so that its exceptions bear no mark."""

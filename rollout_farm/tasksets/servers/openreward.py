@@ -84,11 +84,13 @@ class _Reply(Struct):
 
 class OpenReward(ServerTaskset):
     split: str = "train"
-    """Which part of the data to take."""
+    """Take the tasks of this split."""
     env: str | None = None
-    """Which of the server's environments, if it has several."""
+    """Use this one of the server's environments, if it has several."""
     secrets_env: dict[str, str] = Field(default_factory=dict)
-    """For each secret that the environment takes, the environment variable that holds it on every node."""
+    """For each secret that the environment takes, this names the variable that holds it on every node, as in `{
+    openai_api_key = "JUDGE_KEY" }`.
+    """
 
     def key_header(self, key: str) -> Mapping[str, str]:
         return {"x-api-key": key}

@@ -34,13 +34,19 @@ class ServerTaskset(Taskset, ToolSource):
     url: str
     """The server's address, as seen from every node."""
     api_key_env: str | None = None
-    """The environment variable that holds the server's key, on every node."""
+    """This environment variable holds the server's key, on every node. The key is sent as `X-API-Key` to OpenReward,
+    and as a bearer token to the others.
+    """
     step_rewards: Literal["sum", "last"] = "sum"
-    """How the rewards of an episode's steps become the rollout's."""
+    """The rollout's reward is the sum of its steps' rewards, or the last one that was given."""
     request_timeout: PositiveFloat = 600
-    """Seconds for one answer of the server's, in place of `limits.tool_timeout` and `limits.reward_timeout`."""
+    """The server may take this many seconds for one answer, in place of `limits.tool_timeout` and
+    `limits.reward_timeout`.
+    """
     capacity_timeout: PositiveFloat = 1500
-    """Seconds to wait for a server that is full, or still starting a session."""
+    """A rollout waits this many seconds for a server that is full, or still starting a session. Keep it under
+    `limits.setup_timeout`.
+    """
 
     _known: dict[str, Any] = PrivateAttr(default_factory=dict)
     _last_graded: tuple[Task, list[tuple[Action, str]]] | None = PrivateAttr(None)

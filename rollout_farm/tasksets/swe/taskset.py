@@ -32,22 +32,24 @@ _HARMLESS = re.compile(r"\bgit (add|commit)\b")
 
 class Swe(RowTaskset):
     image: str | None = None
-    """An image to use in place of each row's own. It may name columns in braces, as in "mine/{instance_id}"."""
+    """Use this image in place of each row's own. It may name columns in braces, as in "mine/{instance_id}"."""
     workdir: str = "/testbed"
-    """The repository, for rows that do not say and whose data set has no rule."""
+    """The repository is in this folder of the image, for rows that do not say and whose data set has no rule."""
     cpus: PositiveFloat | None = None
-    """How many CPUs each task's sandbox gets."""
+    """Each sandbox may use this many CPUs. By default the runtime's limit holds."""
     memory_mb: PositiveInt | None = None
-    """The limit on a sandbox's memory."""
+    """Each sandbox may use this many megabytes of memory. By default the runtime's limit holds."""
     test_timeout: PositiveFloat = 1200
-    """Seconds for running the tests."""
+    """The tests may run for this many seconds."""
     log_parsers: ConfigPath | None = None
-    """A checkout of SWE-rebench-V2, for the rows of that data set whose test logs only its own parsers can read."""
+    """A checkout of github.com/SWE-rebench/SWE-rebench-V2, at a path that every node has. It is needed for the rows of
+    that data set whose test logs only its own parsers can read.
+    """
     instructions: str = (
         "Resolve the issue below by changing the repository in your working directory. "
         "Hidden tests will judge the result, and your changes to tests are discarded."
     )
-    """What stands before the row's problem statement."""
+    """This text stands before the row's problem statement. A row's hints are never shown."""
 
     @field_validator("log_parsers")
     @classmethod

@@ -35,19 +35,33 @@ _seating: ContextVar[tuple[V1Episode, int]] = ContextVar("seating")
 
 class Verifiers(Taskset, ToolSource):
     env: str
-    """An environment, such as "primeintellect/gsm8k", or a module beside the config."""
+    """The environment's module, in its package or beside the config. An owner and an "@version" are ignored, so
+    "primeintellect/gsm8k" is "gsm8k". That is also the taskset's default `name`.
+    """
     args: dict[str, JsonValue] = Field(default_factory=dict)
-    """The arguments of its `load_environment`, or the config of its v1 taskset."""
+    """These are the arguments of its `load_environment`, or the config of its v1 taskset. Relative paths start at the
+    config's folder.
+    """
     env_config: dict[str, JsonValue] = Field(default_factory=dict)
-    """The rest of a v1 config's `[env]`: the `id` of an `Env`, its own keys, and those of its agents."""
+    """This is the rest of a v1 config's `[env]`: the `id` of an `Env`, its own keys, and those of its agents, as in `{
+    id = "best-of-n", n = 4 }` or `{ agent.harness.id = "compact" }`.
+    """
     models: dict[str, str] = Field(default_factory=dict)
-    """For agents of a v1 `Env`, by role: names among `[models]`. The others are played by `[model]`."""
+    """For each role of a v1 `Env`, this names the one of `[models]` that plays it. The other roles are played by
+    `[model]`.
+    """
     package: tuple[str, ...] = ()
-    """What to make its interpreter from: "./folder", "hub:owner/name" or any requirement of pip's, or a list."""
+    """The environment's interpreter is made from this: "./folder", "hub:owner/name@version", any requirement of pip's,
+    or a list of those.
+    """
     python: ConfigPath | None = None
-    """In place of `package`: an interpreter that has it and verifiers, at the same path on every node."""
+    """In place of `package`, use this interpreter, which has the environment and verifiers and is at the same path on
+    every node. By default it is ours.
+    """
     split: Literal["train", "eval"] | None = None
-    """Which dataset of a `load_environment` environment. By default "train", if it has one."""
+    """Take this dataset of a `load_environment` environment, by default "train" if it has one. It is the same under
+    every command, so set "eval" to compare with `vf-eval`.
+    """
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
     _python: Path | None = PrivateAttr(None)

@@ -49,9 +49,9 @@ class _Session:
 
 class World(Table, ToolSource):
     world: ConfigPath
-    """A folder with a backend.py and a world.json, as `forge world` writes."""
+    """The folder of the world, with a backend.py and a world.json, as `forge world` writes."""
     image: str | None = None
-    """An image with `python3` for the backend to run in, by default `runtime.image`."""
+    """The backend runs in this image, which must have `python3`. By default it is `runtime.image`."""
 
     # Apart from `attempt.state`, which is sent to the process of a user's reward function.
     _sessions: dict[int, _Session] = PrivateAttr(default_factory=dict)
