@@ -135,8 +135,9 @@ async def test_each_refusal_says_whose_fault_it_is(runtime_with, image_registry,
     *kind, message = await failure_of(login, image)
     assert kind == [Failure, "account", False] and "refuses the password" in message and "horse" not in message
     monkeypatch.delenv("REGISTRY_PASSWORD")
-    with pytest.raises(ConfigError, match="password_env names is not set on this node"):
+    with pytest.raises(ConfigError, match="password_env names is not set on this node") as raised:
         await runtime_with(login).probe()
+    assert str(raised.value).endswith("before Ray starts there")  # Ray shows a job's own variables to everyone.
 
 
 @heavy

@@ -125,7 +125,7 @@ def login_for(host: str, registries: Registries) -> Login | None:
     if not (password := os.environ.get(registry.password_env, "").strip()):
         raise ConfigError(
             f"the environment variable that {origin}.password_env names is not set on this node. "
-            "Set it wherever sandboxes run, before Ray starts there or in the job's runtime environment"
+            "Set it on every node that runs sandboxes, before Ray starts there"
         )
     return Login(origin, registry.username, password)
 
