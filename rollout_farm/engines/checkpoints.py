@@ -70,6 +70,11 @@ class OriginalModel:
                 raise ConfigError(f"{where}: {name} has shape {list(shape)}, not the model's {list(self.shapes[name])}")
 
     @property
+    def ties_head(self) -> bool:
+        """Whether its config has the output layer share the input embeddings."""
+        return bool(self._text_config.get("tie_word_embeddings", True))
+
+    @property
     def _text_config(self) -> dict[str, Any]:
         text = self.config.get("text_config")
         return self.config | (text if isinstance(text, dict) else {})
@@ -85,7 +90,7 @@ class OriginalModel:
         text = self._text_config
         layer = re.match(r"model\.layers\.(\d+)\.", name)
         return bool(
-            (name.endswith("lm_head.weight") and text.get("tie_word_embeddings", True))
+            (name.endswith("lm_head.weight") and self.ties_head)
             or name.endswith("rotary_emb.inv_freq")
             or name.startswith("mtp.")
             or (layer and name in self.shapes and int(layer[1]) >= text.get("num_hidden_layers", 1 << 30))

@@ -24,6 +24,7 @@ from rollout_farm.engines.base import Stage
 from rollout_farm.engines.gpus import wait_for_gpus
 from rollout_farm.engines.health import Health
 from rollout_farm.engines.settings import Model
+from rollout_farm.engines.vllm.load_warnings import worth_saying
 from rollout_farm.engines.weights import Weights, update_replica
 from rollout_farm.errors import RunError
 from rollout_farm.process import lifetime
@@ -32,6 +33,7 @@ T = TypeVar("T")
 
 _GRACE_SECONDS = 5
 _PROGRESS_SECONDS = 120
+_WARNINGS_SAID = 4
 _ERROR_LINE = re.compile(r"(\w+(Error|Exception)|\berror): .*")
 _WARNING_LINE = re.compile(r"\bWARNING [\d:. -]+\[[^]]*\] (.*)")
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -83,7 +85,7 @@ class Replica:
         self._port_closed = False
         self._lines: deque[str] = deque(maxlen=5)
         self._errors: deque[str] = deque(maxlen=4)
-        self._warnings: deque[str] = deque(maxlen=4)
+        self._warnings: deque[str] = deque(maxlen=100)
         self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -126,7 +128,8 @@ class Replica:
             await update_replica(self.url, weights, self._model, self._api_key, self._http)
         finally:
             self._updates -= 1
-        return list(self._warnings)
+        warnings = await asyncio.to_thread(worth_saying, list(self._warnings), weights, self._model)
+        return warnings[-_WARNINGS_SAID:]
 
     async def last_line(self) -> str:
         return self._lines[-1] if self._lines else ""
