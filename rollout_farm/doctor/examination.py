@@ -37,7 +37,10 @@ _TASKS_TRIED = 3
 _REHEARSED = CHECKS[CHECKS.index("oracle") :]
 _OF_THE_MODEL = _REHEARSED[1:]
 _CHECK_AGAIN = "change the config or the data as that says; `rollout-farm check CONFIG` repeats this check in seconds"
-_STORAGE_FIX = "set run.output to a shared folder or a bucket, where each node may read, write and delete beside it"
+_STORAGE_FIX = (
+    "give each node credentials or permissions to read, write and delete beside run.output, "
+    "which must be a shared folder or a bucket"
+)
 
 
 class Examination:
