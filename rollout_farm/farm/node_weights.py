@@ -33,18 +33,22 @@ class NodeWeights:
         self._model, self._output = model, output
         self._held: dict[str, list[IO[bytes]]] = {"checkpoint": [], "lora": []}
         self._thread = ThreadPoolExecutor(1, "weights")
+        self._stops: set[threading.Event] = set()
+        """Of the fetches under way."""
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        for stop in self._stops:
+            stop.set()
         closing = self._thread.submit(self._close)
         self._thread.shutdown(wait=False)
         await asyncio.shield(asyncio.wrap_future(closing))
 
     async def fetch(self, weights: Weights) -> Weights:
         """Gives them as the replica can load them. Raises ConfigError if they do not fit, or else StorageError."""
-        stop = threading.Event()
+        self._stops.add(stop := threading.Event())
         try:
             async with asyncio.timeout(seconds := self._model.start_timeout):
                 return await asyncio.wrap_future(self._thread.submit(self._fetch, weights, stop))
@@ -54,6 +58,7 @@ class NodeWeights:
             raise StorageError(f"the replica's node cannot store or read the weights: {error}") from None
         finally:
             stop.set()
+            self._stops.remove(stop)
 
     def _fetch(self, weights: Weights, stop: threading.Event) -> Weights:
         if not weights.in_bucket:

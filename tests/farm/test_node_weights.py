@@ -2,7 +2,9 @@
 
 import asyncio
 import shutil
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -13,6 +15,7 @@ from rollout_farm.engines.settings import Model
 from rollout_farm.errors import ConfigError, StorageError
 from rollout_farm.farm import node_weights
 from rollout_farm.farm.node_weights import NodeWeights
+from rollout_farm.farm.ray import replica_launcher
 from rollout_farm.farm.weights import _weights
 from rollout_farm.store import weight_copies
 from rollout_farm.store.exchange import Offer, write_offer
@@ -104,6 +107,42 @@ async def test_a_fault_on_the_way_is_named_and_leaves_nothing(
         with pytest.raises(StorageError, match=said):
             await node.fetch(weights)
         assert on_node(tmp_path) == []
+
+
+async def test_a_replica_that_ends_stops_its_download_and_leaves_nothing(bucket, model, publish, tmp_path, monkeypatch):
+    begun, download = threading.Event(), node_weights.download
+
+    def slowly(output, copy, folder, stop):
+        begun.set()
+        stop.wait(60)
+        download(output, copy, folder, stop)
+
+    monkeypatch.setattr(node_weights, "download", slowly)
+    async with NodeWeights(model, bucket) as node:
+        fetching = asyncio.create_task(node.fetch(publish(1)))
+        await until(begun.is_set)
+    with pytest.raises(StorageError, match="was stopped"):
+        await fetching
+    assert on_node(tmp_path) == []
+
+
+async def test_a_run_that_ends_while_a_failed_replica_closes_lets_it_delete_its_copy(bucket, model, publish, tmp_path):
+    node, asked, engine_ended = NodeWeights(model, bucket), asyncio.Event(), asyncio.Event()
+    await node.fetch(publish(1))
+
+    async def close():
+        async with node:
+            asked.set()
+            await engine_ended.wait()
+
+    actor = SimpleNamespace(close=SimpleNamespace(remote=lambda: asyncio.shield(close())))
+    closing = asyncio.create_task(replica_launcher._close([actor]))
+    await asked.wait()
+    closing.cancel()
+    assert (await asyncio.wait([closing], timeout=0.05))[1] and on_node(tmp_path) == [0]
+    engine_ended.set()
+    await asyncio.wait([closing])
+    assert closing.cancelled() and on_node(tmp_path) == []
 
 
 def test_a_folder_that_is_not_there_is_named_and_a_users_server_gets_no_copy(bucket, tmp_path):

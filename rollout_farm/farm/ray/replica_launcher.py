@@ -125,4 +125,9 @@ async def _fetch(actors: Sequence[Any], weights: Weights) -> Weights:
 
 
 async def _close(actors: Sequence[Any]) -> None:
-    await asyncio.gather(*(result(actor.close.remote(), 15) for actor in actors), return_exceptions=True)
+    """The actors are killed next, so even a run that is ending lets them delete their node's copy of the weights."""
+    closing = asyncio.gather(*(result(actor.close.remote(), 15) for actor in actors), return_exceptions=True)
+    try:
+        await asyncio.shield(closing)
+    finally:
+        await closing
