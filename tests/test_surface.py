@@ -11,6 +11,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Protocol
 
+import pytest
 import typer.main
 
 ROOT = Path(__file__).parents[1]
@@ -165,6 +166,7 @@ def surface(pages):
     return {*python_names(pages), *commands(pages), *config_keys(), *columns(pages), *routes(pages)}
 
 
+@pytest.mark.heavy  # It loads every trainer that the docs name, with torch.
 def test_the_pinned_names_are_those_that_the_docs_show():
     pinned, shown = set(PINNED.read_text().splitlines()), surface(pages())
     assert sorted(pinned - shown) == [], "if it is meant to go, give the upgrade step in CHANGELOG.md"

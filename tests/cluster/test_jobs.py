@@ -28,7 +28,7 @@ def ray_client(cluster):
 
 
 def submit(cluster, run, *overrides, command="generate"):
-    (line,) = re.findall(r"^ray job submit .*CONFIG$", MANUAL.read_text(), re.MULTILINE)
+    (line,) = re.findall(r"^ray job submit .* generate CONFIG$", MANUAL.read_text(), re.MULTILINE)
     run.spawn(
         *shlex.split(line.replace("generate CONFIG", f"{command} config.toml")), *overrides, env=ray_client(cluster)
     )
