@@ -90,9 +90,12 @@ class ProxyActor(_Actor):
 
     async def start(self, run_context: RunContext, engines: "Engines") -> "Address":
         from rollout_farm.farm.proxy_host import hosted_proxy
+        from rollout_farm.process.memory import free_large_buffers_at_once
         from rollout_farm.store.spool import Batching
 
         config = await asyncio.to_thread(run_context.config)
+        if config.model.routed_experts:
+            free_large_buffers_at_once()
         self._run_id = run_context.run_id
         batching = Batching(unwritten_bytes=int(config.workers.max_unwritten_mb * 2**20))
         # Its rollouts are on this same node, so it need not listen beyond it.
