@@ -103,6 +103,7 @@ def _with_ruling(outcome: Outcome, judge: Judge, ruling: Ruling) -> Outcome:
         status="unscored" if reward is None else "scored",
         reward=reward,
         rewards=outcome.rewards | {judge.label: float(ruling.value)},
+        weights=outcome.weights | {judge.label: judge.weight},
         metrics=outcome.metrics | dict(ruling.metrics),
         verdicts=(*outcome.verdicts, *ruling.verdicts),
         flagged=outcome.flagged or ruling.flagged or too_low,

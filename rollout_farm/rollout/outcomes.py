@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from rollout_farm.errors import Component, Failure, Unexplained
 from rollout_farm.proxy.control import Sealed
 from rollout_farm.scoring import blame
+from rollout_farm.scoring.pipeline import answer_to_store
 from rollout_farm.tasksets.hooks import report_exception
 from rollout_farm.tasksets.toolbox import clip
 from rollout_farm.trace.outcome import Identity, Mishap, Outcome
@@ -38,6 +39,7 @@ def completed(attempt: "LiveAttempt", outcome: Outcome) -> Outcome:
         timing=attempt.timing | ({"engine": sealed.waited} if sealed else {}),
         logs={name: clip(mask(log), MAX_LOG_CHARACTERS) for name, log in attempt.logs.items() if log},
         artifacts=attempt.artifacts.files,
+        answer=answer_to_store(attempt.context.taskset, attempt.task),
         error=outcome.error and mask(outcome.error),
         blame=outcome.blame and replace(outcome.blame, evidence=mask(outcome.blame.evidence)),
         mishaps=tuple(replace(each, cause=mask(each.cause), traceback=mask(each.traceback)) for each in mishaps),

@@ -235,6 +235,7 @@ class Player(LiveAttempt):
                 status="scored",
                 reward=(outcome.reward or 0.0) + weight * value,
                 rewards=outcome.rewards | {name: outcome.rewards.get(name, 0.0) + value},
+                weights=outcome.weights | {name: weight},
                 verdicts=(*outcome.verdicts, verdict) if verdict else outcome.verdicts,
             )
         return replace_fields(outcome, metrics=outcome.metrics | self._metrics)

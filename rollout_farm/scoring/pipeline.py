@@ -21,9 +21,13 @@ from rollout_farm.scoring.scorer import Scorer
 from rollout_farm.tasksets.base import Attempt, Taskset
 from rollout_farm.tasksets.hooks import Hook, Hooks
 from rollout_farm.tasksets.task import Task
+from rollout_farm.tasksets.toolbox import clip
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.outcome import Blame, Mishap, Outcome
+from rollout_farm.trace.secrets import Secrets
 from rollout_farm.trace.trace import Trace
+
+_ANSWER_CHARACTERS = 2000
 
 T = TypeVar("T")
 Stage = Callable[[Component, Callable[[], Awaitable[Outcome]]], Awaitable[Outcome]]
@@ -88,6 +92,8 @@ class Pipeline:
         """`stored` has no judge's ruling. It comes back floored if it cannot be graded. Raises our own Failure."""
         mishaps = tuple(mishap for mishap in stored.mishaps if mishap.kind not in ("floor", "grader_exception"))
         outcome = replace(stored, error=None, component=None, retry=False, blame=None, mishaps=mishaps)
+        if self._taskset:
+            outcome = replace(outcome, answer=answer_to_store(self._taskset, case.task))
         so_far = replace(outcome, rewards=self._live_only_values(outcome)) if self._taskset else outcome
 
         async def stage(component: Component, grade: Callable[[], Awaitable[Outcome]]) -> Outcome:
@@ -159,6 +165,7 @@ class Pipeline:
     async def _with_rewards(self, outcome: Outcome, attempt: RunningAttempt | StoredAttempt, trace: Trace) -> Outcome:
         taskset = self._taskset
         assert taskset is not None
+        outcome = replace(outcome, weights={hook.name: hook.role.weight for hook in _rewards(self.hooks)})
         if not isinstance(attempt, StoredAttempt):
             scores = await self._scorer.score(taskset, attempt, trace, self.hooks)
             outcome = replace(outcome, metrics=scores.metrics, turn_rewards=scores.turns)
@@ -198,6 +205,10 @@ class Pipeline:
         return await repeated(once, self._outage_timeout)
 
 
+def answer_to_store(taskset: Taskset, task: Task) -> str | None:
+    return task.answer and clip(Secrets(taskset.secrets()).mask(task.answer), _ANSWER_CHARACTERS)
+
+
 def without_judges(outcome: Outcome, weights: Mapping[str, float]) -> Outcome:
     """Without the rulings of the judges that have these `weights`, by name."""
     rewards = {name: value for name, value in outcome.rewards.items() if name not in weights}
@@ -206,6 +217,7 @@ def without_judges(outcome: Outcome, weights: Mapping[str, float]) -> Outcome:
     reward = round(reward, 12) if rewards != outcome.rewards else reward
     return replace(
         _with_reward(outcome, reward, rewards),
+        weights={name: weight for name, weight in outcome.weights.items() if name not in weights},
         metrics={name: value for name, value in outcome.metrics.items() if name.partition("/")[0] not in weights},
         verdicts=tuple(verdict for verdict in outcome.verdicts if verdict.judge not in weights),
         flagged=False,

@@ -87,6 +87,8 @@ SCORES = _schema(
     node=_TEXT,
     turn_rewards=_records(name=_TEXT, turn=_INT, value=_REAL, weight=_REAL),
     artifacts=pa.map_(_TEXT, _BYTES),
+    weights=_NUMBERS,
+    answer=_TEXT,
 )
 BULKY = frozenset({"logs", "artifacts"})
 """Most of a score file's bytes. They are read only when asked for, and no checkpoint copies them."""

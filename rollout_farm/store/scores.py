@@ -12,8 +12,8 @@ from rollout_farm.store.schemas import BULKY, SCORES
 from rollout_farm.store.text import escape, unescaped_rows
 from rollout_farm.trace.outcome import Identity, Outcome, every_agent
 
-SLIM_COLUMNS = frozenset(SCORES.names) - BULKY - {"verdicts"}
-_NUMBERS = ("rewards", "metrics", "timing")
+SLIM_COLUMNS = frozenset(SCORES.names) - BULKY - {"verdicts", "weights", "answer"}
+_NUMBERS = ("rewards", "weights", "metrics", "timing")
 _SINCE_FORMAT_2 = {"mishaps": (), "tools_returned": (), "node": "", "turn_rewards": ()}
 _BATCH_BYTES = 16 * 2**20
 """Logs may be long, and a column of one batch cannot hold 2 GB of text."""
@@ -25,7 +25,8 @@ def write_outcomes(folder: RunFolder, file: str, outcomes: Sequence[Outcome]) ->
 
 def size_of(outcome: Outcome) -> int:
     """About the bytes of its row."""
-    texts = [outcome.error or "", *outcome.logs.values(), outcome.blame.evidence if outcome.blame else ""]
+    texts = [outcome.error or "", outcome.answer or "", *outcome.logs.values()]
+    texts += [outcome.blame.evidence] if outcome.blame else []
     texts += [verdict.reason for verdict in outcome.verdicts] + [mishap.traceback for mishap in outcome.mishaps]
     return 2048 + sum(map(len, texts)) + sum(map(len, outcome.artifacts.values()))
 
@@ -54,7 +55,8 @@ def gathered(rows: Iterable[Outcome]) -> list[Outcome]:
 
 def slim(outcome: Outcome) -> Outcome:
     """Without its text, of which the driver needs none."""
-    return msgspec.structs.replace(outcome, logs={}, artifacts={}, verdicts=(), others=tuple(map(slim, outcome.others)))
+    others = tuple(map(slim, outcome.others))
+    return msgspec.structs.replace(outcome, logs={}, artifacts={}, verdicts=(), weights={}, answer=None, others=others)
 
 
 def to_outcomes(batch: pa.RecordBatch) -> list[Outcome]:

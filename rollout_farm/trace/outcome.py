@@ -166,6 +166,10 @@ class Outcome(msgspec.Struct, frozen=True):
     """They are no part of `reward`."""
     artifacts: dict[str, bytes] = {}
     """Files that the taskset kept, such as the agent's patch, by name."""
+    weights: dict[str, float] = {}
+    """What each of `rewards` was multiplied by in `reward`."""
+    answer: str | None = None
+    """The task's, with the middle of a long one left out."""
     others: tuple["Outcome", ...] = ()
     """Of a lead, inside the farm: the attempt's other agents. Stored, they are rows of their own."""
 

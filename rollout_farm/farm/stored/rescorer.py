@@ -142,7 +142,7 @@ class Rescorer:
         try:
             lead, *others = [await self._score_agent(each, calls, cases.get(each.identity.trace_id)) for each in agents]
         except Failure as failure:
-            lead, *others = (replace(each, rewards={}, metrics={}, verdicts=()) for each in agents)
+            lead, *others = (replace(each, rewards={}, weights={}, metrics={}, verdicts=()) for each in agents)
             return blame.voided(replace(lead, others=tuple(others)), failure)
         return replace(lead, others=tuple(others))
 

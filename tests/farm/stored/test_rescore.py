@@ -136,6 +136,8 @@ async def test_new_rewards_and_judges_make_a_run_that_is_whole_by_itself(old, ag
     assert rewards(new) == {"Paris, please": 12, "Rome, please": 12, "Paris": 6, "Rome": 6, "Bonn": 0}
     assert {row["trace_id"]: row["token_ids"] for row in new.samples().to_pylist()} == tokens
     assert sorted(new.samples(1)["advantage"].to_pylist()) == [-6, 0, 6] and (new.steps, new.ranks(0)) == ([0, 1], 2)
+    for each in (each for each in new.outcomes() if each.lead):
+        assert each.reward == sum(each.weights[name] * value for name, value in each.rewards.items())
     report = audit(new)
     assert (report.problems, report.traces) == ([], 6 + 6 + 2)
     summary = new.summary
@@ -267,7 +269,9 @@ async def test_an_answer_may_be_corrected_but_not_a_prompt(old, again, tmp_path)
             await again(old)
     assert not (tmp_path / "new").exists()
     table(tmp_path, rows)
-    assert [reply for reply, reward in rewards(await again(old)).items() if reward] == ["Bonn"]
+    new = await again(old)
+    assert [reply for reply, reward in rewards(new).items() if reward] == ["Bonn"]
+    assert [{each.answer for each in run.outcomes()} for run in (old, new)] == [{"Paris", "Rome"}, {"Bonn"}]
 
 
 async def test_what_cannot_be_done_is_refused_and_nothing_is_written(old, again, rig, tmp_path):
