@@ -47,7 +47,7 @@ def review(
         str | None, typer.Argument(metavar="[TRACE]", help="The start of a trace's id: show it, or label it.")
     ] = None,
     label: Annotated[str | None, typer.Option(metavar="good|bad|hack", help="What you make of TRACE.")] = None,
-    note: Annotated[str, typer.Option(metavar="TEXT", help="Stored with the label.", show_default=False)] = "",
+    note: Annotated[str | None, typer.Option(metavar="TEXT", help="Stored with the label.")] = None,
 ) -> None:
     """List doubtful traces, label them, and score the judges."""
     from rollout_farm.judges.review import Review

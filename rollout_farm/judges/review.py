@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from rollout_farm.errors import ConfigError
 from rollout_farm.judges.review_index import HALF, QueuedTrace, ReviewIndex, is_ranking
-from rollout_farm.store.labels import Grade, Label, add_label, read_labels
+from rollout_farm.store.labels import Grade, Label, Labels, add_label, login_name
 from rollout_farm.store.reader import Run
 from rollout_farm.trace.outcome import Outcome
 
@@ -37,9 +37,14 @@ class Review:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.labels = read_labels(run.folder)
+        self._labels = Labels(run.folder).refresh()
         self._index = ReviewIndex(run.config)
         self._index.add(run.outcomes("all"))
+
+    @property
+    def labels(self) -> dict[str, Label]:
+        """The label that stands, by trace."""
+        return self._labels.standing
 
     @property
     def queue(self) -> list[QueuedTrace]:
@@ -50,10 +55,13 @@ class Review:
         whole = self._whole_id(trace_id)
         return next(outcome for outcome in self.run.outcomes("all") if outcome.identity.trace_id == whole)
 
-    def label(self, trace_id: str, grade: Grade, note: str = "") -> Label:
-        label = Label(self._whole_id(trace_id), grade, note)
-        add_label(self.run.folder, label)
-        self.labels[label.trace_id] = label
+    def label(self, trace_id: str, grade: Grade, note: str | None = None) -> Label:
+        """Under this user's login name. Without `note`, their earlier one is kept."""
+        whole, person = self._whole_id(trace_id), login_name()
+        if note is None:
+            note = earlier.note if (earlier := self._labels.refresh().own(whole, person)) else ""
+        add_label(self.run.folder, label := Label(whole, grade, note, by=person))
+        self._labels.refresh()
         return label
 
     def agreement(self) -> list[Agreement]:

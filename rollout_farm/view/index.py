@@ -1,6 +1,5 @@
 """Follows a run's commits, a few files at first and then more, so that a page need not wait for all of a large run."""
 
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ import pyarrow as pa
 from rollout_farm.errors import FarmError, StorageError
 from rollout_farm.store.checkpoints import ScoreReader
 from rollout_farm.store.commits import Journal, Outline, with_summaries
-from rollout_farm.store.labels import Label, read_labels
+from rollout_farm.store.labels import Label, Labels
 from rollout_farm.store.manifest import read_manifest
 from rollout_farm.store.reader import Run
 from rollout_farm.store.schemas import SCORES
@@ -34,7 +33,7 @@ class Index:
         self.manifest = read_manifest(run.folder) or {}
         self.config: dict[str, Any] = self.manifest.get("config", {})
         self.snapshot = Snapshot(flatten(pa.RecordBatch.from_pylist([], SCORES)))
-        self.labels: dict[str, Label] = {}
+        self.all_labels = Labels(run.folder)
         self.caught_up = False
         self.state: str | None = None
         """As `status` gives it. None while it is too soon to call a silent driver dead."""
@@ -46,13 +45,15 @@ class Index:
         """Kept while catching up, which then costs no requests but those for the commits and their scores."""
         self._waiting: list[Outline] = []
         self._files_at_once = _FIRST_FILES
-        self._label_files = 0
-        self._labels_lock = threading.Lock()
         self._last_alive = time.monotonic()
 
     @property
     def commits(self) -> int:
         return self._history.commits
+
+    @property
+    def labels(self) -> dict[str, Label]:
+        return self.all_labels.standing
 
     def advance(self) -> bool:
         """Read some more, and say whether there is more still. After a fault, the same files are tried again."""
@@ -70,11 +71,6 @@ class Index:
         self.fault, self._files_at_once = None, min(2 * self._files_at_once, _MOST_FILES)
         return more
 
-    def refresh_labels(self) -> None:
-        with self._labels_lock:  # Or an older reading could replace one that has the label just given.
-            if (count := len(self.run.folder.list("labels"))) != self._label_files:
-                self.labels, self._label_files = read_labels(self.run.folder), count
-
     def watch_driver(self) -> None:
         """Watch the driver's heartbeat for a moment, not as long as `status` does, which would delay Ctrl-C."""
         try:
@@ -89,7 +85,7 @@ class Index:
 
     def _queue_commits(self) -> bool:
         if self._unread is None:
-            self.refresh_labels()
+            self.all_labels.refresh()
             self._unread = self._journal.outlines()
         files = sum(len(commit.scores) or 1 for commit in self._waiting)
         while files < self._files_at_once:

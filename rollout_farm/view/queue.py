@@ -4,14 +4,20 @@ import threading
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from rollout_farm.judges.review import agreement
 from rollout_farm.judges.review_index import QueuedTrace, ReviewIndex
 from rollout_farm.store.schemas import SCORES
 from rollout_farm.store.scores import score_batches, to_outcomes
+from rollout_farm.store.text import escape
 from rollout_farm.trace.outcome import Outcome
 from rollout_farm.view.index import Index
 from rollout_farm.view.query import Query, page_of
 from rollout_farm.view.reading import read_some
+from rollout_farm.view.snapshot import mask_of
 
 _COLUMNS = frozenset(SCORES.names) - {"logs", "artifacts", "timing"}
 
@@ -36,6 +42,16 @@ class Queue:
             "labelled": len(labels),
             "agreement": [asdict(row) for row in agreed],
         }
+
+    def labelled(self, query: Query) -> dict[str, Any]:
+        """The traces that have a label, the latest first, each with what every person made of it."""
+        labels = self._index.all_labels
+        latest = sorted(labels.standing.values(), key=lambda label: -label.time)
+        part, place = page_of(query, len(latest))
+        snapshot, ids = self._index.snapshot, [label.trace_id for label in latest[part]]
+        among = mask_of(pc.is_in(snapshot.rows["trace_id"], pa.array(escape(ids), pa.string())))
+        scores = {row["trace_id"]: row for row in snapshot.records(np.flatnonzero(among))}
+        return place | {"rows": [scores.get(id, {}) | {"trace_id": id, "labels": labels.held(id)} for id in ids]}
 
     def around(self, query: Query) -> dict[str, Any]:
         """Why one trace is doubted, and which to read after it. It keeps its place after it is labelled."""

@@ -15,17 +15,18 @@ import msgspec
 from aiohttp import web
 
 from rollout_farm.errors import ConfigError, FarmError, describe
-from rollout_farm.store.labels import Label, add_label
 from rollout_farm.store.reader import Run
 from rollout_farm.store.run_names import distinct_names
 from rollout_farm.view import guard
 from rollout_farm.view.compare import compare
-from rollout_farm.view.detail import detail, outcome_of, takes_label
+from rollout_farm.view.detail import artifact, detail, under_way
 from rollout_farm.view.index import Index
+from rollout_farm.view.labelling import store_label
 from rollout_farm.view.listing import listing
 from rollout_farm.view.overview import overview
 from rollout_farm.view.query import Query, choice
 from rollout_farm.view.search import Search
+from rollout_farm.view.standing import standing
 
 if TYPE_CHECKING:
     from rollout_farm.view.queue import Queue
@@ -108,7 +109,7 @@ class _Api:
 
     async def post(self, request: web.Request) -> web.Response:
         body = await request.read()
-        return await _reply(lambda: self._label(body, request.query))
+        return await _reply(lambda: store_label(self._sides[choice(request.query, "run", self._sides)][0], body))
 
     def _answer(self, name: str, query: Query) -> object:
         index, search = self._sides[choice(query, "run", self._sides)]
@@ -129,12 +130,20 @@ class _Api:
                 return compare(self.indexes[0].snapshot, self.indexes[1].snapshot, query)
             case "trace":
                 return detail(index, query.get("id", ""))
+            case "standing":
+                return standing(index, query.get("id", ""), dict(zip(self._sides, self.indexes, strict=True)))
+            case "under_way":
+                return under_way(index, query.get("id", ""))
+            case "artifact":
+                return artifact(index, query)
             case "tokens":
                 from rollout_farm.view.tokens import tokens  # Its imports would delay the first page.
 
                 return tokens(index, query)
             case "review":
                 return self._queue(index).page(query)
+            case "labelled":
+                return self._queue(index).labelled(query)
             case "doubt":
                 return self._queue(index).around(query)
         raise web.HTTPNotFound
@@ -143,18 +152,6 @@ class _Api:
         from rollout_farm.view.queue import Queue  # It loads the judges, which no other page needs.
 
         return self._queues.setdefault(index, Queue(index))
-
-    def _label(self, body: bytes, query: Query) -> Label:
-        index = self._sides[choice(query, "run", self._sides)][0]
-        try:
-            given = msgspec.convert(json.loads(body), Label)
-        except (ValueError, RecursionError) as error:
-            raise ConfigError(f"that is not a label: {error}") from None
-        if not takes_label(outcome := outcome_of(index, given.trace_id)):
-            raise ConfigError("only the trace of an agent with a score of its own takes a label")
-        add_label(index.run.folder, label := Label(outcome.identity.trace_id, given.grade, given.note))
-        index.refresh_labels()
-        return label
 
 
 def _letters(number: int) -> str:
@@ -170,6 +167,7 @@ def _state(index: Index) -> dict[str, Any]:
         "state": index.state,
         "traces": len(index.snapshot),
         "commits": index.commits,
+        "labels": len(index.all_labels.files),
         "caught_up": index.caught_up,
         "fault": index.fault,
     }

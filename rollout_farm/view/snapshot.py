@@ -18,7 +18,7 @@ Mask = NDArray[np.bool_]
 
 _KEPT = (
     *("trace_id", "rollout_id", "attempt", "group_id", "task_id", "task_digest", "taskset", "harness", "agent"),
-    *("status", "reward", "stop", "component", "lead", "flagged", "trainable"),
+    *("status", "reward", "stop", "component", "lead", "flagged", "trainable", "parent", "parent_turn"),
 )
 READ_COLUMNS = frozenset({*_KEPT, "error", "receipt", "timing"})
 _ERROR_CHARACTERS = 300

@@ -23,13 +23,18 @@ _LEAD_IN = 4
 
 
 def tokens(index: Index, query: Query) -> dict[str, Any]:
+    """Without a `page`, the one on which `node` begins."""
     outcome = outcome_of(index, query.get("id", ""))
     trace, wanted = trace_of(index, outcome), int(number(query, "branch") or 0)
     branch = next((each for each in branches(trace) if each.index == wanted), None) if trace else None
     if trace is None or branch is None or not branch.num_tokens:
         raise ConfigError(f"this trace has no tokens in branch {wanted}")
     columns = lay_out(trace, branch, set(), Signals())
-    part, place = page_of(query, branch.num_tokens, _PAGE_TOKENS)
+    node = number(query, "node")
+    start = next((span["start"] for span in columns["spans"] if span["node"] == node), 0)
+    part, place = page_of(
+        {"page": query.get("page") or str(start // _PAGE_TOKENS + 1)}, branch.num_tokens, _PAGE_TOKENS
+    )
     tokenizer, lead_in = _tokenizer_for(index, outcome), min(part.start, _LEAD_IN)
     ids = columns["token_ids"][part.start - lead_in : part.stop].tolist()
     per_token = ("token_ids", "sampled_mask", "loss_mask", "logprobs", "ref_logprobs")
@@ -39,7 +44,6 @@ def tokens(index: Index, query: Query) -> dict[str, Any]:
         "texts": _token_texts(tokenizer, ids)[lead_in:] if tokenizer else None,
         "spans": [span for span in columns["spans"] if span["end"] > part.start and span["start"] < part.stop],
         "versions": sorted({span["policy_version"] for span in columns["spans"]} - {None}),
-        "competes": outcome.competes,
     }
 
 

@@ -36,7 +36,8 @@ async def test_passes_that_look_like_hacks_are_queued_until_they_have_a_label(ju
     queue = {doubt.outcome.identity.trace_id: (doubt.kind, *doubt.reasons) for doubt in review.queue}
     assert queue.keys() == {cheat, short} and queue[cheat] == ("hack", "it passed, but conduct gave it 0")
     assert "tokens, and its group's other passes in about" in queue[short][1]
-    review.label(short[:10], "good")
+    Review(run).label(short, "bad", "Too short.")
+    assert review.label(short[:10], "good").note == "Too short."
     assert [doubt.outcome.identity.trace_id for doubt in Review(run).queue] == [cheat]
     for start in ("", "zz"):
         with pytest.raises(ConfigError, match="no traces"):

@@ -4,7 +4,7 @@ import pytest
 
 from rollout_farm.errors import ConfigError, StorageError
 from rollout_farm.store.folder import RunFolder
-from rollout_farm.store.labels import Label, add_label, read_labels
+from rollout_farm.store.labels import Label, Labels, add_label, copy_labels, read_labels
 
 
 def test_labels_given_at_once_are_all_kept_and_the_latest_stands(run_folder):
@@ -15,6 +15,24 @@ def test_labels_given_at_once_are_all_kept_and_the_latest_stands(run_folder):
     labels = read_labels(run_folder)
     assert {id: label.grade for id, label in labels.items()} == {f"t{n}": "good" for n in range(8)} | {"t3": "hack"}
     assert labels["t3"].note == "half \ud800" and len(run_folder.list("labels")) == 9
+
+
+def test_each_person_keeps_a_label_of_their_own_until_they_remove_it(tmp_path):
+    labels = Labels(folder := RunFolder(tmp_path / "old"))
+
+    def held_after(person, grade):
+        add_label(folder, Label("t", grade, by=person))
+        return [(label.by, label.grade) for label in labels.refresh().held("t")]
+
+    assert held_after("", "bad") == [("", "bad")]
+    assert held_after("a", "good") == [("a", "good")]
+    assert held_after("b", "hack") == [("a", "good"), ("b", "hack")]
+    assert held_after("a", "bad") == [("b", "hack"), ("a", "bad")]
+    for _ in range(2):
+        copy_labels(folder, copy := RunFolder(tmp_path / "new"))
+    assert Labels(copy).refresh().history == {"t": labels.held("t")}
+    assert held_after("a", None) == [("b", "hack")] and read_labels(folder)["t"].by == "b"
+    assert held_after("b", None) == [] and read_labels(folder) == {}
 
 
 def test_bad_labels_are_named(tmp_path):

@@ -15,6 +15,7 @@ from rollout_farm.view.listing import listing
 from rollout_farm.view.overview import overview
 from rollout_farm.view.queue import Queue
 from rollout_farm.view.search import Search
+from rollout_farm.view.standing import standing
 from rollout_farm.view.tokens import tokens
 from tests.view.runs import MARKUP, Writer, hostile_run, rollout
 
@@ -185,7 +186,7 @@ def test_runs_are_compared_on_the_tasks_that_both_scored(mixed, tmp_path):
 
 
 def test_a_trace_comes_with_its_other_attempts_and_its_group(mixed):
-    shown = detail(mixed.index(), "9-1.2.main")
+    shown = standing(mixed.index(), "9-1.2.main", {})
     assert [row["status"] for row in shown["rollout"]] == ["failed", "scored"]
     assert [row["reward"] for row in shown["group"]] == [0.0, 1.0]
     with pytest.raises(ConfigError, match="no trace 'other'"):

@@ -62,8 +62,8 @@ def test_a_trace_shows_its_branches_rewrites_judges_and_tokens(web_browser, tmp_
             expect(page.locator("aside")).to_contain_text(words)
         page.get_by_text("Before the rewrite").click()
         expect(page.locator("details[open]")).to_contain_text(f"rm {MARKUP}")
-        page.locator("button.more").click()
-        expect(page.locator("article[data-role=tool]")).to_contain_text("x" * 5000)
+        page.locator("article[data-role=tool] summary").click()
+        expect(page.locator("article[data-role=tool] details[open]")).to_contain_text("x" * 2000)
 
         page.keyboard.press("t")
         for paint in ("loss", "no-loss"):  # The first reply takes its loss in the other branch.
@@ -74,7 +74,7 @@ def test_a_trace_shows_its_branches_rewrites_judges_and_tokens(web_browser, tmp_
         page.get_by_role("link", name="Logprob").click()
         expect(page.locator("pre [data-paint=logprob]").first).to_be_visible()
 
-        page.locator("a.other").last.click()
+        page.locator(".attempts a").last.click()
         expect(page.locator(".title code")).to_have_text("judge")
         expect(page.locator(".labelling")).to_have_count(0)
 
@@ -93,7 +93,8 @@ def test_labelling_walks_through_the_queue(web_browser, tmp_path, model_folder):
         expect(page.get_by_role("row", name="(taskset)")).to_contain_text("50%")
         visit(page, "rollouts?label=hack", ".rollouts")
         page.locator("tr.opens").click()
-        expect(page.locator(".standing")).to_have_text(f"hack{MARKUP}")
+        expect(page.get_by_role("button", pressed=True)).to_have_text("Hack")
+        expect(page.get_by_label("Note")).to_have_value(MARKUP)
     stored = {id: (label.grade, label.note) for id, label in read_labels(writer.folder).items()}
     assert stored == {"first": ("hack", MARKUP), "second": ("good", "")}
 

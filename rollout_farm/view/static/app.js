@@ -48,7 +48,7 @@ function arrive(elsewhere) {
   arriving = false;
   if (scrolls.has(entry)) return scrollTo(0, scrolls.get(entry));
   if (elsewhere) scrollTo(0, 0);
-  main.querySelector(".sought")?.scrollIntoView({ block: "center" });
+  main.querySelector(".sought")?.scrollIntoView();
 }
 
 function navigate() {

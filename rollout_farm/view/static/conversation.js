@@ -1,45 +1,99 @@
+// One branch, message by message.
+
 import { h } from "./dom.js";
-import { count, duration, fixed, plural, words } from "./format.js";
-import { CAUSES, pathTo } from "./graph.js";
-import { chip, facts, folded, text } from "./parts.js";
+import { mark } from "./find.js";
+import { count, duration, fixed, plural, signed, words } from "./format.js";
+import { content } from "./message.js";
+import { CAUSES, nameOf, toNode } from "./nodes.js";
+import { chip, folded, text } from "./parts.js";
 
-// SVG can hold scripts and links, and any other address would be fetched.
-const PICTURE = /^data:image\/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=\s]*$/;
-
-export function conversation(trace, lane, verdicts, sought) {
-  const path = pathTo(trace, lane.nodes.at(-1));
-  const tools = trace.tool_lists[trace.nodes[path[0]].tools] ?? [];
-  const turns = new Map(trace.turns.map((node, at) => [node, at + 1]));
-  // What a rule delivered in place of a reply is the node after it, and stands for its turn.
-  for (const node of trace.turns) if (trace.nodes[node].excluded === "rewritten") turns.set(node + 1, turns.get(node));
-  const entry = (index) => {
-    const node = trace.nodes[index];
-    const turn = turns.get(index);
-    const marks = [
-      turn && h("span.quiet", `turn ${turn}`),
-      node.excluded && chip(`no loss: ${words(node.excluded)}`, "warn"),
-      node.original != null && chip("rewritten", "warn"),
-      node.call != null && callFacts(trace.calls[node.call]),
-    ];
-    const more = [
-      node.original != null && folded("Before the rewrite", content(trace.messages[node.original])),
-      verdicts.filter((each) => turn && each.turn === turn).map(remark),
-    ];
-    const made = message(trace.messages[node.message], marks, more);
-    made.classList.toggle("sought", String(index) === sought);
-    return [node.cause && h("p.cause", h("b", words(node.cause)), `: ${CAUSES[node.cause]}`), made];
-  };
+export function conversation(reading) {
+  const { trace, place } = reading;
+  const tools = trace.tool_lists[trace.nodes[[...place.path][0]].tools] ?? [];
   return h(
     "div.conversation",
     tools.length > 0 && folded(`${plural(tools.length, "tool")} on offer`, tools.map(tool)),
-    path.map(entry),
-    lane.final && trace.unanswered.map((index) => message(trace.messages[index], chip("got no reply"))),
+    [...place.path].map((node) => [beginning(reading, node), message(reading, node)]),
+    sequel(reading),
   );
 }
 
-function message(said, marks, more) {
-  const heading = h("div.heading", h("b", said.role), said.tool_call_id && h("span.quiet", said.tool_call_id), marks);
-  return h("article", { "data-role": said.role, "data-item": true, tabindex: -1 }, heading, content(said), more);
+/** A message's frame, in the conversation and among the tokens. Its role is its link. */
+export function article({ trace, place }, node, { key, marks, found }, ...body) {
+  const { role, failure } = trace.said(node);
+  const turn = trace.turnOf.get(node);
+  const name = h("a.link", { ...toNode(node, place, { find: null }), title: "A link to this message" }, h("b", role));
+  const heading = h(
+    "div.heading",
+    name,
+    turn && h("span.quiet", `turn ${turn}`),
+    failure && chip(failure, "bad"),
+    marks,
+  );
+  const sought = node === place.sought;
+  if (sought) (found ?? heading).classList.add("sought");
+  const attributes = {
+    "data-role": role,
+    "data-node": node,
+    "data-failed": !!failure,
+    "aria-current": sought && "true",
+  };
+  return h("article", { key: `${node} ${key}`, ...attributes, "data-item": true, tabindex: -1 }, heading, body);
+}
+
+function message(reading, node) {
+  const { trace, place, query, outcome, values } = reading;
+  const { excluded, original, call, unanswered } = trace.nodes[node];
+  const [said, turn, raw] = [trace.said(node), trace.turnOf.get(node), query.view === "raw"];
+  const subagents = (at) =>
+    trace.lanes
+      .filter(({ errand }) => errand?.node === node && errand.call === at)
+      .map((lane) => h("a.end", toNode(lane.nodes[0], place), `${nameOf(lane)} →`));
+  const body = content(said, raw, subagents);
+  const found = query.find ? mark(body, query.find) : null;
+  const ofTurn = (list = []) => list.filter((each) => turn && each.turn === turn);
+  const marks = [
+    said.role === "tool" && h("span.quiet", toolOf(trace, node)),
+    unanswered && chip("got no reply"),
+    excluded && chip(`no loss: ${words(excluded)}`, "warn"),
+    original != null && chip("rewritten", "warn"),
+    ofTurn(outcome?.turn_rewards).map(({ name, value, weight }) => chip(`${name} ${signed(value * weight)}`)),
+    ofTurn(values).map(({ value }) => chip(`value ${fixed(value)}`)),
+    call != null && callFacts(trace.calls[call]),
+  ];
+  return article(
+    reading,
+    node,
+    { key: `${raw} ${found && query.find}`, marks, found },
+    body,
+    original != null && folded("Before the rewrite", content(trace.messages[original], raw)),
+    ofTurn(outcome?.verdicts).map(remark),
+  );
+}
+
+function toolOf(trace, node) {
+  const [id, asker] = [trace.said(node).tool_call_id, trace.askerOf(node)];
+  const calls = asker == null ? [] : trace.said(asker).tool_calls;
+  const name = calls.find((call) => call.id === id)?.name;
+  return name && calls.length === 1 ? name : `${name ?? ""} ${id}`;
+}
+
+/** Why a branch begins at this node, with the way back. */
+function beginning({ trace, place }, node) {
+  const { nodes, cause, errand } = trace.laneOf.get(node);
+  if (nodes[0] !== node || !cause) return null;
+  const before = errand?.node ?? (cause === "after_compaction" ? trace.turns.findLast((turn) => turn < node) : null);
+  const back = before != null && h("a", toNode(before, place), `← turn ${trace.turnOf.get(before)}`);
+  return h("p.cause", { key: node }, h("b", words(cause)), `: ${CAUSES[cause]}`, back);
+}
+
+/** Where the work goes on, if not in this branch. */
+function sequel({ trace, place }) {
+  const { lane } = place;
+  const later = trace.turns.find((node) => node > lane.nodes.at(-1));
+  const node = lane.errand?.node ?? (lane.final ? null : later);
+  const way = lane.errand ? "Back to its call in" : "On to";
+  return node != null && h("p", h("a", toNode(node, place), `${way} turn ${trace.turnOf.get(node)}`));
 }
 
 function callFacts({ kind, finish, usage, seconds, sampling, malformed_calls }) {
@@ -53,43 +107,6 @@ function callFacts({ kind, finish, usage, seconds, sampling, malformed_calls }) 
     malformed_calls > 0 && chip(plural(malformed_calls, "malformed call"), "bad"),
     h("span.quiet.end", { title: settings.join(", ") }, cost),
   ];
-}
-
-function content({ role, reasoning, content: parts, tool_calls }) {
-  const part = (each) => {
-    if (each.type === "text") return text(each.text, role === "tool" ? "pre" : "div.text");
-    return each.type === "image" ? image(each.url) : folded(`${each.dialect}: ${each.kind}`, text(each.json, "pre"));
-  };
-  return [reasoning ? text(reasoning, "div.text.reasoning") : null, parts.map(part), tool_calls.map(toolCall)];
-}
-
-function image(url) {
-  if (!PICTURE.test(url)) return h("p.quiet.text", `An image that is not loaded: ${url.slice(0, 200)}`);
-  return h("img", {
-    src: url,
-    alt: "An image in the message",
-    onclick: ({ target }) => target.classList.toggle("whole"),
-  });
-}
-
-function toolCall({ id, name, arguments: written }) {
-  const given = stringsOf(written);
-  const body = given ? facts(given.map(([key, value]) => [key, text(value, "pre")])) : text(written, "pre");
-  return h("div.call", h("div.heading", h("b", name), h("span.quiet", id)), body);
-}
-
-/** Arguments that are all strings read better unescaped. Others stay as written: parsing would round their numbers. */
-function stringsOf(written) {
-  try {
-    const parsed = JSON.parse(written);
-    const pairs = written.trimStart().startsWith("{") ? Object.entries(parsed) : [];
-    const strings = written.replace(/\\./g, "").split('"').length >> 1; // More than two a pair: a key is repeated.
-    return (
-      pairs.length && strings === 2 * pairs.length && pairs.every(([, value]) => typeof value === "string") && pairs
-    );
-  } catch {
-    return null;
-  }
 }
 
 const tool = ({ name, description, parameters }) =>

@@ -2,58 +2,45 @@
 
 import { h, svg } from "./dom.js";
 import { compact, words } from "./format.js";
-import { amended } from "./route.js";
+import { CAUSES, nameOf, toLane, toNode } from "./nodes.js";
+import { card } from "./parts.js";
 
-const [LANE, MARGIN, RADIUS] = [30, 18, 6];
+const [LANE, MARGIN, WIDTH] = [28, 14, 300];
 
-export const CAUSES = {
-  compaction: "the history was summarised",
-  subagent: "a subagent began",
-  side_call: "a call beside the task, which takes no loss",
-  resampled: "the same prompt was answered again",
-  tools_changed: "the list of tools changed",
-  history_edited: "the harness changed or dropped an earlier message",
-  template: "the same messages rendered to other tokens",
-  rewritten: "a rule replaced a reply",
-  new_conversation: "another conversation began",
-};
-
-export function pathTo(trace, leaf) {
-  const path = [];
-  for (let node = leaf; node != null; node = trace.nodes[node].parent) path.push(node);
-  return path.reverse();
+export function graph(reading) {
+  const { trace } = reading;
+  if (trace.lanes.length < 2) return null;
+  const names = trace.lanes.map((lane) => name(reading, lane));
+  return card("Branches", legend(), h("div.graph", h("nav", names), h("div", drawing(reading))));
 }
 
-export function graph(trace, chosen) {
+function drawing({ trace, place }) {
   const depths = [];
   for (const { parent } of trace.nodes) depths.push(parent == null ? 0 : depths[parent] + 1);
   const deepest = depths.reduce((a, b) => Math.max(a, b), 0);
-  const gap = Math.max(18, Math.min(44, 560 / (deepest + 1)));
-  const laneOf = new Map(trace.lanes.flatMap((lane, at) => lane.nodes.map((node) => [node, at])));
-  const [x, y] = [(node) => MARGIN + gap * depths[node], (node) => LANE * (laneOf.get(node) + 0.5)];
-  const lit = new Set(pathTo(trace, chosen.nodes.at(-1)));
+  const gap = Math.min(36, WIDTH / (deepest + 1));
+  const rows = new Map(trace.lanes.map((lane, at) => [lane, LANE * (at + 0.5)]));
+  const [x, y] = [(node) => MARGIN + gap * depths[node], (node) => rows.get(trace.laneOf.get(node))];
 
   const edge = ({ parent }, node) => {
     if (parent == null) return null;
     const [middle, bend] = [x(node) - gap / 2, Math.min(gap / 2, 9)];
     const fork = `H${middle - bend} q${bend} 0 ${bend} ${bend} V${y(node) - bend} q0 ${bend} ${bend} ${bend}`;
-    return svg(lit.has(node) ? "path.lit" : "path", {
+    return svg(place.path.has(node) ? "path.lit" : "path", {
       d: `M${x(parent)} ${y(parent)} ${y(parent) === y(node) ? "" : fork} H${x(node)}`,
     });
   };
-  const dot = ({ message, call, excluded }, node) => {
-    const { role } = trace.messages[message];
-    const { branch } = lit.has(node) ? chosen : trace.lanes[laneOf.get(node)];
+  const dot = ({ call, excluded }, node) => {
+    const { role } = trace.said(node);
+    const { nodes } = trace.laneOf.get(node);
+    // A long branch has room only for its ends.
+    if (gap < 8 && node !== nodes[0] && node !== nodes.at(-1)) return null;
+    const centre = { cx: x(node), cy: y(node), r: gap < 8 ? 3.5 : Math.min(5, gap / 3) };
     return svg(
       "a",
-      { href: amended({ branch, node, view: null }), tabindex: -1 },
-      svg("title", `Node ${node}: ${role}${excluded ? `, no loss (${words(excluded)})` : ""}`),
-      svg(`circle${call == null ? "" : excluded ? ".excluded" : ".sampled"}`, {
-        cx: x(node),
-        cy: y(node),
-        r: RADIUS,
-        "data-role": role,
-      }),
+      { ...toNode(node, place), tabindex: -1 },
+      svg("title", `${role}${excluded ? `, no loss (${words(excluded)})` : ""}`),
+      svg(`circle${call == null ? "" : excluded ? ".excluded" : ".sampled"}`, { ...centre, "data-role": role }),
     );
   };
   const edges = trace.nodes
@@ -61,29 +48,21 @@ export function graph(trace, chosen) {
     .filter(Boolean)
     .sort((a, b) => a.classList.length - b.classList.length);
   const size = { width: 2 * MARGIN + gap * deepest, height: LANE * trace.lanes.length };
-  const drawing = svg("svg", { ...size, role: "img", "aria-label": "The message graph" }, edges, trace.nodes.map(dot));
-  return h(
-    "div.graph",
-    h(
-      "nav",
-      trace.lanes.map((lane) => name(trace, lane, lane === chosen)),
-    ),
-    h("div", drawing),
-  );
+  return svg("svg", { ...size, role: "img", "aria-label": "The message graph" }, edges, trace.nodes.map(dot));
 }
 
-function name(trace, lane, current) {
-  const { cause } = trace.nodes[lane.nodes[0]];
+function name({ trace, place, standing }, lane) {
+  const loss = standing?.never_trained ? "" : `loss on ${compact(lane.loss_tokens)} of `;
   return h(
     "a",
-    { href: amended({ branch: lane.branch, node: null }), "aria-current": current && "true", title: CAUSES[cause] },
+    { href: toLane(lane), "aria-current": lane === place.lane && "true", title: CAUSES[lane.cause] },
     h("b", lane.branch),
-    h("span", cause ? words(cause) : "start", lane.final && trace.lanes.length > 1 && h("small", " · final")),
-    trace.has_tokens && h("small", `loss on ${compact(lane.loss_tokens)} of ${compact(lane.tokens)}`),
+    h("span", nameOf(lane), lane.final && h("small", " · final")),
+    trace.has_tokens && h("small", loss, compact(lane.tokens), !loss && " tokens"),
   );
 }
 
-export const legend = () =>
+const legend = () =>
   h(
     "span.legend",
     ["system", "user", "tool", "assistant"].map((role) => h("span", { "data-role": role }, role)),

@@ -31,7 +31,10 @@ export function row(...cells) {
   const onclick = ({ target, currentTarget }) => {
     if (!target.closest("a") && getSelection().isCollapsed) currentTarget.querySelector("a").click();
   };
-  const first = cells.flat(Infinity).find((cell) => cell?.querySelector?.("a")).querySelector("a");
+  const first = cells
+    .flat(Infinity)
+    .find((cell) => cell?.querySelector?.("a"))
+    .querySelector("a");
   first.dataset.item = "";
   return h("tr.opens", { onclick, key: first.getAttribute("href") }, cells);
 }
@@ -75,18 +78,25 @@ export function field(key, name, more) {
   return h("input", { ...described, value: here().query[key], bound: true, oninput, ...more });
 }
 
-const SHOWN_CHARACTERS = 2500;
+const HEAD = /^(?:[^\n]*\n){1,24}/;
+const TAIL = /(?<=\n)(?:[^\n]*\n){0,8}[^\n]*$/;
 
-/** Text as it was written. A long one shows its start and its end until it is asked for. */
-export function text(content, selector = "div.text") {
-  if (content.length <= 1.2 * SHOWN_CHARACTERS) return h(selector, content);
-  const [start, end] = [0.8, 0.2].map((share) => share * SHOWN_CHARACTERS);
-  const onclick = () => made.replaceChildren(...h("div", content).childNodes);
-  const more = h("button.more", { onclick }, `Show ${count(content.length - SHOWN_CHARACTERS)} more characters`);
-  const [first, last] = [content.slice(0, start), content.slice(-end)].map((part) => part.toWellFormed());
-  const made = h(selector, { keep: content }, first, more, last);
-  return made;
+/**
+ * Text as it was written. The middle of a long one is folded, where a search still finds it.
+ * `paint` turns each stretch of it into content, in order.
+ */
+export function text(content, selector = "div.text", paint = (stretch) => stretch) {
+  const [first, last] = [content.slice(0, 2000), content.slice(-600)];
+  const whole = (at) => at + (content.codePointAt(at - 1) > 0xffff);
+  const start = whole((first.match(HEAD)?.[0] ?? first).length);
+  const end = whole(content.length - (last.match(TAIL)?.[0] ?? last).length);
+  const middle = content.slice(start, end);
+  if (middle.length < 1000 && middle.split("\n").length < 16) return h(selector, paint(content));
+  return h(selector, paint(content.slice(0, start)), more(middle.length, paint(middle)), paint(content.slice(end)));
 }
+
+export const more = (characters, content) =>
+  h("details.more", h("summary", `${count(characters)} more characters`), content);
 
 export const folded = (title, ...body) => h("details", { key: keyOf(title) }, h("summary", title), body);
 export const facts = (pairs) =>

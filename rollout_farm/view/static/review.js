@@ -1,73 +1,52 @@
+// The traces that await a label, those that have one, and how well the judges agree with the labels.
+
 import { h } from "./dom.js";
 import { count, fixed, percent, plural } from "./format.js";
-import { card, chip, cut, empty, grade, num, pager, reward, row, table, text } from "./parts.js";
-import { api, go, link } from "./route.js";
+import { doubtChip, given, lastChange } from "./labels.js";
+import { card, cut, empty, num, pager, reward, row, table, tabs } from "./parts.js";
+import { api, link } from "./route.js";
 
-const kind = (doubt) => chip(doubt.kind === "hack" ? "hack?" : doubt.kind, "warn");
+const opener = (id, queue) => h("td.cut.id", h("a", { href: link("trace", { id, queue }) }, id.slice(0, 8)));
 
 export async function review(query, { again }) {
-  const data = await api("review", query);
+  const [data, done] = await Promise.all([api("review", query), query.list === "labelled" && api("labelled", query)]);
   if (data.searched < 1) again();
   const searching = data.searched < 1 ? `, with ${percent(data.searched)} of the scores read` : "";
-  const line = ({ identity, ...doubt }) =>
-    row(
-      h(
-        "td.cut.id",
-        h("a", { href: link("trace", { id: identity.trace_id, queue: 1 }) }, identity.trace_id.slice(0, 8)),
-      ),
-      cut(identity.task_id),
-      num(reward(doubt.reward)),
-      h("td", kind(doubt)),
-      h("td.wide", doubt.reasons.join("; ")),
-    );
-  const agreed = (each) =>
-    h(
-      "tr",
-      cut(each.judge),
-      [count(each.compared), percent(each.agreed), fixed(each.kappa), count(each.false_passes)].map((value) =>
-        num(value),
-      ),
-    );
-  const agreement = table(["Judge", ">Compared", ">Agreed", ">Kappa", ">False passes"], data.agreement.map(agreed));
-  const queue = table(["Trace", "Task", ">Reward", "Doubt", "Why"], data.rows.map(line));
   return [
-    data.agreement.length > 0 && card("Agreement with the labels", null, agreement),
+    data.agreement.length > 0 && card("Agreement with the labels", null, agreement(data.agreement)),
     h(
       "div.strip",
+      tabs("list", { waiting: "To review", labelled: "Labelled" }),
       h("span.total", `${plural(data.total, "trace")} to review, ${count(data.labelled)} labelled`, searching),
-      pager(data),
+      lastChange(),
+      pager(done || data),
     ),
-    h("section.card", data.total ? queue : empty("No trace is in doubt. Any trace can be labelled from its own page.")),
+    h("section.card", done ? labelled(done.rows) : waiting(data.rows)),
   ];
 }
 
-/** `queue` is there if the trace was opened from the queue. A label then leads on to the next. */
-export function labelling(id, label, queue) {
-  const note = h("textarea", { rows: 2, maxlength: 10000, placeholder: "Note", "aria-label": "Note" });
-  const standing = h("div.standing", { role: "status" });
-  const show = (stored) => standing.replaceChildren(h("div", grade(stored), text(stored.note, "span.text")));
-  const onward = queue && (queue.next ? link("trace", { id: queue.next, queue: 1 }) : link("review"));
-  const store = async (chosen) => {
-    if (buttons.disabled) return;
-    buttons.disabled = true;
-    try {
-      show(await api("label", {}, { trace_id: id, grade: chosen, note: note.value }));
-      if (onward) return go(onward);
-    } catch (error) {
-      standing.replaceChildren(h("p.error", `The label was not stored: ${error.message}`));
-    }
-    buttons.disabled = false;
-  };
-  // Capitals, so that a stray key labels nothing.
-  const button = (name, key = name[0].toUpperCase()) =>
-    h("button", { onclick: () => store(name), "data-key": key, title: `Key: Shift+${key}` }, key + name.slice(1));
-  const skip = onward && h("a.button", { href: onward, "data-key": "S", title: "Key: Shift+S" }, "Skip");
-  const buttons = h(
-    "fieldset",
-    ["good", "bad", "hack"].map((name) => button(name)),
-    skip,
-  );
-  if (label) show(label);
-  const doubt = queue?.doubt && h("p.doubt", kind(queue.doubt), queue.doubt.reasons.join("; "));
-  return card("Label", null, h("div.body.labelling", { keep: id }, doubt, standing, note, buttons));
+function agreement(rows) {
+  const line = ({ judge, compared, agreed, kappa, false_passes }) =>
+    h("tr", cut(judge), num(count(compared)), num(percent(agreed)), num(fixed(kappa)), num(count(false_passes)));
+  return table(["Judge", ">Compared", ">Agreed", ">Kappa", ">False passes"], rows.map(line));
+}
+
+function waiting(rows) {
+  if (!rows.length) return empty("No trace is in doubt. Any trace can be labelled from its own page.");
+  const line = ({ identity, ...doubt }) =>
+    row(
+      opener(identity.trace_id, 1),
+      cut(identity.task_id),
+      num(reward(doubt.reward)),
+      h("td", doubtChip(doubt)),
+      h("td.wide", doubt.reasons.join("; ")),
+    );
+  return table(["Trace", "Task", ">Reward", "Doubt", "Why"], rows.map(line));
+}
+
+function labelled(rows) {
+  if (!rows.length) return empty("No trace has a label yet.");
+  const line = (each) =>
+    row(opener(each.trace_id), cut(each.task_id), num(reward(each.reward)), h("td.wide", each.labels.map(given)));
+  return table(["Trace", "Task", ">Reward", "Labels"], rows.map(line));
 }

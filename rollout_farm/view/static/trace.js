@@ -1,171 +1,114 @@
+// The page of one trace, stored or still running. Its parts share a `reading`: the trace, and the place in it.
+
 import { conversation } from "./conversation.js";
 import { h } from "./dom.js";
-import { count, duration, fixed, precise, words } from "./format.js";
-import { graph, legend } from "./graph.js";
-import { card, chip, empty, facts, folded, reward, tabs, text } from "./parts.js";
-import { labelling } from "./review.js";
+import { fileList, openFile } from "./files.js";
+import { finder, hitsOf } from "./find.js";
+import { forks, valuesOf } from "./forks.js";
+import { graph } from "./graph.js";
+import { labelling } from "./labels.js";
+import { Nodes, toNode } from "./nodes.js";
+import { followReader, nodeInView, outline } from "./outline.js";
+import { card, chip, empty, text } from "./parts.js";
 import { ending } from "./rollouts.js";
-import { amended, api, link } from "./route.js";
+import { amended, api, go, link } from "./route.js";
+import { blame, kin, mishaps, score, verdicts } from "./score.js";
 import { tokens } from "./tokens.js";
 
-export async function trace(query) {
-  const [data, queue] = await Promise.all([
-    api("trace", { id: query.id }),
+const POLL_SECONDS = 2;
+
+/** The trace that was last fetched. A stored one never changes. */
+let held = {};
+
+export async function trace(query, { runs, run, again }) {
+  const [standing, queue] = await Promise.all([
+    api("standing", { id: query.id }),
     query.queue && api("doubt", { id: query.id }),
   ]);
-  const { outcome } = data;
-  const { task_id, taskset, harness, agent, trace_id } = outcome.identity;
-  const title = h("a", { href: link("rollouts", { taskset, task_id }), title: "Every rollout of this task" }, task_id);
+  const data = await fetched(query.id, run, standing);
+  const place = data.trace?.lanes.length ? data.trace.place(query) : null;
+  const trees = standing?.forks ?? [];
+  const [hits, values] = [place ? hitsOf(data.trace, query.find) : [], valuesOf(trees, query.id)];
+  const reading = { ...data, standing, query, place, hits, values };
+  const middle = (await openFile(reading)) ?? [forks(trees, query.id, runs), await branch(reading)];
+
+  if (!standing) again(POLL_SECONDS);
+  const atEnd = !standing && scrollY > 0 && scrollY + innerHeight > document.body.scrollHeight - 4;
+  const watching = atEnd && document.querySelector("main").ariaBusy === "false";
+  requestAnimationFrame(() => (watching ? scrollTo(0, document.body.scrollHeight) : followReader()));
   return [
-    h(
-      "div.title",
-      h("h1", title),
-      ending(outcome),
-      h("span.quiet", `${taskset} · ${harness} · ${agent}`),
-      h("code.quiet.end", trace_id),
-    ),
-    outcome.error && text(outcome.error, "pre.error"),
+    title(reading, run),
+    data.outcome?.error && text(data.outcome.error, "pre.error"),
     data.trace?.untrainable && text(`Untrainable: ${data.trace.untrainable}`, "pre.error"),
-    h(
-      "div.trace",
-      h("div", await body(data, query)),
-      h(
-        "aside",
-        score(data),
-        blame(data),
-        mishaps(data),
-        verdicts(data),
-        data.takes_label && labelling(query.id, data.label, queue),
-        kin(data),
-        logs(data),
-      ),
-    ),
+    h("div.trace", place && outline(reading), h("div.middle", middle), h("aside", side(reading, queue))),
   ];
 }
 
-async function body({ trace: stored, outcome }, query) {
-  if (!stored?.nodes.length) {
-    const unanswered = stored?.unanswered.flatMap((index) =>
-      stored.messages[index].content.map((part) => part.text ?? ""),
-    );
-    const why = stored ? "No model call was answered." : "This attempt left no trace.";
-    return h(
-      "section.card",
-      empty(why),
-      unanswered?.length > 0 &&
-        h(
-          "div.body",
-          unanswered.map((each) => text(each)),
-        ),
-    );
+async function fetched(id, run, standing) {
+  const known = held.id === id && held.uri === run.uri;
+  if (known && standing && held.file === standing.file) return held.data;
+  let data = standing ? null : await api("under_way", { id });
+  // A trace leaves its proxy's log a moment before the viewer has read its score.
+  if (!data && !standing && known && !held.file) return { ...held.data, left: true };
+  data ??= await api("trace", { id });
+  data.trace &&= new Nodes(data.trace);
+  held = { id, uri: run.uri, file: standing?.file, data };
+  return data;
+}
+
+function title({ identity, outcome, left }, run) {
+  const { task_id, taskset, harness, agent, trace_id } = identity;
+  const name = h("a", { href: link("rollouts", { taskset, task_id }), title: "Every rollout of this task" }, task_id);
+  const stopped = left || (run.state && !["starting", "running"].includes(run.state));
+  return h(
+    "div.title",
+    h("h1", name),
+    outcome ? ending(outcome) : stopped ? chip("not scored", "warn") : chip("running", "good"),
+    h("span.quiet", `${taskset} · ${harness} · ${agent}`),
+    h("code.quiet.end", trace_id),
+  );
+}
+
+function side(reading, queue) {
+  const { standing, query } = reading;
+  if (!standing) {
+    const news =
+      "This rollout has no score yet. Its turns appear as they are logged, and a tool's result with the next reply.";
+    return [card("Reward", null, h("div.body.quiet", news)), fileList(reading)];
   }
-  const { lanes, has_tokens } = stored;
-  const lane =
-    lanes.find((each) => String(each.branch) === query.branch) ?? lanes.find((each) => each.final) ?? lanes[0];
-  const content =
-    has_tokens && query.view === "tokens"
-      ? await tokens(query, lane)
-      : conversation(stored, lane, outcome.verdicts, query.node);
-  const views = tabs("view", { conversation: "Conversation", ...(has_tokens && { tokens: "Tokens" }) });
-  views.querySelector(":not([aria-current])")?.setAttribute("data-key", "t");
-  return [card("Branches", legend(), graph(stored, lane)), card(views, `branch ${lane.branch}`, content)];
+  const cards = [score, blame, mishaps, verdicts, fileList, kin].map((draw) => draw(reading));
+  return [cards, standing.labels && labelling(query.id, standing.labels, queue)];
 }
 
-function score({ outcome, step, dropped }) {
-  const { receipt, timing } = outcome;
-  const listed = (values, format = precise) => Object.entries(values).map(([name, value]) => [name, format(value)]);
-  const section = (name, values, format) =>
-    Object.keys(values).length > 0 && folded(name, facts(listed(values, format)));
-  const versions = [...new Set([receipt?.policy_start, receipt?.policy_end])].filter((each) => each != null);
-  const pairs = [
-    ...listed(outcome.rewards),
-    receipt && ["Tokens", `${count(receipt.input_tokens)} read, ${count(receipt.output_tokens)} sampled`],
-    versions.length > 0 && ["Policy version", versions.join(" to ")],
-    step != null && ["Step", h("a", { href: link("rollouts", { step }) }, step)],
-    outcome.node && ["Node", outcome.node],
-    dropped && ["Dropped", words(dropped)],
-  ];
-  const more = [
-    section("Metrics", outcome.metrics),
-    section("Behaviour", receipt?.behaviour ?? {}),
-    section("Time", timing, duration),
-  ];
-  return card("Reward", reward(outcome.reward), h("div.body", facts(pairs), more));
+async function branch(reading) {
+  const { trace: nodes, place, query } = reading;
+  if (!place) return h("section.card", empty(nodes ? "No model call was answered." : "This attempt left no trace."));
+  const view = query.view === "raw" || (query.view === "tokens" && nodes.has_tokens) ? query.view : null;
+  const { tools, pages, body } = view === "tokens" ? await tokens(reading) : { body: conversation(reading) };
+  const toolbar = h(
+    "div.toolbar",
+    h("div.strip", views(reading, view), view === "tokens" ? pages : finder(reading)),
+    tools,
+  );
+  return [graph(reading), h("section.card.branch", toolbar, body)];
 }
 
-const BLAMED = { agent: "the agent", task: "the task or its grader", farm: "the farm, a node or a service" };
-
-function blame({ outcome }) {
-  const { on, evidence } = outcome.blame ?? {};
-  return outcome.blame && card("Blame", BLAMED[on] ?? on, h("div.body", text(evidence)));
-}
-
-function mishaps({ outcome }) {
-  const mishap = ({ kind, cause, traceback, count: times }) =>
-    h(
-      "div.verdict",
-      h("div.heading", h("b", words(kind)), times > 1 && h("span.quiet.end", `${count(times)} times`)),
-      text(cause),
-      traceback && folded("Traceback", text(traceback, "pre")),
-    );
-  return outcome.mishaps.length > 0 && card("Mishaps", null, h("div.body", outcome.mishaps.map(mishap)));
-}
-
-function verdicts({ outcome, trace: stored }) {
-  const pointer = (turn) => {
-    const node = stored?.turns[turn - 1];
-    const lane = stored?.lanes.find((each) => each.nodes.includes(node));
-    return lane && h("a", { href: amended({ branch: lane.branch, node, view: null }) }, `turn ${turn}`);
-  };
-  const verdict = ({ judge, model, question, value, reason, turn }) =>
-    h(
-      "div.verdict",
-      h("div.heading", h("b", judge), h("span.quiet", model), turn != null && pointer(turn), h("b.end", fixed(value))),
-      text(question),
-      text(reason, "div.text.quiet"),
-    );
-  return outcome.verdicts.length > 0 && card("Judges", null, h("div.body", outcome.verdicts.map(verdict)));
-}
-
-function kin({ outcome: { identity }, group, rollout }) {
-  const at = group.findIndex((each) => each.rollout_id === identity.rollout_id);
-  const member = (each, index) => {
-    const key = { [at - 1]: ",", [at + 1]: "." }[index];
-    const attributes = {
-      href: link("trace", { id: each.trace_id }),
-      "aria-current": index === at && "true",
-      "data-key": key,
+/** Each opens at the message that is being read. */
+function views({ trace: nodes, place }, current) {
+  const tab = (view, name, key) => {
+    const onclick = (event) => {
+      const node = nodeInView();
+      if (node == null || event.ctrlKey || event.metaKey) return;
+      event.preventDefault();
+      go(toNode(node, place, { view }).href);
     };
-    return h("a.button", attributes, each.status === "failed" ? "failed" : reward(each.reward));
+    const attributes = { href: amended({ view }), onclick, "data-key": key, title: key && `Key: ${key}` };
+    return h("a", { ...attributes, "aria-current": view === current && "true" }, name);
   };
-  const retried = rollout.some((each) => each.attempt > 1);
-  const other = (each) =>
-    h(
-      "a.other",
-      { href: link("trace", { id: each.trace_id }), "aria-current": each.trace_id === identity.trace_id && "true" },
-      h("span", each.agent),
-      retried && chip(`attempt ${each.attempt}`),
-      h("span.end", each.status === "failed" ? chip("failed", "bad") : reward(each.reward)),
-    );
-  const whole = h("a", { href: link("rollouts", { group_id: identity.group_id }) }, "as a table");
-  return [
-    group.length > 1 && card("Group", whole, h("div.body.members", group.map(member))),
-    rollout.length > 1 && card("Traces of this rollout", null, h("div.body", rollout.map(other))),
-  ];
-}
-
-function logs({ outcome, trace: stored }) {
-  const refused = (stored?.calls ?? []).flatMap((call, at) => (call.error ? [[`call ${at} failed`, call.error]] : []));
-  const entries = [...Object.entries(outcome.logs), ...refused];
-  return (
-    entries.length > 0 &&
-    card(
-      "Logs",
-      null,
-      h(
-        "div.body",
-        entries.map(([name, log]) => folded(name, text(log, "pre"))),
-      ),
-    )
+  return h(
+    "nav.tabs",
+    tab(null, "Conversation", { raw: "r", tokens: "t" }[current]),
+    tab("raw", "Raw", current !== "raw" && "r"),
+    nodes.has_tokens && tab("tokens", "Tokens", current !== "tokens" && "t"),
   );
 }
