@@ -206,7 +206,8 @@ class Pipeline:
 
 
 def answer_to_store(taskset: Taskset, task: Task) -> str | None:
-    return task.answer and clip(Secrets(taskset.secrets()).mask(task.answer), _ANSWER_CHARACTERS)
+    """As text, since a subclass of Task may give it another type."""
+    return None if task.answer is None else clip(Secrets(taskset.secrets()).mask(str(task.answer)), _ANSWER_CHARACTERS)
 
 
 def without_judges(outcome: Outcome, weights: Mapping[str, float]) -> Outcome:
