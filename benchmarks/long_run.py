@@ -46,7 +46,7 @@ _UNSEEN_COMMITS = 8
 _VIEWER = """
 from rollout_farm.view.index import Index
 from rollout_farm.view.overview import overview
-index = Index(rf.open_run(uri)); index.watch_driver(); index.advance()
+index = Index(rf.open_run(uri)); index.driver.watch(); index.advance()
 """
 _READERS = {
     "open_run, and every reward": "assert len(rf.open_run(uri).traces(['reward'])) == rollouts",

@@ -86,6 +86,10 @@ def measure(folder: Path, traces: int) -> dict[str, tuple[float, float]]:
                 found[f"then {name}"] = since(before)
                 if answer.get("total", answer.get("attempts")) != traces:
                     raise RuntimeError(f"{name} is not of all {traces} traces")
+            before, answer = now(), get("api/training")
+            found["then the training page"] = since(before)
+            if len(answer["tasksets"][0]["reward"]) != traces // (_GROUP * _STEP_GROUPS):
+                raise RuntimeError("the training page lacks some steps")
             for name, path in {"a search": f"rollouts?q={quote(_SOUGHT)}", "the review queue": "review"}.items():
                 before, answer = now(), get(f"api/{path}")
                 found[f"then the first of {name}"] = since(before)

@@ -5,7 +5,7 @@ import signal
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -114,7 +114,7 @@ async def _launch(
             kept_up() if mode == "serve" else nullcontext(),
         ):
             log.own.write("\n".join(f"warning: {warning}" for warning in start.found.warnings))
-            while (summary := await _run(start, mode, output, lease.holder, log, on_failure)) is None:
+            while (summary := await _run(start, mode, output, lease, log, on_failure)) is None:
                 code = (read_manifest(output) or {})["code"]  # This process keeps what it has imported.
                 start = await _prepare(given, source, mode, log, fresh=False)
                 start.manifest["code"] |= code
@@ -158,7 +158,7 @@ async def _run(
     start: _Start,
     mode: Mode,
     output: RunFolder,
-    holder: str,
+    lease: Lease,
     log: CommandLog,
     on_failure: Callable[[dict[str, Any]], None] | None,
 ) -> dict[str, Any] | None:
@@ -190,7 +190,7 @@ async def _run(
     if start.plan:
         schedule.policy, own_source = start.plan.policy, await start.plan.begin(run_state)
     async with StatusPublisher(log, run_state, endless=mode == "serve") as publisher:
-        publisher.tell("status.json", partial(_write_status, output, holder))
+        publisher.tell("status.json", partial(_write_status, output, lease.holder))
         if project := config.metrics.wandb_project:
             sizes = {label: (count or 0) * len(config.of(label).harnesses) for label, count in found.tasks.items()}
             name = output.uri.rpartition("/")[2]
@@ -198,7 +198,17 @@ async def _run(
         publisher.wait_for("Ray to start")
         try:
             finished = await _drive(
-                config, mode, run_context, found, run_state, schedule, journal, publisher, log.workers, own_source
+                config,
+                mode,
+                run_context,
+                found,
+                run_state,
+                schedule,
+                journal,
+                publisher,
+                log.workers,
+                own_source,
+                lease,
             )
             publisher.state = "finished" if finished else "stopped"
         finally:
@@ -256,6 +266,7 @@ async def _drive(
     publisher: StatusPublisher,
     workers_log: Log,
     own_source: TaskSource | None,
+    lease: Lease,
 ) -> bool:
     recovery = Recovery(config, run_context.output, run_state, settings_digest(read_manifest(run_context.output) or {}))
     await asyncio.to_thread(recovery.read_held)
@@ -276,7 +287,7 @@ async def _drive(
         run_state.interrupted = True
         driver.stop()
 
-    with on_signals(interrupt), _cluster(config, run_context, publisher, workers_log):
+    with on_signals(interrupt), _cluster(config, run_context, publisher, workers_log, lease):
         publisher.wait_for("the nodes to be checked")
         return await driver.run()
 
@@ -288,15 +299,16 @@ def _executor(config: Config, run_context: RunContext, found: Survey) -> "Execut
 
 
 @contextmanager
-def _cluster(config: Config, run_context: RunContext, publisher: StatusPublisher, workers_log: Log) -> Iterator[None]:
+def _cluster(
+    config: Config, run_context: RunContext, publisher: StatusPublisher, workers_log: Log, lease: Lease
+) -> Iterator[None]:
     from rollout_farm.farm.ray.connect import actors_output
     from rollout_farm.farm.report.prometheus import Prometheus
 
-    with (
-        actors_output(workers_log.write),
-        with_ray(config.metrics.port),
-        publisher.telling("Ray's metrics", Prometheus(run_context.output.uri)),
-    ):
+    with actors_output(workers_log.write), ExitStack() as stack:
+        with lease.kept_from_outside():
+            stack.enter_context(with_ray(config.metrics.port))
+        stack.enter_context(publisher.telling("Ray's metrics", Prometheus(run_context.output.uri)))
         yield
 
 

@@ -11,9 +11,12 @@ the driver's anchor: if that goes, the folder has been deleted or replaced, and 
 import asyncio
 import itertools
 import socket
+import subprocess
+import sys
 import threading
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from rollout_farm.errors import RunError, StorageError
@@ -37,7 +40,8 @@ class Lease:
         newest = await asyncio.to_thread(_newest, self._folder)
         earlier = await self._wait_for_silence(_path(newest)) if newest >= 0 else None
         self._folder.commits = (earlier or {}).get("commits", 0)
-        await asyncio.to_thread(self._claim, path := _path(newest + 1))
+        self._path = path = _path(newest + 1)
+        await asyncio.to_thread(self._claim, path)
         if earlier and self._is_of_this_job(earlier):  # Its actors may not all have ended yet.
             await asyncio.to_thread(self._folder.delete, _anchor(earlier["holder"]))
         # A thread of its own, so that a busy event loop does not look like a dead driver.
@@ -49,6 +53,14 @@ class Lease:
         self._stop.set()
         await asyncio.to_thread(self._thread.join, 30)
         await asyncio.to_thread(self._remove_anchor)
+
+    @contextmanager
+    def kept_from_outside(self) -> Iterator[None]:
+        """For a block that stops every thread of this process, as Ray does while it starts, by holding the GIL."""
+        arguments = (self._folder.uri, self._anchor, self._path, str(self._beat_seconds))
+        command = [sys.executable, "-P", "-m", "rollout_farm.store.lease_keeper", *arguments]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+            yield
 
     async def _wait_for_silence(self, path: str) -> dict[str, Any] | None:
         """Returns the earlier driver's last record. Raises RunError if that driver is still writing."""

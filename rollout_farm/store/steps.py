@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from rollout_farm.trace.credit import Credit
+from rollout_farm.trace.credit import Credit, values_of
 from rollout_farm.trace.outcome import Outcome, capped_floors, every_agent
 from rollout_farm.trace.trace import Stop
 
@@ -46,6 +46,7 @@ class PlanSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     num_tokens: int
     mean_reward: float | None
     baselines: dict[str, float] = {}
+    zero_advantage_tokens: dict[str, int] = {}
 
 
 class StepPlan(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -57,6 +58,8 @@ class StepPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     baselines: dict[str, float] = {}
     """The estimator's running means after this step, from which a resumed run goes on."""
     has_experts: bool = False
+    zero_advantage_tokens: dict[str, int] = {}
+    """By taskset: the tokens sampled for traces that are in the step with the advantage 0 throughout."""
 
     @property
     def num_samples(self) -> int:
@@ -221,4 +224,15 @@ def plan_step(
         ),
         dict(baselines),
         any(outcome.receipt.expert_bytes for group in groups for outcome, _ in group if outcome.receipt),
+        _zero_advantage_tokens(pair for group in groups for pair in group),
     )
+
+
+def _zero_advantage_tokens(scored: Iterable[tuple[Outcome, float | Credit]]) -> dict[str, int]:
+    tokens: Counter[str] = Counter()
+    for outcome, given in scored:
+        if is_trainable(outcome) and outcome.receipt:
+            values = values_of(given.advantage, given.advantages) if isinstance(given, Credit) else [given]
+            # Equal rewards less their mean can leave a rounding error.
+            tokens[outcome.identity.taskset] += outcome.receipt.output_tokens * all(abs(each) < 1e-9 for each in values)
+    return dict(tokens)

@@ -1,6 +1,5 @@
 """Follows a run's commits, a few files at first and then more, so that a page need not wait for all of a large run."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,20 +8,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rollout_farm.errors import FarmError, StorageError
+from rollout_farm.errors import StorageError
 from rollout_farm.store.checkpoints import ScoreReader
 from rollout_farm.store.commits import Journal, Outline, with_summaries
+from rollout_farm.store.events import GroupsDropped
 from rollout_farm.store.labels import Label, Labels
 from rollout_farm.store.manifest import read_manifest
 from rollout_farm.store.reader import Run
 from rollout_farm.store.schemas import SCORES
 from rollout_farm.store.state import History
-from rollout_farm.store.status import SILENCE_SECONDS, read_status
+from rollout_farm.view.driver_status import DriverStatus
 from rollout_farm.view.snapshot import READ_COLUMNS, Snapshot, flatten
 
 _FIRST_FILES, _MOST_FILES = 32, 1024
 _BUCKET_READERS = 32
-_WATCH_SECONDS = 1.5
 
 
 class Index:
@@ -35,8 +34,7 @@ class Index:
         self.snapshot = Snapshot(flatten(pa.RecordBatch.from_pylist([], SCORES)))
         self.all_labels = Labels(run.folder)
         self.caught_up = False
-        self.state: str | None = None
-        """As `status` gives it. None while it is too soon to call a silent driver dead."""
+        self.driver = DriverStatus(run.folder)
         self.fault: str | None = None
         self._journal = Journal(run.folder)
         self._history = History(run.folder)
@@ -45,7 +43,7 @@ class Index:
         """Kept while catching up, which then costs no requests but those for the commits and their scores."""
         self._waiting: list[Outline] = []
         self._files_at_once = _FIRST_FILES
-        self._last_alive = time.monotonic()
+        self._dropped_at: dict[str, int] = {}
 
     @property
     def commits(self) -> int:
@@ -71,17 +69,13 @@ class Index:
         self.fault, self._files_at_once = None, min(2 * self._files_at_once, _MOST_FILES)
         return more
 
-    def watch_driver(self) -> None:
-        """Watch the driver's heartbeat for a moment, not as long as `status` does, which would delay Ctrl-C."""
-        try:
-            state = read_status(self.run.folder, _WATCH_SECONDS)["state"]
-        except FarmError:
-            self.state, self._last_alive = None, time.monotonic()
-            return
-        if state != "dead":
-            self.state, self._last_alive = state, time.monotonic()
-        elif time.monotonic() - self._last_alive > SILENCE_SECONDS:
-            self.state = state
+    def is_replaced(self) -> bool:
+        """Whether the folder now holds another run. If not, this takes up its run.json, which a restart rewrites."""
+        manifest = read_manifest(self.run.folder) or self.manifest
+        if manifest.get("run_id") != self.manifest.get("run_id"):
+            return True
+        self.manifest, self.config = manifest, manifest.get("config", {})
+        return False
 
     def _queue_commits(self) -> bool:
         if self._unread is None:
@@ -120,6 +114,10 @@ class Index:
         old, history = self.snapshot, self._history
         rows, count, seconds, files = old.rows, len(old), defaultdict(float, old.seconds), list(old.files)
         for commit, batches in read:
+            for event in commit.events:
+                if isinstance(event, GroupsDropped):
+                    filling = history.first_step + len(history.planned_ranks)
+                    self._dropped_at |= dict.fromkeys(event.reasons, filling)
             history.add(commit)
             for file, batch in zip(commit.scores, batches, strict=True):
                 files.append((count, file))
@@ -133,7 +131,21 @@ class Index:
             for stage, total in zip(stages.dictionary.to_pylist(), sums.tolist(), strict=True):
                 seconds[stage] += total
         plans = map(history.plan, sorted(history.ranks))
-        steps = [{"step": plan.step, "mean_reward": plan.mean_reward, "samples": plan.num_samples} for plan in plans]
+        steps = [
+            {"step": plan.step, "mean_reward": plan.mean_reward, "samples": plan.num_samples}
+            | {"zero_advantage_tokens": plan.zero_advantage_tokens}
+            for plan in plans
+        ]
         replanned = len(steps) < len(old.steps) or any(commit.planned for commit, _ in read)
         step_of = history.step_of() if replanned else old.step_of
-        self.snapshot = Snapshot(rows, files, steps, step_of, dict(history.dropped), seconds, list(history.run_again))
+        self.snapshot = Snapshot(
+            rows,
+            files,
+            steps,
+            step_of,
+            dict(history.dropped),
+            seconds,
+            list(history.run_again),
+            dict(self._dropped_at),
+            list(history.changes),
+        )

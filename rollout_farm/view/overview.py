@@ -1,4 +1,4 @@
-"""A run at a glance. It is worked out from the scores, as a live or killed run has no up-to-date summary."""
+"""A run at a glance. Scores go through the summary's own code, as a live or killed run has no up-to-date summary."""
 
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -9,19 +9,19 @@ import numpy as np
 from rollout_farm.errors import StorageError
 from rollout_farm.farm.report.summary import Results
 from rollout_farm.store.held_out import held_out_tasksets
-from rollout_farm.trace.outcome import Identity, Outcome
+from rollout_farm.store.manifest import own_settings
+from rollout_farm.trace.outcome import Identity, Outcome, role_of
 from rollout_farm.view.index import Index
-from rollout_farm.view.snapshot import Snapshot
+from rollout_farm.view.snapshot import Mask, Snapshot
 
 _NO_IDENTITY = Identity("", "", 1, "", "", "", "", "")
 _SHOWN_RESULTS = ("scored", "failed", "unscored", "mean_reward", "interval", "pass_at_k")
 
 
 def overview(index: Index) -> dict[str, Any]:
-    snapshot = index.snapshot
-    held_out = held_out_tasksets(index.run)
-    results, summary = _results(snapshot, index.config.get("run", {}), held_out), _summary(index)
+    snapshot, summary = index.snapshot, _summary(index)
     counted = {row["taskset"]: row for row in (*summary.get("results", ()), *summary.get("held_out", ()))}
+    results = results_of(index, snapshot, snapshot.last_leads)
     return {
         "results": [row | _task_counts(counted.get(row["taskset"], {})) for row in results],
         "set_aside": summary.get("set_aside", []),
@@ -29,13 +29,15 @@ def overview(index: Index) -> dict[str, Any]:
         "failures": _failures(snapshot),
         "attempts": int(snapshot.flags("lead").sum()),
         "seconds": snapshot.seconds,
-        **_tokens(snapshot, held_out),
+        "fates": _fates(summary),
+        "zero_advantage_tokens": _zero_advantage_tokens(snapshot, summary),
+        "agents": _tokens_by_agent(snapshot),
         "config": index.config,
     }
 
 
 def _summary(index: Index) -> dict[str, Any]:
-    """Only it knows of refused tasks, which have no scores."""
+    """Only it knows of refused tasks, which have no scores, and of each rollout's fate."""
     with suppress(StorageError):
         return index.run.summary or {}
     return {}
@@ -45,17 +47,21 @@ def _task_counts(row: dict[str, Any]) -> dict[str, int | None]:
     return {"tasks": row.get("tasks"), "set_aside": row.get("refused_tasks", 0) + row.get("broken_tasks", 0)}
 
 
-def _results(snapshot: Snapshot, run: dict[str, Any], held_out: set[str]) -> list[dict[str, Any]]:
+def results_of(index: Index, snapshot: Snapshot, among: Mask) -> list[dict[str, Any]]:
+    """A row for each taskset and harness, and for each version of a held-out taskset."""
+    run, sizes = index.config.get("run", {}), own_settings(index.config, "group_size")
+    held_out = held_out_tasksets(index.run)
     groups: defaultdict[tuple[str, str, str], list[Outcome]] = defaultdict(list)
     columns = ("taskset", "harness", "group_id", "status", "reward")
-    for taskset, harness, group, status, reward in snapshot.values(snapshot.last_leads, *columns):
+    for taskset, harness, group, status, reward in snapshot.values(snapshot.last_leads & among, *columns):
         groups[taskset, harness, group].append(Outcome(_NO_IDENTITY, status, reward))
     pairs: defaultdict[tuple[str, str, int], Results] = defaultdict(Results)
     for (taskset, harness, group), members in groups.items():
         if taskset in held_out and snapshot.dropped.get(group) == "rolled_back":
             continue
-        version = _version(group) if taskset in held_out else -1
-        pairs[taskset, harness, version].add(members, run.get("pass_reward", 1.0), run.get("group_size", 1))
+        version = held_out_version(group) if taskset in held_out else -1
+        size = sizes.get(taskset) or run.get("group_size", 1)
+        pairs[taskset, harness, version].add(members, run.get("pass_reward", 1.0), size)
     return [
         {"taskset": taskset, "harness": harness, "version": None if version < 0 else version}
         | {key: value for key, value in results.as_dict().items() if key in _SHOWN_RESULTS}
@@ -63,10 +69,10 @@ def _results(snapshot: Snapshot, run: dict[str, Any], held_out: set[str]) -> lis
     ]
 
 
-def _version(held_out_group: str) -> int:
+def held_out_version(group_id: str) -> int:
     from rollout_farm.farm.plan import split_group_id  # It loads tasksets and harnesses, which no other page needs.
 
-    return split_group_id(held_out_group)[1]
+    return split_group_id(group_id)[1]
 
 
 def _failures(snapshot: Snapshot) -> list[dict[str, Any]]:
@@ -82,26 +88,27 @@ def _failures(snapshot: Snapshot) -> list[dict[str, Any]]:
     ]
 
 
-def _tokens(snapshot: Snapshot, held_out: set[str]) -> dict[str, list[dict[str, Any]]]:
-    """Every trace is in one row of each table."""
-    groups, tasksets, agents = (snapshot.coded(column) for column in ("group_id", "taskset", "agent"))
-    ends = [
-        "in a step" if group in snapshot.step_of else f"dropped: {why}" if why else "in no step"
-        for group, why in ((group, snapshot.dropped.get(group)) for group in groups.names)
-    ]
-    fates = np.array(ends, object)[groups.codes]
-    fates[np.array([name in held_out for name in tasksets.names], np.bool_)[tasksets.codes]] = "held out"
-    fates[snapshot.flags("flagged")] = "held back by a judge"
-    fates[~snapshot.flags("trainable")] = "judges and untrained agents"
-    fates[snapshot.equals("status", "failed") | ~snapshot.last] = "failed attempts"
-    roles = np.array([agent.partition("#")[0] for agent in agents.names], object)[agents.codes]
-    read, sampled = (np.nan_to_num(snapshot.numbers(column)) for column in ("input_tokens", "output_tokens"))
+def _fates(summary: dict[str, Any]) -> list[dict[str, Any]]:
+    """The summary's `spending`, over all tasksets. An evaluation has none."""
+    rollouts, tokens = Counter[str](), Counter[str]()
+    for row in summary.get("spending", ()):
+        rollouts[row["fate"]] += row["rollouts"]
+        tokens[row["fate"]] += row["output_tokens"]
+    return [{"name": fate, "rollouts": rollouts[fate], "output": output} for fate, output in tokens.most_common()]
 
-    def table(keys: Any) -> list[dict[str, Any]]:
-        masks = {name: keys == name for name in sorted(set(keys))}
-        rows = [
-            {"name": name, "input": read[mask].sum(), "output": sampled[mask].sum()} for name, mask in masks.items()
-        ]
-        return sorted(rows, key=lambda row: -row["output"])
 
-    return {"fates": table(fates), "agents": table(roles)}
+def _zero_advantage_tokens(snapshot: Snapshot, summary: dict[str, Any]) -> int | None:
+    """In the steps that the summary has. None if an earlier release, which did not count them, planned any."""
+    known = {each["step"] for each in summary.get("steps", ())}
+    counts = [each["zero_advantage_tokens"] for each in snapshot.steps if each["samples"] and each["step"] in known]
+    return sum(sum(each.values()) for each in counts) if counts and all(counts) else None
+
+
+def _tokens_by_agent(snapshot: Snapshot) -> list[dict[str, Any]]:
+    """Of every attempt."""
+    names, codes = snapshot.coded("agent")
+    read, sampled = Counter[str](), Counter[str]()
+    for counter, column in ((read, "input_tokens"), (sampled, "output_tokens")):
+        for agent, total in zip(names, np.bincount(codes, np.nan_to_num(snapshot.numbers(column))), strict=True):
+            counter[role_of(agent)] += int(total)
+    return [{"name": role, "input": read[role], "output": output} for role, output in sampled.most_common()]

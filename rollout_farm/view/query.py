@@ -24,7 +24,7 @@ def choice(query: Query, key: str, options: Collection[str]) -> str:
     """The first of `options` is the default."""
     value = query.get(key) or next(iter(options))
     if value not in options:
-        raise ConfigError(f"{key} should be one of {', '.join(options)}, not {value!r:.40}")
+        raise ConfigError(f"{key} should be one of {', '.join(filter(None, options))}, not {value!r:.40}")
     return value
 
 

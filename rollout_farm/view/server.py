@@ -7,7 +7,7 @@ import math
 import os
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ import msgspec
 from aiohttp import web
 
 from rollout_farm.errors import ConfigError, FarmError, describe
-from rollout_farm.store.reader import Run
+from rollout_farm.store.reader import Run, open_run
 from rollout_farm.store.run_names import distinct_names
 from rollout_farm.view import guard
 from rollout_farm.view.compare import compare
@@ -27,6 +27,7 @@ from rollout_farm.view.overview import overview
 from rollout_farm.view.query import Query, choice
 from rollout_farm.view.search import Search
 from rollout_farm.view.standing import standing
+from rollout_farm.view.training import task_history, training
 
 if TYPE_CHECKING:
     from rollout_farm.view.queue import Queue
@@ -57,9 +58,7 @@ async def viewing(runs: Sequence[Run], port: int | None = None) -> AsyncIterator
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         followers = [
-            asyncio.create_task(_follow(index, poll))
-            for index in api.indexes
-            for poll in (index.advance, index.watch_driver)
+            asyncio.create_task(api.follow(id, poll)) for id in api.ids for poll in (api.advance, api.watch_driver)
         ]
         try:
             await web.SockSite(runner, listener).start()
@@ -80,16 +79,6 @@ def _bound(port: int | None) -> socket.socket:
         raise ConfigError(f"cannot listen on port {port} ({reason}): give another --port") from None
 
 
-async def _follow(index: Index, poll: Callable[[], bool | None]) -> None:
-    """`poll` says whether there is more at once."""
-    try:
-        while True:
-            if not await asyncio.to_thread(poll):
-                await asyncio.sleep(_POLL_SECONDS)
-    except Exception as error:  # Or the page would wait for ever.
-        index.fault = describe(error)
-
-
 async def _file(request: web.Request) -> web.Response:
     name = request.match_info.get("name", "index.html")
     path = next((path for path in _STATIC.iterdir() if path.name == name and path.suffix in _TYPES), None)
@@ -100,9 +89,37 @@ async def _file(request: web.Request) -> web.Response:
 
 class _Api:
     def __init__(self, indexes: Sequence[Index]) -> None:
-        self.indexes = indexes
         self._sides = {_letters(at): (index, Search(index.run.folder)) for at, index in enumerate(indexes)}
         self._queues: dict[Index, Queue] = {}
+
+    @property
+    def ids(self) -> list[str]:
+        return list(self._sides)
+
+    @property
+    def indexes(self) -> list[Index]:
+        return [index for index, _ in self._sides.values()]
+
+    async def follow(self, id: str, poll: Callable[[str], bool | None]) -> None:
+        """`poll` says whether there is more at once."""
+        try:
+            while True:
+                if not await asyncio.to_thread(poll, id):
+                    await asyncio.sleep(_POLL_SECONDS)
+        except Exception as error:  # Or the page would wait for ever.
+            self._sides[id][0].fault = describe(error)
+
+    def advance(self, id: str) -> bool:
+        """If the folder has been deleted and filled again, nothing of the earlier run is kept."""
+        with suppress(FarmError):  # It may be gone again. The index then says what is wrong.
+            if (old := self._sides[id][0]).is_replaced():
+                (new := Index(open_run(old.run.folder.uri))).advance()
+                self._sides[id] = new, Search(new.run.folder)
+                self._queues.pop(old, None)
+        return self._sides[id][0].advance()
+
+    def watch_driver(self, id: str) -> None:
+        self._sides[id][0].driver.watch()
 
     async def get(self, request: web.Request) -> web.Response:
         return await _reply(lambda: self._answer(request.match_info["name"], request.query))
@@ -124,6 +141,14 @@ class _Api:
                 return overview(index)
             case "rollouts":
                 return listing(index, search, query)
+            case "running":
+                from rollout_farm.view.running import running  # Its imports would delay the first page.
+
+                return running(index, query)
+            case "training":
+                return training(index)
+            case "task":
+                return task_history(index, query)
             case "compare":
                 if len(self.indexes) < 2:
                     raise ConfigError("to compare two runs, name both: rollout-farm view RUN OTHER")
@@ -164,7 +189,9 @@ def _state(index: Index) -> dict[str, Any]:
         "uri": index.run.folder.uri,
         "command": index.manifest.get("command"),
         "model": (index.config.get("model") or {}).get("name"),
-        "state": index.state,
+        "run_id": index.manifest.get("run_id"),
+        **index.driver.shown,
+        "steps": len(index.snapshot.steps),
         "traces": len(index.snapshot),
         "commits": index.commits,
         "labels": len(index.all_labels.files),

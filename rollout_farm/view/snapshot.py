@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rollout_farm.errors import ConfigError
+from rollout_farm.store.events import SettingsChanged
 from rollout_farm.store.state import counting_rows
 
 Mask = NDArray[np.bool_]
@@ -20,22 +21,33 @@ _KEPT = (
     *("trace_id", "rollout_id", "attempt", "group_id", "task_id", "task_digest", "taskset", "harness", "agent"),
     *("status", "reward", "stop", "component", "lead", "flagged", "trainable", "parent", "parent_turn"),
 )
-READ_COLUMNS = frozenset({*_KEPT, "error", "receipt", "timing"})
+READ_COLUMNS = frozenset({*_KEPT, "error", "receipt", "timing", "floored", "mishaps"})
 _ERROR_CHARACTERS = 300
 
 
 def flatten(scores: pa.RecordBatch) -> pa.RecordBatch:
     """From `READ_COLUMNS` of the scores table to the columns of a snapshot."""
     receipt = dict(zip(scores["receipt"].type.names, scores["receipt"].flatten(), strict=True))
+    mishaps, loss_tokens = scores["mishaps"].flatten(), receipt["branch_loss_tokens"]
+    raised = mishaps.field("count").to_numpy() * mask_of(pc.equal(mishaps.field("kind"), "tool_exception"))
     return pa.record_batch(
         {name: scores[name] for name in _KEPT}
-        | {name: receipt[name] for name in ("file", "num_turns", "input_tokens", "output_tokens")}
+        | {name: receipt[name] for name in ("file", "num_turns", "input_tokens", "output_tokens", "policy_start")}
         | {
             "branches": pc.list_value_length(receipt["branch_tokens"]),
             "error": pc.utf8_slice_codeunits(scores["error"], 0, _ERROR_CHARACTERS),
             "seconds": pc.map_lookup(scores["timing"], "total", "first"),
+            "floored": mask_of(scores["floored"]),
+            "loss_tokens": _sums_by_row(loss_tokens, loss_tokens.flatten().to_numpy()),
+            "tool_errors": pc.add(receipt["malformed_calls"], _sums_by_row(scores["mishaps"], raised)),
         }
     )
+
+
+def _sums_by_row(lists: pa.ListArray, values: NDArray[Any]) -> NDArray[np.float64]:
+    """`values` has a number for each item of the lists."""
+    rows = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
+    return np.bincount(rows, values, len(lists)).astype(np.float64)
 
 
 class Coded(NamedTuple):
@@ -57,6 +69,9 @@ class Snapshot:
     seconds: Mapping[str, float] = field(default_factory=dict)
     """By stage, over every attempt."""
     run_again: Sequence[str] = ()
+    dropped_at: Mapping[str, int] = field(default_factory=dict)
+    """By group: the step that was being filled when it was dropped."""
+    changes: Sequence[SettingsChanged] = ()
     _coded: dict[str, Coded] = field(default_factory=dict)
 
     def __len__(self) -> int:

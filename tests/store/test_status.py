@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 
 import pytest
 
@@ -12,6 +14,20 @@ from rollout_farm.store.status import read_status, write_status
 
 PROGRESS = {"planned": 20, "finished": 3, "failed": 0, "mean_reward": 0.5, "running": 0, "workers": 0, "proxies": 1}
 PROGRESS |= {"steps": 0, "version": 0, "waiting_for": "workers", "stages": {"queued": 5}}
+STANDS_STILL = """
+import asyncio, ctypes, sys
+from rollout_farm.store.folder import RunFolder
+from rollout_farm.store.lease import Lease
+
+async def main():
+    async with Lease(RunFolder(sys.argv[1]), 0.1) as lease:
+        with lease.kept_from_outside():
+            ctypes.PyDLL(None).write(1, b"\\n", 1)
+            ctypes.PyDLL(None).pause()  # It keeps the GIL, as Ray does.
+
+sys.setswitchinterval(1000)
+asyncio.run(main())
+"""
 
 
 async def test_a_run_is_running_while_its_lease_beats(run_folder, capsys):
@@ -51,3 +67,17 @@ async def test_a_run_without_a_status_file_is_as_its_summary_says(tmp_path):
 def test_what_is_not_a_run_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="is not a run"):
         read_status(RunFolder(tmp_path / "nothing"))
+
+
+@pytest.mark.heavy
+def test_a_driver_whose_threads_all_stand_still_is_running_until_it_is_killed(tmp_path):
+    write_manifest(folder := RunFolder(tmp_path), {"command": "eval"})
+    command = [sys.executable, "-c", STANDS_STILL, str(tmp_path)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as driver:
+        try:
+            driver.stdout.readline()
+            assert read_status(folder, 120)["state"] == "running"
+        finally:
+            driver.kill()
+        driver.stdout.read()  # The lease's keeper has this pipe open too, until it ends.
+    assert read_status(folder, 0.3)["state"] == "dead"

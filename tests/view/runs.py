@@ -47,6 +47,7 @@ class Writer:
             fields |= {"steps": (self.steps,)}
             self.steps += 1
         self.journal.append(scores=(scores,), traces=(traces,), **fields)
+        return outcomes
 
     def index(self):
         index = Index(open_run(self.folder.uri))

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -48,18 +49,29 @@ def mixed(tmp_path):
         ({"sort": "reward", "flat": "1"}, ["9-0", "10-0", "9-1", "10-1"]),
         ({"sort": "task_id"}, ["9-0", "9-1", "10-0", "10-1"]),
         ({"status": "failed"}, ["10-1"]),
-        ({"component": "sandbox", "attempts": "all"}, ["9-1", "10-1"]),
+        ({"component": "sandbox", "attempts": "all"}, ["10-1", "9-1"]),
         ({"min": "0.1", "max": "0.5"}, ["10-0"]),
         ({"step": "0"}, ["9-0", "9-1"]),
         ({"agent": "judge"}, ["10-0"]),
         ({"q": "a needle"}, ["10-0"]),
         ({"q": "is gone"}, ["10-1"]),
         ({"q": ".*"}, []),
+        ({"q": "needle", "role": "assistant"}, ["10-0"]),
+        ({"q": "needle", "role": "user"}, []),
+        ({"sort": "reward", "order": "down", "max": "0.5"}, ["9-0", "10-0"]),
         ({"taskset": "another"}, []),
     ],
 )
 def test_rollouts_are_filtered_sorted_and_searched(mixed, query, expected):
     assert found(mixed.index(), **query) == expected
+
+
+@pytest.mark.parametrize("text", ["città", "C:\\data\\", 'say "a/b"', "🙂 (x)", "<a\tb>"])
+def test_a_text_is_found_however_often_json_has_escaped_it(tmp_path, text):
+    spellings = [text, json.dumps(text), json.dumps(json.dumps(text.upper())), json.dumps(text).replace("<", "\\u003c")]
+    (writer := Writer(tmp_path)).commit([rollout(1, at, 1.0, said) for at, said in enumerate([*spellings, text[1:]])])
+    rows = page(writer.index(), q=text)["rows"]
+    assert ["".join(row["snippet"][part] for part in ("before", "found", "after")) for row in rows] == spellings
 
 
 def test_pages_hold_every_rollout_once_and_split_no_group(tmp_path):
@@ -112,15 +124,15 @@ async def test_a_live_run_is_told_from_one_whose_driver_was_killed(tmp_path, mon
     write_summary(writer.folder, {"state": "running"})
     index = writer.index()
     async with Lease(writer.folder, beat_seconds=0.01):
-        monkeypatch.setattr("rollout_farm.view.index._WATCH_SECONDS", 60)
-        index.watch_driver()
+        monkeypatch.setattr("rollout_farm.view.driver_status._WATCH_SECONDS", 60)
+        index.driver.watch()
         last_beat = writer.folder.get("lease/000000.json")
     writer.folder.put("lease/000000.json", last_beat)
-    monkeypatch.setattr("rollout_farm.view.index._WATCH_SECONDS", -1)
+    monkeypatch.setattr("rollout_farm.view.driver_status._WATCH_SECONDS", -1)
     for silence, state in ((600, "running"), (-1, "dead")):
-        monkeypatch.setattr("rollout_farm.view.index.SILENCE_SECONDS", silence)
-        index.watch_driver()
-        assert index.state == state
+        monkeypatch.setattr("rollout_farm.view.driver_status.SILENCE_SECONDS", silence)
+        index.driver.watch()
+        assert index.driver.shown["state"] == state
 
 
 def test_the_overview_agrees_with_the_summary_and_counts_each_token_once(mixed):
@@ -131,14 +143,9 @@ def test_the_overview_agrees_with_the_summary_and_counts_each_token_once(mixed):
     for key in ("scored", "failed", "mean_reward", "interval", "pass_at_k"):
         assert shown["results"][0][key] == pytest.approx(tally.as_dict()[key])
     assert shown["failures"] == [{"component": "sandbox", "attempts": 2, "final": 1, "error": "sandbox: it is gone"}]
-    assert shown["steps"] == [{"step": 0, "mean_reward": 1.0, "samples": 1}]
+    assert shown["steps"] == [{"step": 0, "mean_reward": 1.0, "samples": 1, "zero_advantage_tokens": {"sums": 2}}]
     assert shown["seconds"] == {"total": 6.0, "agent": 4.5}
-    assert {row["name"]: row["output"] for row in shown["fates"]} == {
-        "in a step": 4,
-        "dropped: stale": 2,
-        "judges and untrained agents": 2,
-        "failed attempts": 0,
-    }
+    assert {row["name"]: row["output"] for row in shown["agents"]} == {"main": 6, "judge": 2}
 
 
 def test_held_out_tasks_are_scored_by_version(tmp_path):

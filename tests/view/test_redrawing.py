@@ -59,7 +59,7 @@ def test_back_and_the_tab_return_to_the_same_filters_and_back_to_the_same_place(
         assert page.evaluate("scrollY") == scrolled
         page.get_by_role("link", name="Overview").click()
         expect(page.locator(".stats")).to_be_visible()
-        page.locator("header").get_by_role("link", name="Rollouts").click()
+        page.get_by_role("link", name="Rollouts", exact=True).click()
         expect(page.get_by_label("Min reward")).to_have_value("0.25")
 
 

@@ -7,9 +7,11 @@ import { overview } from "./overview.js";
 import { review } from "./review.js";
 import { rollouts } from "./rollouts.js";
 import { api, go, here, link, parsed } from "./route.js";
+import { running } from "./running.js";
 import { trace } from "./trace.js";
+import { task, training } from "./training.js";
 
-const PAGES = new Map(Object.entries({ overview, rollouts, review, compare, trace }));
+const PAGES = new Map(Object.entries({ overview, rollouts, review, training, task, running, compare, trace }));
 const main = document.querySelector("main");
 
 let runs = [];
@@ -24,7 +26,8 @@ let [entry, arriving] = [null, true];
 async function draw() {
   clearTimeout(timer);
   const [turn, started, { page, query }] = [++latest, performance.now(), here()];
-  const now = { runs: JSON.stringify(runs), failed: false, subject: [page, query.run, query.id].join(), page, query };
+  const subject = [page, query.run, query.id, shownRun(runs).run_id].join();
+  const now = { runs: JSON.stringify(runs), failed: false, subject, page, query };
   let [content, pause] = [null, null];
   drawing = true;
   try {
@@ -41,7 +44,7 @@ async function draw() {
   if (arriving) arrive(now.subject !== drawn.subject || query.page !== drawn.query.page);
   [drawing, main.ariaBusy] = [false, "false"];
   drawn = { ...now, seconds: (performance.now() - started) / 1000 };
-  if (pause != null) timer = setTimeout(draw, 1000 * pause);
+  if (pause != null) timer = setTimeout(draw, pause && 1000 * Math.max(pause, 3 * drawn.seconds));
 }
 
 function arrive(elsewhere) {

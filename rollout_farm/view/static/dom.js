@@ -59,7 +59,8 @@ function dispatch(event) {
 export function patch(parent, ...content) {
   const focused = document.activeElement;
   patchChildren(parent, h("div", content));
-  if (focused !== document.activeElement && parent.contains(focused)) focused.focus({ preventScroll: true }); // It moved.
+  // An element that moves loses the focus.
+  if (focused !== document.activeElement && parent.contains(focused)) focused.focus({ preventScroll: true });
 }
 
 function identity(node) {

@@ -1,4 +1,4 @@
-import { extent, rewardByStep, whisker } from "./chart.js";
+import { extent, stepChart, whisker } from "./chart.js";
 import { h } from "./dom.js";
 import { cause, compact, count, duration, fixed, percent, plural, words } from "./format.js";
 import { bar, card, chip, cut, empty, folded, num, row, stat, table } from "./parts.js";
@@ -18,54 +18,76 @@ const STAGES = new Map([
 
 const sum = (rows, value) => rows.reduce((total, each) => total + value(each), 0);
 
-export async function overview() {
+export async function overview(_, { run }) {
   const data = await api("overview");
-  if (!data.attempts) return empty("No rollout has been committed yet. This page follows the run.");
-  const steps = data.steps.filter((step) => step.mean_reward != null);
+  if (!data.attempts) return [state(run), empty("No rollout has been committed yet. This page follows the run.")];
   return [
+    state(run),
     totals(data),
     card("Scores", "last attempts; a failure is in no mean", scores(data.results)),
     data.set_aside.length > 0 && card("Tasks set aside", "they are in no mean", setAside(data.set_aside)),
     h(
       "div.columns",
-      steps.length > 0 && card("Reward by step", "of the traces in each step", rewardByStep(steps)),
+      rewardByStep(data.steps),
       card("Time by phase", "mean of an attempt", phases(data)),
-      card("Where tokens went", null, tokens(data.fates, "Fate"), tokens(data.agents, "Agent")),
+      card("Where tokens went", null, fates(data), agents(data.agents)),
       card("Failures by component", null, failures(data.failures)),
     ),
     h("section.card", folded("Config", h("pre", JSON.stringify(data.config, null, 2)))),
   ];
 }
 
+/** What an unfinished run is waiting for, or why it ended. */
+function state({ state: name, planned, finished, running, waiting_for, error, budget_spent }) {
+  const share = planned ? `${count(finished)} of ${plural(planned, "planned rollout")}` : plural(finished, "rollout");
+  const ended = `${share} ended`;
+  const waiting = waiting_for && ` It is waiting for ${waiting_for}.`;
+  const watch = running > 0 && h("a", { href: link("running") }, `Watch the ${count(running)} under way.`);
+  const why = budget_spent ? "because its [budget] was spent" : "because it was interrupted or drained";
+  const [tone, ...said] =
+    {
+      starting: [null, "The run is starting.", waiting],
+      running: [null, `The run is going on, with ${ended}.`, waiting, " ", watch],
+      stopped: ["warn", `The run stopped ${why}, with ${ended}.`],
+      failed: ["bad", `The run failed, with ${ended}.`, error && ` ${error}`],
+      dead: ["bad", `The run's driver fell silent, with ${ended}. The same command resumes it.`],
+    }[name] ?? [];
+  return said.length > 0 && h("p.run-state", { "data-tone": tone }, said);
+}
+
+function rewardByStep(steps) {
+  const points = steps.filter((each) => each.mean_reward != null).map((each) => [each.step, each.mean_reward]);
+  if (!points.length) return null;
+  const href = (step) => link("rollouts", { step });
+  const chart = stepChart("Mean reward", [{ name: "Mean reward", hue: 0, points }], { href });
+  return card("Reward by step", h("a", { href: link("training") }, "by taskset, with length and waste"), chart);
+}
+
 function totals({ results, attempts, steps, agents }) {
   const own = results.filter((each) => each.version == null);
-  const [scored, failed] = [sum(own, (each) => each.scored), sum(results, (each) => each.failed)];
-  const rollouts = sum(results, (each) => each.scored + each.failed + each.unscored);
+  const [scored, failed] = [sum(own, (each) => each.scored), sum(own, (each) => each.failed)];
+  const [rollouts, all] = [own, results].map((rows) => sum(rows, (each) => each.scored + each.failed + each.unscored));
   const mean = scored ? sum(own, (each) => each.scored * each.mean_reward) / scored : null;
   const aside = sum([...new Map(own.map((each) => [each.taskset, each])).values()], (each) => each.set_aside);
+  const heldOut = `and ${count(all - rollouts)} held out`;
+  const samples = sum(steps, (each) => each.samples);
   const without = aside ? `, ${plural(aside, "task")} set aside` : "";
   return h(
     "div.stats",
     stat("Mean reward", fixed(mean, 3), `of ${count(scored)} scored${without}`),
-    stat("Rollouts", count(rollouts), `in ${plural(attempts, "attempt")}`),
-    stat("Failed", count(failed), `${percent(failed / rollouts)} of rollouts`),
+    stat("Rollouts", count(rollouts), all > rollouts ? heldOut : `in ${plural(attempts, "attempt")}`),
+    stat("Failed", count(failed), `${percent(failed / rollouts || 0)} of rollouts`),
     stat(
       "Tokens sampled",
       compact(sum(agents, (each) => each.output)),
       `${compact(sum(agents, (each) => each.input))} read`,
     ),
-    stat(
-      "Steps",
-      count(steps.length),
-      plural(
-        sum(steps, (each) => each.samples),
-        "sample",
-      ),
-    ),
+    steps.length > 0 && stat("Steps", count(steps.length), plural(samples, "sample")),
   );
 }
 
 function scores(results) {
+  if (!results.length) return empty("No rollout has an attempt that counts.");
   const range = extent(
     results.flatMap((each) => each.interval ?? each.mean_reward ?? []),
     [0, 1],
@@ -90,7 +112,10 @@ function scores(results) {
     );
   const names = ["Taskset", "Harness", ...(anyAside ? [">Tasks"] : [])];
   const headings = [...names, ">Scored", ">Failed", ">Mean reward", ">95% interval", ""];
-  return table([...headings, ...ks.map((k) => `>pass@${k}`)], results.map(line));
+  const list = (rows) => table([...headings, ...ks.map((k) => `>pass@${k}`)], rows.map(line));
+  const latest = new Map(results.map((each) => [each.taskset, each.version]));
+  const { true: now, false: earlier } = Object.groupBy(results, (each) => each.version === latest.get(each.taskset));
+  return [list(now), earlier && folded("Earlier versions of the held-out tasksets", list(earlier))];
 }
 
 function tasksScored({ tasks, set_aside }) {
@@ -116,11 +141,38 @@ function phases({ seconds, attempts }) {
   return table(["Phase", ">Time", ""], names.map(line));
 }
 
-function tokens(rows, title) {
+const FATES = {
+  trained: "in a step",
+  truncated: "in a step, but cut short",
+  stale: "weights too old",
+  equal_rewards: "dropped",
+  too_few: "group too small",
+  untrainable: "no tokens for a step",
+  flagged: "held back by a judge",
+  changed: "the config changed",
+  rolled_back: "step abandoned",
+  failed: "retried or not",
+  held_out: "only measured",
+};
+
+function fates({ fates: rows, zero_advantage_tokens: zero }) {
+  if (!rows.length) return null;
+  const total = sum(rows, (each) => each.output);
+  const line = (name, title, rollouts, output) =>
+    h("tr", cut(title, name), num(count(rollouts)), num(compact(output)), h("td.plot", bar(output / total)));
+  const fate = ({ name, rollouts, output }) =>
+    line([words(name), h("span.quiet", ` · ${FATES[name] ?? ""}`)], FATES[name], rollouts, output);
+  const inSteps = ({ name }) => name === "trained" || name === "truncated";
+  const idle = zero != null && line(h("span.quiet", "of these, with advantage 0"), null, null, zero);
+  const lines = [rows.filter(inSteps).map(fate), idle, rows.filter((each) => !inSteps(each)).map(fate)];
+  return h("div.even.fates", table(["Fate, as in summary.json", ">Rollouts", ">Sampled", ""], lines));
+}
+
+function agents(rows) {
   const total = sum(rows, (each) => each.output);
   const line = ({ name, input, output }) =>
     h("tr", cut(words(name)), num(compact(input)), num(compact(output)), h("td.plot", bar(output / total)));
-  return h("div.even", table([title, ">Read", ">Sampled", ""], rows.map(line)));
+  return h("div.even", table(["Agent", ">Read", ">Sampled", ""], rows.map(line)));
 }
 
 function failures(rows) {
