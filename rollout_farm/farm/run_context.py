@@ -50,9 +50,10 @@ class RunContext:
     def issue(cls, run_id: str, source: Source, output: RunFolder, trains: bool = True) -> "RunContext":
         nonce = uuid.uuid4().hex
         output.put(_NONCE_FILE, encode_record({"nonce": nonce}))
-        # Every worker of a job starts in its own copy of the job's folder.
-        if _JOB_FOLDER in source.folder.parts and source.folder.is_relative_to(Path.cwd()):
-            source = Source(source.values, source.folder.relative_to(Path.cwd()))
+        # Every worker of a job starts in its own copy of the job's folder. Ours may have lost its path by now, as a
+        # node that shares our disk replaces it with its copy.
+        if _JOB_FOLDER in (parts := source.folder.parts):
+            source = Source(source.values, Path(*parts[parts.index(_JOB_FOLDER) + 2 :]))
         return cls(run_id, source, output, nonce, trains)
 
     @property
