@@ -54,7 +54,8 @@ def refuse_overlap(config: Config) -> None:
             raise ConfigError(
                 f"the taskset {taskset.label!r} would train on {counted(len(same), 'held-out task')}: its task "
                 f"{same[0][0]!r} is the same as {same[0][1]}. Give [[held_out]] tasks of its own, as with "
-                'split = "test", or leave these out of the training tasks'
+                'split = "test", or leave these out of the training tasks. If they only share a prompt and an answer, '
+                "and are different tasks, give them different prompts"
             )
 
 
