@@ -21,11 +21,18 @@ MAX_OUTPUT = 1 << 20
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """How a command ended."""
+
     exit_code: int
+    """The command's exit status, which is 0 if it succeeded."""
     stdout: str
+    """What it printed on standard output."""
     stderr: str
+    """What it printed on standard error."""
     timed_out: bool = False
+    """Whether it was killed at its `timeout`."""
     truncated: bool = False
+    """Whether the middle of a stream was left out, because it was longer than `max_output`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,18 +68,24 @@ class Evidence:
 class Process(Protocol):
     """A running command, with streams both ways."""
 
-    async def write(self, data: bytes) -> None: ...
+    async def write(self, data: bytes) -> None:
+        """Send bytes to its standard input."""
 
-    async def close_stdin(self) -> None: ...
+    async def close_stdin(self) -> None:
+        """Tell it that no more input will come."""
 
     async def read(self) -> bytes:
-        """The next bytes of stdout; empty at its end."""
+        """The next bytes of its standard output. They are empty once that has ended."""
 
-    async def wait(self) -> int: ...
+    async def wait(self) -> int:
+        """Wait until it exits, and give its exit status."""
 
 
 class Sandbox(ABC):
+    """The place where one rollout's commands run. It has the same methods under every runtime."""
+
     workdir: str
+    """The folder in which commands start, and under which relative paths lie."""
 
     @abstractmethod
     async def exec(
@@ -87,34 +100,35 @@ class Sandbox(ABC):
         max_output: int = MAX_OUTPUT,
         service: str = "main",
     ) -> Result:
-        """Run a shell line, or an argument list with no shell.
+        """Run a shell line, or a list of arguments with no shell. A command that fails or times out raises nothing.
 
-        It returns when the command exits, though children that it left running hold its pipes; they live until the
-        sandbox ends. A timeout, or cancellation, kills the command with all its descendants. Of each stream, only the
-        first and last `max_output / 2` bytes are ever held. A cancellation carries them, so far, in its `__notes__`.
+        It returns when the command exits. A server that the command left running lives until the sandbox ends. A
+        timeout, or cancellation, kills the command with all its descendants. Of each stream, only the first and last
+        `max_output / 2` bytes are kept, and a cancellation carries the output so far in its `__notes__`. `service`
+        names the container of a compose file in which to run.
         """
 
     @abstractmethod
     def spawn(
         self, command: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None
     ) -> AbstractAsyncContextManager[Process]:
-        """Start a command to talk to. Leaving the context kills it."""
+        """Start a command that you want to talk to while it runs. It is killed when the `async with` ends."""
 
     @abstractmethod
     async def write_file(self, path: str, data: bytes | str, *, mode: int = 0o644) -> None:
-        """A relative path is under `workdir`. Parent folders are made, and the sandbox's user owns the file."""
+        """Write a file, and make its parent folders. The sandbox's user owns it."""
 
     @abstractmethod
     async def read_file(self, path: str, *, limit: int = 64 << 20) -> bytes:
-        """Raises FileNotFoundError, or OSError for what is not a plain file of at most `limit` bytes."""
+        """Read a file. It raises OSError if the path is missing, or is not a plain file of at most `limit` bytes."""
 
     @abstractmethod
     async def upload(self, source: Path, destination: str) -> None:
-        """Copy a file, or the contents of a folder, to `destination`."""
+        """Copy a file, or the contents of a folder, from the node to `destination` in the sandbox."""
 
     @abstractmethod
     async def download(self, source: str, destination: Path, *, service: str = "main", limit: int = 1 << 30) -> None:
-        """Copy a file, or the contents of a folder, out. Nothing lands outside `destination`, links included."""
+        """Copy a file, or the contents of a folder, to the node. Nothing lands outside `destination`, even by links."""
 
     @abstractmethod
     async def set_network(self, network: Network) -> None:
@@ -122,10 +136,11 @@ class Sandbox(ABC):
 
     @abstractmethod
     async def expose(self, url: str) -> str:
-        """The URL at which programs inside reach a service of ours, whatever the network policy."""
+        """Let the sandbox reach a server on the node, whatever its network policy. It gives the URL to use inside."""
 
     @abstractmethod
-    async def alive(self) -> bool: ...
+    async def alive(self) -> bool:
+        """Whether the sandbox is still running."""
 
     async def evidence(self) -> Evidence:
         """It is asked several times in each attempt, of a dead sandbox too, so it is cheap and never raises."""

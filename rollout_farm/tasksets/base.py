@@ -33,14 +33,15 @@ class Attempt(Protocol):
     """A rollout under way, as its taskset sees it."""
 
     task: Task
+    """The task that is being done."""
     state: dict[str, Any]
-    """Shared by this attempt's set-up, tools, stop conditions and rewards."""
+    """The dict that this attempt's set-up, tools, stop conditions and rewards share."""
     logs: dict[str, str]
-    """Stored with the score, on a failure too."""
-    tools_returned: set[str]
+    """Texts by name, which are stored with the score or the failure."""
 
     @property
-    def sandbox(self) -> Sandbox: ...
+    def sandbox(self) -> Sandbox:
+        """The agent's sandbox."""
 
     async def run_agent(
         self,
@@ -53,14 +54,15 @@ class Attempt(Protocol):
         mcp_servers: Sequence[McpServer] = (),
         skills: str | None = None,
     ) -> Stop:
-        """Run the harness afresh under the agent's network policy, then change to that of grading.
+        """Run the harness on `prompt`, and say how it ended, with one of the values of `Trace.stop`.
 
-        `limits.timeout` in the config wins over `timeout`. `skills` is a folder inside the sandbox.
+        The harness starts afresh each time, so to go on with a conversation, pass all of it. The agent's network policy
+        holds meanwhile, and that of grading afterwards. `limits.timeout` in the config wins over `timeout`.
         """
 
     @property
     def model(self) -> ModelAccess:
-        """The agent's own way to its model, for a taskset that `drives_model`."""
+        """The `url`, `key` and `name` with which a taskset that `drives_model` calls the model."""
 
     async def run_loop(self, loop: Callable[[], Awaitable[object]], *, timeout: float | None = None) -> Stop:
         """Run the taskset's own loop as a harness would be run: it is cancelled at a limit."""
@@ -75,16 +77,21 @@ class Attempt(Protocol):
         """End the agent's part, as when its environment says that the episode is over."""
 
     def consult(self, name: str, model: str | None = None) -> AbstractAsyncContextManager[ModelAccess]:
-        """A way to one of `[models]`, or to `[model]`. The calls are stored as the agent `name`, never trained on."""
+        """Give the `url`, `key` and `name` with which to call one of `[models]`, or by default `[model]`.
+
+        The calls are stored as those of an agent called `name`, and are never trained on.
+        """
 
     async def close_sandbox(self) -> None:
         """End the agent's sandbox now, with all that runs in it."""
 
     def open_sandbox(self, spec: SandboxSpec) -> AbstractAsyncContextManager[Sandbox]:
-        """Another sandbox, which the agent never touched."""
+        """Open another sandbox, such as one for grading that the agent has never touched."""
 
-    # The rest, like `network`, `mcp_servers` and `skills` above, serves the built-in tasksets and may change.
+    # The rest, like `network`, `mcp_servers` and `skills` (a folder in the sandbox) above,
+    # serves the built-in tasksets and may change.
 
+    tools_returned: set[str]
     thread: HookThread
     """Where its plain hooks run."""
 
@@ -148,38 +155,48 @@ class Taskset(Settings, ABC):
     """
 
     endless: ClassVar[bool] = False
-    """Set it where `tasks` never ends."""
+    """Set it on a class whose `tasks` never ends."""
     drives_model: ClassVar[bool] = False
-    """Set it where `conduct` calls the model itself, so that no harness is run."""
+    """Set it on a class whose `conduct` calls the model itself, so that no harness is run."""
 
     @abstractmethod
     def tasks(self) -> Iterable[Task | Refused]:
-        """The same tasks each time it is called. It may be lazy. One that cannot be run is a `Refused`."""
+        """Give the tasks, the same ones each time. It may be a generator. Give a `Refused` for one that cannot run."""
 
     def model_names(self) -> Collection[str | None]:
-        """The models that it consults: names among `[models]`, and None for `[model]`."""
+        """List the models that it gives `attempt.consult`: names among `[models]`, and None for `[model]`."""
         return ()
 
     def attend(self, attempt: Attempt) -> AbstractAsyncContextManager[object]:
-        """What an attempt holds open from just before `setup` until it is scored, such as a session with a server."""
+        """Hold something open from just before `setup` until the score, such as a session with a server."""
         return nullcontext()
 
     async def conduct(self, attempt: Attempt) -> None:
-        """What happens between set-up and scoring. Override it for tasks of several steps."""
+        """Do all that happens between set-up and scoring. By default it runs the agent once, on the task's prompt.
+
+        Override it for a task of several steps, or to answer the agent as the user.
+        """
         await attempt.run_agent(attempt.task.prompt)
+
+    def converses(self, task: Task) -> bool:
+        """Return true if `conduct` passes the agent a conversation. Agents that take only a text are then refused."""
+        return False
 
     def why_not_replayable(self, task: Task) -> str | None:
         """A reason, if a rollout of this task must never be taken up in the middle by running its tools again."""
         return "its tools have outside effects" if self.outside_effects else None
 
     async def solve(self, attempt: Attempt) -> str | None:
-        """For the `oracle` harness: act in the sandbox, or return the right reply."""
+        """Do the task correctly, by acting in the sandbox or by returning the right reply.
+
+        `validate` and the harness `oracle` call it. By default it replies with the task's `answer`.
+        """
         if attempt.task.answer is None:
             raise Failure("harness", f"task {attempt.task.id!r} has no solution for the oracle", retry=False)
         return attempt.task.answer
 
     async def cheat(self, attempt: Attempt) -> str | None:
-        """For `validate`: try for a reward without doing the task."""
+        """Try to earn the reward without doing the task, so that `validate` can show whether that works."""
         return None
 
     # The rest serves the built-in tasksets, and may change.
@@ -214,10 +231,6 @@ class Taskset(Settings, ABC):
     def further_sandboxes(self, task: Task) -> Iterable[SandboxSpec]:
         """What it will give `open_sandbox`, so that the runtime can refuse it before the run."""
         return ()
-
-    def converses(self, task: Task) -> bool:
-        """Whether `conduct` answers the agent and hands it the conversation so far, which some harnesses refuse."""
-        return False
 
     def localize(self, task: Task) -> Task:
         """`task` as this node needs it, such as with paths to its own copy of the task's files. It may block."""

@@ -39,11 +39,14 @@ def report_exception(error: BaseException) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """A reward with more to say than its value."""
+    """What a reward returns when it has more to say than a number."""
 
     value: float
+    """The reward, before its weight is applied."""
     metrics: Mapping[str, float] = field(default_factory=dict)
+    """Numbers that are stored beside the reward, and do not count towards it."""
     log: str = ""
+    """Text that is stored with the score, such as the output of the tests."""
     turns: Mapping[int, float] = field(default_factory=dict)
     """Rewards for single turns, counted from 1 as in `trace.replies`. Each is added to the advantage of its turn."""
 
@@ -73,10 +76,11 @@ def reward(
     *, weight: float = 1.0, isolated: bool = True, timeout: float | None = None
 ) -> Callable[[Function], Function]: ...
 def reward(function: Any = None, /, *, weight: float = 1.0, isolated: bool = True, timeout: float | None = None) -> Any:
-    """A method that returns a number or a `Score`. A rollout's reward is the weighted sum of these.
+    """Marks a method that scores a finished rollout, with a number, a bool or a `Score`.
 
-    It runs in a process that can be killed, unless `isolated` is false: then it must never block. `timeout` replaces
-    the run's limit on scoring.
+    A rollout's reward is the sum of all these, each times its `weight`. The method runs in a separate process, which is
+    killed after `timeout` seconds, or else after `limits.reward_timeout`. With `isolated=False` it runs beside other
+    rollouts in the worker itself, and then it must never block.
     """
     if not isfinite(weight):
         raise ValueError(f"a reward's weight must be finite, not {weight}")
@@ -88,7 +92,7 @@ def metric(function: Function, /) -> Function: ...
 @overload
 def metric(*, isolated: bool = True) -> Callable[[Function], Function]: ...
 def metric(function: Any = None, /, *, isolated: bool = True) -> Any:
-    """A method that returns a number, or a dict of them, to be stored beside the reward."""
+    """Marks a method that returns a number, or a dict of numbers, which is stored but is no part of the reward."""
     return _assign(function, Role("metric", isolated=isolated))
 
 
@@ -97,18 +101,22 @@ def stop(function: Function, /) -> Function: ...
 @overload
 def stop(*, isolated: bool = True) -> Callable[[Function], Function]: ...
 def stop(function: Any = None, /, *, isolated: bool = True) -> Any:
-    """A method that is asked between turns, and ends the agent's part by returning true."""
+    """Marks a method that is asked between turns. If it returns true, the agent is stopped and the rollout scored."""
     return _assign(function, Role("stop", isolated=isolated))
 
 
 def tool(function: Function, /) -> Function:
-    """A method that the model may call. Its signature and docstring are what the model is told."""
+    """Marks a method that the model may call.
+
+    The model is told its name, its docstring, and its arguments other than `task`, `state`, `sandbox` and `attempt`.
+    It may return text, anything that JSON can hold, an `Image`, or a list of texts and images.
+    """
     _assign(function, Role("tool"))
     return function
 
 
 def shared_setup(function: Function, /) -> Function:
-    """A method that prepares the sandbox's files in the same way for every rollout of a task, before `setup`.
+    """Marks a method that prepares the sandbox's files in the same way for every rollout of a task, before `setup`.
 
     It may run only once for a group, whose members then get copies of the sandbox and of `state`.
     """

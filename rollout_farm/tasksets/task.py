@@ -26,26 +26,29 @@ class McpServer(Settings):
 
 
 class Task(Settings):
-    """Subclass it for typed fields of your own. It travels to other nodes, so it must pickle."""
+    """One piece of work. Subclass it to add typed fields of your own. It travels to other nodes, so it must pickle."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
 
     id: str = Field(min_length=1)
-    """Unique within its taskset, and the same from run to run."""
+    """The task's name, which must be unique within its taskset and the same from run to run."""
     prompt: str | tuple[Message, ...]
+    """What the agent is asked: the user's text, or a conversation that ends with the user's turn."""
     answer: str | None = None
     """What rewards compare the reply with. No harness or sandbox sees it, or `info`."""
     info: dict[str, Any] = Field(default_factory=dict)
+    """Anything else that your hooks need to know about the task."""
     system_prompt: str | None = None
-    """Replaces the taskset's system prompt. One in the config wins over both."""
+    """It replaces the taskset's default system prompt. A `system_prompt` in the config wins over both."""
     sandbox: SandboxSpec | None = None
+    """The sandbox that the task needs. Without it, a rollout that needs a sandbox gets the runtime's default one."""
 
     needs_shell: ClassVar[bool] = False
-    """Set it where only what the agent does in the sandbox is graded, so that `chat` is refused."""
+    """Set it on a subclass whose tasks can be done only by running commands. The harness `chat` is then refused."""
 
     @property
     def expected_seconds(self) -> float | None:
-        """Roughly how long it takes, where that is known. Only the ratios within a taskset count for the order."""
+        """Override it to say roughly how long a rollout takes, so that the longest tasks can start first."""
         return None
 
     def content(self) -> str:
@@ -61,5 +64,6 @@ class Refused:
     """What `tasks` yields in place of a task that cannot be run. It is reported beside the others' score."""
 
     id: str
+    """The id that the task would have had."""
     cause: str
     """What is wrong, and what to do about it."""

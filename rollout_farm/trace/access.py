@@ -8,13 +8,14 @@ class ModelAccess:
     """One agent's way to its model, through the proxy. The key dies with the attempt."""
 
     url: str
-    """Without "/v1", and as seen from the node. `Sandbox.expose` gives the URL inside a sandbox."""
+    """The proxy's URL, without "/v1", as seen from the node. `Sandbox.expose` gives the URL inside a sandbox."""
     key: str = field(repr=False)
+    """The API key to send."""
     name: str
-    """The name to ask for. Once it has been used, a call under any other name is a side call."""
+    """The model name to ask for. Once it has been used, a call under any other name is a side call."""
     context_window: int | None
-    """None where a hosted API's is not in the config."""
+    """The most tokens in a prompt and its reply. It is None for a hosted API whose window is not in the config."""
     max_tokens: int | None
-    """The run's limit on one reply."""
+    """The most tokens that the run allows in one reply."""
     dialect: str = "chat"
-    """The one that reaches the model without translation. Any other works too."""
+    """The API format that reaches the model without translation. Any other works too."""

@@ -14,6 +14,8 @@ class Text(msgspec.Struct, frozen=True, tag="text"):
 
 
 class Image(msgspec.Struct, frozen=True, tag="image"):
+    """A picture in a message, or in a tool's result."""
+
     url: str
     """A `data:` URL, or an http(s) one that only a hosted API may fetch."""
 
@@ -30,33 +32,45 @@ Part = Text | Image | Hosted
 
 
 class ToolCall(msgspec.Struct, frozen=True):
+    """The model's request to run a tool."""
+
     id: str
+    """What the result gives as its `tool_call_id`."""
     name: str
+    """The name of the tool."""
     arguments: str
-    """As the model wrote them: usually a JSON object, but possibly broken or cut short."""
+    """The arguments as the model wrote them: usually a JSON object, but possibly broken or cut short."""
 
 
 class Message(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
+    """One message of a conversation. It has the same form whichever API the agent spoke."""
+
     role: Role
+    """Who speaks: `system`, `user`, `assistant` or `tool`."""
     content: tuple[Part, ...] = ()
+    """Its parts in order, such as `Text("What is this?")` and `Image(url)`."""
     reasoning: str = ""
+    """What the model thought before it replied, which is no part of `text`."""
     tool_calls: tuple[ToolCall, ...] = ()
+    """The tools that a reply asks to run."""
     tool_call_id: str = ""
-    """On a tool result: the call that it answers."""
+    """In a tool's result, the id of the call that it answers."""
     signature: str = ""
     """A provider's opaque proof of `reasoning`, which it wants back on later turns."""
 
     @classmethod
     def of(cls, role: Role, text: str, **fields: Any) -> Self:
-        """A message of plain text: `Message.of("user", "Hello")`."""
+        """Make a message of plain text, as in `Message.of("user", "Hello")`."""
         return cls(role, (Text(text),) if text else (), **fields)
 
     @property
     def text(self) -> str:
+        """Its text parts, joined by line breaks."""
         return "\n".join(part.text for part in self.content if isinstance(part, Text))
 
     @property
     def images(self) -> list[Image]:
+        """Its images, in order."""
         return [part for part in self.content if isinstance(part, Image)]
 
     @cached_property

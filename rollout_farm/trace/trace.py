@@ -116,14 +116,27 @@ class Node(msgspec.Struct):
 
 
 class Trace(msgspec.Struct):
+    """The record of all that one agent sent to its model and got back.
+
+    A plain conversation is one branch of it. Another begins wherever the harness does not just add to what went before,
+    as when it summarises its history or starts a subagent.
+    """
+
     id: str
     messages: list[Message] = []
+    """Every distinct message of every branch, once each."""
     tool_lists: list[Tools] = []
     nodes: list[Node] = []
     calls: list[Call] = []
+    """Each call to the model, with its `seconds`, its `usage.input_tokens` and its `usage.output_tokens`."""
     unanswered: list[int] = []
     """Messages that the harness sent last and that got no reply, such as the tool result at the turn limit."""
     stop: Stop | None = None
+    """How the agent's part ended: `done` if it ended by itself, and None while it is at work.
+
+    The limits are `max_turns`, `max_tokens`, `timeout` and `context_full`. `condition` is a stop condition or `halt`,
+    and `crashed` is an agent that exited with an error.
+    """
     history: Literal["restored", "as-sent"] = "restored"
     """Whether a reply that the harness tidied was shown to the model as it had been sampled."""
     untrainable: str | None = None
@@ -131,13 +144,14 @@ class Trace(msgspec.Struct):
 
     @classmethod
     def of(cls, *conversation: Message) -> "Trace":
-        """A trace of one plain conversation, as for testing a reward function."""
+        """Make a trace of one plain conversation, as for testing a reward function."""
         messages = list(dict.fromkeys(conversation))
         nodes = [Node(at - 1 if at else None, messages.index(message)) for at, message in enumerate(conversation)]
         return cls(id="", messages=messages, nodes=nodes, stop="done")
 
     @property
     def num_turns(self) -> int:
+        """How many replies the model gave. Side calls, such as one for a title, do not count."""
         return sum(call.node is not None and call.kind != "side" for call in self.calls)
 
     @property

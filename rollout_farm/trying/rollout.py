@@ -58,16 +58,20 @@ _SEARCHED_OF_ENDLESS = 100_000
 
 @dataclass(frozen=True, slots=True)
 class TryResult:
+    """How one rollout went."""
+
     graded: bool
     """False if it failed, or if a run would have asked a control whether it gets the floor."""
     reward: float | None
-    """None unless it was graded."""
+    """The weighted sum of the rewards. It is None unless the rollout was graded."""
     rewards: dict[str, float]
+    """The value of each reward, by its name."""
     metrics: dict[str, float]
+    """The value of each metric, by its name."""
     error: str | None
     """Why it was not graded."""
     trace: Trace
-    """Of the lead agent. It is empty if set-up failed."""
+    """The trace of the agent, or of a team's lead. It is empty if set-up failed."""
 
 
 def try_rollout(
