@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import islice
+from pathlib import Path
 
 from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
@@ -45,7 +46,7 @@ _STORAGE_FIX = (
 
 class Examination:
     def __init__(self, source: Source, reporter: Reporter) -> None:
-        self._source, self._reporter = source, reporter
+        self._source, self._reporter, self._working_folder = source, reporter, Path.cwd()
         self._findings, self._secrets = Findings(), set[str]()
         self.kept: str | None = None
         """Where the rehearsal's runs and logs are, if they have been kept to explain a problem."""
@@ -160,6 +161,7 @@ class Examination:
         cluster = Cluster(config, run_context, self._sandboxes, takes_weights, self._has_storage, findings)
         await cluster.check_size()
         await cluster.check_nodes(is_live)
+        os.chdir(self._working_folder)  # A node that shares our disk has replaced a job's folder with its own copy.
         if is_live:
             findings.skip_rest(f"{self._output.uri} is live, and this would compete with it", ("images", *_REHEARSED))
         elif findings.problems("storage", "cluster") or not self._has_storage:
