@@ -24,8 +24,8 @@ from rollout_farm.config.config import Config
 from rollout_farm.config.source import read_source
 from rollout_farm.farm.overlap import refuse_overlap
 from rollout_farm.testing import write_model_folder
-from tests.fixtures.agents import installed
 from tests.docs.page import DOCS, blocks, save
+from tests.fixtures.agents import installed
 
 PAGE = (DOCS / "tutorial.md").read_text()
 
