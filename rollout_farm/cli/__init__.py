@@ -7,6 +7,7 @@ import sys
 import typer
 
 from rollout_farm.cli import (
+    comparing,
     converting,
     doctor,
     feeding,
@@ -38,7 +39,7 @@ app.command("try")(trying.try_one)
 app.command("eval")(running.evaluate)
 for command in (
     *(running.generate, running.serve, feeding.feed, running.proxy, running.check, running.validate),
-    doctor.doctor,
+    *(doctor.doctor, comparing.eval_models, comparing.compare),
     *(steering.change, steering.pause, steering.resume, steering.drain, steering.roll_back),
     *(viewing.view, status.status, stored.audit, stored.export, stored.reshard, judging.rescore, judging.review),
     *(forking.fork, forking.shell),

@@ -69,8 +69,11 @@ def optimize(config: ConfigFile, overrides: Overrides = None) -> None:
     raise_if_stopped(report)
 
 
-def _print_spent(calls: int, tokens: int) -> None:
-    say(f"spent {counted(calls, 'call')} and {counted(tokens, 'token')}")
+def _print_spent(calls: int, tokens: int, dollars: float | None = None) -> None:
+    from rollout_farm.farm.report.dollars import in_dollars
+
+    cost = "" if dollars is None else f", and {in_dollars(dollars)} on the models that have a price"
+    say(f"spent {counted(calls, 'call')} and {counted(tokens, 'token')}{cost}")
 
 
 def _in_words(scores: Mapping[str, Any]) -> str:

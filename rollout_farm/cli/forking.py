@@ -9,7 +9,7 @@ import typer
 
 from rollout_farm.cli.arguments import NewRun, RunPath, overrides_such_as
 from rollout_farm.cli.running import run_async, take_stdout
-from rollout_farm.cli.summary import print_table, raise_if_stopped
+from rollout_farm.cli.summary import print_dollars, print_table, raise_if_stopped
 from rollout_farm.errors import ConfigError, RunError, counted
 from rollout_farm.terminal import printable, say
 
@@ -57,6 +57,7 @@ def fork(
     if stdout:
         with stdout:
             stdout.write(encode_record(report))
+    print_dollars(summary)
     raise_if_stopped(summary)
     if summary["failed"] > settings.max_failed * summary["planned"]:
         raise RunError(

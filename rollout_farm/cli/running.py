@@ -126,11 +126,15 @@ def run_async(work: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(work)
 
 
+def refuse_fresh_and_keep(fresh: bool, keep_scores: bool) -> None:
+    if fresh and keep_scores:
+        raise ConfigError("--fresh begins again, and --keep-scores resumes; give only one of them")
+
+
 def _launch(config: Path, overrides: Sequence[str], mode: "Mode", json: bool, fresh: bool, keep_scores: bool) -> None:
     from rollout_farm.farm.ray.job import supervise_in_ray_job, this_job
 
-    if fresh and keep_scores:
-        raise ConfigError("--fresh begins again, and --keep-scores resumes; give only one of them")
+    refuse_fresh_and_keep(fresh, keep_scores)
     supervise_in_ray_job()
     job = this_job()
     source = (job and job.state.source) or read_source(config, overrides)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from rollout_farm.cli.arguments import RunPath
-from rollout_farm.cli.summary import print_mishaps, print_set_aside, print_summary, print_table
+from rollout_farm.cli.summary import print_dollars, print_mishaps, print_set_aside, print_summary, print_table
 from rollout_farm.errors import counted
 from rollout_farm.terminal import say
 
@@ -40,6 +40,8 @@ def print_status(found: Mapping[str, Any], uri: str) -> None:
     live = progress and state in ("running", "dead")
     for line in _progress(progress, state == "running") if live else ():
         say(line)
+    if live:
+        print_dollars(found)
     if failed := found["failed_attempts"]:
         say(f"failed attempts, retried or not: {', '.join(f'{part} {count}' for part, count in failed.items())}")
     if live and found["latest_failures"]:

@@ -51,7 +51,15 @@ def print_summary(summary: Mapping[str, Any], output: str) -> None:
         say(remark)
     if steps := summary.get("steps"):
         say(describe_steps(steps))
+    print_dollars(summary)
     say(f"the run is in {output}")
+
+
+def print_dollars(report: Mapping[str, Any]) -> None:
+    from rollout_farm.farm.report.dollars import describe_dollars
+
+    if words := describe_dollars(report):
+        say(f"spent {words}")
 
 
 def print_set_aside(summary: Mapping[str, Any]) -> None:

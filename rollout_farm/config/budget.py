@@ -1,6 +1,6 @@
 """The `[budget]` section."""
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from rollout_farm.settings import Settings
 
@@ -12,3 +12,9 @@ class Budget(Settings):
     """The most model calls that the run may make."""
     tokens: PositiveInt | None = None
     """The most tokens that the run may use, prompts and replies together."""
+    dollars: PositiveFloat | None = None
+    """The most dollars that the run may spend on models. Each model that it calls then needs a `[prices.NAME]`."""
+
+    @property
+    def limits(self) -> tuple[int | None, int | None, float | None]:
+        return self.calls, self.tokens, self.dollars

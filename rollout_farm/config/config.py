@@ -19,6 +19,7 @@ from pydantic import (
 from rollout_farm.config.budget import Budget
 from rollout_farm.config.masking import masked, masks_in
 from rollout_farm.config.metrics import Metrics
+from rollout_farm.config.prices import Price, PriceList, no_price
 from rollout_farm.config.sections import RunSettings, Serve, Shards, Workers
 from rollout_farm.config.source import Source
 from rollout_farm.config.taskset_run import TasksetRun
@@ -61,6 +62,8 @@ class Config(Settings):
     run: RunSettings
     """These keys say where the run is stored, and how often each task is run."""
     budget: Budget = Budget()
+    prices: dict[str, Price] = {}
+    """What each model costs, by its `name`."""
     limits: Limits = Limits()
     """These limits hold for each attempt. An agent that reaches `max_turns`, `max_tokens` or `timeout` is stopped and
     scored.
@@ -90,6 +93,7 @@ class Config(Settings):
 
     _own: dict[str, tuple[TasksetRun, dict[str, Any]]] = PrivateAttr(default_factory=dict)
     """By taskset: its `[tasksets.run]`, and the sections that this replaces."""
+    _price_list: PriceList = PrivateAttr(default_factory=PriceList)
 
     @field_validator("tasksets", "held_out", "harnesses", "judges", mode="before")
     @classmethod
@@ -128,6 +132,8 @@ class Config(Settings):
                         raise ConfigError(f"{where}: a held-out task runs once, so it has no group_size or advantages")
                     config._own[taskset.label] = own, own.sections(values, config.harnesses, folder, where)
         config._check_consistent()
+        config._price_list = PriceList.of(config.model_dump(include={"model", "models", "prices"}), folder)
+        config._check_priced()
         for each in (config, *config.per_taskset.values()):
             each.runtime.hide((*config.tasksets, *config.held_out, *config.judges, config.run))
         return config
@@ -150,6 +156,14 @@ class Config(Settings):
         for judge in self.judges:
             for label in sorted(set(judge.tasksets) - {taskset.label for taskset in tasksets}):
                 raise ValueError(f"the judge {judge.label!r} names the taskset {label!r}, which is not in the config")
+
+    def _check_priced(self) -> None:
+        """A teacher only reads what others have sampled, which no budget counts."""
+        users = (name for where, name in self._model_users() if where != "signals.teacher")
+        for name in users if self.budget.dollars else ():
+            model = self._price_list.names.get("policy" if name is None else f"models.{name}")
+            if model is not None and model not in self._price_list.prices:
+                raise ValueError(no_price(model))
 
     @classmethod
     def load(cls, source: Source) -> Self:
@@ -206,6 +220,10 @@ class Config(Settings):
         names = {name for _, name in self._model_users()}
         policy = {"policy": self.model} if self.model and None in names else {}
         return policy | {f"models.{name}": model for name, model in self.models.items() if name in names}
+
+    @property
+    def price_list(self) -> PriceList:
+        return self._price_list
 
     def engine(self, role: str) -> Model:
         return self.model if role == "policy" and self.model else self.models[role.removeprefix("models.")]

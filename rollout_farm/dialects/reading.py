@@ -71,9 +71,9 @@ def token_count(source: Json, key: str) -> int:
     return count
 
 
-def usage_of(prompt: int, output: int, cached: int) -> Usage:
+def usage_of(prompt: int, output: int, cached: int, written: int = 0) -> Usage:
     """A server that counts more cached tokens than prompt tokens has left them out of the prompt's count."""
-    return Usage(prompt if cached <= prompt else prompt + cached, output, cached)
+    return Usage(prompt if cached <= prompt else prompt + cached, output, cached, written)
 
 
 def shallow(value: T) -> T:

@@ -187,7 +187,7 @@ def check_mode(config: Config, mode: Mode, found: Survey) -> None:
     if not (config.uses_model and config.model and config.model.yields_tokens):
         raise ConfigError(f"`{mode}` needs tokens, which only the 'vllm' and 'local' engines give; use `eval` for text")
     if mode == "serve":
-        _refuse_policy_as_judge(config)
+        refuse_policy_as_judge(config, "so it would be the policy that is being trained")
     warnings: list[str] = []
     for label, own in ((taskset.label, config.of(taskset.label)) for taskset in config.tasksets):
         if own.run.group_size == 1:
@@ -212,8 +212,8 @@ def _check_named_reward(config: Config) -> None:
             raise ConfigError(f"serve.drop_equal_rewards is {name!r}; give true, false or a reward's name ({names})")
 
 
-def _refuse_policy_as_judge(config: Config) -> None:
-    why = "so it would be the policy that is being trained; add a [models.NAME] section, and set"
+def refuse_policy_as_judge(config: Config, harm: str) -> None:
+    why = f"{harm}; add a [models.NAME] section, and set"
     for judge in config.judges:
         if None in judge.model_names():
             raise ConfigError(f'the judge {judge.label!r} names no model, {why} its models = ["NAME"]')

@@ -55,7 +55,7 @@ class RunState(JournalState):
         """By taskset and task: those that are not run at all."""
         self.graded: dict[tuple[str, str], Outcome] = {}
         """The latest graded rollout of each taskset and harness."""
-        self.meter = BudgetMeter(config.budget)
+        self.meter = BudgetMeter(config.budget, config.price_list)
         self.budget_spent = False
         self.unpaid: set[str] = set()
         """Traces whose commit somebody awaits. Each leaves as it is counted."""
@@ -219,8 +219,7 @@ class RunState(JournalState):
         return group_id
 
     def summary(self) -> dict[str, Any]:
-        spent = dict(zip(("calls", "tokens"), self.meter.spent, strict=True))
-        summary = self.tally.as_dict() | {"spent": spent, "budget_spent": self.budget_spent}
+        summary = self.tally.as_dict() | self.meter.as_dict() | {"budget_spent": self.budget_spent}
         afresh = {cause: count for cause, count in sorted(self.taken_up.items()) if cause != "resumed"}
         summary |= {"resumed": self.taken_up["resumed"], "started_afresh": afresh}
         if self._mode != "eval":

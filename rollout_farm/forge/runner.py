@@ -1,7 +1,6 @@
 """Starts the runs of one `forge` command. They share its config and its budget."""
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
@@ -10,7 +9,9 @@ from typing import Any
 
 import xxhash
 
+from rollout_farm.config.budget import Budget
 from rollout_farm.config.config import Config
+from rollout_farm.config.prices import PriceList
 from rollout_farm.config.source import Source
 from rollout_farm.config.taskset_run import without_own
 from rollout_farm.errors import ConfigError, RunError, counted
@@ -19,6 +20,7 @@ from rollout_farm.farm.launch import OwnPlan, adopt, launch, manifest_of
 from rollout_farm.farm.report.progress import Reporter
 from rollout_farm.farm.resume.recheck import changes_between
 from rollout_farm.farm.run_context import refuse_throwaway_output
+from rollout_farm.farm.scheduler.budget import BudgetMeter
 from rollout_farm.forge.item_taskset import Dropped, ItemResult, ItemTaskset, product_of
 from rollout_farm.forge.output import StepOutput
 from rollout_farm.store.commits import Journal
@@ -29,9 +31,11 @@ from rollout_farm.store.reader import Run, open_run
 from rollout_farm.store.scores import read_outcomes
 from rollout_farm.store.traces import receipt_of
 from rollout_farm.tasksets.source import iter_tasks
+from rollout_farm.trace.outcome import Outcome
 
 _TRAINING_SECTIONS = ("held_out", "signals", "serve", "shards", "advantages", "metrics")
 _POLICY_SECTIONS = ("judges", "program", "rewrites", "sampling")
+_LEAST_BUDGET = {"calls": 1, "tokens": 1, "dollars": 1e-9}
 
 
 class Stopped(Exception):
@@ -49,7 +53,7 @@ class Runner:
         """The latest run is unfinished, because of the budget or a signal."""
         self._output, self._reporter = output, reporter
         self._runs: list[Path] = []
-        self._spending: dict[Path, Counter[str]] = {}
+        self._spending: dict[Path, dict[str, float]] = {}
         self._budget_spent = False
         self._budget = self.config(tasksets=None, judges=None).budget.model_dump(exclude_none=True)
 
@@ -134,10 +138,9 @@ class Runner:
         return made
 
     def usage(self) -> dict[str, Any]:
-        spent = self._spent()
         return {
             "runs": [str(folder.relative_to(self._output.folder)) for folder in self._runs],
-            "spent": {"calls": spent["calls"], "tokens": spent["tokens"]},
+            "spent": self._spent(),
             "budget_spent": self._budget_spent,
         }
 
@@ -156,12 +159,12 @@ class Runner:
 
     async def _launch(self, folder: Path, config: Config, source: Source, plan: OwnPlan | None = None) -> None:
         elsewhere = self._spent(but=folder)
-        left = {key: limit - elsewhere[key] for key, limit in self._budget.items()} if config.engines else {}
-        if min(left.values(), default=1) <= 0 and not self._spending.get(folder):
+        left = {key: limit - elsewhere.get(key, 0) for key, limit in self._budget.items()} if config.engines else {}
+        if min(left.values(), default=1) <= 0 and not any(self._spending.get(folder, {}).values()):
             self.stopped = self._budget_spent = True
             raise Stopped
         self.say(f"forge: {folder.name}")
-        budget = {key: max(limit, 1) for key, limit in left.items()}
+        budget = {key: max(limit, _LEAST_BUDGET[key]) for key, limit in left.items()}
         try:
             source = Source(source.values | {"budget": budget}, source.folder)
             summary = await launch(source, "eval", self._reporter, plan=plan)
@@ -189,22 +192,25 @@ class Runner:
         due = {(each.label, task.digest()) for each in config.tasksets for task in iter_tasks(each, config.run.seed)}
         return ran == due and (run.summary or {}).get("state") == "finished"
 
-    def _spent(self, but: Path | None = None) -> Counter[str]:
+    def _spent(self, but: Path | None = None) -> dict[str, float]:
         """What all the runs in the folder have spent, even those that this command has yet to reach."""
         for manifest in self._output.folder.glob("runs/*/run.json"):
             if manifest.parent not in self._spending:
-                self._spending[manifest.parent] = spent_in(open_run(manifest.parent))
-        return sum((spent for folder, spent in self._spending.items() if folder != but), Counter())
+                run = open_run(manifest.parent)
+                values = run.config | {"prices": self.source.values.get("prices", {})}
+                self._spending[manifest.parent] = spent_in(run, PriceList.of(values, self.source.folder))
+        runs = [spent for folder, spent in self._spending.items() if folder != but]
+        keys = ("calls", "tokens", "dollars") if self.source.values.get("prices") else ("calls", "tokens")
+        return {key: sum(spent[key] for spent in runs) for key in keys}
 
 
-def spent_in(run: Run) -> Counter[str]:
+def spent_in(run: Run, price_list: PriceList) -> dict[str, float]:
     """With its interrupted attempts, and those that a killed command left in its proxies' logs."""
-    receipts = {who.trace_id: receipt_of(trace, "") for who, trace in run.running()}
+    logged = [Outcome(who, "unscored", receipt=receipt_of(trace, "")) for who, trace in run.running()]
     events = (event for commit in Journal(run.folder).outlines() for event in commit.events)
     lost = (read_outcomes(run.folder, event.file) for event in events if isinstance(event, Interrupted))
-    receipts |= {each.identity.trace_id: each.receipt for each in chain(*lost, run.outcomes("all")) if each.receipt}
-    spent: Counter[str] = Counter()
-    for receipt in receipts.values():
-        spent.update(calls=receipt.calls, tokens=receipt.input_tokens + receipt.output_tokens)
-        spent.subtract({"calls": receipt.replayed_calls or 0, "tokens": receipt.replayed_tokens or 0})
-    return spent
+    traces = {each.identity.trace_id: each for each in chain(logged, *lost, run.outcomes("all")) if each.receipt}
+    meter = BudgetMeter(Budget(), price_list)
+    for outcome in traces.values():
+        meter.pay(outcome)
+    return dict(meter.as_dict()["spent"])

@@ -152,7 +152,7 @@ class Proxy:
         if request.model is not None:
             if request.model not in self._others:
                 raise FarmError(f"models.{request.model} was not started, as no `model_names` or `Agent` names it")
-            terms = replace(terms, answerer=self._others[request.model], sampling=None)
+            terms = replace(terms, answerer=self._others[request.model], role=f"models.{request.model}", sampling=None)
         if request.part == "consultation":
             terms = replace(
                 terms, sampling=None, rules=Rules((), Path()), max_turns=None, max_tokens=None, consults=True

@@ -57,6 +57,8 @@ class Terms:
     """Whether the calls are those of a judge or the like, whose prompts may quote the agent."""
     trains: bool = False
     """Whether replies are sampled to be trained on, so that under top_p or top_k they need their kept ids."""
+    role: str = "policy"
+    """Which of the config's models `answerer` is, as in `Trace.model`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +79,7 @@ class Recording:
     ) -> None:
         self.identity, self.key, self.terms, self.replay = identity, key, terms, replay
         self.trace = replay.trace if replay else Trace(id="")
-        self.trace.id, self.trace.history = identity.trace_id, terms.settings.history
+        self.trace.id, self.trace.history, self.trace.model = identity.trace_id, terms.settings.history, terms.role
         self.model = (replay and replay.prefix.model) or terms.answerer.name
         """The name that the agent is told."""
         self.allowance = Allowance(terms.max_turns, terms.max_tokens)

@@ -34,6 +34,7 @@ _IDENTITY = {
     "agent": _TEXT,
 }
 _PARENT = {"parent": _TEXT, "parent_turn": _INT}
+_USAGE = _struct(input_tokens=_LONG, output_tokens=_LONG, cached_tokens=_LONG, cache_write_tokens=_LONG)
 
 SCORES = _schema(
     "scores",
@@ -66,6 +67,8 @@ SCORES = _schema(
         replayed_calls=_INT,
         replayed_tokens=_LONG,
         expert_bytes=_LONG,
+        model=_TEXT,
+        paid=_USAGE,
     ),
     verdicts=_records(
         judge=_TEXT,
@@ -136,7 +139,7 @@ TRACES = _schema(
         seconds=_REAL,
         node=_INT,
         finish=_TEXT,
-        usage=_struct(input_tokens=_LONG, output_tokens=_LONG, cached_tokens=_LONG),
+        usage=_USAGE,
         malformed_calls=_INT,
         prompt_digest=_TEXT,
         sampled_digest=_TEXT,
@@ -155,6 +158,7 @@ TRACES = _schema(
     kept_ids=pa.list_(_INTS),
     kept_counts=pa.list_(_INTS),
     packed_experts=pa.list_(_BYTES),
+    model=_TEXT,
 )
 
 SAMPLES = _schema(

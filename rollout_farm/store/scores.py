@@ -93,5 +93,7 @@ def _to_row(outcome: Outcome) -> Any:
     row["floored"] = outcome.floored
     row["reward"] = None if outcome.reward is None else float(outcome.reward)
     row["receipt"] = outcome.receipt and msgspec.structs.asdict(outcome.receipt)
+    if outcome.receipt and outcome.receipt.paid:
+        row["receipt"]["paid"] = msgspec.structs.asdict(outcome.receipt.paid)
     row.update({name: {key: float(value) for key, value in row[name].items()} for name in _NUMBERS})
     return escape(row)

@@ -39,8 +39,19 @@ def read_status(folder: RunFolder, patience: float = SILENCE_SECONDS) -> dict[st
         "failed_attempts": status.get("failed_attempts", {}),
         "latest_failures": status.get("latest_failures", []),
         "news": status.get("news", []),
+        **_spent(status, summary),
         "summary": summary,
     }
+
+
+def read_spent(folder: RunFolder) -> dict[str, Any]:
+    """`spent` and `spent_on`, as the latest driver last reported them. A live or killed run's summary is older."""
+    return _spent(read_record(folder, "status.json") or {}, read_summary(folder))
+
+
+def _spent(status: Mapping[str, Any], summary: Mapping[str, Any] | None) -> dict[str, Any]:
+    report = status if "spent" in status else summary or {}
+    return {"spent": report.get("spent", {}), "spent_on": report.get("spent_on", [])}
 
 
 def _watch_lease(folder: RunFolder, patience: float) -> tuple[dict[str, Any], bool]:

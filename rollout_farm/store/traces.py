@@ -20,7 +20,7 @@ from rollout_farm.store.parked import fetch
 from rollout_farm.store.schemas import TRACES
 from rollout_farm.store.text import escape, unescape
 from rollout_farm.trace.branches import branches
-from rollout_farm.trace.calls import Call
+from rollout_farm.trace.calls import Call, Usage
 from rollout_farm.trace.experts import PackedExperts, Parked, RoutedExperts
 from rollout_farm.trace.messages import Hosted, Image, Message, Part, Text, Tool, ToolCall, Tools
 from rollout_farm.trace.outcome import Identity, Receipt
@@ -81,6 +81,8 @@ def receipt_of(trace: Trace, file: str) -> Receipt:
         replayed_calls=len(replayed) or None,
         replayed_tokens=sum(usage.input_tokens + usage.output_tokens for usage in replayed) or None,
         expert_bytes=max(widths, default=None),
+        model=trace.model,
+        paid=sum((call.usage for call in trace.calls if not call.replayed), Usage()) if trace.model else None,
     )
 
 
@@ -91,6 +93,7 @@ def to_row(identity: Identity, trace: Trace) -> TraceRow:
         "stop": trace.stop,
         "history": trace.history,
         "untrainable": trace.untrainable,
+        "model": trace.model,
         "num_turns": trace.num_turns,
         "num_branches": len(trace.leaves),
         "last_reply": trace.last_reply,
@@ -167,6 +170,7 @@ def _from_row(row: dict[str, Any], arrays: dict[str, list[Any]]) -> tuple[Identi
     for call in row["calls"]:
         call["template_args"], call["overruled"] = call["template_args"] or "", dict(call["overruled"] or ())
         call["replayed"] = call["replayed"] or 0
+        call["usage"]["cache_write_tokens"] = call["usage"]["cache_write_tokens"] or 0
     trace = Trace(
         id=row["trace_id"],
         messages=[_message(record, images) for record in row["messages"]],
@@ -180,6 +184,7 @@ def _from_row(row: dict[str, Any], arrays: dict[str, list[Any]]) -> tuple[Identi
         stop=row["stop"],
         history=row["history"],
         untrainable=row["untrainable"],
+        model=row["model"],
     )
     return Identity(**{name: row[name] for name in Identity.__struct_fields__}), trace
 

@@ -234,7 +234,7 @@ def _news(logged: Logged, written: _Written) -> Iterator[_Record]:
             yield _Record(id, logged.identity, receipt=logged.receipt)
         return
     if not written.kinds:
-        yield _Record(id, logged.identity, Trace(id, history=trace.history))
+        yield _Record(id, logged.identity, Trace(id, history=trace.history, model=trace.model))
     states, kinds = [(node.excluded, not node.tokens) for node in trace.nodes], [call.kind for call in trace.calls]
     if written.nodes != states[: len(written.nodes)] or written.kinds != kinds[: len(written.kinds)]:
         nodes = {at: trace.nodes[at] for at, state in enumerate(written.nodes) if state != states[at]}

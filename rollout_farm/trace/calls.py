@@ -1,5 +1,6 @@
 """One model call: how it was sampled, and what came of it."""
 
+import operator
 from typing import Literal
 
 import msgspec
@@ -52,6 +53,11 @@ class Usage(msgspec.Struct, frozen=True):
     output_tokens: int = 0
     """All that was sampled, reasoning included."""
     cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    """Those of the prompt that a provider wrote to its cache, and may charge more for."""
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(operator.add, msgspec.structs.astuple(self), msgspec.structs.astuple(other)))
 
 
 class Call(msgspec.Struct):

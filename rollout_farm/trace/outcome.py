@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from rollout_farm.errors import Component
+from rollout_farm.trace.calls import Usage
 from rollout_farm.trace.trace import LIMITS, Stop
 
 Status = Literal["scored", "failed", "unscored"]
@@ -69,6 +70,9 @@ class Receipt(msgspec.Struct, frozen=True):
     """How many of its calls and tokens another attempt paid for, if any."""
     expert_bytes: int | None = None
     """What each token's routed experts take in a sample, if it has them."""
+    model: str | None = None
+    paid: Usage | None = None
+    """The trace's `model`, and the tokens of its calls that were not replayed. None if it names no model."""
 
     @property
     def loss_tokens(self) -> int:

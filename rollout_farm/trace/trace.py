@@ -141,6 +141,8 @@ class Trace(msgspec.Struct):
     """Whether a reply that the harness tidied was shown to the model as it had been sampled."""
     untrainable: str | None = None
     """What was wrong with the engine's tokens or logprobs, if anything."""
+    model: str | None = None
+    """Who answered: "policy", "models.NAME", or the name of a model that an environment called by itself."""
 
     @classmethod
     def of(cls, *conversation: Message) -> "Trace":

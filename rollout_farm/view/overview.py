@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from rollout_farm.errors import StorageError
+from rollout_farm.farm.report.dollars import in_dollars, unpriced
 from rollout_farm.farm.report.summary import Results
 from rollout_farm.store.held_out import held_out_tasksets
 from rollout_farm.store.manifest import own_settings
+from rollout_farm.store.status import read_spent
 from rollout_farm.trace.outcome import Identity, Outcome, role_of
 from rollout_farm.view.index import Index
 from rollout_farm.view.snapshot import Mask, Snapshot
@@ -33,7 +35,15 @@ def overview(index: Index) -> dict[str, Any]:
         "zero_advantage_tokens": _zero_advantage_tokens(snapshot, summary),
         "agents": _tokens_by_agent(snapshot),
         "config": index.config,
+        "dollars": _dollars(index),
     }
+
+
+def _dollars(index: Index) -> dict[str, Any] | None:
+    with suppress(StorageError):
+        if (total := (report := read_spent(index.run.folder))["spent"].get("dollars")) is not None:
+            return {"total": in_dollars(total), "unpriced": unpriced(report["spent_on"])}
+    return None
 
 
 def _summary(index: Index) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from rollout_farm.errors import ConfigError, FarmError, describe
 from rollout_farm.store.reader import Run, open_run
 from rollout_farm.store.run_names import distinct_names
 from rollout_farm.view import guard
-from rollout_farm.view.compare import compare
+from rollout_farm.view.compare.page import compare_page
 from rollout_farm.view.detail import artifact, detail, under_way
 from rollout_farm.view.index import Index
 from rollout_farm.view.labelling import store_label
@@ -150,9 +150,7 @@ class _Api:
             case "task":
                 return task_history(index, query)
             case "compare":
-                if len(self.indexes) < 2:
-                    raise ConfigError("to compare two runs, name both: rollout-farm view RUN OTHER")
-                return compare(self.indexes[0].snapshot, self.indexes[1].snapshot, query)
+                return compare_page(dict(zip(self._sides, self.indexes, strict=True)), query)
             case "trace":
                 return detail(index, query.get("id", ""))
             case "standing":

@@ -243,7 +243,7 @@ _ITEMS = [
     {"type": "message", "id": "m_1", "role": "assistant", "content": [{"type": "output_text", "text": "On it."}]},
     {"type": "function_call", "id": "f_1", "call_id": "c1", "name": "look", "arguments": CUT, "status": "novel"},
 ]
-_MESSAGES_USAGE = {"input_tokens": 15, "cache_creation_input_tokens": 5, "cache_read_input_tokens": 100}
+_MESSAGES_USAGE = {"input_tokens": 20, "cache_creation_input_tokens": 0, "cache_read_input_tokens": 100}
 _INTERACTIONS_USAGE = {"total_input_tokens": 120, "total_cached_tokens": 100, "total_output_tokens": 5}
 _PARTS = [
     {"text": "Hm.", "thought": True},

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 from rollout_farm import open_run
+from rollout_farm.config.prices import PriceList
 from rollout_farm.config.source import Source
 from rollout_farm.farm import launch
 from rollout_farm.forge.runner import spent_in
@@ -65,19 +66,22 @@ async def counting(served, model_folder, monkeypatch):
 def check(counting, summary, calls, rewards=(4, 4)):
     run = open_run(counting.served.output)
     assert summary["spent"]["calls"] == counting.answered == calls
-    assert spent_in(run) == summary["spent"]
+    assert spent_in(run, PriceList.of(run.config, counting.served.folder)) == summary["spent"]
     assert tuple(each.reward for each in run.outcomes("all")) == rewards
     assert audit(run).problems == [] and run.folder.list("turns") == run.folder.list("held") == []
 
 
 @pytest.mark.parametrize("how", ["stop", "kill"])
 async def test_the_next_command_goes_on_from_the_last_turn(counting, how):
+    counting.config["prices"] = {counting.config["model"]["name"]: {"input": 2, "output": 10}}
     stopped = await counting.interrupt(how)
-    assert spent_in(open_run(counting.served.output))["calls"] == 6
+    assert spent_in(open_run(counting.served.output), PriceList())["calls"] == 6
     assert how == "kill" or (stopped["state"], stopped["spent"]["calls"]) == ("stopped", 6)
     check(counting, summary := await counting.run(), calls=10)
     assert (summary["resumed"], summary["started_afresh"]) == (2, {})
     assert summary["spent"]["tokens"] == summary["input_tokens"] + summary["output_tokens"]
+    once = (2 * summary["input_tokens"] + 10 * summary["output_tokens"]) / 1e6
+    assert summary["spent"]["dollars"] == pytest.approx(once)
     again = await counting.run()
     assert (again["spent"], again["resumed"]) == (summary["spent"], 2)
 

@@ -9,7 +9,7 @@ from rollout_farm.farm.report.summary import Tally
 from rollout_farm.store.events import GroupsDropped
 from rollout_farm.store.lease import Lease
 from rollout_farm.store.manifest import write_manifest, write_summary
-from rollout_farm.view.compare import compare
+from rollout_farm.view.compare.page import compare_page
 from rollout_farm.view.detail import detail
 from rollout_farm.view.index import Index
 from rollout_farm.view.listing import listing
@@ -160,7 +160,7 @@ def test_held_out_tasks_are_scored_by_version(tmp_path):
 def test_a_run_without_results_has_empty_pages(tmp_path):
     index = Writer(tmp_path).index()
     assert (overview(index)["attempts"], page(index, q="a", label="bad", step="1")["rows"]) == (0, [])
-    assert compare(index.snapshot, index.snapshot, {})["change"] is None
+    assert compare_page({"a": index, "b": index}, {})["results"] == []
     assert Queue(index).page({})["rows"] == []
 
 
@@ -181,15 +181,6 @@ def test_a_long_run_is_shown_before_all_of_it_is_read(mixed, monkeypatch):
     index = Index(mixed.index().run)
     assert index.advance()
     assert (found(index), index.caught_up) == (["10-0", "9-0", "9-1"], False)
-
-
-def test_runs_are_compared_on_the_tasks_that_both_scored(mixed, tmp_path):
-    other = Writer(tmp_path / "other")
-    other.commit([rollout(9, 0, 0.0), rollout(10, 0, 1.0), rollout(10, 1, None), rollout(11, 0, 1.0)])
-    shown = compare(mixed.index().snapshot, other.index().snapshot, {})
-    assert [(row["task_id"], row["change"]) for row in shown["rows"]] == [("10", 0.75), ("9", -0.5), ("11", None)]
-    assert (shown["means"], shown["change"]) == ([0.375, 0.5], 0.125)
-    assert shown["interval"] == pytest.approx((0.125 - 12.706 * 0.625, 0.125 + 12.706 * 0.625))
 
 
 def test_a_trace_comes_with_its_other_attempts_and_its_group(mixed):

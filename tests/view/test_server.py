@@ -60,7 +60,7 @@ async def test_bad_requests_are_told_what_is_wrong(viewer):
         "rollouts?sort=size": "sort should be one of",
         "rollouts?page=nan": "page should be a number",
         "overview?run=b": "run should be one of a",
-        "compare": "name both",
+        "compare": "name them all",
         "tokens?id=failed": "no tokens",
     }.items():
         reply = await http.get(f"api/{path}")

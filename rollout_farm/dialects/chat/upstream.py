@@ -175,8 +175,9 @@ def _reply(completion: Json) -> tuple[str, Reply]:
         message = read_message({**said, "role": "assistant"})
         reason = take(choice, "finish_reason", str, "")
         counts = take(completion, "usage", dict, {})
-        cached = token_count(take(counts, "prompt_tokens_details", dict, {}), "cached_tokens")
-        usage = usage_of(token_count(counts, "prompt_tokens"), token_count(counts, "completion_tokens"), cached)
+        details = take(counts, "prompt_tokens_details", dict, {})
+        cache = token_count(details, "cached_tokens"), token_count(details, "cache_write_tokens")
+        usage = usage_of(token_count(counts, "prompt_tokens"), token_count(counts, "completion_tokens"), *cache)
         reply_id = take(completion, "id", str, "")
     if reason in _CUT_SHORT:
         raise ApiError("unavailable", f"the provider cut the reply short, with finish_reason {reason!r}")

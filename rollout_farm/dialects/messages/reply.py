@@ -36,8 +36,8 @@ def whole_message(request: Request, id: str, reply: Reply) -> Json:
         "stop_sequence": stop,
         # Clients add the three input counts up.
         "usage": {
-            "input_tokens": usage.input_tokens - usage.cached_tokens,
-            "cache_creation_input_tokens": 0,
+            "input_tokens": usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens,
+            "cache_creation_input_tokens": usage.cache_write_tokens,
             "cache_read_input_tokens": usage.cached_tokens,
             "output_tokens": usage.output_tokens,
         },

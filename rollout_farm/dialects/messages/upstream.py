@@ -181,9 +181,9 @@ def _reply(whole: Json) -> tuple[str, Reply]:
         reason, stop = take(whole, "stop_reason", str, ""), take(whole, "stop_sequence", str, "") or None
         finish = settled(_FINISH.get(reason, "stop"), message)
         counts = take(whole, "usage", dict, {})
-        cached = token_count(counts, "cache_read_input_tokens")
-        prompt = token_count(counts, "input_tokens") + token_count(counts, "cache_creation_input_tokens") + cached
-        usage = Usage(prompt, token_count(counts, "output_tokens"), cached)
+        cached, written = (token_count(counts, f"cache_{kind}_input_tokens") for kind in ("read", "creation"))
+        prompt = token_count(counts, "input_tokens") + written + cached
+        usage = Usage(prompt, token_count(counts, "output_tokens"), cached, written)
         reply_id = take(whole, "id", str, "")
     require_answer(message, reason, _ENDINGS)
     return reply_id, Reply(message, finish, usage, stop, paused=reason == "pause_turn")

@@ -209,8 +209,9 @@ def _reply(response: Json) -> tuple[str, Reply]:
             reason = take(response, "incomplete_details", dict, {}).get("reason")
             finish = "refusal" if reason == "content_filter" else "length"
         counts = take(response, "usage", dict, {})
-        cached = token_count(take(counts, "input_tokens_details", dict, {}), "cached_tokens")
-        usage = usage_of(token_count(counts, "input_tokens"), token_count(counts, "output_tokens"), cached)
+        details = take(counts, "input_tokens_details", dict, {})
+        cache = token_count(details, "cached_tokens"), token_count(details, "cache_write_tokens")
+        usage = usage_of(token_count(counts, "input_tokens"), token_count(counts, "output_tokens"), *cache)
         reply_id = take(response, "id", str, "")
     require_answer(message, reason, _ENDINGS)
     return reply_id, Reply(message, settled(finish, message), usage, phases=phases)

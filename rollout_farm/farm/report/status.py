@@ -107,6 +107,7 @@ class StatusPublisher:
             "failed_attempts": dict(self._run_state.failed_attempts),
             "latest_failures": list(self._run_state.latest_failures),
             "news": list(self._news),
+            **self._run_state.meter.as_dict(),
         }
         return StatusUpdate(status, self._run_state.summary())
 

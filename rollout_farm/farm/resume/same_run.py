@@ -23,6 +23,7 @@ _MAY_CHANGE = {
     "harnesses.*.path",
     "harnesses.*.command_timeout",
     "budget",
+    "prices",
     "metrics",
     "runtime",
     "serve",

@@ -148,8 +148,8 @@ class Schedule:
 
     def _sort_the_rest(self) -> None:
         """`eval` ends soonest if its last groups are short. But a budget might then leave out just those."""
-        budget, observed = self._config.budget, self._forecast.observed
-        if self._source_ended and observed >= self._sorted_after and not (budget.calls or budget.tokens):
+        observed = self._forecast.observed
+        if self._source_ended and observed >= self._sorted_after and not any(self._config.budget.limits):
             self._upcoming = deque(self._forecast.longest_first(self._upcoming))
             self._sorted_after = observed + 1 + len(self._upcoming) // 16
 

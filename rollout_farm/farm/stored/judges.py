@@ -70,7 +70,7 @@ class JudgesMeter(BudgetMeter):
     """Charges only the new judges' calls, each once. Its room is in groups, as each job is a whole group."""
 
     def __init__(self, config: Config, old: OldRun) -> None:
-        super().__init__(config.budget)
+        super().__init__(config.budget, config.price_list)
         self._old, self._has_judges, self._enforced = old, bool(config.judges), False
         self._paid: set[str] = set()
 

@@ -112,7 +112,7 @@ class _Rescore:
         output, groups = self._output, self._old.groups
         await self._replay()
         # The summary also knows what was spent on groups that were never committed.
-        self._meter.spent = max(self._meter.spent, list((read_summary(output.folder) or {}).get("spent", {}).values()))
+        self._meter.catch_up(read_summary(output.folder) or {})
         committed = output.count_committed()
         if committed >= groups.keys():
             return True

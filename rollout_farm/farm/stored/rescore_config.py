@@ -15,7 +15,7 @@ from rollout_farm.store.manifest import label_of
 from rollout_farm.store.reader import Run
 
 # What a rescore may change: these sections, and these keys of others. The rest says how the traces were made.
-_SECTIONS = ("tasksets", "held_out", "judges", "models", "budget", "shards", "advantages")
+_SECTIONS = ("tasksets", "held_out", "judges", "models", "budget", "prices", "shards", "advantages")
 _KEYS = {
     "run": ("concurrency", "attempts", "max_failed", "pass_reward"),
     "limits": ("reward_timeout", "outage_timeout"),

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from rollout_farm.config.config import Config
+from rollout_farm.config.prices import PriceList
 from rollout_farm.config.sections import Shards
 from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError
 from rollout_farm.farm.report.progress import Reporter
 from rollout_farm.farm.run_state import RunState
+from rollout_farm.farm.scheduler.budget import BudgetMeter
 from rollout_farm.farm.stored.old_run import OldRun, refuse_output_within
 from rollout_farm.farm.stored.output import open_output, stored_group
 from rollout_farm.farm.task_source import IteratorSource, not_closed
@@ -72,6 +74,7 @@ async def reshard(run: Run, folder: RunFolder, settings: SampleSettings, reporte
     async with open_output(config, source, manifest, reporter) as output:
         await asyncio.to_thread(_copy, old, output.folder, trained)
         run_state, output.summary = RunState(config, "generate"), old_summary
+        run_state.meter = BudgetMeter(config.budget, PriceList.of(manifest["config"], source.folder))
         run_state.held_out_labels = held_out
         old.plan_into(run_state)
         await output.replay(run_state)

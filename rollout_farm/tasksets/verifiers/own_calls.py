@@ -21,7 +21,9 @@ def traces_of(calls: Sequence[Json]) -> dict[str, Trace]:
     """By model."""
     graphs: dict[str, Graph] = {}
     for made in calls:
-        graph = graphs.setdefault(made["model"].replace("#", " "), Graph(Trace(id="", stop="done")))
+        graph = graphs.setdefault(
+            made["model"].replace("#", " "), Graph(Trace(id="", stop="done", model=made["model"]))
+        )
         call = Call(made["dialect"], "main", SamplingParams(), made["started"], made["seconds"])
         try:
             request, reply = _read(made)

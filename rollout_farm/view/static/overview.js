@@ -63,7 +63,7 @@ function rewardByStep(steps) {
   return card("Reward by step", h("a", { href: link("training") }, "by taskset, with length and waste"), chart);
 }
 
-function totals({ results, attempts, steps, agents }) {
+function totals({ results, attempts, steps, agents, dollars }) {
   const own = results.filter((each) => each.version == null);
   const [scored, failed] = [sum(own, (each) => each.scored), sum(own, (each) => each.failed)];
   const [rollouts, all] = [own, results].map((rows) => sum(rows, (each) => each.scored + each.failed + each.unscored));
@@ -72,11 +72,13 @@ function totals({ results, attempts, steps, agents }) {
   const heldOut = `and ${count(all - rollouts)} held out`;
   const samples = sum(steps, (each) => each.samples);
   const without = aside ? `, ${plural(aside, "task")} set aside` : "";
+  const unpriced = dollars?.unpriced.join(", ");
   return h(
     "div.stats",
     stat("Mean reward", fixed(mean, 3), `of ${count(scored)} scored${without}`),
     stat("Rollouts", count(rollouts), all > rollouts ? heldOut : `in ${plural(attempts, "attempt")}`),
     stat("Failed", count(failed), `${percent(failed / rollouts || 0)} of rollouts`),
+    dollars && stat("Spent", dollars.total, unpriced ? `no price for ${unpriced}` : "on models"),
     stat(
       "Tokens sampled",
       compact(sum(agents, (each) => each.output)),

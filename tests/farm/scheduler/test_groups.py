@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from rollout_farm.config.budget import Budget
 from rollout_farm.config.config import Config
+from rollout_farm.config.prices import PriceList
 from rollout_farm.config.source import Source
 from rollout_farm.errors import Unexplained
 from rollout_farm.farm.plan import Group
@@ -130,10 +131,10 @@ def test_a_group_that_was_ranked_anew_counts_once_with_its_new_scores(open_group
 
 @pytest.mark.parametrize("budget", [Budget(calls=1000), Budget(tokens=100_000), Budget(calls=1000, tokens=10**9)])
 def test_a_budget_is_passed_by_less_than_one_rollout_and_allows_many_at_once(open_groups, budget):
-    meter, under_way, most, identity = BudgetMeter(budget), 0, 0, open_groups.ready[0].identity
+    meter, under_way, most, identity = BudgetMeter(budget, PriceList()), 0, 0, open_groups.ready[0].identity
     while under_way := under_way + meter.room(under_way):
         most, under_way = max(most, under_way), under_way - 1
         meter.pay(scored(identity, calls=7))
     assert 1000 <= meter.spent[0] < 1007
     assert most > 100
-    assert BudgetMeter(Budget()).room(0) is None
+    assert BudgetMeter(Budget(), PriceList()).room(0) is None
