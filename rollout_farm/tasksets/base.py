@@ -37,7 +37,7 @@ class Attempt(Protocol):
     state: dict[str, Any]
     """The dict that this attempt's set-up, tools, stop conditions and rewards share."""
     logs: dict[str, str]
-    """Texts by name, which are stored with the score or the failure."""
+    """Texts by name, which are stored with the score or the failure. One over 8,388,608 characters loses its middle."""
 
     @property
     def sandbox(self) -> Sandbox:
