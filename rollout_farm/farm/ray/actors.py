@@ -94,7 +94,7 @@ class ProxyActor(_Actor):
         from rollout_farm.store.spool import Batching
 
         config = await asyncio.to_thread(run_context.config)
-        if config.model.routed_experts:
+        if config.model and config.model.routed_experts:
             free_large_buffers_at_once()
         self._run_id = run_context.run_id
         batching = Batching(unwritten_bytes=int(config.workers.max_unwritten_mb * 2**20))
