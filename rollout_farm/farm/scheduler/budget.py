@@ -51,7 +51,7 @@ class BudgetMeter:
     def pay(self, outcome: Outcome) -> None:
         self._charge(outcome)
         whole = self._cost(_receipts(every_agent([outcome])), with_replayed=True)
-        self._highest_cost = Cost(*map(max, self._highest_cost, whole))
+        self._highest_cost = Cost._make(map(max, self._highest_cost, whole))
 
     def pay_interrupted(self, outcome: Outcome) -> None:
         """It says nothing of what a whole rollout costs."""

@@ -29,7 +29,7 @@ def compare_page(indexes: Mapping[str, Index], query: Query) -> dict[str, Any]:
     found |= {"headings": headings, "lines": lines, "links": links}
     if not entries:
         return found
-    wanted = {key: query.get(key) for key in links[0]}
+    wanted = {key: query.get(key, "") for key in links[0]}
     compared = (at for at, (block, entry) in enumerate(entries) if entry is not block.entries[0])
     chosen = links.index(wanted) if wanted in links else next(compared, 0)
     block, entry = entries[chosen]
@@ -61,5 +61,6 @@ def _tasks(block: Block, entry: Entry, query: Query) -> dict[str, Any]:
 
 
 def _score(entry: Entry, task: str) -> dict[str, Any] | None:
-    score = entry.scores.get(task)
-    return score and {"mean": score.mean, "failed": score.failed, "rollouts": score.rollouts}
+    if (score := entry.scores.get(task)) is None:
+        return None
+    return {"mean": score.mean, "failed": score.failed, "rollouts": score.rollouts}

@@ -97,7 +97,8 @@ def _side(name: str, index: Index, asked: int | None) -> Side:
         score.rollouts += 1
         score.failed += status == "failed"
         score.rewards += [] if reward is None else [reward]
-    summary, spent = None, {"spent": {}, "spent_on": []}
+    summary = None
+    spent: dict[str, Any] = {"spent": {}, "spent_on": []}
     with suppress(StorageError):  # The scores stand without them.
         summary, spent = index.run.summary, read_spent(index.run.folder)
     return Side(
