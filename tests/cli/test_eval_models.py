@@ -27,7 +27,7 @@ async def provider(tmp_path):
 
     def answer(request):
         if request.model in endpoint.down:
-            raise ApiError("auth", "this key may not use it")
+            raise ApiError("", "this key may not use it")
         n = int(re.search(r"What is (\d+)", request.messages[-1].text)[1])
         right = n < int(request.model.rpartition("-")[2])
         return Reply(Message.of("assistant", str(2 * n) if right else "no"), "stop", Usage(1000, 100))
