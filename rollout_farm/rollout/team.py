@@ -191,7 +191,7 @@ class Player(LiveAttempt):
     def reward(self, name: str, value: float, *, weight: float = 1.0, verdict: Verdict | None = None) -> None:
         if not math.isfinite(value * weight):
             raise ValueError(f"the reward {name!r} of {self._name!r} is {value * weight}")
-        self._rewards.append((name, float(value), weight, verdict))
+        self._rewards.append((name, float(value), float(weight), verdict))
 
     def metric(self, name: str, value: float) -> None:
         if math.isfinite(value):

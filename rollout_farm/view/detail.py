@@ -48,13 +48,13 @@ def detail(index: Index, trace_id: str) -> dict[str, Any]:
     }
 
 
-def under_way(index: Index, trace_id: str) -> dict[str, Any] | None:
-    """A trace that is not yet committed, as far as its proxy has logged it."""
-    folder = index.run.folder
-    for name in log_names(folder):
+def under_way(index: Index, query: Query) -> dict[str, Any] | None:
+    """A trace that is not yet committed, as far as its proxy has logged it. The `log` that had it is read first."""
+    folder, trace_id = index.run.folder, query.get("id")
+    for name in sorted(log_names(folder), key=lambda name: name != query.get("log")):
         for logged in read_log(folder, name, lambda who: who.trace_id == trace_id):
             trace = (logged.trace or logged.read(folder)).without_tokens()
-            return {"identity": logged.identity, "files": [], "trace": _trace_json(trace)}
+            return {"identity": logged.identity, "log": name, "files": [], "trace": _trace_json(trace)}
     return None
 
 

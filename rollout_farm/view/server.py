@@ -156,7 +156,7 @@ class _Api:
             case "standing":
                 return standing(index, query.get("id", ""), dict(zip(self._sides, self.indexes, strict=True)))
             case "under_way":
-                return under_way(index, query.get("id", ""))
+                return under_way(index, query)
             case "artifact":
                 return artifact(index, query)
             case "tokens":

@@ -339,3 +339,24 @@ async def test_the_documented_harness_is_scored_even_where_a_limit_makes_its_sdk
     parts = {"tasksets": [{"id": "mine.py:Mine"}], "harnesses": [{"id": "mine.py:Twice"}]}
     [(outcome, _)] = await (await rig(lambda prompt: "Done.", **parts, **sections)).play()
     assert (outcome.reward, outcome.stop) == (1, stop)
+
+
+async def test_the_weights_are_stored_and_so_is_an_answer_of_any_type_without_its_secrets(play):
+    methods = """
+        def tasks(self):
+            class Listed(rf.Task):
+                answer: list
+
+            yield Listed(id="0", prompt="Go.", answer=[7, "a-long-secret-value"])
+
+        def secrets(self):
+            return {"KEY": "a-long-secret-value"}
+
+        @rf.reward(weight=0.25, isolated=False)
+        def polite(self, trace):
+            return 1
+    """
+    await play(lambda _: "Hello", methods)
+    (outcome,) = play.farm.run.outcomes()
+    assert (outcome.reward, outcome.weights) == (0.25, {"correct": 1, "polite": 0.25})
+    assert outcome.answer.startswith("[7, ") and "secret" not in outcome.answer

@@ -53,9 +53,13 @@ def test_a_long_trace_has_an_outline_in_view_and_a_link_for_each_message(web_bro
             expect(heading(page, turn)).to_be_in_viewport()
 
 
-def test_switching_to_tokens_and_back_keeps_the_turn(web_browser, tmp_path):
-    with opened(web_browser, run_of(tmp_path, scored(hundred_turns()))) as page:
+def test_switching_to_a_log_or_the_tokens_and_back_keeps_the_turn(web_browser, tmp_path):
+    with opened(web_browser, run_of(tmp_path, scored(hundred_turns(), logs={"tests": "Passed."}))) as page:
         visit(page, TRACE, ".outline")
+        heading(page, 60).evaluate("heading => heading.parentElement.scrollIntoView()")
+        page.get_by_role("link", name="tests log").click()
+        page.get_by_role("link", name="Back to the trace").click()
+        expect(heading(page, 60)).to_be_in_viewport()
         heading(page, 75).evaluate("heading => heading.parentElement.scrollIntoView()")
         expect(page.locator(".lines [aria-current] small")).to_have_text("75")
         page.keyboard.press("t")

@@ -3,6 +3,7 @@
 import { h } from "./dom.js";
 import { compact, plural } from "./format.js";
 import { image } from "./message.js";
+import { keepingPlace } from "./outline.js";
 import { card, empty, folded } from "./parts.js";
 import { amended, api } from "./route.js";
 import { output } from "./terminal.js";
@@ -16,10 +17,10 @@ function logsOf({ outcome, trace }) {
 }
 
 export function fileList(reading) {
-  const { files, query } = reading;
+  const { files, query, place } = reading;
   const line = (name, size, { file = null, log = null }) => {
     const current = file == null ? log === query.log : String(file) === query.file;
-    const attributes = { href: amended({ file, log }), "aria-current": current && "true", title: name };
+    const attributes = { ...keepingPlace(place, { file, log }), "aria-current": current && "true", title: name };
     return h("a.other", attributes, h("span", name), h("span.quiet.end", size));
   };
   const kept = files.map(({ name, bytes }, file) => line(name, `${compact(bytes)} bytes`, { file }));

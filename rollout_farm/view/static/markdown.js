@@ -40,7 +40,7 @@ function block(lines, at) {
     return from;
   };
   let found;
-  if ((found = line.match(/^ {0,8}(`{3,}|~{3,})([^`]*)$/))) {
+  if ((found = line.match(/^ {0,8}(`{3,}|~{3,}(?!~))([^`]*)$/))) {
     const [, fence, language] = found;
     const end = until((each) => each.trim().startsWith(fence) && !each.trim().replaceAll(fence[0], ""), at + 1);
     const code = output(lines.slice(at + 1, end).join("\n"), /^(diff|patch)$/.test(language));

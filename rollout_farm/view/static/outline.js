@@ -3,6 +3,7 @@
 import { h } from "./dom.js";
 import { count, fixed, plural } from "./format.js";
 import { CAUSES, nameOf, toNode } from "./nodes.js";
+import { amended, go } from "./route.js";
 import { entriesOf } from "./values.js";
 
 const [FEWEST_TURNS, GIST_CHARACTERS] = [3, 120];
@@ -58,7 +59,11 @@ function line({ trace, place, hits, outcome, values }, node) {
 }
 
 function gistOf({ role, content, reasoning, tool_calls: [call, ...others] }) {
-  const start = (written) => written.trimStart().slice(0, GIST_CHARACTERS).toWellFormed();
+  const start = (written) =>
+    written
+      .slice(0, GIST_CHARACTERS)
+      .replace(/^[\s#]+|\*\*|`/g, "")
+      .toWellFormed();
   if (!call) {
     const texts = content.map((part) => part.text).filter(Boolean);
     // Harnesses put their own notes, in tags, around what was asked.
@@ -69,7 +74,7 @@ function gistOf({ role, content, reasoning, tool_calls: [call, ...others] }) {
 }
 
 /** The node that is being read: the one that was sought while it is in view, or else the first. Null at the top. */
-export function nodeInView() {
+function nodeInView() {
   const top = document.querySelector(".toolbar")?.getBoundingClientRect().bottom;
   const articles = [...document.querySelectorAll("article[data-node]")];
   const shown = articles.filter((each) => {
@@ -78,6 +83,17 @@ export function nodeInView() {
   });
   const read = shown.find((each) => each.ariaCurrent) ?? (scrollY > 0 ? shown[0] : null);
   return read ? Number(read.dataset.node) : null;
+}
+
+/** A link's attributes, to this page with some changes, and at the message that is being read when it is clicked. */
+export function keepingPlace(place, changes) {
+  const onclick = (event) => {
+    const node = nodeInView();
+    if (node == null || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    go(toNode(node, place, changes).href);
+  };
+  return { href: amended(changes), onclick };
 }
 
 export function followReader() {

@@ -1,7 +1,7 @@
 // Why a trace has its reward, and what it is compared with.
 
 import { h } from "./dom.js";
-import { count, duration, fixed, precise, words } from "./format.js";
+import { compact, count, duration, fixed, precise, words } from "./format.js";
 import { toNode } from "./nodes.js";
 import { card, chip, facts, folded, reward, text } from "./parts.js";
 import { link } from "./route.js";
@@ -16,7 +16,7 @@ export function score({ outcome, floored, standing: { step, never_trained } }) {
   };
   const versions = [...new Set([receipt?.policy_start, receipt?.policy_end])].filter((each) => each != null);
   const pairs = [
-    receipt && ["Tokens", `${count(receipt.input_tokens)} read, ${count(receipt.output_tokens)} sampled`],
+    receipt && ["Tokens", `${compact(receipt.input_tokens)} read, ${compact(receipt.output_tokens)} sampled`],
     versions.length > 0 && ["Policy version", versions.join(" to ")],
     step != null && ["Step", h("a", { href: link("rollouts", { step }) }, step)],
     outcome.node && ["Node", outcome.node],

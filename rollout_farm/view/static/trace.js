@@ -7,11 +7,11 @@ import { finder, hitsOf } from "./find.js";
 import { forks, valuesOf } from "./forks.js";
 import { graph } from "./graph.js";
 import { labelling } from "./labels.js";
-import { Nodes, toNode } from "./nodes.js";
-import { followReader, nodeInView, outline } from "./outline.js";
+import { Nodes } from "./nodes.js";
+import { followReader, keepingPlace, outline } from "./outline.js";
 import { card, chip, empty, text } from "./parts.js";
 import { ending } from "./rollouts.js";
-import { amended, api, go, link } from "./route.js";
+import { api, link } from "./route.js";
 import { blame, kin, mishaps, score, verdicts } from "./score.js";
 import { tokens } from "./tokens.js";
 
@@ -47,7 +47,7 @@ export async function trace(query, { runs, run, again }) {
 async function fetched(id, run, standing) {
   const known = held.id === id && held.uri === run.uri;
   if (known && standing && held.file === standing.file) return held.data;
-  let data = standing ? null : await api("under_way", { id });
+  let data = standing ? null : await api("under_way", { id, log: known ? held.data.log : null });
   // A trace leaves its proxy's log a moment before the viewer has read its score.
   if (!data && !standing && known && !held.file) return { ...held.data, left: true };
   data ??= await api("trace", { id });
@@ -81,9 +81,9 @@ function side(reading, queue) {
 }
 
 async function branch(reading) {
-  const { trace: nodes, place, query } = reading;
+  const { trace: nodes, place, query, standing } = reading;
   if (!place) return h("section.card", empty(nodes ? "No model call was answered." : "This attempt left no trace."));
-  const view = query.view === "raw" || (query.view === "tokens" && nodes.has_tokens) ? query.view : null;
+  const view = query.view === "raw" || (query.view === "tokens" && nodes.has_tokens && standing) ? query.view : null;
   const { tools, pages, body } = view === "tokens" ? await tokens(reading) : { body: conversation(reading) };
   const toolbar = h(
     "div.toolbar",
@@ -93,16 +93,9 @@ async function branch(reading) {
   return [graph(reading), h("section.card.branch", toolbar, body)];
 }
 
-/** Each opens at the message that is being read. */
 function views({ trace: nodes, place }, current) {
   const tab = (view, name, key) => {
-    const onclick = (event) => {
-      const node = nodeInView();
-      if (node == null || event.ctrlKey || event.metaKey) return;
-      event.preventDefault();
-      go(toNode(node, place, { view }).href);
-    };
-    const attributes = { href: amended({ view }), onclick, "data-key": key, title: key && `Key: ${key}` };
+    const attributes = { ...keepingPlace(place, { view }), "data-key": key, title: key && `Key: ${key}` };
     return h("a", { ...attributes, "aria-current": view === current && "true" }, name);
   };
   return h(
