@@ -15,6 +15,9 @@ import asyncio, os
 import rollout_farm as rf
 from rollout_farm.errors import Failure
 
+class Listed(rf.Task):
+    answer: list
+
 class Mine(rf.Taskset):
     count: int = 1
 
@@ -344,9 +347,6 @@ async def test_the_documented_harness_is_scored_even_where_a_limit_makes_its_sdk
 async def test_the_weights_are_stored_and_so_is_an_answer_of_any_type_without_its_secrets(play):
     methods = """
         def tasks(self):
-            class Listed(rf.Task):
-                answer: list
-
             yield Listed(id="0", prompt="Go.", answer=[7, "a-long-secret-value"])
 
         def secrets(self):
