@@ -30,6 +30,7 @@ async def browse(chromium, run, read):
 
 async def test_a_rollout_is_watched_while_it_runs_and_then_has_its_score(rig, chromium, monkeypatch):
     monkeypatch.setattr(proxy_host, "hosted_proxy", partial(proxy_host.hosted_proxy, logs_turns=True))
+    monkeypatch.setattr("rollout_farm.store.status._watch_lease", lambda *_: ({"holder": "driver"}, True))
     script = in_turn(*(f"Reply {turn}." + "\nAnd so on." * 40 for turn in (1, 2)))
     run = await rig(script=script, tasksets=[{"id": "arithmetic", "limit": 1}])
     agent, messages = await run.agent(), []

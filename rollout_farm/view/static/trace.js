@@ -45,14 +45,15 @@ export async function trace(query, { runs, run, again }) {
 }
 
 async function fetched(id, run, standing) {
-  const known = held.id === id && held.uri === run.uri;
+  const key = [id, run.uri, run.run_id].join();
+  const known = held.key === key;
   if (known && standing && held.file === standing.file) return held.data;
   let data = standing ? null : await api("under_way", { id, log: known ? held.data.log : null });
   // A trace leaves its proxy's log a moment before the viewer has read its score.
   if (!data && !standing && known && !held.file) return { ...held.data, left: true };
   data ??= await api("trace", { id });
   data.trace &&= new Nodes(data.trace);
-  held = { id, uri: run.uri, file: standing?.file, data };
+  held = { key, file: standing?.file, data };
   return data;
 }
 
