@@ -27,7 +27,7 @@ async def provider(tmp_path):
 
     def answer(request):
         if request.model in endpoint.down:
-            raise ApiError("", "this key may not use it")
+            raise ApiError("unauthorized", "this key may not use it")
         n = int(re.search(r"What is (\d+)", request.messages[-1].text)[1])
         right = n < int(request.model.rpartition("-")[2])
         return Reply(Message.of("assistant", str(2 * n) if right else "no"), "stop", Usage(1000, 100))
@@ -49,7 +49,7 @@ async def test_each_model_gets_a_run_and_the_command_goes_on_where_it_failed(pro
     said = await asyncio.to_thread(project.run, "eval-models", "lab/ours-2", "late-0", "other", status=1)
     assert re.search(r"lab--ours-2 +8 of 8 +0.250 .* baseline +0 of 8 +\$0.016\n", said), said
     assert re.search(r"other +8 of 8 +1.000 +\+0.750 \(\+0.363 to \+1.137\) +6 +0 +better +0 of 8 +\$0.12\n", said)
-    assert "\n  late-0: " in said and "this key may not use it" in said
+    assert "\n  late-0: " in said and "the key was refused" in said
 
     provider.down, provider.requests[:] = set(), []
     said = await asyncio.to_thread(
