@@ -39,6 +39,7 @@ def expect_grade(page, *names):
 def label(page, name):
     button(page, name).click()
     expect_grade(page, name)
+    expect(button(page, name)).to_be_enabled()
 
 
 def every_change(writer):
@@ -90,6 +91,17 @@ def test_a_double_click_and_a_held_key_give_one_label_which_can_be_undone(web_br
         expect_grade(page)
         expect(page.get_by_label("Note")).to_have_value("Unsure")
     assert every_change(writer) == [(FIRST, "hack", ""), (SECOND, "bad", "Unsure"), (SECOND, None, "")]
+
+
+def test_buttons_that_are_drawn_while_a_label_is_being_stored_are_disabled(web_browser, writer):
+    with opened(web_browser, writer) as page:
+        visit(page, f"trace?id={FIRST}", ".labelling")
+        with held_back(page, "label"):
+            button(page, "Good").click()
+            page.keyboard.press("r")
+            expect(button(page, "Bad")).to_be_disabled()
+        label(page, "Bad")
+    assert every_change(writer) == [(FIRST, "good", ""), (FIRST, "bad", "")]
 
 
 def test_halfway_down_a_trace_a_key_overwrites_nothing_and_a_draft_survives(web_browser, tmp_path):

@@ -35,7 +35,7 @@ function once(name, attributes, act) {
     if (event.detail < 2 && epoch === drawnAt && epoch % 2 === 0 && here().query.id === id) act(event);
   };
   const onkeydown = (event) => event.repeat && event.key === "Enter" && event.preventDefault();
-  return h("button", { key: name, ...attributes, onclick, onkeydown }, name);
+  return h("button", { key: name, ...attributes, disabled: epoch % 2 === 1, onclick, onkeydown }, name);
 }
 
 /** `then` gets the label as it was stored. */
