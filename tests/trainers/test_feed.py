@@ -89,6 +89,9 @@ def test_each_beat_renews_the_grace(folder):
 
 def test_publishing_returns_once_the_farm_has_the_weights(run_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "adapter").mkdir()
+    (tmp_path / "adapter/adapter_config.json").write_text("{}")
+    (tmp_path / "adapter/adapter_model.safetensors").write_bytes(b"weights")
     farm = Farm(run_folder)
     with farm.answering():
         Feed(run_folder.uri).publish(1, "adapter", kind="lora")
