@@ -36,7 +36,7 @@ def test_tokens_have_the_fates_that_the_summary_gives_them(web_browser, tmp_path
     with opened(web_browser, writer) as page:
         visit(page, "overview", ".fates")
         shown = {row[0].partition(" · ")[0]: int(row[2]) for row in cells(page.locator(".fates tbody tr"))}
-    assert shown == expected | {"of these, with advantage 0": 4}
+    assert shown == expected | {"in a step, with advantage 0": 4}
 
 
 def test_a_training_run_is_shown_by_step_and_a_task_over_the_steps(web_browser, tmp_path):

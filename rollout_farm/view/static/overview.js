@@ -165,7 +165,7 @@ function fates({ fates: rows, zero_advantage_tokens: zero }) {
   const fate = ({ name, rollouts, output }) =>
     line([words(name), h("span.quiet", ` · ${FATES[name] ?? ""}`)], FATES[name], rollouts, output);
   const inSteps = ({ name }) => name === "trained" || name === "truncated";
-  const idle = zero != null && line(h("span.quiet", "of these, with advantage 0"), null, null, zero);
+  const idle = zero != null && line(h("span.quiet", "in a step, with advantage 0"), null, null, zero);
   const lines = [rows.filter(inSteps).map(fate), idle, rows.filter((each) => !inSteps(each)).map(fate)];
   return h("div.even.fates", table(["Fate, as in summary.json", ">Rollouts", ">Sampled", ""], lines));
 }
