@@ -162,3 +162,10 @@ def test_what_is_no_run_or_has_lost_scores_is_refused():
     Path("a/scores/2.arrow").unlink()
     with pytest.raises(StorageError, match=r"2\.arrow is missing"):
         said("a")
+
+
+def test_the_interval_of_scores_from_0_to_1_stays_within_them():
+    from rollout_farm.view.compare.intervals import mean_interval
+
+    assert mean_interval([0.5, 1.0]) == (0, 1)
+    assert mean_interval([1.0, 1.5]) == pytest.approx((1.25 - 12.7062 / 4, 1.25 + 12.7062 / 4))

@@ -19,6 +19,12 @@ def interval(values: Sequence[float]) -> tuple[float, float] | None:
     return mean - half, mean + half
 
 
+def mean_interval(scores: Sequence[float]) -> tuple[float, float] | None:
+    """Scores that all lie from 0 to 1 are taken to be bounded by those, as in a run's summary."""
+    ends = interval(scores)
+    return (max(ends[0], 0.0), min(ends[1], 1.0)) if ends and all(0 <= each <= 1 for each in scores) else ends
+
+
 def t_quantile(freedom: int) -> float:
     """At 97.5%. Beyond the table, Fisher's series is right to four decimals."""
     if freedom <= len(_FIRST_QUANTILES):

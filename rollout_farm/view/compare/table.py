@@ -7,7 +7,7 @@ from typing import Any
 
 from rollout_farm.errors import counted
 from rollout_farm.farm.report.dollars import describe_dollars, in_dollars, unpriced
-from rollout_farm.view.compare.intervals import ENOUGH_TASKS, SAME, interval, verdict
+from rollout_farm.view.compare.intervals import ENOUGH_TASKS, SAME, interval, mean_interval, verdict
 from rollout_farm.view.compare.pairing import Block, Entry, blocks_of, scored
 from rollout_farm.view.compare.sides import Side
 
@@ -62,7 +62,7 @@ def _figures(own: Means, baseline: Means | None) -> Row:
     return {
         "paired_tasks": len(means),
         "mean_reward": fmean(means) if means else None,
-        "interval": interval(means),
+        "interval": mean_interval(means),
         "change": fmean(changes) if changes else None,
         "change_interval": interval(changes),
         "better": sum(change > SAME for change in changes) if changes else None,
