@@ -44,7 +44,9 @@ def print_summary(summary: Mapping[str, Any], output: str) -> None:
         say("")
         keys = ("taskset", "fate", "rollouts", "output_tokens", "sandbox_seconds", "mean_output_tokens", "mean_reward")
         rows = ([_number(row[key]) for key in keys] for row in summary["spending"])
-        print_table([key.replace("_", " ") for key in keys], rows)
+        print_table([key.removeprefix("sandbox_").replace("_", " ") for key in keys], rows)
+        if any(row["fate"] == "truncated" for row in summary["spending"]):
+            say("truncated rollouts reached a limit, such as sampling.max_tokens, and are in the steps too")
     say("")
     print_mishaps(summary)
     for remark in _remarks(summary):
