@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 import msgspec
 import xxhash
 
+from rollout_farm.errors import Failure
 from rollout_farm.proxy.client import ProxyClient
 from rollout_farm.proxy.control import Keep, Open, Seal
+from rollout_farm.runtimes.shielding import finish
 from rollout_farm.trace.access import ModelAccess
 from rollout_farm.trace.outcome import Identity, Outcome
 from rollout_farm.trace.trace import Stop, Trace
@@ -43,13 +45,16 @@ class Consultations:
             yield self.proxy.access(identity.trace_id, opened)
             stop = "done"
         finally:
-            sealed = await self.proxy.seal(Seal(identity.trace_id, stop))
-            timing = {"total": time.monotonic() - started, "engine": sealed.waited}
-            outcome = Outcome(identity, "unscored", stop=sealed.trace.stop, timing=timing, receipt=sealed.receipt)
-            self.outcomes.append(msgspec.structs.replace(outcome, trainable=False, lead=False))
             # The proxy knows the cause better than the client that it refused.
-            if (failure := sealed.error) and not is_cancelled():
+            if (failure := await finish(self._close(identity, stop, started))) and not is_cancelled():
                 raise failure
+
+    async def _close(self, identity: Identity, stop: Stop, started: float) -> Failure | None:
+        sealed = await self.proxy.seal(Seal(identity.trace_id, stop))
+        timing = {"total": time.monotonic() - started, "engine": sealed.waited}
+        outcome = Outcome(identity, "unscored", stop=sealed.trace.stop, timing=timing, receipt=sealed.receipt)
+        self.outcomes.append(msgspec.structs.replace(outcome, trainable=False, lead=False))
+        return sealed.error
 
     async def keep(self, name: str, trace: Trace) -> None:
         """Store calls that did not pass through the proxy."""

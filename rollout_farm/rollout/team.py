@@ -21,6 +21,7 @@ from rollout_farm.rollout.attempt import HoldSlot, LiveAttempt
 from rollout_farm.rollout.consultations import another_agent
 from rollout_farm.rollout.context import RolloutContext
 from rollout_farm.rollout.resuming import why_not_replayable
+from rollout_farm.runtimes.shielding import finish
 from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.scoring import blame
 from rollout_farm.tasksets.base import Taskset
@@ -29,7 +30,7 @@ from rollout_farm.tasksets.task import Task
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.outcome import Identity, Outcome, Verdict, every_agent
 from rollout_farm.trace.prefix import Prefix
-from rollout_farm.trace.trace import Stop
+from rollout_farm.trace.trace import Stop, Trace
 
 T = TypeVar("T")
 _RETOLD = "This is your conversation so far, as JSON. Go on from its last message."
@@ -100,7 +101,11 @@ class Team:
         if failure and not self._players:
             return outcomes.failed_outcome(self._identity, failure)
         players = sorted(self._players.values(), key=lambda player: player is not self.lead)
-        floored = bool(failure and players[0].floor(failure) and all(player.sealed for player in players))
+        suspects = [each for each in players if failure and each.floor(failure)]
+        # One that is trained must not escape its floor because the lead had yet to act.
+        suspect = next((each for each in suspects if each is self.lead or each.agent.trains), None)
+        floored = suspect is not None and all(player.sealed or not player.agent_began for player in players)
+        players.sort(key=lambda player: floored and player is not suspect)
         rows = every_agent(player.outcome(failure, floored) for player in players)
         lead, *others = (replace_fields(row, others=()) for row in rows)
         return replace_fields(lead, lead=True, others=tuple(others), timing=lead.timing | {"total": seconds})
@@ -204,6 +209,10 @@ class Player(LiveAttempt):
             if host:
                 self.sandboxes.share(host.sandboxes)
             await self.set_up(stack)
+
+    async def seal(self, stop: Stop) -> Trace:
+        """Another agent's failure cancels this one, and a trace can be sealed only once."""
+        return await finish(super().seal(stop))
 
     async def abandon(self, failure: Failure) -> Failure | None:
         """Seal its trace if that is still open, and give the proxy's account of a fault."""

@@ -165,6 +165,43 @@ async def test_a_mistake_in_a_program_is_a_failure_that_names_it(rig, program, b
     assert cause in lead.error
 
 
+@pytest.mark.parametrize(
+    ("first", "meanwhile"),
+    [
+        ("pass", "bidder.score()"),
+        ("pass", "team.solver('late', self.one)"),
+        ("await team.join('idle', self.one)", "asyncio.sleep(0)"),
+    ],
+    ids=["while it is sealed", "while another is set up", "before the lead has acted"],
+)
+async def test_a_reply_that_breaks_the_program_gets_the_floor(rig, program, tmp_path, first, meanwhile):
+    (tmp_path / "slow.py").write_text(
+        "import asyncio, rollout_farm as rf\n"
+        "class Slow(rf.Taskset):\n"
+        "    def tasks(self): return [rf.Task(id='1', prompt='')]\n"
+        "    async def setup(self, attempt): await asyncio.sleep(0.1)\n"
+    )
+    body = f"""
+        import asyncio
+        async def read(reply):
+            for _ in range(3):
+                await asyncio.sleep(0)
+            bidder.reward("bid", int(reply))
+        {first}
+        bidder = await team.join("bidder", self.one)
+        reply = await bidder.say("Bid.")
+        await team.at_once({meanwhile}, read(reply))
+    """
+    bids = iter(["much", "9"])
+    tasksets = [{"id": "slow.py:Slow"}]
+    farm = await rig(lambda _: next(bids), tasksets=tasksets, program=program(body), run={"group_size": 2})
+    await farm.play()
+    bidders = [each for each in farm.run.outcomes() if each.identity.agent == "bidder"]
+    assert {(each.reward, each.floored) for each in bidders} == {(0, True), (9, False)}
+    assert farm.run.samples().num_rows == 2
+    assert farm.audit().ok
+
+
 async def test_an_agent_past_its_limit_says_nothing_and_is_still_scored(rig, program):
     body = """
         a = await team.join("a", self.one)
