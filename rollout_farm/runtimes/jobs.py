@@ -24,13 +24,14 @@ VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 #   So it serves as a mark by which to find them, after setsid, a double fork and `env -i` too.
 # - When we stop listening, the second `cat` saves background children from SIGPIPE.
 # - Input that the command left unread is drained, or Podman would drop the connection with output still in it.
-# - The traps outlast the `kill 0` with which scripts clean up.
+# - Scripts clean up with `kill 0`, perhaps before a relay has run its first line, so relays are born ignoring it. The
+#   inner trap gives the command its signals back.
 # - `_rf_last` speaks for a relay that was killed or could not start. So unless a signal ends it, a shell sends a token.
 _WRAPPER = r"""
 _rf_newline='
 '
-_rf_relay() { trap '' HUP INT TERM; PATH=/usr/bin:/bin:$PATH; cat 2>/dev/null || exec cat >/dev/null 2>&1; }
-trap : HUP INT TERM
+_rf_relay() { PATH=/usr/bin:/bin:$PATH; cat 2>/dev/null || exec cat >/dev/null 2>&1; }
+trap '' HUP INT TERM
 read -r _rf_mark _rf_token || exit
 ulimit -m "$_rf_mark" 2>/dev/null
 printf '\377%s000' "$_rf_token"
@@ -44,7 +45,7 @@ trap _rf_last EXIT
   printf '\377%s%03d' "$_rf_token" $_rf_code >&3
   printf '\377%s%03d' "$_rf_token" $_rf_code
 } 2>/dev/null | _rf_relay >&2 3>&-; } 3>&1 | _rf_relay
-trap '' HUP INT TERM; PATH=/usr/bin:/bin:$PATH; cat >/dev/null 2>&1
+PATH=/usr/bin:/bin:$PATH; cat >/dev/null 2>&1
 """
 WRAPPER = ("/bin/sh", "-c", _WRAPPER)
 

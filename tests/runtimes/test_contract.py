@@ -45,6 +45,8 @@ async def test_a_command_gives_its_output_and_exit_code(runtime):
         assert (await sandbox.exec(["no-such-program"])).exit_code == 127
         assert (await sandbox.exec("kill -9 $$")).exit_code == 137
         assert (await sandbox.exec("echo kept; kill 0")).stdout == "kept\n"
+        for signal, code in (("HUP", 129), ("TERM", 143)):
+            assert (await sandbox.exec(f"kill -{signal} $$; sleep 5")).exit_code == code
         assert await sandbox.exec("yes | head -n 1") == Result(0, "y\n", "")
         assert await sandbox.exec("wc -c", stdin=bytes(range(256)) * 4096) == Result(0, "1048576\n", "")
         for _ in range(3):
