@@ -292,6 +292,31 @@ async def test_an_ordinary_user_copies_a_bubblewrap_sandbox(bubblewrap_runtime, 
         assert await asyncio.to_thread(process.stdout.readline) == "['kept']\n"
 
 
+ODD_FILES = """
+from rollout_farm.runtimes.snapshots import NotCopyable
+for code in (
+    "open('/tmp/plain', 'w')",
+    "os.setxattr('/etc/passwd', 'user.a', b'b')",
+    "os.mkdir('/tmp/closed', 0); socket.socket(socket.AF_UNIX).bind('/tmp/closed/s')",
+    "open('/tmp/.wh.a', 'w')",
+):
+    async with opened(runtime) as sandbox:
+        before = await sandbox.left_out()
+        assert (await sandbox.exec(["python3", "-c", f"import os, socket; {code}"])).exit_code == 0
+        try:
+            await (await sandbox.snapshot(before)).remove()
+            print("copied")
+        except NotCopyable as error:
+            print(str(error).split("'")[1])
+"""
+
+
+async def test_an_ordinary_user_finds_the_files_that_an_image_cannot_hold(docker_runtime):
+    with worker(docker_runtime, ODD_FILES, AS_ORDINARY_USER) as process:
+        said = await asyncio.to_thread(process.stdout.read)
+    assert said.split() == ["copied", "/etc/passwd", "/tmp/closed/s", "/tmp/.wh.a"]
+
+
 def test_a_shared_set_up_has_a_sandbox_and_no_attempt():
     class Greedy(Built):
         @rf.shared_setup

@@ -30,7 +30,6 @@ _EXIT_CAUSES = {
 class Faults:
     def __init__(self, project: Project) -> None:
         self._project = project
-        self._opened = int(time.time())
         self._oom_kills = _oom_kills()
 
     async def of_main(self, is_lost: bool) -> Evidence | None:
@@ -99,7 +98,8 @@ class Faults:
         return None
 
     def _was_killed(self, client: Client, name: str) -> bool:
-        return any(client.events(self._opened, f"{time.time():.9f}", {"container": name, "event": "kill"}))
+        since, until = int(self._project.began), f"{time.time():.9f}"
+        return any(client.events(since, until, {"container": name, "event": "kill"}))
 
     def _memory_group(self) -> Path | None:
         """As the sandbox has it mounted, or else, for a user who may not look there, as the node has."""

@@ -5,6 +5,7 @@ import itertools
 import os
 import socket
 import sys
+import time
 import uuid
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, closing, suppress
@@ -30,7 +31,7 @@ COMPLETION_TIMEOUT = 600
 REMOVAL_ATTEMPTS = 20
 EMPTY_IMAGE = "localhost/rollout-farm:empty"
 _EMPTY_TAR = bytes(10240)
-_SOCKET_MAKER = "(sockets)"
+_SCRIPT = "(script)"
 
 
 class Project:
@@ -41,13 +42,13 @@ class Project:
         self._numbers = itertools.count()
         self._volumes: set[str] = set()
         self.labels = {RUN_LABEL: owner.run, WORKER_LABEL: owner.worker, MAKER_LABEL: leases.maker()}
-        self.is_removed = False
+        self.began, self.is_removed = time.time(), False
         self.process: Path | None = None
         """The /proc folder of the first process of `main`, once `sockets` has found it among ours."""
 
     @property
     def sidecars(self) -> dict[str, str]:
-        return {service: name for service, name in self.containers.items() if service not in ("main", _SOCKET_MAKER)}
+        return {service: name for service, name in self.containers.items() if service not in ("main", _SCRIPT)}
 
     async def create(self, service: str, config: Mapping[str, Any]) -> str:
         """`config` is the body of the engine's own request, since the SDK's keywords cover only part of it."""
@@ -164,7 +165,12 @@ class Project:
         return Failure("sandbox", f"the service {service!r} {what}\n{log[-2000:].decode(errors='replace')}".strip())
 
     async def _send_from_container(self, mailbox: Path) -> str:
-        """For a user who may call the engine but not enter its namespaces: our Python, run in an empty container."""
+        """For a user who may call the engine but not enter its namespaces."""
+        host = {"NetworkMode": f"container:{self.containers['main']}", "CapDrop": ["ALL"]}
+        return await self.run_script("sockets.py", [str(mailbox)], f"{os.getuid()}:{os.getgid()}", host, mailbox.parent)
+
+    async def run_script(self, file: str, arguments: list[str], user: str, host: dict[str, Any], *seen: Path) -> str:
+        """What one of our scripts prints, run by our Python in an empty container that can also read `seen`."""
 
         def ensure_image(client: Client) -> None:
             if not client.images(EMPTY_IMAGE):
@@ -175,13 +181,12 @@ class Project:
             client.wait(name, timeout=120)
             return str(client.logs(name).decode(errors="replace"))
 
-        argv = [*script("sockets.py"), str(mailbox)]
-        paths = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache", os.path.realpath(sys.base_prefix), argv[-2]]
-        mounts = [bind(path) for path in dict.fromkeys([*paths, str(mailbox.parent)]) if Path(path).exists()]
+        argv = script(file)
+        paths = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache", os.path.realpath(sys.base_prefix), argv[-1], *seen]
+        host = host | {"Mounts": [bind(str(path)) for path in dict.fromkeys(paths) if Path(path).exists()]}
         await self.engine.call(ensure_image)
-        host = {"NetworkMode": f"container:{self.containers['main']}", "Mounts": mounts, "CapDrop": ["ALL"]}
-        config = {"Image": EMPTY_IMAGE, "Entrypoint": argv, "User": f"{os.getuid()}:{os.getgid()}", "HostConfig": host}
-        name = await self.create(_SOCKET_MAKER, config)
+        config = {"Image": EMPTY_IMAGE, "Entrypoint": [*argv, *arguments], "User": user, "HostConfig": host}
+        name = await self.create(_SCRIPT, config)
         try:
             return await self.engine.call(run)
         finally:

@@ -2,20 +2,21 @@
 
 import asyncio
 import os
-import stat
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import psutil
 
 from rollout_farm.errors import Failure
 from rollout_farm.runtimes import disk
+from rollout_farm.runtimes.container import ROOT
 from rollout_farm.runtimes.docker.engine import Client, Engine
 from rollout_farm.runtimes.docker.project import Project
+from rollout_farm.runtimes.scripts.odd_files import odd_file
 
-_KEPT_ATTRIBUTES = ("security.capability", "security.selinux", "trusted.overlay.", "user.overlay.")
 _quotas: dict[str, bool] = {}
 
 
@@ -52,21 +53,20 @@ async def watch(project: Project, limit_mb: int | None) -> disk.DiskWatch:
 
 
 async def lost_in_commit(project: Project) -> str | None:
-    """A file of the sandbox's that an image cannot hold as it is. Only a worker that sees the layer can tell."""
-
-    def search(layer: Path) -> str | None:
-        for path in layer.rglob("*"):
-            attributes = os.listxattr(path, follow_symlinks=False)
-            is_odd = stat.S_ISSOCK(path.lstat().st_mode) or path.name.startswith(".wh.")
-            if is_odd or not all(name.startswith(_KEPT_ATTRIBUTES) for name in attributes):
-                return f"/{path.relative_to(layer)}"
-        return None
-
+    """A file of the sandbox's that an image cannot hold as it is."""
     folders, _ = await _folders(project)
+    if folders:
+        try:
+            return await asyncio.to_thread(odd_file, str(folders[0]), 0)
+        except OSError as error:
+            raise Failure("sandbox", f"cannot read the sandbox's layer: {error}") from error
+    # The layer is out of our sight, so the whole image is walked, by a container that sees the sandbox's processes.
+    beside = {"PidMode": f"container:{project.containers['main']}", "NetworkMode": "none"}
+    output = await project.run_script("odd_files.py", ["/proc/1/root", str(project.began)], ROOT, beside)
     try:
-        return await asyncio.to_thread(search, folders[0]) if folders else None
-    except OSError as error:
-        raise Failure("sandbox", f"cannot read the sandbox's layer: {error}") from error
+        return msgspec.json.decode(output, type=str | None)
+    except msgspec.DecodeError:
+        raise Failure("sandbox", f"cannot read the sandbox's files: {output.strip()[-500:]}") from None
 
 
 async def _folders(project: Project) -> tuple[list[Path], dict[str, str]]:
