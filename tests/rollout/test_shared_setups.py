@@ -292,6 +292,12 @@ async def test_an_ordinary_user_copies_a_bubblewrap_sandbox(bubblewrap_runtime, 
         assert await asyncio.to_thread(process.stdout.readline) == "['kept']\n"
 
 
+async def test_an_ordinary_user_copies_a_podman_sandbox(podman_runtime):
+    with worker(podman_runtime, COPYING, AS_ORDINARY_USER) as process:
+        assert await asyncio.to_thread(process.stdout.readline) == "['kept']\n"
+    await podman_runtime.reap("copying")
+
+
 ODD_FILES = """
 from rollout_farm.runtimes.snapshots import NotCopyable
 for code in (

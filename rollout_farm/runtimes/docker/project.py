@@ -174,7 +174,7 @@ class Project:
 
         def ensure_image(client: Client) -> None:
             if not client.images(EMPTY_IMAGE):
-                client.import_image_from_data(_EMPTY_TAR, *EMPTY_IMAGE.rsplit(":", 1))
+                client.import_image_from_data(_EMPTY_TAR, EMPTY_IMAGE)  # Podman ignores a tag that is given apart.
 
         def run(client: Client) -> str:
             client.start(name)

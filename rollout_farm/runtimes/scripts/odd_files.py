@@ -7,12 +7,13 @@ import json
 import os
 import stat
 import sys
+from pathlib import Path
 
 _KEPT_ATTRIBUTES = ("security.capability", "security.selinux", "trusted.overlay.", "user.overlay.")
 
 
 def odd_file(root: str, since: float) -> str | None:
-    device, folders = os.stat(root).st_dev, [root]
+    device, folders = Path(root).stat().st_dev, [root]
     while folders:
         with os.scandir(folders.pop()) as entries:
             for entry in entries:
