@@ -55,9 +55,7 @@ def import_root(file: Path, folder: Path) -> Path:
 def _prepare(dotted: str, file: Path, root: Path, folder: Path) -> None:
     """Make sure that importing `dotted`, and whatever `file` imports from `root`, gives the user's own files."""
     if str(root) not in sys.path:
-        # After the installed packages, which the user's files must not hide from us, and before earlier configs'.
-        earlier = [at for at, entry in enumerate(sys.path) if Path(entry) in _roots]
-        sys.path.insert(min(earlier, default=len(sys.path)), str(root))
+        _put_on_path(root)
         _roots[root] = folder
         importlib.invalidate_caches()
     for name in sorted({dotted.partition(".")[0], *_own_imports(file, root)} - {""}):
@@ -80,7 +78,13 @@ def _claim(name: str, root: Path, folder: Path) -> None:
     for loaded in [each for each in sys.modules if each.partition(".")[0] == name]:
         del sys.modules[loaded]
     sys.path.remove(str(root))
-    sys.path.insert(sys.path.index(str(other)) if str(other) in sys.path else len(sys.path), str(root))
+    _put_on_path(root)
+
+
+def _put_on_path(root: Path) -> None:
+    """After the installed packages, which the user's files must not hide from us, and before other configs' folders."""
+    others = [at for at, entry in enumerate(sys.path) if Path(entry) in _roots]
+    sys.path.insert(min(others, default=len(sys.path)), str(root))
 
 
 @cache

@@ -86,6 +86,14 @@ def test_each_config_gets_its_own_package_of_one_name(write):
     assert [load_object("shop.envs.env:Env", folder).price for folder in (one, two, one)] == [1, 2, 1]
 
 
+def test_a_config_gets_its_own_package_whatever_several_earlier_ones_have_of_that_name(write):
+    one, two, three = (write(SHOP | {"shop/prices.py": f"PRICE = {n}"}, str(n)) for n in (1, 2, 3))
+    assert [load_object("shop.envs.env:Env", folder).price for folder in (one, two, three, one)] == [1, 2, 3, 1]
+    assert [load_object("shop.envs.env:Env", folder).price for folder in (two, one, three, two)] == [2, 1, 3, 2]
+    sys.path.remove(str(two))
+    assert load_object("shop.envs.env:Env", one).price == 1
+
+
 def test_two_modules_of_one_name_in_one_config_are_refused(write):
     folder = write({f"{part}/{name}.py": "import helper" for part in "ab" for name in ("env", "helper")})
     load_object("a/env.py:helper", folder)
