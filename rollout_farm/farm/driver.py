@@ -143,7 +143,7 @@ class Driver:
         executor, schedule = self._executor, self._schedule
         await executor.start(self._dispatcher, self)
         weights = await asyncio.to_thread(current_weights, self._output, self._run_state)
-        key = job.state.replica_key if (job := this_job()) else None
+        key = executor.replica_key
         self._models = Models(executor.models, executor.launcher, weights, http, self._replicas_changed, self.say, key)
         self._replicas_changed()
         if not schedule.drained:

@@ -32,6 +32,10 @@ class Executor(Protocol):
     def models(self) -> Mapping[str, Model]:
         """The models to serve, by the keys of `Config.engines`."""
 
+    @property
+    def replica_key(self) -> str | None:
+        """The API key of replicas that were started before the driver, if there may be any."""
+
     async def start(self, dispatcher: Dispatcher, listener: Listener) -> None:
         """Raises ConfigError if the work can never run here. Workers and proxies join `dispatcher.placement`."""
 

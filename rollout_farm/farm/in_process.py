@@ -34,6 +34,8 @@ _REPORT_SECONDS = 2
 class InProcess:
     """The worker and the proxy start when the first job needs them, so a command that only writes steps has neither."""
 
+    replica_key = None
+
     def __init__(
         self,
         config: Config,

@@ -4,8 +4,8 @@ import asyncio
 import signal
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -274,28 +274,34 @@ async def _drive(
     if own_source.ended if own_source else schedule.nothing_left(groups):
         return True
 
-    from rollout_farm.farm.driver import Driver
-    from rollout_farm.farm.requests import RequestSource
+    async with _executor(config, run_context, found, publisher.say, not schedule.drained) as executor:
+        from rollout_farm.farm.driver import Driver
+        from rollout_farm.farm.requests import RequestSource
 
-    executor = _executor(config, run_context, found)
-    source: TaskSource = own_source or IteratorSource(groups)
-    if schedule.policy.takes_requests:
-        source = RequestSource(config, run_context.folder, run_context.output, run_state)
-    driver = Driver(config, run_context.output, journal, run_state, schedule, source, executor, publisher, recovery)
+        source: TaskSource = own_source or IteratorSource(groups)
+        if schedule.policy.takes_requests:
+            source = RequestSource(config, run_context.folder, run_context.output, run_state)
+        driver = Driver(config, run_context.output, journal, run_state, schedule, source, executor, publisher, recovery)
 
-    def interrupt() -> None:
-        run_state.interrupted = True
-        driver.stop()
+        def interrupt() -> None:
+            run_state.interrupted = True
+            driver.stop()
 
-    with on_signals(interrupt), _cluster(config, run_context, publisher, workers_log, lease):
-        publisher.wait_for("the nodes to be checked")
-        return await driver.run()
+        with on_signals(interrupt), _cluster(config, run_context, publisher, workers_log, lease):
+            publisher.wait_for("the nodes to be checked")
+            return await driver.run()
 
 
-def _executor(config: Config, run_context: RunContext, found: Survey) -> "Executor":
-    from rollout_farm.farm.ray.executor import RayExecutor
+@asynccontextmanager
+async def _executor(
+    config: Config, run_context: RunContext, found: Survey, say: Callable[[str], None], samples: bool
+) -> AsyncIterator["Executor"]:
+    from rollout_farm.farm.lone_replica import lone_replica
 
-    return RayExecutor(config, run_context, read_manifest(run_context.output) or {}, found)
+    async with lone_replica(config, run_context, say) if samples else nullcontext() as lone:
+        from rollout_farm.farm.ray.executor import RayExecutor
+
+        yield RayExecutor(config, run_context, read_manifest(run_context.output) or {}, found, lone)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """All the models that a command calls, each behind a pool of replicas."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -68,11 +68,29 @@ async def child_replica(
     log: Callable[[int], Log] | None = None,
 ) -> AsyncIterator[RunningReplica]:
     """With all but `index` and `api_key` given, a `Launcher` of replicas that are children of this process."""
+    async with starting_child(model, say, index, api_key, output, log) as ready:
+        yield await ready()
+
+
+@asynccontextmanager
+async def starting_child(
+    model: Model,
+    say: Callable[[str], None],
+    index: int,
+    api_key: str | None,
+    output: RunFolder | None,
+    log: Callable[[int], Log] | None,
+) -> AsyncIterator[Callable[[], Awaitable[RunningReplica]]]:
+    """Starts the process, and gives a function that waits until it serves."""
+
+    async def ready() -> RunningReplica:
+        await with_progress(replica.ready(), replica.last_line, f"replica {index} of {model.name}", say)
+        return RunningReplica(index, replica.url, replica.update, replica.watch, weights.fetch)
+
     with log(index) if log else nullcontext() as kept:
         replica = Replica(model, api_key=api_key, on_output=kept.write if kept else None)
         async with NodeWeights(model, output) as weights, replica:
-            await with_progress(replica.ready(), replica.last_line, f"replica {index} of {model.name}", say)
-            yield RunningReplica(index, replica.url, replica.update, replica.watch, weights.fetch)
+            yield ready
 
 
 @asynccontextmanager

@@ -9,6 +9,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+import psutil
 import pytest
 
 from rollout_farm import open_run
@@ -91,6 +92,23 @@ def test_an_interrupted_run_keeps_what_finished_refuses_changes_and_resumes(proj
     assert (after[:16], len(after), len({o.identity.rollout_id for o in after})) == (before, 32, 32)
     assert (project.opened().steps, project.opened().samples().num_rows) == ([0, 1, 2], 32)
     assert audit(project.opened()).problems == []
+
+
+def test_a_lone_replica_starts_before_ray_starts_again_when_it_dies_and_ends_with_the_run(project):
+    def child(word):
+        found = (each for each in psutil.process_iter(["ppid", "cmdline"]) if each.info["ppid"] == run.pid)
+        return next((each for each in found if word in str(each.info["cmdline"])), None)
+
+    (project.folder / "hold").touch()
+    run = project.start("generate")
+    project.until(lambda: len(project.committed()) == 16, run)
+    first = child("testing.engine")
+    assert first.create_time() < child("gcs_server").create_time()
+    first.kill()
+    second = project.until(lambda: (now := child("testing.engine")) != first and now, run)
+    (project.folder / "hold").unlink()
+    assert "replica 0 is out of service, and will be started again" in project.finish(run)
+    assert (project.summary["scored"], second.is_running()) == (32, False)
 
 
 def test_validate_lists_the_tasks_that_are_unsolvable_free_or_cheatable(project):

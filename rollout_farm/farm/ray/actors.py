@@ -1,8 +1,8 @@
 """What runs on the nodes. Each actor is a thin shell round a plain class, and imports only what it needs."""
 
 import asyncio
+import importlib
 import os
-import re
 import socket
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
@@ -88,6 +88,11 @@ async def _probe(runtime: "Runtime") -> None:
 class ProxyActor(_Actor):
     _engines_number = 0
 
+    async def warm_up(self) -> None:
+        """While it waits for a replica."""
+        for name in ("rollout_farm.farm.proxy_host", "rollout_farm.tokens.load"):
+            importlib.import_module(name)
+
     async def start(self, run_context: RunContext, engines: "Engines") -> "Address":
         from rollout_farm.farm.proxy_host import hosted_proxy
         from rollout_farm.process.memory import free_large_buffers_at_once
@@ -168,15 +173,15 @@ class InferenceActor(_Actor):
     async def _start(self, run_context: RunContext, role: str, api_key: str | None, stage: "Stage | None") -> str:
         from rollout_farm.engines.replica import Replica
         from rollout_farm.farm.node_weights import NodeWeights
-        from rollout_farm.farm.report.logs import Log, secrets_of
+        from rollout_farm.farm.report.logs import replica_log, secrets_of
 
         config = await asyncio.to_thread(run_context.config)
         model = config.engine(role)
         model.plugin.check_installed()
         # Ray sets this to 1 for an actor that reserves no CPU, which would leave a model on one core.
         os.environ.pop("OMP_NUM_THREADS", None)
-        name = re.sub(r"[^\w.-]", "_", f"replica-{role}-{this_host()}-{os.getpid()}")
-        log = self._stack.enter_context(Log(run_context.output, name, secrets_of(config, run_context.source.values)))
+        hidden = secrets_of(config, run_context.source.values)
+        log = self._stack.enter_context(replica_log(run_context.output, role, this_host(), hidden))
         self._weights = await self._stack.enter_async_context(NodeWeights(model, run_context.output))
         self._replica = await self._stack.enter_async_context(Replica(model, this_host(), api_key, stage, log.write))
         await self._replica.ready()

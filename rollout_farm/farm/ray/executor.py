@@ -9,12 +9,14 @@ from rollout_farm.config.config import Config
 from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError
 from rollout_farm.farm.executor import Listener
+from rollout_farm.farm.lone_replica import LoneReplica
 from rollout_farm.farm.messages import Assignment
 from rollout_farm.farm.preflight import Survey
 from rollout_farm.farm.proxy_host import Engines
 from rollout_farm.farm.ray import actors
 from rollout_farm.farm.ray import connect as cluster
 from rollout_farm.farm.ray.connect import RayError, ray
+from rollout_farm.farm.ray.job import this_job
 from rollout_farm.farm.ray.replica_launcher import RayLauncher
 from rollout_farm.farm.ray.worker_pool import WorkerPool
 from rollout_farm.farm.ray.writer_pool import WriterPool
@@ -31,11 +33,19 @@ _NODE_POLL_SECONDS = 5
 
 
 class RayExecutor:
-    def __init__(self, config: Config, run_context: RunContext, manifest: Mapping[str, Any], survey: Survey) -> None:
+    def __init__(
+        self,
+        config: Config,
+        run_context: RunContext,
+        manifest: Mapping[str, Any],
+        survey: Survey,
+        lone: LoneReplica | None = None,
+    ) -> None:
         self.models = config.engines
+        self.replica_key = job.state.replica_key if (job := this_job()) else lone.api_key if lone else None
         self._config, self._run_context, self._survey = config, run_context, survey
         self._writers, self._metadata = WriterPool(run_context, self._nodes_for_writers), shard_metadata(manifest)
-        self._launchers: dict[str, Launcher] = {}
+        self._launchers: dict[str, Launcher] = {lone.role: lone.launch} if lone else {}
         self._watching: asyncio.Task[None] | None = None
         self._shards_due = 0
 
@@ -47,7 +57,7 @@ class RayExecutor:
         for role, model in self.models.items():
             launcher = RayLauncher(model, role, self._run_context, self._config.workers.pending_timeout, listener.say)
             gpus += launcher.reserve(nodes, gpus)
-            self._launchers[role] = launcher.launch
+            self._launchers.setdefault(role, launcher.launch)
         if not cluster.EMBEDDED:
             await asyncio.gather(*(self._check_node(node) for node in nodes if node.id))
         self._watching = asyncio.create_task(self._watch_nodes(listener))

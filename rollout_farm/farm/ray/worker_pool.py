@@ -178,6 +178,8 @@ class WorkerPool:
             del self._outboxes[actor]
 
     async def _run_proxy(self, actor: Actor, handle: Any) -> None:
+        if self._engines is None:
+            await result(handle.warm_up.remote(), self._settings.silence_timeout)
         await self._engines_known.wait()
         start = handle.start.remote(self._run_context, self._engines)
         address = await result(start, self._settings.silence_timeout)

@@ -167,9 +167,10 @@ class Project:
     async def _send_from_container(self, mailbox: Path) -> str:
         """For a user who may call the engine but not enter its namespaces."""
         host = {"NetworkMode": f"container:{self.containers['main']}", "CapDrop": ["ALL"]}
-        return await self.run_script("sockets.py", [str(mailbox)], f"{os.getuid()}:{os.getgid()}", host, mailbox.parent)
+        user = f"{os.getuid()}:{os.getgid()}"
+        return await self.run_script("sockets.py", [str(mailbox)], user, host, str(mailbox.parent))
 
-    async def run_script(self, file: str, arguments: list[str], user: str, host: dict[str, Any], *seen: Path) -> str:
+    async def run_script(self, file: str, arguments: list[str], user: str, host: dict[str, Any], *seen: str) -> str:
         """What one of our scripts prints, run by our Python in an empty container that can also read `seen`."""
 
         def ensure_image(client: Client) -> None:
@@ -183,7 +184,7 @@ class Project:
 
         argv = script(file)
         paths = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache", os.path.realpath(sys.base_prefix), argv[-1], *seen]
-        host = host | {"Mounts": [bind(str(path)) for path in dict.fromkeys(paths) if Path(path).exists()]}
+        host = host | {"Mounts": [bind(path) for path in dict.fromkeys(paths) if Path(path).exists()]}
         await self.engine.call(ensure_image)
         config = {"Image": EMPTY_IMAGE, "Entrypoint": [*argv, *arguments], "User": user, "HostConfig": host}
         name = await self.create(_SCRIPT, config)
