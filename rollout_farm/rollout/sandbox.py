@@ -169,7 +169,8 @@ class Sandboxes:
             with blaming("sandbox"):
                 declared = runtime.tighten("agent", network) if network else runtime.network(own.spec, "agent")
                 await own.sandbox.set_network(declared)
-            yield
+            with own.sandbox.with_agent():
+                yield
         finally:
             own.agents_running -= 1
             with blaming("sandbox"):

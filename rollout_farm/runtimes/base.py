@@ -8,7 +8,7 @@ Unexplained("sandbox") if what ran inside may have broken it, as by deleting the
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol
@@ -145,6 +145,10 @@ class Sandbox(ABC):
     async def evidence(self) -> Evidence:
         """It is asked several times in each attempt, of a dead sandbox too, so it is cheap and never raises."""
         return Evidence()
+
+    def with_agent(self) -> AbstractContextManager[None]:
+        """Around the time in which an agent works here, when one command may leave something ready for the next."""
+        return nullcontext()
 
 
 class Runtime(Settings, ABC):

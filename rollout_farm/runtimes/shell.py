@@ -3,21 +3,26 @@
 import asyncio
 import posixpath
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from rollout_farm.errors import Failure, Unexplained
 from rollout_farm.runtimes.base import MAX_OUTPUT, Process, Result, Sandbox
 from rollout_farm.runtimes.channels import Channel, Sink
-from rollout_farm.runtimes.jobs import KILLED, WRAPPER, ShellJob, job_line
+from rollout_farm.runtimes.idle_shells import IdleShells
+from rollout_farm.runtimes.jobs import KILLED, REPEATER, WRAPPER, ShellJob, input_line, job_line
 from rollout_farm.runtimes.output import Output
 from rollout_farm.runtimes.shielding import finish
+
+START_TIMEOUT = 120
+_IDLE_TIMEOUT = 5
 
 
 class ShellSandbox(Sandbox):
     def __init__(self, workdir: str, env: Mapping[str, str]) -> None:
         self.workdir = workdir
         self._env = dict(env)
+        self._idle = IdleShells()
 
     @abstractmethod
     async def _start(self, argv: Sequence[str], user: str | None, service: str) -> Channel: ...
@@ -90,7 +95,7 @@ class ShellSandbox(Sandbox):
             raise Failure("sandbox", str(error), retry=False) from None
         chunks: asyncio.Queue[bytes] = asyncio.Queue(64)
         async with self._explaining():
-            job = await self._launch(line, chunks.put, stderr or Output(0).add, user, "main")
+            job = await self._launch(line, None, chunks.put, stderr or Output(0).add, user, "main")
         process = _Spawned(job, chunks, asyncio.create_task(self._wait(job)))
         try:
             yield process
@@ -98,21 +103,32 @@ class ShellSandbox(Sandbox):
             process.close()
             await finish(self._kill(job, "main"))
 
-    async def _launch(self, line: bytes, stdout: Sink, stderr: Sink, user: str | None, service: str) -> ShellJob:
+    async def _launch(
+        self, line: bytes, stdin: bytes | None, stdout: Sink, stderr: Sink, user: str | None, service: str
+    ) -> ShellJob:
         """No command runs before its shell has answered, so a stream that ends sooner can be tried again."""
-        for is_last in (False, True):
-            job = ShellJob(await self._start(WRAPPER, user, service), stdout, stderr)
+
+        async def start(job: ShellJob, patience: float, may_fail: Callable[[], bool]) -> bool:
             try:
-                await job.start(line)
-                break
+                await job.start(line, stdin, stdout, stderr, patience)
+                return True
             except BaseException as error:
-                may_retry = isinstance(error, Unexplained) and job.has_ended and not is_last
+                may_retry = isinstance(error, Unexplained) and may_fail()
                 try:
                     await finish(self._kill(job, service))
                 finally:
                     job.close()
                 if not may_retry:
                     raise
+                return False
+
+        idle = await self._idle.take(user) if service == "main" else None
+        if idle and await start(idle, _IDLE_TIMEOUT, lambda: True):
+            return idle
+        job = ShellJob(await self._start(REPEATER if stdin else WRAPPER, user, service))
+        if not await start(job, START_TIMEOUT, lambda: job.has_ended):
+            job = ShellJob(await self._start(WRAPPER, user, service))
+            await start(job, START_TIMEOUT, lambda: False)
         return job
 
     async def _wait(self, job: ShellJob) -> int:
@@ -143,9 +159,11 @@ class ShellSandbox(Sandbox):
         service: str = "main",
     ) -> int | None:
         """The exit code, or None after a timeout."""
+        may_keep = self._idle.are_kept and service == "main" and isinstance(stdin, Sequence)
+        whole = input_line(b"".join(stdin)) if may_keep else None
         async with self._explaining():
-            job = await self._launch(line, stdout, stderr, user, service)
-            feeding, code, timed_out = asyncio.create_task(_feed(job.channel, stdin)), None, False
+            job = await self._launch(line, whole, stdout, stderr, user, service)
+            feeding, code, timed_out = None if whole else asyncio.create_task(_feed(job.channel, stdin)), None, False
             try:
                 async with asyncio.timeout(timeout):
                     code = await job.wait()
@@ -154,12 +172,16 @@ class ShellSandbox(Sandbox):
             except TimeoutError:
                 timed_out = True
             finally:
-                feeding.cancel()
+                if feeding:
+                    feeding.cancel()
                 try:
                     if code is None:
                         await finish(self._kill(job, service))
                 finally:
-                    job.close()
+                    if whole and code is not None:
+                        self._idle.give(user, job)
+                    else:
+                        job.close()
             if code in (None, KILLED) and not await self.alive():
                 raise Unexplained("sandbox", "the sandbox ended while a command ran")
         return KILLED if code is None and not timed_out else code

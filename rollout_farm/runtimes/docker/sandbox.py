@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
 from typing import IO
 from weakref import WeakKeyDictionary
@@ -30,6 +30,9 @@ class DockerSandbox(Container):
         self._engine = project.engine
         self._faults = Faults(project)
         self._commands: WeakKeyDictionary[Channel, str] = WeakKeyDictionary()
+
+    def with_agent(self) -> AbstractContextManager[None]:
+        return self._idle.kept()
 
     async def _start(self, argv: Sequence[str], user: str | None, service: str) -> Channel:
         container = self._container(service)
