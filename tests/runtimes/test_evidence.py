@@ -65,6 +65,16 @@ async def test_a_sandbox_that_its_own_memory_limit_ends_is_over_its_limit(docker
         assert (await sandbox.evidence()).outside is None
 
 
+@pytest.mark.parametrize("kind", ["docker", "podman"])
+async def test_a_container_that_is_restarted_between_commands_was_harmed_from_outside(request, kind):
+    runtime, run = request.getfixturevalue(f"{kind}_runtime"), uuid.uuid4().hex
+    async with opened(runtime, run) as sandbox:
+        with engine(runtime) as client:
+            await asyncio.to_thread(client.restart, containers(runtime, run)[0], timeout=0)
+        assert not await sandbox.alive()
+        assert (await sandbox.evidence()).outside
+
+
 @pytest.mark.parametrize("harm", ["kill", "remove"])
 async def test_a_container_that_is_ended_from_outside_is_a_failure(docker_runtime, harm):
     run, seconds = uuid.uuid4().hex, unique_seconds()

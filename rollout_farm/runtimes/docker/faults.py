@@ -50,6 +50,8 @@ class Faults:
         state, limit = details["State"], details["HostConfig"]["Memory"]
         if state["Paused"]:
             return Evidence("its container was paused")
+        if state["Running"] and state["Pid"] != self._project.first_pid:
+            return Evidence("its container was restarted")
         if state["Running"] or not is_lost or state["ExitCode"] not in _EXIT_CAUSES:
             return None
         # The engine sets OOMKilled for any process that was killed so, however long ago.

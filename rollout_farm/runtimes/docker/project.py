@@ -43,6 +43,8 @@ class Project:
         self._volumes: set[str] = set()
         self.labels = {RUN_LABEL: owner.run, WORKER_LABEL: owner.worker, MAKER_LABEL: leases.maker()}
         self.began, self.is_removed = time.time(), False
+        self.first_pid: int | None = None
+        """Of `main`, as the engine counts them."""
         self.process: Path | None = None
         """The /proc folder of the first process of `main`, once `sockets` has found it among ours."""
 
@@ -100,6 +102,7 @@ class Project:
     async def sockets(self) -> list[socket.socket]:
         """New sockets in the network of `main`."""
         pid = (await self._state("main"))["Pid"]
+        self.first_pid = self.first_pid or pid
         with suppress(OSError, Failure):
             process = os.open(f"/proc/{pid}", os.O_RDONLY)
             try:
