@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -109,6 +110,19 @@ def test_a_lone_replica_starts_before_ray_starts_again_when_it_dies_and_ends_wit
     (project.folder / "hold").unlink()
     assert "replica 0 is out of service, and will be started again" in project.finish(run)
     assert (project.summary["scored"], second.is_running()) == (32, False)
+
+
+def test_sigterm_while_ray_starts_stops_the_run_in_good_order(project):
+    def has_workers():
+        with suppress(psutil.Error):
+            return any(each.name().startswith("ray::") for each in psutil.Process(run.pid).children(recursive=True))
+
+    (project.folder / "hold").touch()
+    run = project.start("generate")
+    project.until(has_workers, run)
+    run.terminate()
+    assert "SIGTERM received" not in project.finish(run, status=1)
+    assert project.summary["state"] == "stopped"
 
 
 def test_validate_lists_the_tasks_that_are_unsolvable_free_or_cheatable(project):

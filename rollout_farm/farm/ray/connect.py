@@ -33,6 +33,8 @@ if EMBEDDED := os.environ.get("RAY_ADDRESS", "") in ("", "local"):
     os.environ["RAY_AUTH_MODE"] = "token"
     os.environ.setdefault("RAY_DEDUP_LOGS_SKIP_REGEX", "metrics exporter agent")
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+# In a driver, Ray's native handler would abort at a SIGTERM that came while Ray started.
+os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
 
 import ray as ray
 from ray.autoscaler.v2.sdk import get_cluster_status
@@ -42,6 +44,8 @@ from ray.util.metrics import Counter as Counter
 from ray.util.metrics import Gauge as Gauge
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as PlacementGroupSchedulingStrategy
+
+del os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"]  # Actors keep theirs, which says where they crashed.
 
 NODE_ID = "ray.io/node-id"
 _ACTOR_LINE = re.compile(r"(\x1b\[\d+m)?\((.*?pid=\d+|raylet|autoscaler)")
@@ -79,7 +83,8 @@ def _shut_down() -> None:
 def _sigterm_kept() -> Iterator[None]:
     """Ray takes SIGTERM over twice, and either way would end the command before it had committed.
 
-    Its Python handler exits at once, so it is never installed. Its native one aborts 3 s later, so ours is put back.
+    Its Python handler exits at once, so it is never installed. Its native one aborts 3 s later. That one is
+    there if the user imported Ray before we did, so ours is put back.
     """
     install, ours = signal.signal, signal.getsignal(signal.SIGTERM)
 
