@@ -1,4 +1,4 @@
-"""Keeps the stream of a command that has ended for the next, where a new one is dear: Docker's takes 70 ms of CPU.
+"""Keeps the stream of a command that has ended for the next, where a new one is dear, as Docker's is.
 
 They are kept only while an agent is at work, so no grader's command goes to a shell that the agent has had beside it.
 """

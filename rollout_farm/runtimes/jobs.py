@@ -55,10 +55,12 @@ fi
 WRAPPER = ("/bin/sh", "-c", _WRAPPER)
 
 # One wrapper after another, each in a session of its own, or a `kill 0` would reach what earlier commands left running.
+# Its own "Killed" must not pass for a command's output.
 _REPEATER = r"""
 _rf_setsid=$(PATH=/usr/bin:/bin:$PATH; command -v setsid) || exec /bin/sh -c "$0"
 trap : HUP INT TERM
-while :; do "$_rf_setsid" /bin/sh -c "$0" || exit; done
+exec 3>&2 2>/dev/null
+while :; do (exec "$_rf_setsid" /bin/sh -c "$0" 2>&3 3>&-) || exit; done
 """
 REPEATER = ("/bin/sh", "-c", _REPEATER, _WRAPPER)
 

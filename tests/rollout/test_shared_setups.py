@@ -177,6 +177,7 @@ async def test_nor_a_volume_or_a_project(docker_runtime, tiny_image, play, tmp_p
     ("build", "look"),
     [
         ("os.setxattr('/etc/passwd', 'user.a', b'b')", "os.getxattr('/etc/passwd', 'user.a')"),
+        ("os.setxattr('/', 'user.a', b'b')", "os.getxattr('/', 'user.a')"),
         ("socket.socket(socket.AF_UNIX).bind('/tmp/s')", "os.stat('/tmp/s')"),
         ("open('/tmp/.wh.a', 'w')", "os.stat('/tmp/.wh.a')"),
     ],

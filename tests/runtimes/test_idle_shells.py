@@ -63,7 +63,8 @@ async def test_what_a_command_left_running_is_not_heard_or_ended_by_the_next(san
     with sandbox.with_agent():
         await sandbox.exec(f"sleep {quiet} >/dev/null 2>&1 &")
         await sandbox.exec("kill 0")
-        assert (await sandbox.exec(f"sleep {slow}", timeout=0.5)).timed_out
+        for _ in range(5):
+            assert await sandbox.exec(f"sleep {slow}", timeout=0.2) == Result(137, "", "", timed_out=True)
         await sandbox.exec(f"(while :; do echo noise; echo noise >&2; sleep 0.01; done) & sleep {loud} &")
         assert await sandbox.exec("sleep 0.2; echo mine") == Result(0, "mine\n", "")
         await sandbox.exec("kill 0")

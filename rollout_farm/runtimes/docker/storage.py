@@ -1,13 +1,13 @@
 """What a sandbox's containers hold on the engine's disk, and its limit."""
 
 import asyncio
+import json
 import os
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import psutil
 
 from rollout_farm.errors import Failure
@@ -64,9 +64,10 @@ async def lost_in_commit(project: Project) -> str | None:
     beside = {"PidMode": f"container:{project.containers['main']}", "NetworkMode": "none"}
     output = await project.run_script("odd_files.py", ["/proc/1/root", str(project.began)], ROOT, beside)
     try:
-        return msgspec.json.decode(output, type=str | None)
-    except msgspec.DecodeError:
+        path: str | None = json.loads(output)
+    except ValueError:
         raise Failure("sandbox", f"cannot read the sandbox's files: {output.strip()[-500:]}") from None
+    return path
 
 
 async def _folders(project: Project) -> tuple[list[Path], dict[str, str]]:

@@ -13,24 +13,26 @@ _KEPT_ATTRIBUTES = ("security.capability", "security.selinux", "trusted.overlay.
 
 
 def odd_file(root: str, since: float) -> str | None:
-    device, folders = Path(root).stat().st_dev, [root]
+    top, folders = Path(root).stat(), [root]
+    if top.st_ctime >= since and _is_odd(f"{root}/", top.st_mode):
+        return "/"
     while folders:
         with os.scandir(folders.pop()) as entries:
             for entry in entries:
                 status = entry.stat(follow_symlinks=False)
                 if stat.S_ISDIR(status.st_mode):
-                    if status.st_dev != device:
+                    if status.st_dev != top.st_dev:
                         continue
                     folders.append(entry.path)
-                if status.st_ctime >= since and _is_odd(entry, status.st_mode):
+                if status.st_ctime >= since and _is_odd(entry.path, status.st_mode):
                     return entry.path.removeprefix(root)
     return None
 
 
-def _is_odd(entry: os.DirEntry[str], mode: int) -> bool:
-    if stat.S_ISSOCK(mode) or entry.name.startswith(".wh."):
+def _is_odd(path: str, mode: int) -> bool:
+    if stat.S_ISSOCK(mode) or path.rpartition("/")[2].startswith(".wh."):
         return True
-    return not all(name.startswith(_KEPT_ATTRIBUTES) for name in os.listxattr(entry, follow_symlinks=False))
+    return not all(name.startswith(_KEPT_ATTRIBUTES) for name in os.listxattr(path, follow_symlinks=False))
 
 
 if __name__ == "__main__":
