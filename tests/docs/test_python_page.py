@@ -27,7 +27,7 @@ def test_the_page_is_up_to_date():
     [
         ("Task", {"content", "digest"}),
         ("SandboxSpec", {"needs"}),
-        ("Sandbox", {"set_network", "evidence"}),
+        ("Sandbox", {"set_network", "evidence", "with_agent"}),
         ("Result", set()),
         ("Score", set()),
     ],
