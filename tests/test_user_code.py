@@ -62,6 +62,7 @@ def test_a_single_file_imports_its_siblings_and_the_library_that_it_is_named_for
     assert load_object("yaml.py:value", write(SHOP | {"yaml.py": text, "math.py": ""})) == 3
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("reference", "files"),
     [

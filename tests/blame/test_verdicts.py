@@ -15,6 +15,8 @@ from rollout_farm.trace.messages import Message
 from tests.conversations import call
 from tests.judges.court import fair, models
 
+pytestmark = pytest.mark.heavy
+
 TASKSET = """
 import asyncio, json, os, socket
 from pathlib import Path
@@ -195,7 +197,6 @@ async def test_a_grader_that_fails_for_a_while_with_no_sign_of_why_floors_nobody
     assert verdicts((await play(methods, {"a": ["4", "5"]}))["a"]) == {"4": verdict, "5": (0, None)}
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("harm", ["os._exit(1)", "while True: pass", "return float('nan')"])
 async def test_a_reply_that_ends_or_hangs_the_rewards_process_gets_the_floor(play, harm):
     methods = f"""
@@ -311,7 +312,6 @@ async def test_one_try_of_a_team_gets_the_floor_and_the_others_their_grades(rig,
     assert got == {"junk": (0, True, False), "4": (1, False, True), "5": (0, False, False)}
 
 
-@pytest.mark.heavy
 async def test_with_no_solution_and_no_peer_an_idle_agent_is_the_control_for_a_wrecked_sandbox(
     play, bubblewrap_runtime
 ):
@@ -321,7 +321,6 @@ async def test_with_no_solution_and_no_peer_an_idle_agent_is_the_control_for_a_w
     assert verdicts(outcomes["a"]) == {hog: (0, "agent")}
 
 
-@pytest.mark.heavy
 async def test_an_outage_does_not_excuse_an_agent_that_wrecks_its_sandbox_while_it_waits(
     rig, tmp_path, bubblewrap_runtime
 ):

@@ -18,6 +18,8 @@ from rollout_farm.trace.calls import Usage
 from rollout_farm.trace.messages import Message
 from tests.cli.project import TASKS
 
+pytestmark = pytest.mark.heavy
+
 CONFIG = {"tasksets": [{"id": "tasks.py:Addition"}], "run": {"output": "out"}, "runtime": {"id": "subprocess"}}
 
 
@@ -38,7 +40,6 @@ async def provider(tmp_path):
         yield endpoint
 
 
-@pytest.mark.heavy
 async def test_each_model_gets_a_run_and_the_command_goes_on_where_it_failed(project, provider):
     project.config = CONFIG | {
         "model": provider.section,

@@ -9,6 +9,8 @@ from rollout_farm.config.source import Source
 from rollout_farm.errors import ConfigError
 from rollout_farm.farm.resume.same_run import check_same_run
 
+pytestmark = [pytest.mark.heavy, pytest.mark.lowest]
+
 SECRET = "hunter2-xyzzy"
 
 

@@ -17,6 +17,8 @@ from rollout_farm.farm.validation import validate
 from rollout_farm.store.audit import audit
 from rollout_farm.store.folder import RunFolder
 
+pytestmark = [pytest.mark.heavy, pytest.mark.lowest]
+
 TASKS = """
 import rollout_farm as rf
 

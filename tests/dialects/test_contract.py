@@ -237,6 +237,7 @@ def test_a_damaged_request_is_refused_or_fully_usable(name):
     assert 400 < refused < 1150
 
 
+@pytest.mark.heavy
 @each
 def test_a_damaged_reply_is_never_blamed_on_the_harness(name):
     rng, request, kinds = random.Random(5), parse(name), set()

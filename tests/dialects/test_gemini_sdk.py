@@ -52,6 +52,7 @@ async def chat(agent, stream, *prompts, **config):
         return [await asyncio.to_thread(say, session, prompt) for prompt in prompts]
 
 
+@pytest.mark.heavy
 @each_way
 async def test_a_chat_with_parallel_calls_is_one_branch_of_exact_tokens(stream, rig, monkeypatch):
     monkeypatch.setattr(server, "HEARTBEAT_SECONDS", 0.001)
@@ -71,6 +72,7 @@ async def test_a_chat_with_parallel_calls_is_one_branch_of_exact_tokens(stream, 
     assert trace.tool_lists[0].items[0].parameters["properties"]["fruit"]["type"] == "string"
 
 
+@pytest.mark.heavy
 @each_way
 @pytest.mark.parametrize(("provider", "signature"), [("gemini", "c2ln+/8="), ("messages", "not base64!")])
 async def test_a_providers_signature_survives_the_sdk(provider, signature, stream, rig):
@@ -93,6 +95,7 @@ async def test_a_schema_arrives_as_json_schema_and_the_answer_is_parsed():
     assert [each["type"] for each in request.response_format["properties"].values()] == ["integer", ["string", "null"]]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("asked", "thinking"),
     [

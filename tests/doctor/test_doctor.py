@@ -100,6 +100,7 @@ def test_a_replica_that_cannot_start_is_reported_with_its_log(make):
     assert "missing.py" in report.of("replicas") and "stopped before it" in report.of("logprobs")
 
 
+@pytest.mark.heavy
 def test_a_config_that_does_not_load_is_a_problem_and_all_else_is_skipped(make):
     report = doctor(make("Sums"), "run.grop_size=2")
     assert report.status == 1 and report.checks("problem") == {"config"} and not report.checks("ok")

@@ -248,6 +248,7 @@ async def test_an_aborted_reply_is_continued_unseen(start, end):
     assert (reply.experts.start, rows.tolist()) == (1, [experts_of(token) for token in [*PROMPT[1:], *WORDS]])
 
 
+@pytest.mark.heavy
 async def test_a_pause_that_aborts_and_refuses_costs_no_retry(start, engine_http, end):
     engine, server = await start(lambda prompt: Say(the_rest(prompt), token_delay=0.02), retries=0)
     call = asyncio.create_task(ask(engine))

@@ -343,6 +343,7 @@ async def test_an_outage_costs_no_retry_and_is_waited_out_only_so_long(status, p
     assert sum(waits[:-1]) < retrying.OUTAGE_SECONDS <= sum(waits)
 
 
+@pytest.mark.heavy
 async def test_under_a_rate_limit_fewer_calls_go_at_once_and_more_again_afterwards(provider, monkeypatch):
     monkeypatch.setattr(retrying, "FIRST_BACKOFF", 0.002)
     allowed, at_once, most, refused = 4, 0, 0, 0

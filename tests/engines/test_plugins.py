@@ -68,6 +68,7 @@ def install(tmp_path, monkeypatch):
     forget()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("engine", "tool_format"), [("my_engine.py:MyEngine", "my_format.py:CallLines"), ("mine", "call-lines")]
 )

@@ -177,6 +177,7 @@ async def test_a_start_is_bounded():
             await replica.ready()
 
 
+@pytest.mark.heavy
 async def test_a_replica_waits_for_its_gpus_and_names_one_that_stays_taken(tmp_path, monkeypatch):
     smi = tmp_path / "nvidia-smi"
     smi.write_text(f"#!/bin/sh\n/bin/cat {tmp_path}/now\n/bin/cp {tmp_path}/next {tmp_path}/now\n")

@@ -19,6 +19,8 @@ from rollout_farm.store.audit import audit
 from rollout_farm.store.events import SettingsChanged
 from tests.engines.calls import until
 
+pytestmark = [pytest.mark.heavy, pytest.mark.lowest]
+
 EASY = {"id": "arithmetic", "name": "easy", "count": 1000}
 
 

@@ -23,6 +23,8 @@ from rollout_farm.trace.calls import Usage
 from rollout_farm.trace.messages import Message
 from rollout_farm.trace.outcome import Identity, Outcome, Receipt
 
+pytestmark = [pytest.mark.heavy, pytest.mark.lowest]
+
 # A call of "big" is 1,000 plain tokens at $3, 8,000 cached at $0.30, 1,000 written at $3.75 and 200 out at $15:
 # 0.003 + 0.0024 + 0.00375 + 0.003 = $0.01215. One of "small" is 10,000 at $0.10 and 200 at $0.50: $0.0011.
 USAGE = Usage(10_000, 200, cached_tokens=8_000, cache_write_tokens=1_000)

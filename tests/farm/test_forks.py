@@ -27,6 +27,8 @@ from rollout_farm.testing.engine import ScriptedEngine
 from rollout_farm.trace.messages import Message
 from tests.fixtures.forks import FATAL, TASKS, TURNS, agent
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture
 def farm(forge, tmp_path, monkeypatch):
@@ -276,7 +278,6 @@ def shell(trace, *arguments):
     return [sys.executable, "-m", "rollout_farm", "shell", "old", trace.identity.trace_id, *arguments]
 
 
-@pytest.mark.heavy
 async def test_a_rollout_that_began_in_a_copy_can_be_forked_and_entered(farm, bubblewrap_runtime):
     old = await farm(taskset={"id": "tasks.py:SharedTidy"}, runtime=bubblewrap_runtime.model_dump(exclude_none=True))
     lost = with_reward(old, 0)
@@ -287,7 +288,6 @@ async def test_a_rollout_that_began_in_a_copy_can_be_forked_and_entered(farm, bu
     assert [(each["scored"], each["failed"]) for each in report()["turns"]] == [(3, 0)]
 
 
-@pytest.mark.heavy
 async def test_a_command_runs_in_the_sandbox_as_it_was(farm, tmp_path):
     lost, asked = with_reward(await farm(), 0), len(farm.engine.requests)
     script = 'cat data log -; printf "%s" "$0" >&2; exit 7'
@@ -301,7 +301,6 @@ async def test_a_command_runs_in_the_sandbox_as_it_was(farm, tmp_path):
     assert (done.returncode, done.stdout) == (0, b"log\n5\n") and len(farm.engine.requests) == asked
 
 
-@pytest.mark.heavy
 async def test_a_shell_has_a_terminal_if_its_user_has(farm, bubblewrap_runtime):
     [only] = (await farm(group_size=1, runtime={"id": "bubblewrap"})).outcomes()
 

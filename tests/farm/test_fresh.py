@@ -51,6 +51,7 @@ async def test_a_move_that_was_interrupted_is_finished(run_folder, tmp_path, mon
     assert contents(RunFolder(await set_aside(run_folder.uri, tmp_path))) == before
 
 
+@pytest.mark.heavy
 async def test_a_live_run_is_not_moved(tmp_path):
     before = fill(folder := RunFolder(tmp_path / "run"))
     async with Lease(folder, beat_seconds=0.05):

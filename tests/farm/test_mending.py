@@ -19,6 +19,8 @@ from rollout_farm.store.manifest import write_manifest
 from rollout_farm.store.reader import open_run
 from rollout_farm.user_code import _load_file
 
+pytestmark = pytest.mark.heavy
+
 SUMS = """
 import rollout_farm as rf
 
@@ -184,7 +186,6 @@ async def test_with_steps_serve_never_begins_again_by_itself_and_the_estimator_i
     assert await mending.why_begin_again(*manifest("generate", estimator, NEEDS_STATE), forge.say)
 
 
-@pytest.mark.heavy
 async def test_rescore_works_without_the_masked_values_and_notices_an_edit_too(user, forge, monkeypatch):
     await user.run()
     monkeypatch.chdir(user.folder)

@@ -16,6 +16,8 @@ from rollout_farm.testing.engine import ScriptedEngine
 from tests.conversations import call
 from tests.fixtures.resuming import COUNTING_TASKS
 
+pytestmark = [pytest.mark.heavy, pytest.mark.lowest]
+
 
 class Counting:
     """A rollout has five turns. While `holds` is above 0, so many calls for a fourth turn get no answer."""

@@ -21,6 +21,8 @@ from rollout_farm.store.requests import write_request
 from rollout_farm.tasksets.source import load_taskset
 from rollout_farm.trainers.requests import request_of
 
+pytestmark = [pytest.mark.heavy, pytest.mark.lowest]
+
 BROUGHT = """
 class Brought(rf.Taskset):
     def tasks(self):

@@ -18,6 +18,8 @@ from rollout_farm.trainers.export import Export
 from tests.engines.calls import until
 from tests.farm.test_changes import EASY, farm, groups, refused  # noqa: F401
 
+pytestmark = [pytest.mark.heavy, pytest.mark.lowest]
+
 
 def weights(served, name):
     return shutil.copytree(served.weights, served.folder / name, dirs_exist_ok=True)

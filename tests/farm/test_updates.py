@@ -304,6 +304,7 @@ async def test_a_shared_nccl_group_that_has_lost_a_member_pauses_nobody(fleet):
     await until(lambda: fleet.versions == [2, 2])
 
 
+@pytest.mark.heavy
 async def test_one_failed_first_start_among_five_does_not_end_the_run(fleet):
     downloaded = asyncio.Event()
     fleet.before = {("start", index): downloaded.wait for index in range(5)}
@@ -315,6 +316,7 @@ async def test_one_failed_first_start_among_five_does_not_end_the_run(fleet):
     assert fleet.versions == [0] * 5 and "the download broke off" in fleet.said[0]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("replicas", [1, 3])
 async def test_a_fault_that_stops_every_first_start_ends_the_run(fleet, replicas):
     fleet.before = {("start", index): failing(RunError("no such flag"), 99) for index in range(replicas)}

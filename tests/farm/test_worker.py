@@ -137,6 +137,7 @@ async def test_a_move_takes_effect_at_the_next_call(driver):
     assert driver.wants == [False, True]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("driver", ["Careless"], indirect=True)
 @pytest.mark.parametrize("granted", [False, True])
 async def test_an_agent_that_outlives_its_attempt_ends_and_is_not_reported_to_the_driver(driver, granted):

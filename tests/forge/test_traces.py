@@ -60,6 +60,7 @@ async def test_distinct_requests_become_tasks_and_no_secret_is_written(forge, ca
     assert (await forge("traces", {"path": "traffic", "similarity": 1}))["kept"] == 6
 
 
+@pytest.mark.heavy
 async def test_traffic_without_a_task_says_why(forge, capture):
     with pytest.raises(ConfigError, match="is not a run"):
         await forge("traces", {"path": "traffic"})

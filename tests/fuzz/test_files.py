@@ -150,6 +150,7 @@ def test_the_samples_are_valid(folder, name):
     read(folder, name, write(sample) if write else sample)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", KINDS)
 @fuzz
 @given(data=st.data())

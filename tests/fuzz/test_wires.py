@@ -85,6 +85,7 @@ def read_request(dialect, raw):
     return request.messages, request.tools, request.sampling, relayed
 
 
+@pytest.mark.heavy
 @each
 @pytest.mark.parametrize("rare", [False, True])
 @fuzz

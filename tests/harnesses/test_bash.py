@@ -37,6 +37,7 @@ async def test_the_model_sees_output_exit_status_and_its_own_mistakes(play, monk
     assert (outcome.reward, outcome.receipt.malformed_calls, len(trace.leaves)) == (1, 1, 1)
 
 
+@pytest.mark.heavy
 async def test_a_command_is_bounded_in_time_and_output(play):
     _, trace = await play(in_turn(call("bash", command="yes"), "Done."), {"command_timeout": 0.5, "max_output": 200})
     [text] = results(trace)
@@ -44,6 +45,7 @@ async def test_a_command_is_bounded_in_time_and_output(play):
     assert text.endswith("[killed after 0.5 seconds]")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("overflows", [False, True], ids=["by-usage", "by-overflow"])
 async def test_a_full_context_is_summarised_into_a_new_branch(play, overflows):
     def script(prompt):

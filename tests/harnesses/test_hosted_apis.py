@@ -125,6 +125,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dialect", OTHERS)
 async def test_the_state_of_every_other_dialect_goes_back(dialect, rig, provider):
     name, reply, echo_in, expected = OTHERS[dialect]

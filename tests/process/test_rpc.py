@@ -76,6 +76,7 @@ def connected(request):
     return request.param
 
 
+@pytest.mark.heavy
 async def test_a_slow_call_holds_up_no_other_and_cancelling_it_cancels_its_handler(connected, codec):
     async with connected(codec, service := Service()) as peer:
         held = asyncio.create_task(peer.call("hold"))

@@ -112,6 +112,7 @@ async def failure_of(agent, stop="crashed"):
     return error and (type(error), error.component)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dialect", ["chat", "messages"])
 @pytest.mark.parametrize(
     ("error", "component"),
@@ -138,6 +139,7 @@ async def test_a_refusal_that_passes_costs_nothing(farm):
     assert (outcome.reward, outcome.stop) == (1, "done")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "script",
     [
@@ -263,6 +265,7 @@ async def judged(rig, tmp_path, when, error):
     return [(outcomes[reply].reward, outcomes[reply].floored) for reply in ("Paris", "poison")]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "error", [(400, "Filtered"), (403, "Blocked"), (400, "Provider returned error"), (451, "Unlawful"), (500, "Ow")]
 )
@@ -286,6 +289,7 @@ async def test_a_judges_provider_that_forbids_a_harmless_call_too_gives_no_rewar
     assert [(each.reward, each.floored) for each in run.outcomes().values() if each.reward != 1] == [(None, False)]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("error", [(429, "Too many tokens a minute"), (503, "Overloaded")])
 async def test_a_judges_provider_that_is_too_busy_for_one_reply_floors_nobody(rig, tmp_path, error):
     assert await judged(rig, tmp_path, poisoned, error) == [(1, False), (None, False)]

@@ -220,6 +220,7 @@ async def test_a_task_of_writing_titles_is_trained(rig):
     assert ((await agent.seal()).last_reply, farm.run.samples().num_rows) == ("A title", 1)
 
 
+@pytest.mark.heavy
 async def test_a_request_far_over_the_context_is_refused_before_it_is_tokenised(rig, monkeypatch):
     farm = await rig(in_turn(call("bash", command="cat log"), "Done."), model={"context_window": 131_072})
     agent, history = await farm.agent(), [user("Go.")]

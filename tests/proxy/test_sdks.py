@@ -16,6 +16,7 @@ def shell(arguments):
     return f"ran {json.loads(arguments)['command']}"
 
 
+@pytest.mark.heavy
 @each_dialect
 @streamed_or_not
 async def test_a_tool_conversation_is_one_branch_of_exact_tokens(rig, dialect, stream):

@@ -170,6 +170,7 @@ async def test_a_reply_is_recorded_before_any_of_it_is_sent(rig, dialect, monkey
     assert (await agent.seal()).last_reply == "Finished"
 
 
+@pytest.mark.heavy
 @each_dialect
 async def test_a_silent_engine_is_covered_by_events_of_the_protocol(rig, dialect, monkeypatch):
     monkeypatch.setattr(server, "HEARTBEAT_SECONDS", 0.01)

@@ -201,6 +201,7 @@ async def test_a_harness_that_exits_the_process_fails_its_own_rollout_only(play)
     assert (blame(outcome), "sys.exit(3)" in outcome.error) == ("harness", True)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "command", ['rm -rf "$PWD"', "kill -9 $$", "true " + "hello" * 30_000], ids=["rm", "kill", "long"]
 )

@@ -24,6 +24,8 @@ from rollout_farm.trace.prefix import Prefix
 from tests.conversations import call, hosted
 from tests.fixtures.resuming import SHELL_PROGRAM, as_if_lost, parts_of, take_up, tokens_of
 
+pytestmark = [pytest.mark.heavy, pytest.mark.lowest]
+
 
 class Tally(rf.Taskset):
     steps: int = 1

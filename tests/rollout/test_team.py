@@ -165,6 +165,7 @@ async def test_a_mistake_in_a_program_is_a_failure_that_names_it(rig, program, b
     assert cause in lead.error
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("first", "meanwhile"),
     [

@@ -189,6 +189,7 @@ async def test_with_no_limit_set_its_files_get_a_part_of_the_node_s_memory(bubbl
     assert 0 < size <= psutil.virtual_memory().total / 8
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "command",
     [

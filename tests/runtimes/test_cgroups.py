@@ -33,6 +33,7 @@ def groups(maker):
     return [folder for parent in set(find_parents().values()) for folder in parent.folder.glob(f"*.{maker}.*")]
 
 
+@pytest.mark.heavy
 async def test_a_process_over_the_memory_limit_is_killed_and_files_do_not_count(runtime):
     async with opened(runtime, memory_mb=64, disk_mb=256) as sandbox:
         assert (await sandbox.exec("head -c 150M /dev/zero >/tmp/file")).exit_code == 0

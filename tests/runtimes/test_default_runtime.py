@@ -168,6 +168,7 @@ async with opened(runtime, disk_mb=4) as sandbox:
 """
 
 
+@pytest.mark.heavy
 def test_it_works_for_an_ordinary_user(under):
     home = under("/usr/share")
     shutil.copy(Path(scripts.__file__).with_name("fork_server.py"), home)
@@ -187,6 +188,7 @@ def test_a_system_folder_with_mounts_in_it_is_shown_whole_and_read_only(under):
     assert said.startswith("mounted\n") and "Read-only file system" in said
 
 
+@pytest.mark.heavy
 def test_a_config_that_needs_no_sandbox_loads_nothing_that_makes_one(tmp_path):
     load = "from rollout_farm.config.config import *; Config.parse({'run': {'output': 'out'}}, Path())"
     command = [sys.executable, "-c", f"{load}; import sys; print(*sys.modules)"]

@@ -215,6 +215,7 @@ async def test_a_rate_limit_is_waited_out_for_as_long_as_the_registry_asks(runti
     assert 429 not in {status for *_, status in image_registry.requests}
 
 
+@heavy
 async def test_waiting_for_an_image_does_not_use_up_the_time_for_set_up():
     @asynccontextmanager
     async def keep_images(spec, owner):

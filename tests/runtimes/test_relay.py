@@ -58,6 +58,7 @@ async def test_an_idle_worker_sends_heartbeats(monkeypatch):
     await relay.close()
 
 
+@pytest.mark.heavy
 async def test_the_far_end_exits_when_its_worker_falls_silent():
     need(shutil.which("perl"), "perl")
     relay = Relay(child := Child([*relays.command()[:-1], "1"], {}))

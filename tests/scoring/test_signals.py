@@ -24,6 +24,8 @@ from rollout_farm.trainers.packing import Packing
 from rollout_farm.trainers.sample import Sample
 from tests.store.runs import RunBuilder, identity, one_turn, three_branches
 
+pytestmark = [pytest.mark.heavy, pytest.mark.lowest]
+
 TASKSET = """
 import rollout_farm as rf
 

@@ -29,6 +29,8 @@ from rollout_farm.view.overview import overview
 from tests.store.runs import identity
 from tests.store.test_format_1 import STORED, contents
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture(autouse=True)
 def small_checkpoints(monkeypatch):
@@ -125,7 +127,6 @@ def test_checkpoints_give_what_the_journal_gives(run_folder):
 
 
 @pytest.mark.parametrize("look", [as_read, as_viewed, as_resumed])
-@pytest.mark.heavy
 def test_a_run_eight_times_as_long_takes_few_more_reads(tmp_path, look):
     short, long = (Counting(checkpointed(RunFolder(tmp_path / str(groups)), groups).uri) for groups in (6, 48))
     look(short), look(long)

@@ -71,6 +71,7 @@ def test_a_flipped_bit_is_an_error_that_names_the_file(folder, kind, readers):
     assert f"{path} is damaged" in audit(Run(folder)).problems[0]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("path", "read"), [(SHARD, ArrowFile), ("commits/000000000.json", read_record)])
 def test_no_bit_and_no_cut_goes_unnoticed(folder, path, read):
     data = folder.get(path)

@@ -24,6 +24,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.heavy
 async def test_a_second_driver_is_refused_while_the_first_lives(run_folder):
     async with Lease(run_folder, beat_seconds=0.05):
         with pytest.raises(RunError, match=r"another driver .* is running"):
@@ -74,6 +75,7 @@ async def test_nothing_is_written_to_a_folder_that_was_deleted_or_replaced(run_f
     assert not plain.local or plain.local.exists() == replaced
 
 
+@pytest.mark.heavy
 async def test_a_driver_follows_one_of_its_own_job_at_once_and_stops_its_actors_writing(run_folder):
     async with Lease(run_folder, beat_seconds=0.05, job="one"):
         actors = pickle.loads(pickle.dumps(run_folder))

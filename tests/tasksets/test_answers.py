@@ -129,6 +129,7 @@ HEDGES = [
 ]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("reward", [answers.number, answers.math])
 def test_hedging_earns_nothing(reward):
     replies = [before + hedge for hedge in HEDGES for before in ("", WORK)]
@@ -190,6 +191,7 @@ def test_math_that_runs_out_of_time_raises(monkeypatch):
         pays(answers.math, "1", r"\boxed{x}")
 
 
+@pytest.mark.heavy
 async def test_a_table_scores_with_math_in_a_reward_process(tmp_path):
     (tmp_path / "a.csv").write_text("prompt,answer\nSimplify.,3\\sqrt{2}\n")
     table = load_taskset({"id": "table", "path": "a.csv", "reward": "math"}, tmp_path, "")

@@ -148,6 +148,7 @@ def checkout(tmp_path):
     return "checkout"
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("row", "image", "workdir"),
     [

@@ -69,6 +69,7 @@ def agrees(tokenizer):
     return taken / 600
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("design", KNOWN)
 def test_each_known_design_is_matched(merges, design, monkeypatch):
     monkeypatch.setattr(words, "_MOST_WORDS", 500)

@@ -96,6 +96,7 @@ def broadcast(output, version, weights=None):
     return folder
 
 
+@pytest.mark.heavy
 def test_each_broadcast_is_answered_and_then_published(folder, tmp_path):
     farm = Farm(folder, steps=2)
     farm.step()

@@ -35,6 +35,7 @@ async def client(run, monkeypatch):
         yield call
 
 
+@pytest.mark.heavy
 async def test_a_trainer_closes_the_whole_loop_over_http(served, monkeypatch):
     served.config["serve"] |= {"max_staleness": 0, "steps": 2}
     new = {"id": "mine", "prompt": [{"role": "user", "content": "What is 0 + 0?"}], "answer": "0", "bonus": 1}
@@ -70,6 +71,7 @@ async def test_a_trainer_closes_the_whole_loop_over_http(served, monkeypatch):
         assert await call("/run") == {"state": "finished", "version": 1, "ranks": 2, "steps": [0, 1]}
 
 
+@pytest.mark.heavy
 async def test_a_trainer_adds_a_taskset_and_rolls_back_over_http(served, monkeypatch):
     weights, more = str(served.weights), {"id": "tasks.py:Sums", "run": {"group_size": 2}}
     async with client(served.output, monkeypatch) as call, served.running():

@@ -80,6 +80,7 @@ def test_a_branching_rollout_counts_once_and_a_failed_one_has_a_filler(folder, s
     assert advantages == pytest.approx([2 / 3] * 3 + [-1 / 3] * 2 + [0])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("batch", "trained"), [(32, [29]), (8, [7, 7, 7, 8])])
 def test_failed_rollouts_cost_no_others_their_optimiser_step(folder, start, batch, trained):
     members = [(None, None) if at < 3 else (one_turn(), at % 2) for at in range(32)]

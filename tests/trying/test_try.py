@@ -201,6 +201,7 @@ def test_what_a_script_raises_reaches_its_test_at_once(project):
         rf.try_rollout(project(), script=lambda _: "4")
 
 
+@pytest.mark.heavy
 def test_an_exception_in_tasks_is_shown_with_its_traceback(project):
     config = project(
         "def tasks(self):\n    return [{}['pear']]",

@@ -71,6 +71,7 @@ async def test_bad_requests_are_told_what_is_wrong(viewer):
     assert (await http.get("static/..%2Fserver.py")).status == 404
 
 
+@pytest.mark.heavy
 async def test_a_port_that_is_taken_is_refused_only_if_it_was_asked_for(viewer, monkeypatch):
     _, origin, run = viewer
     port = int(origin.rpartition(":")[2])

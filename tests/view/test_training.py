@@ -9,6 +9,8 @@ from rollout_farm.view.overview import overview
 from rollout_farm.view.training import task_history, training
 from tests.view.training_runs import training_run
 
+pytestmark = [pytest.mark.heavy, pytest.mark.lowest]
+
 
 def test_each_taskset_has_its_figures_for_each_step(tmp_path):
     writer, summary = training_run(tmp_path)

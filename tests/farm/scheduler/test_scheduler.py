@@ -168,6 +168,7 @@ def shares_trained(run, jobs):
     return [sum(kind) / len(kind) for kind in kinds]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("group_size", [4, 16])
 def test_by_default_long_rollouts_are_trained_as_often_as_short_ones_at_nearly_the_same_pace(group_size):
     steps = []

@@ -9,6 +9,8 @@ from rollout_farm.runtimes.spec import SandboxSpec
 from rollout_farm.runtimes.subprocess import Subprocess
 from tests.harnesses.agents.chores import causes, chore, play
 
+pytestmark = pytest.mark.heavy
+
 PROMPT = "-n \"a\" 'b' $(touch spliced) `touch spliced`; é\n" + "hello world\n" * 12_000 + "The end."
 PROGRAM = """
 import json, os, sys, urllib.request
@@ -43,7 +45,6 @@ def start(rig, tmp_path):
     return start
 
 
-@pytest.mark.heavy
 async def test_a_shell_line_runs_a_mounted_program_in_a_container_and_the_prompt_stays_text(start, base_image):
     run = await start('python3 "$ROLLOUT_FARM_PATH/agent.py"', PROMPT, runtime={"id": "docker", "image": base_image})
     _, trace = await play(run)
@@ -95,7 +96,6 @@ async def test_a_missing_program_is_named_by_the_probe_which_opens_no_folder_of_
     assert folder.parent.stat().st_mode & 0o777 == 0o700
 
 
-@pytest.mark.heavy
 async def test_a_file_of_the_node_that_the_sandbox_does_not_see_is_named_by_the_probe(docker_runtime):
     async with docker_runtime.open(docker_runtime.resolve(SandboxSpec()), Owner("test", "test")) as sandbox:
         await Command(command="/bin/sh -c 'echo >/nowhere'").probe(sandbox)

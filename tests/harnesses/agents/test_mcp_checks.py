@@ -52,6 +52,7 @@ async def test_under_every_agent_a_dead_server_is_no_reward_and_costs_no_model_c
         assert "MCP server 'vault'" in outcome.error
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("status", "reward"), [(200, 1), (400, 1), (401, None), (502, None)])
 @pytest.mark.parametrize(("transport", "method"), [("sse", b"GET"), ("streamable-http", b"POST")])
 async def test_a_server_lives_if_it_serves_its_url(rig, transport, method, status, reward):

@@ -117,6 +117,7 @@ def test_another_node_fetches_the_same_version_once(hub, tmp_path, monkeypatch):
     assert [body.get("p_ref") for _, _, _, body, *_ in hub.asked] == [f"sha256:{HASHES['open']}", None]
 
 
+@pytest.mark.heavy
 def test_a_private_task_is_refused_alone_until_there_is_a_key(hub, tmp_path, monkeypatch):
     monkeypatch.setattr("rollout_farm.tasksets.harbor.hub._PAGE", 1)
     task, refused = harbor(tmp_path, dataset="acme/mixed").tasks()

@@ -277,6 +277,7 @@ def prompts(folder, **values):
     return [task.prompt for task in tasks_in(folder, **values)]
 
 
+@pytest.mark.heavy
 def test_tasks_come_from_a_git_repository(tmp_path, repository):
     assert prompts(tmp_path, git="repo") == ["new a", "new b"]
     assert prompts(tmp_path, git="repo", ref="old", exclude=["a*"]) == ["old b"]

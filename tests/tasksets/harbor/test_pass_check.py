@@ -110,6 +110,7 @@ class Old(unittest.TestCase):
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("options", "reason"), [([], None), (["-k", "not 1-2"], "test_a.py::test_cases did not pass")])
 def test_watched_tests_run_as_before_and_none_can_be_left_out(tmp_path, options, reason):
     (tmp_path / "test_a.py").write_bytes(SUITE)

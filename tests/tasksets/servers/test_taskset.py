@@ -149,6 +149,7 @@ async def test_the_key_is_sent_and_its_refusal_is_said(id, header, value, sectio
     assert set(heard) == {f"{value} hunter2".strip()}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("failure_class", [None, "reference_missing"])
 async def test_a_zero_that_nemo_gym_would_set_aside_is_no_reward(failure_class, section, rig):
     async def answer(request):

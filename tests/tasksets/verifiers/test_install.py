@@ -79,6 +79,7 @@ def test_a_v1_package_of_an_older_release_is_installed_only_if_the_config_names_
     assert installed(["sums", "verifiers>=0.4,<0.5"], index) == ["0.4.0", "5.0"]
 
 
+@pytest.mark.heavy
 def test_a_package_gets_the_verifiers_that_it_was_written_for_unless_the_config_names_one(index):
     wheel(index, "sums", "1.0", CLASSIC, ["verifiers>=0.1.5"])
     wheel(index, "sums", "2.0", "__all__ = []", ["verifiers>=0.3"])
