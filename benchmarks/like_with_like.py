@@ -114,6 +114,7 @@ def figures(bench: Bench, size: Size | None = None) -> Iterator[Figure]:
             image = _import_image(host, agent_files(bench.peer)) if bench.peer else IMAGE
             ours = uvloop.run(_ours(bench.scratch / "ours", size, host, image))
             theirs = bench.peer and uvloop.run(_theirs(bench.peer, bench.scratch / "theirs", size, host, image))
+            floor = _bare_containers(size.rollouts, host, image)
     finally:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
         with suppress(ChildProcessError):
@@ -122,8 +123,8 @@ def figures(bench: Bench, size: Size | None = None) -> Iterator[Figure]:
     name = f"a rollout of {size.turns} turns, in a group of {size.rollouts}"
     note = f"Ours: {ours}." + (f" verifiers: {theirs}." if theirs else "")
     yield Figure(name, "CPU-seconds", ours.whole, theirs and theirs.whole, reach=2, aim=4, note=note)
-    name = "what is neither the agent, its commands nor the set-up"
-    yield Figure(name, "CPU-seconds", ours.rest, 0.4, "the limit", reach=1, aim=0.4 / 0.15)
+    name, note = "what is neither the agent, its commands nor the set-up", "The floor is a container that runs `true`."
+    yield Figure(name, "CPU-seconds", ours.rest, 0.4, "the limit", floor, reach=1, aim=0.4 / 0.15, note=note)
 
 
 async def _ours(folder: Path, size: Size, host: str, image: str) -> Cost:
@@ -165,7 +166,7 @@ async def _theirs(peer: Peer, folder: Path, size: Size, host: str, image: str) -
 
 
 async def _cost(command: Command, coder: Coder, size: Size, host: str, first_container: int) -> Cost:
-    before = _descendants_seconds()
+    before, earlier_shims = _descendants_seconds(), _shims()
     with _readings(host) as readings:
         async with running(command):
             pass
@@ -174,11 +175,28 @@ async def _cost(command: Command, coder: Coder, size: Size, host: str, first_con
     command.check(size.rollouts)
     if len(coder.agents) != size.rollouts:
         raise RuntimeError(f"{len(coder.agents)} agents came to their end, for {size.rollouts} rollouts")
+    # One more container may have run nothing but a shared set-up, which can cost as much as an agent.
+    counted = sum(cpu_seconds([shim]) >= min(coder.agents) for shim in _shims() - earlier_shims)
+    counted -= len(coder.set_ups) < size.rollouts and size.set_up_seconds >= min(coder.agents)
+    if counted < size.rollouts:
+        raise RuntimeError(f"the CPU time of {size.rollouts - counted} agents was lost with their containers")
     agents, set_ups, spent = sum(coder.agents), sum(coder.set_ups.values()), readings["destroy"][-1]
     spent.subtract(readings["create"][first_container])
     spent["containerd-shim"] -= agents + set_ups
     each = Counter({name: seconds / size.rollouts for name, seconds in spent.items()})
     return Cost(whole / size.rollouts, agents / size.rollouts, set_ups / size.rollouts, each.total(), each)
+
+
+def _bare_containers(count: int, host: str, image: str) -> float:
+    """The engine's CPU time for each, with no network."""
+    with docker.APIClient(host, "auto") as client:
+        before = _descendants_seconds().total()
+        for _ in range(count):
+            made = client.create_container(image, "true", host_config=client.create_host_config(network_mode="none"))
+            client.start(made)
+            client.wait(made)
+            client.remove_container(made)
+        return (_descendants_seconds().total() - before) / count
 
 
 @contextmanager
@@ -195,6 +213,10 @@ def _readings(host: str) -> Iterator[dict[str, list[Counter[str]]]]:
             (follower := threading.Thread(target=follow)).start()
             yield readings
         follower.join()
+
+
+def _shims() -> set[psutil.Process]:
+    return {child for child in psutil.Process().children() if child.name() == "containerd-shim"}
 
 
 def _descendants_seconds() -> Counter[str]:

@@ -17,6 +17,7 @@ from benchmarks.frame import Bench, Figure
 from benchmarks.private_docker import IMAGE, IMAGE_FOLDER, private_docker
 from rollout_farm.runtimes.base import Owner, Runtime, Sandbox
 from rollout_farm.runtimes.bubblewrap import Bubblewrap
+from rollout_farm.runtimes.docker import Docker
 from rollout_farm.runtimes.spec import SandboxSpec
 
 _ECHO = ["echo", "ready"]
@@ -25,6 +26,7 @@ _ECHO = ["echo", "ready"]
 def figures(bench: Bench) -> Iterator[Figure]:
     with private_docker() as host:
         times = uvloop.run(_take_turns(host, 1 if bench.quick else 21))
+        passed_on, new = uvloop.run(_docker_commands(host, 1 if bench.quick else 35))
     median = {
         side: [1000 * statistics.median(each) for each in zip(*rows, strict=True)] for side, rows in times.items()
     }
@@ -33,6 +35,7 @@ def figures(bench: Bench) -> Iterator[Figure]:
         note = f"Ours has another sandbox open, as in a run; alone it takes {alone:.0f}. The floor is bare bwrap."
         yield Figure(name, "ms", ours, docker, "Docker", floor, reach=10, aim=30, note=note)
     yield Figure("each further command", "ms", median["further"][0])
+    yield Figure("an agent's command under `docker`", "ms", 1000 * passed_on, 1000 * new, "a new exec", reach=5)
 
 
 async def _take_turns(host: str, rounds: int) -> dict[str, list[tuple[float, ...]]]:
@@ -52,6 +55,23 @@ async def _take_turns(host: str, rounds: int) -> dict[str, list[tuple[float, ...
             times["further"].append((time.perf_counter() - started,))
     # The first round unpacks the image.
     return {side: rows[1:] for side, rows in times.items()}
+
+
+async def _docker_commands(host: str, count: int) -> tuple[float, float]:
+    """On a stream that the last command passed on, and on a new one."""
+
+    async def median(sandbox: Sandbox) -> float:
+        seconds = []
+        for _ in range(1 + count):
+            started = time.perf_counter()
+            await _echo(sandbox)
+            seconds.append(time.perf_counter() - started)
+        return statistics.median(seconds[1:])
+
+    async with _opened(Docker(image=IMAGE, host=host)) as sandbox:
+        with sandbox.with_agent():
+            passed_on = await median(sandbox)
+        return passed_on, await median(sandbox)
 
 
 def _opened(runtime: Runtime) -> AbstractAsyncContextManager[Sandbox]:

@@ -1,5 +1,7 @@
 """A sum in a sandbox that takes some CPU-seconds to set up. `verifiers_set_up_task.py` is the same for the peer."""
 
+import asyncio
+
 import rollout_farm as rf
 
 PROMPT, ANSWER = "What is 123456 + 654321?", "777777"
@@ -29,5 +31,6 @@ class SetUpTask(rf.Taskset):
         await sandbox.exec(["python3", "-c", SET_UP, str(self.seconds)], timeout=None)
 
     @rf.reward(isolated=False)
-    def correct(self, task: rf.Task, trace: rf.Trace) -> bool:
+    async def correct(self, task: rf.Task, trace: rf.Trace) -> bool:
+        await asyncio.sleep(2)  # A process that dies with its container takes its children's CPU times along.
         return trace.last_reply.strip() == task.answer
