@@ -15,6 +15,7 @@ from rollout_farm.runtimes.subprocess import Subprocess
 from rollout_farm.tasksets.base import Taskset
 from rollout_farm.tasksets.hooks import reward
 from rollout_farm.tasksets.task import Task
+from tests.fixtures.rig import RUN
 from tests.runtimes.sandboxing import containers, engine, eventually, opened, sleepers, unique_seconds, worker
 
 pytestmark = pytest.mark.heavy
@@ -87,7 +88,7 @@ async def test_no_container_process_or_descriptor_is_left_after_200_rollouts(rig
 
     await eventually(lambda: not sleepers(seconds))
     await eventually(lambda: set(us.children()) <= children)
-    assert kind != "docker" or not containers(runtime, "test-run")
+    assert kind != "docker" or not containers(runtime, RUN)
     assert [path.suffix for path in scratch.iterdir()] == [".running"], "only the live worker has a file"
     await eventually(lambda: descriptors() <= before)
 

@@ -22,6 +22,7 @@ from rollout_farm.runtimes.remote.modal import Modal
 from rollout_farm.runtimes.remote.pacing import take_turn
 from rollout_farm.runtimes.remote.prime import Prime
 from rollout_farm.runtimes.spec import Network, SandboxSpec
+from tests.fixtures.rig import RUN
 from tests.fixtures.sandboxes import BASE_IMAGE, TINY_IMAGE
 from tests.harnesses.agents.chores import ChoreWithTool, chore, play
 from tests.runtimes.sandboxing import eventually, opened, sleepers, unique_seconds, worker
@@ -73,7 +74,7 @@ async def test_a_mounted_agent_reaches_its_tools_and_its_model_through_the_relay
     )
     _, trace = await play(played)
     assert [message.text for message in trace.conversation] == ["plum is number 4711", "Yes."]
-    box = services.boxes("test-run")[-1]
+    box = services.boxes(RUN)[-1]
     assert box["policies"] == [AS_SENT[runtime.id][mode] for mode in ("open", "none", "open")]
     assert not box["running"] and "dummy-key" not in str(box)
 
